@@ -1,0 +1,64 @@
+cmake_minimum_required(VERSION 3.25)
+project(sparsekv VERSION 0.1.0 LANGUAGES C CXX)
+
+option(SPARSEKV_TESTS "Build the tests" OFF)
+option(SPARSEKV_BENCHMARKS "Build the benchmarks" OFF)
+set(SPARSEKV_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
+
+include(cmake/Compiler.cmake)
+include(cmake/Dependencies.cmake)
+
+# One static library for each folder, which holds every .cc file in it.
+function(sparsekv_library folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
+  list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
+  add_library(sparsekv_${folder} STATIC ${sources})
+  add_library(sparsekv::${folder} ALIAS sparsekv_${folder})
+  target_link_libraries(sparsekv_${folder} ${ARGN})
+endfunction()
+
+sparsekv_library(base
+  PUBLIC absl::status absl::statusor absl::cleanup fmt::fmt Threads::Threads
+  PRIVATE RocksDB::rocksdb-shared PkgConfig::xxhash)
+target_include_directories(sparsekv_base PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+target_compile_features(sparsekv_base PUBLIC cxx_std_20)
+if(SPARSEKV_HAVE_XXH_DISPATCH)
+  target_compile_definitions(sparsekv_base PRIVATE SPARSEKV_HAVE_XXH_DISPATCH)
+endif()
+
+sparsekv_library(accessor PUBLIC sparsekv::base PRIVATE hwy::hwy nlohmann_json::nlohmann_json)
+sparsekv_library(table PUBLIC sparsekv::base PRIVATE RocksDB::rocksdb-shared)
+sparsekv_library(engine
+  PUBLIC sparsekv::accessor sparsekv::table
+  PRIVATE nlohmann_json::nlohmann_json)
+
+set(generated ${PROJECT_BINARY_DIR}/generated)
+add_custom_command(
+  OUTPUT ${generated}/sparsekv/v1/sparsekv.pb.cc ${generated}/sparsekv/v1/sparsekv.pb.h
+  COMMAND protobuf::protoc -I ${PROJECT_SOURCE_DIR}/rpc --cpp_out ${generated} sparsekv/v1/sparsekv.proto
+  DEPENDS rpc/sparsekv/v1/sparsekv.proto)
+add_library(sparsekv_proto STATIC ${generated}/sparsekv/v1/sparsekv.pb.cc)
+target_include_directories(sparsekv_proto SYSTEM PUBLIC ${generated})
+target_link_libraries(sparsekv_proto PUBLIC protobuf::libprotobuf gRPC::grpc++)
+sparsekv_library(rpc PUBLIC sparsekv::engine PRIVATE sparsekv_proto absl::synchronization)
+
+sparsekv_library(tools
+  PUBLIC sparsekv::rpc
+  PRIVATE CLI11::CLI11 FastFloat::fast_float nlohmann_json::nlohmann_json spdlog::spdlog)
+target_compile_definitions(sparsekv_tools PRIVATE SPARSEKV_VERSION="${PROJECT_VERSION}")
+
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+# Executables only: jemalloc cannot be loaded into a running Python, and sanitizers bring their own.
+if(NOT SPARSEKV_SANITIZE)
+  set(allocator PkgConfig::jemalloc)
+endif()
+add_executable(sparsekv tools/main.cc)
+target_link_libraries(sparsekv PRIVATE ${allocator} sparsekv::tools)
+
+if(SPARSEKV_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+if(SPARSEKV_BENCHMARKS)
+  add_subdirectory(bench)
+endif()

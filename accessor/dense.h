@@ -1,0 +1,31 @@
+// How a dense array maps to rows: block i has the key FirstBlockKey(name) + i, and the last block
+// is padded with zeros.
+#pragma once
+
+#include <algorithm>
+#include <string_view>
+
+#include "base/hash.h"
+#include "sparsekv/spec.h"
+
+namespace sparsekv {
+
+// One request must hold the whole array.
+inline constexpr uint64_t kMaxDenseElements = uint64_t{1} << 28;
+
+// Saturates above kMaxDenseElements.
+inline uint64_t ElementCount(const Shape& shape) {
+  constexpr uint64_t kTooMany = kMaxDenseElements + 1;
+  uint64_t count = 1;
+  for (const uint64_t size : shape) count = std::min(count * std::min(size, kTooMany), kTooMany);
+  return count;
+}
+
+inline uint32_t DenseBlockElements(uint64_t elements) {
+  return std::clamp<uint64_t>(elements, 1, 1024);
+}
+
+// Depends on the name so that small variables do not all land on one server.
+inline Key FirstBlockKey(std::string_view name) { return HashBytes(AsBytes(name)); }
+
+}  // namespace sparsekv

@@ -1,0 +1,109 @@
+// The one way to the disk. It rests on RocksDB's FileSystem, so that a test which replaces that
+// sees our files and RocksDB's alike.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/bytes.h"
+#include "base/status.h"
+
+namespace rocksdb {
+class FileSystem;
+class FSRandomAccessFile;
+class FSWritableFile;
+class Status;
+}  // namespace rocksdb
+
+namespace sparsekv {
+
+using Path = std::filesystem::path;
+
+// A full disk becomes ResourceExhausted, damage DataLoss, and the rest an I/O error.
+Status FromRocksDb(const rocksdb::Status& status);
+
+// Unbuffered: what Append accepts survives the process. Sync may overlap Append.
+class OutputFile {
+ public:
+  OutputFile(std::unique_ptr<rocksdb::FSWritableFile> file, Path path);
+  ~OutputFile();
+
+  Status Append(Bytes bytes);
+  // Nothing may be appended afterwards.
+  Status Truncate(uint64_t size);
+  Status Sync();
+
+ private:
+  std::unique_ptr<rocksdb::FSWritableFile> file_;
+  Path path_;
+};
+
+// Thread-safe.
+class InputFile {
+ public:
+  InputFile(std::unique_ptr<rocksdb::FSRandomAccessFile> file, Path path, uint64_t size);
+  ~InputFile();
+
+  // Fills `out`, or fails.
+  Status Read(uint64_t offset, MutableBytes out) const;
+  uint64_t size() const { return size_; }
+
+ private:
+  std::unique_ptr<rocksdb::FSRandomAccessFile> file_;
+  Path path_;
+  uint64_t size_;
+};
+
+// Thread-safe and cheap to copy. Every error names its file.
+class Files {
+ public:
+  // Null means the real disk.
+  explicit Files(std::shared_ptr<rocksdb::FileSystem> system = nullptr);
+
+  StatusOr<std::unique_ptr<OutputFile>> Create(const Path& path) const;
+  StatusOr<std::unique_ptr<InputFile>> Open(const Path& path) const;
+  StatusOr<std::string> ReadAll(const Path& path, size_t limit_bytes) const;
+  StatusOr<uint64_t> ChecksumOf(const Path& path) const;
+  // Syncs the contents, but not the directory.
+  Status WriteAll(const Path& path, Bytes contents) const;
+  // WriteAll to `scratch`, rename it to `path`, and sync the directory.
+  Status Replace(const Path& path, const Path& scratch, Bytes contents) const;
+  // A hard link, or a copy where the file system has none.
+  Status LinkOrCopy(const Path& from, const Path& to) const;
+  Status Copy(const Path& from, const Path& to) const;
+  Status Sync(const Path& path) const;
+  Status Remove(const Path& path) const;
+
+  StatusOr<bool> Exists(const Path& path) const;
+  // Sorted names.
+  StatusOr<std::vector<std::string>> List(const Path& directory) const;
+  // With its parents, durably.
+  Status CreateDirectories(const Path& directory) const;
+  Status SyncDirectory(const Path& directory) const;
+  // Does not follow symbolic links. A missing directory is no error.
+  Status RemoveTree(const Path& directory) const;
+
+  const std::shared_ptr<rocksdb::FileSystem>& system() const { return system_; }
+
+ private:
+  std::shared_ptr<rocksdb::FileSystem> system_;
+};
+
+// An exclusive flock on an existing file or directory, which also excludes this process's other
+// FileLocks. It ends with the object or the process.
+class FileLock {
+ public:
+  // Null if someone else holds it.
+  static StatusOr<std::unique_ptr<FileLock>> TryAcquire(const Path& path);
+  explicit FileLock(int descriptor) : descriptor_(descriptor) {}
+  FileLock(const FileLock&) = delete;
+  FileLock& operator=(const FileLock&) = delete;
+  ~FileLock();
+
+ private:
+  int descriptor_;
+};
+
+}  // namespace sparsekv

@@ -1,0 +1,98 @@
+#include "base/threads.h"
+
+#include <algorithm>
+#include <memory>
+
+namespace sparsekv {
+
+ThreadPool::ThreadPool(size_t threads, size_t queue_limit) : queue_limit_(queue_limit) {
+  for (size_t i = 0; i < threads; ++i) workers_.emplace_back([this] { Work(); });
+}
+
+ThreadPool::~ThreadPool() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  changed_.notify_all();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+bool ThreadPool::TrySubmit(std::function<void()> task) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (queue_.size() >= queue_limit_) return false;
+    queue_.push_back(std::move(task));
+  }
+  changed_.notify_one();
+  return true;
+}
+
+void ThreadPool::Work() {
+  for (;;) {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return stopping_ || !queue_.empty(); });
+    if (queue_.empty()) return;
+    const std::function<void()> task = std::move(queue_.front());
+    queue_.pop_front();
+    lock.unlock();
+    task();
+  }
+}
+
+void ThreadPool::ParallelFor(size_t count, absl::FunctionRef<void(size_t)> body) {
+  struct Progress {
+    std::mutex mutex;
+    std::condition_variable finished;
+    size_t started = 0;
+    size_t done = 0;
+  };
+  // A helper that starts late finds nothing left, and so never touches `body`.
+  const auto progress = std::make_shared<Progress>();
+  const auto help = [progress, count, body] {
+    std::unique_lock lock(progress->mutex);
+    while (progress->started < count) {
+      const size_t item = progress->started++;
+      lock.unlock();
+      body(item);
+      lock.lock();
+      if (++progress->done == count) progress->finished.notify_all();
+    }
+  };
+  for (size_t i = 1; i < std::min(count, workers_.size() + 1); ++i) TrySubmit(help);
+  help();
+  std::unique_lock lock(progress->mutex);
+  progress->finished.wait(lock, [&] { return progress->done == count; });
+}
+
+Periodic::Periodic(std::chrono::milliseconds interval, std::function<void()> task)
+    : thread_([this, interval, task = std::move(task)] {
+        std::unique_lock lock(mutex_);
+        for (;;) {
+          changed_.wait_for(lock, interval, [&] { return woken_ || stopping_; });
+          if (stopping_) return;
+          woken_ = false;
+          lock.unlock();
+          task();
+          lock.lock();
+        }
+      }) {}
+
+Periodic::~Periodic() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  changed_.notify_one();
+  thread_.join();
+}
+
+void Periodic::Wake() {
+  {
+    const std::lock_guard lock(mutex_);
+    woken_ = true;
+  }
+  changed_.notify_one();
+}
+
+}  // namespace sparsekv

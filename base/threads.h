@@ -1,0 +1,59 @@
+// Background threads.
+#pragma once
+
+#include <absl/functional/function_ref.h>
+
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace sparsekv {
+
+// The longest that a call waits for memory, log space or a busy variable.
+inline constexpr std::chrono::seconds kLongestWait{120};
+
+// Workers behind a bounded queue. Thread-safe. The destructor runs what is still queued.
+class ThreadPool {
+ public:
+  ThreadPool(size_t threads, size_t queue_limit);
+  ~ThreadPool();
+
+  // Returns false, and drops the task, if the queue is full.
+  bool TrySubmit(std::function<void()> task);
+
+  // Runs body(0) ... body(count - 1) and returns when all have. The caller takes part, so this
+  // finishes even when every worker is busy.
+  void ParallelFor(size_t count, absl::FunctionRef<void(size_t)> body);
+
+ private:
+  void Work();
+
+  const size_t queue_limit_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<std::function<void()>> queue_;  // Guarded by mutex_.
+  bool stopping_ = false;                    // Guarded by mutex_.
+  std::vector<std::thread> workers_;
+};
+
+// Runs a task on its own thread, at an interval and whenever it is woken. Thread-safe.
+class Periodic {
+ public:
+  Periodic(std::chrono::milliseconds interval, std::function<void()> task);
+  ~Periodic();
+
+  void Wake();
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  bool woken_ = false;     // Guarded by mutex_.
+  bool stopping_ = false;  // Guarded by mutex_.
+  std::thread thread_;
+};
+
+}  // namespace sparsekv

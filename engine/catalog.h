@@ -1,0 +1,88 @@
+// A store's variables, by name.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <map>
+#include <shared_mutex>
+
+#include "engine/requests.h"
+#include "table/table.h"
+
+namespace sparsekv {
+
+// A save that an incremental one can build on.
+struct SaveMark {
+  uint64_t id;
+  uint32_t epoch;
+};
+
+// A name with one spec and one table. Loading or configuring replaces the whole object, so a call
+// that holds one never sees it change shape.
+struct Variable {
+  Variable(std::string_view name, const VariableSpec& spec, uint64_t stored_seed)
+      : name(name), accessor(spec, stored_seed) {}
+
+  Schema schema() const { return {accessor.spec(), accessor.columns()}; }
+
+  const std::string name;
+  const Accessor accessor;
+  std::shared_ptr<Table> table;  // Set before the variable is shared.
+
+  // These change only under the journal's lock.
+  std::atomic<uint64_t> steps = 0;
+  std::deque<SaveMark> saves;        // The last few.
+  bool retired = false;              // It has left the catalog, and takes no more writes.
+  std::atomic<bool> frozen = false;  // Its rows are being rewritten. Writes wait.
+};
+
+using VariablePtr = std::shared_ptr<Variable>;
+
+// `spec` must be valid.
+VariablePtr NewVariable(Tiers& tiers, std::string_view name, const VariableSpec& spec,
+                        uint64_t stored_seed);
+
+// Thread-safe. Put and Remove are for the holder of the journal's lock.
+class Catalog {
+ public:
+  // An error lists the names that there are.
+  StatusOr<VariablePtr> Get(std::string_view name) const;
+  // Null if there is none.
+  VariablePtr Find(std::string_view name) const;
+  std::vector<VariablePtr> All() const;
+  Status CheckRoomFor(size_t more) const;
+
+  // Both retire the variable that had the name. Let it go only outside the journal's lock, since
+  // freeing a table takes time.
+  [[nodiscard]] VariablePtr Put(VariablePtr variable);
+  [[nodiscard]] VariablePtr Remove(std::string_view name);
+
+  // A staged variable is built and has no name yet, but recovery points include it.
+  void Stage(const VariablePtr& variable);
+  void Unstage(const VariablePtr& variable);
+  std::vector<VariablePtr> Staged() const;
+
+  void Thaw(Variable& variable);
+  Status WaitUntilThawed(const Variable& variable) const;
+
+ private:
+  mutable std::shared_mutex mutex_;
+  mutable std::condition_variable_any thawed_;
+  std::map<std::string, VariablePtr, std::less<>> variables_;  // Guarded by mutex_.
+  std::vector<VariablePtr> staged_;                            // Guarded by mutex_.
+};
+
+// "a", "b" and so on, for an error message. It takes a map's keys.
+template <typename Map>
+std::string ListNames(const Map& map) {
+  constexpr size_t kShown = 20;
+  std::string list;
+  size_t count = 0;
+  for (const auto& entry : map) {
+    if (count++ == kShown) return fmt::format("{} and {} more", list, map.size() - kShown);
+    list += fmt::format("{}\"{}\"", list.empty() ? "" : ", ", entry.first);
+  }
+  return list.empty() ? "none" : list;
+}
+
+}  // namespace sparsekv

@@ -1,0 +1,259 @@
+#include "engine/coordinator.h"
+
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+
+#include "base/hash.h"
+#include "engine/manifest.h"
+#include "engine/requests.h"
+
+namespace sparsekv {
+namespace {
+
+// Loading reads every layer, so a longer chain starts afresh.
+constexpr size_t kMaxLayers = 16;
+
+using Messages = std::vector<JobMessage>;
+
+// Joins the servers' shares of each variable.
+StatusOr<SavedVariables> JoinShares(const Messages& replies) {
+  SavedVariables joined = DecodeVariables(Json::parse(replies[0].json));
+  for (size_t server = 1; server < replies.size(); ++server) {
+    SavedVariables share = DecodeVariables(Json::parse(replies[server].json));
+    const auto alike = [](const auto& a, const auto& b) {
+      return a.first == b.first && a.second.spec == b.second.spec &&
+             a.second.stored_seed == b.second.stored_seed;
+    };
+    if (!std::ranges::equal(joined, share, alike)) {
+      return Aborted(
+          "servers 0 and {} have different variables; one may have been created, dropped or loaded "
+          "during the save",
+          server);
+    }
+    for (auto& [name, variable] : joined) {
+      variable.steps = std::max(variable.steps, share[name].steps);
+      variable.rows += share[name].rows;
+      std::ranges::move(share[name].layers[0].parts, std::back_inserter(variable.layers[0].parts));
+    }
+  }
+  return joined;
+}
+
+Status CheckStaged(const Messages& replies) {
+  std::vector<Json> reports;
+  for (const JobMessage& reply : replies) reports.push_back(Json::parse(reply.json));
+  for (const auto& entry : reports[0].items()) {
+    uint64_t rows = 0;
+    for (const Json& report : reports) {
+      if (report.size() != reports[0].size() || !report.contains(entry.key()) ||
+          report[entry.key()].at("layer") != entry.value().at("layer")) {
+        return Aborted(
+            "the servers read different saves: it changed during the load, or they do not share "
+            "the directory");
+      }
+      rows += report[entry.key()].at("rows").get<uint64_t>();
+    }
+    const uint64_t saved_rows = entry.value().at("saved_rows");
+    if (rows != saved_rows) {
+      return InVariable(
+          DataLoss("its parts hold {} rows, and {} says {}", rows, kManifestFile, saved_rows),
+          entry.key());
+    }
+  }
+  return OkStatus();
+}
+
+}  // namespace
+
+// One job on every server. It ends them all when it goes.
+class Coordinator::Dialogue {
+ public:
+  Dialogue(Coordinator& owner, ProgressCallback progress, bool accept_loss)
+      : owner_(owner), progress_(std::move(progress)), accept_loss_(accept_loss) {}
+
+  ~Dialogue() {
+    // A job that does not hear this ends with its lease.
+    owner_.servers_
+        .Step(std::vector(count(), StepRequest{.job = id_, .action = StepRequest::Action::kEnd}),
+              true)
+        .IgnoreError();
+    const std::lock_guard lock(owner_.mutex_);
+    --owner_.dialogues_;
+    owner_.ended_.notify_all();
+  }
+
+  size_t count() const { return owner_.servers_.count(); }
+
+  StatusOr<Messages> Start(Json request, const std::string& path = "") {
+    request["servers"] = count();
+    return Next(JobMessage{request.dump(), path}, count());
+  }
+
+  // Runs the next step on the first `servers` servers, and returns their replies.
+  StatusOr<Messages> Next(std::optional<JobMessage> command, size_t servers) {
+    using Action = StepRequest::Action;
+    Messages messages(servers);
+    std::vector<StepRequest> requests(count(), {id_, step_++, Action::kKeepAlive});
+    for (size_t i = 0; i < servers; ++i) requests[i].action = Action::kRun;
+    for (size_t left = servers; left > 0; command.reset()) {
+      std::vector<StepRequest> sent = requests;
+      for (size_t i = 0; i < servers; ++i) sent[i].command = command;
+      ASSIGN_OR_RETURN(std::vector<StepReply> replies,
+                       owner_.servers_.Step(std::move(sent), accept_loss_));
+      uint64_t rows = 0;
+      for (size_t i = 0; i < replies.size(); ++i) {
+        rows += replies[i].rows_done;
+        if (requests[i].action != Action::kRun || !replies[i].message) continue;
+        messages[i] = std::move(replies[i].message).value_or(JobMessage());
+        requests[i].action = Action::kKeepAlive;
+        --left;
+      }
+      if (progress_ && !progress_(rows)) return absl::CancelledError("cancelled by the caller");
+    }
+    return messages;
+  }
+
+  // The step that makes the job count, and so cannot be cancelled.
+  Status Commit(JobMessage command, size_t servers) {
+    progress_ = nullptr;
+    return Next(std::move(command), servers).status();
+  }
+
+  Status CommitEverywhere() {
+    return WithContext(Commit({}, count()),
+                       count() > 1
+                           ? "the last step may have reached only some servers; repeat the call"
+                           : "in the last step");
+  }
+
+ private:
+  Coordinator& owner_;
+  ProgressCallback progress_;
+  const bool accept_loss_;
+  const uint64_t id_ = RandomId();
+  uint32_t step_ = 0;
+};
+
+struct Coordinator::Save {
+  std::optional<std::string> name;
+  SaveOptions options;
+  std::unique_ptr<Dialogue> dialogue;
+  Json bases;
+  std::map<std::string, std::string> why_full;
+  bool cut = false;
+};
+
+StatusOr<std::unique_ptr<Coordinator::Dialogue>> Coordinator::Open(const ProgressCallback& progress,
+                                                                   bool accept_loss) {
+  const std::lock_guard lock(mutex_);
+  if (closed_) return FailedPrecondition("the store is closed");
+  ++dialogues_;
+  return std::make_unique<Dialogue>(*this, progress, accept_loss);
+}
+
+void Coordinator::Close() {
+  std::unique_lock lock(mutex_);
+  closed_ = true;
+  ended_.wait(lock, [&] { return dialogues_ == 0; });
+}
+
+// Leaves `cut` unset if a server could not write an increment, and notes why for the next try.
+Status Coordinator::CutSave(Save& save, const std::string& directory) {
+  Json request{{"job", "save"}};
+  if (save.name) request["name"] = *save.name;
+  ASSIGN_OR_RETURN(const Messages opened, save.dialogue->Start(std::move(request), directory));
+  save.bases = Json::object();
+  const Json chains = save.options.incremental ? Json::parse(opened[0].json) : Json::object();
+  for (const auto& chain : chains.items()) {
+    if (chain.value().at("layers") >= kMaxLayers)
+      save.why_full[chain.key()] = fmt::format("its save already had {} layers", kMaxLayers);
+    if (!save.why_full.contains(chain.key())) save.bases[chain.key()] = chain.value().at("last");
+  }
+  ASSIGN_OR_RETURN(const Messages replies,
+                   save.dialogue->Next(JobMessage{save.bases.dump()}, save.dialogue->count()));
+  save.cut = true;
+  for (const JobMessage& reply : replies) {
+    for (const auto& [name, why] :
+         Json::parse(reply.json).get<std::map<std::string, std::string>>()) {
+      save.why_full[name] = why;
+      save.cut = false;
+    }
+  }
+  return OkStatus();
+}
+
+StatusOr<SaveResult> Coordinator::FinishSave(Save& save) {
+  ASSIGN_OR_RETURN(const Messages shares,
+                   save.dialogue->Next(std::nullopt, save.dialogue->count()));
+  ASSIGN_OR_RETURN(const SavedVariables variables, JoinShares(shares));
+  SaveResult result{.bytes_written = save.options.attachment ? save.options.attachment->size() : 0};
+  for (const auto& [name, variable] : variables) {
+    for (const Part& part : variable.layers[0].parts) {
+      result.rows_written += part.erased ? 0 : part.rows;
+      result.bytes_written += part.file.bytes;
+    }
+    if (!save.options.incremental || save.bases.contains(name)) continue;
+    save.why_full.try_emplace(name, "the directory had no save of it");
+    result.fallbacks.push_back(
+        fmt::format("\"{}\" was saved in full: {}", name, save.why_full[name]));
+  }
+  RETURN_IF_ERROR(save.dialogue->Commit(
+      {.json = Encode(variables).dump(), .attachment = std::move(save.options.attachment)}, 1));
+  return result;
+}
+
+StatusOr<Store::PendingSave> Coordinator::StartSave(std::optional<std::string_view> name,
+                                                    const std::string& directory,
+                                                    const SaveOptions& options) {
+  if (name) RETURN_IF_ERROR(CheckName(*name));
+  if (options.attachment && options.attachment->size() > kMaxAttachmentBytes) {
+    return InvalidArgument("an attachment may have {} MiB at most", kMaxAttachmentBytes / kMiB);
+  }
+  auto save =
+      std::make_unique<Save>(Save{.name = std::optional<std::string>(name), .options = options});
+  // Each further try has fewer increments.
+  while (!save->cut) {
+    save->dialogue.reset();
+    ASSIGN_OR_RETURN(save->dialogue, Open(options.progress));
+    RETURN_IF_ERROR(CatchBadJson([&] { return CutSave(*save, directory); }));
+  }
+  return std::async(std::launch::async, [save = std::move(save)]() -> StatusOr<SaveResult> {
+    StatusOr<SaveResult> result;
+    const Status status = CatchBadJson([&] { return (result = FinishSave(*save)).status(); });
+    save->dialogue.reset();
+    return status.ok() ? result : status;
+  });
+}
+
+StatusOr<std::optional<std::string>> Coordinator::Load(std::optional<std::string_view> name,
+                                                       const std::string& directory,
+                                                       const LoadOptions& options) {
+  Json request{{"job", "load"}, {"weights_only", options.weights_only}};
+  if (name) {
+    const std::string_view source = options.source.empty() ? *name : options.source;
+    RETURN_IF_ERROR(CheckName(*name));
+    RETURN_IF_ERROR(CheckName(source));
+    request.update({{"name", *name}, {"source", source}});
+  } else if (!options.source.empty()) {
+    return InvalidArgument("a source names one variable, so it cannot go with loading all");
+  }
+  ASSIGN_OR_RETURN(const auto dialogue, Open(options.progress, /*accept_loss=*/!name));
+  ASSIGN_OR_RETURN(Messages staged, dialogue->Start(std::move(request), directory));
+  RETURN_IF_ERROR(CatchBadJson([&] { return CheckStaged(staged); }));
+  RETURN_IF_ERROR(dialogue->CommitEverywhere());
+  return std::move(staged[0].attachment);
+}
+
+Status Coordinator::Configure(std::string_view name, VariableSpec spec,
+                              const SpecChanges& changes) {
+  if (changes.optimizer) spec.optimizer = *changes.optimizer;
+  RETURN_IF_ERROR(InVariable(Validate(spec), name));
+  ASSIGN_OR_RETURN(const auto dialogue, Open(nullptr));
+  RETURN_IF_ERROR(
+      dialogue->Start({{"job", "configure"}, {"name", name}, {"spec", Json::parse(ToJson(spec))}})
+          .status());
+  return dialogue->CommitEverywhere();
+}
+
+}  // namespace sparsekv

@@ -1,0 +1,52 @@
+// Takes every server through the steps of a save, a load or a change of spec. A store in this
+// process is a cluster of one, so it and a client share all of this.
+#pragma once
+
+#include "engine/jobs.h"
+#include "sparsekv/store.h"
+
+namespace sparsekv {
+
+// Thread-safe.
+class Participants {
+ public:
+  virtual ~Participants() = default;
+  virtual size_t count() const = 0;
+  // One request for each server, all at once. `accept_loss` goes on even if a server has lost
+  // writes, and forgets about those once a reply has a receipt.
+  virtual StatusOr<std::vector<StepReply>> Step(std::vector<StepRequest> requests,
+                                                bool accept_loss) = 0;
+};
+
+// Thread-safe.
+class Coordinator {
+ public:
+  explicit Coordinator(Participants& servers) : servers_(servers) {}
+
+  StatusOr<Store::PendingSave> StartSave(std::optional<std::string_view> name,
+                                         const std::string& directory, const SaveOptions& options);
+  StatusOr<std::optional<std::string>> Load(std::optional<std::string_view> name,
+                                            const std::string& directory,
+                                            const LoadOptions& options);
+  Status Configure(std::string_view name, VariableSpec spec, const SpecChanges& changes);
+
+  // Waits for the calls in progress and the saves that they started. Later calls fail.
+  void Close();
+
+ private:
+  class Dialogue;
+  struct Save;
+
+  StatusOr<std::unique_ptr<Dialogue>> Open(const ProgressCallback& progress,
+                                           bool accept_loss = false);
+  static Status CutSave(Save& save, const std::string& directory);
+  static StatusOr<SaveResult> FinishSave(Save& save);
+
+  Participants& servers_;
+  std::mutex mutex_;  // Guards the rest.
+  std::condition_variable ended_;
+  size_t dialogues_ = 0;
+  bool closed_ = false;
+};
+
+}  // namespace sparsekv

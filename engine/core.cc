@@ -1,0 +1,211 @@
+#include "engine/core.h"
+
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <list>
+
+#include "engine/row_write.h"
+
+namespace sparsekv {
+namespace {
+
+// Each retry means that a load, drop or configure overtook the write.
+constexpr int kMaxWriteAttempts = 100;
+constexpr size_t kMaxOps = 4 * kMaxVariables;
+
+Status CheckCurrent(const Variable& variable) {
+  if (!variable.retired && !variable.frozen) return OkStatus();
+  return Aborted("variable \"{}\" is being replaced or configured by another call", variable.name);
+}
+
+Status CheckSameSpec(const Variable& existing, const VariableSpec& spec) {
+  if (existing.accessor.spec() == spec) return OkStatus();
+  return InvalidArgument("variable \"{}\" exists with the spec {}, and not {}", existing.name,
+                         ToJson(existing.accessor.spec()), ToJson(spec));
+}
+
+}  // namespace
+
+Status Core::Write(const Origin& origin, std::span<const WriteOp> ops, MergedWrite::Values values) {
+  if (ops.size() > kMaxOps) return InvalidArgument("one write may have {} parts at most", kMaxOps);
+  Status status;
+  bool stale = true;
+  for (int attempt = 0; stale && attempt < kMaxWriteAttempts; ++attempt) {
+    stale = false;
+    status = TryWrite(origin, ops, values, stale);
+  }
+  return status;
+}
+
+Status Core::TryWrite(const Origin& origin, std::span<const WriteOp> ops,
+                      MergedWrite::Values values, bool& stale) {
+  // A retry of a write that was applied succeeds, whatever has happened since.
+  ASSIGN_OR_RETURN(const bool applied, journal_.ledger().Applied(origin));
+  if (applied) {
+    AwaitEarlierWrites(ops);
+    return OkStatus();
+  }
+
+  std::list<RowWrite> writes;
+  RequestSize size;
+  for (const WriteOp& op : ops) {
+    ASSIGN_OR_RETURN(VariablePtr variable, catalog_.Get(op.variable));
+    RETURN_IF_ERROR(catalog_.WaitUntilThawed(*variable));
+    ASSIGN_OR_RETURN(MergedWrite merged,
+                     MergedWrite::From(op, variable->schema(), tiers_->routes(), size, values));
+    writes.emplace_back(std::move(variable), op, std::move(merged));
+  }
+  RETURN_IF_ERROR(tiers_->WaitForRoom());
+  for (RowWrite& write : writes) RETURN_IF_ERROR(write.Prepare());
+
+  const auto check = [&] {
+    Status status;
+    for (const RowWrite& write : writes) status.Update(CheckCurrent(write.variable()));
+    stale = !status.ok();
+    return status;
+  };
+  const auto sequence = [&] {
+    for (RowWrite& write : writes) write.Sequence();
+  };
+  ASSIGN_OR_RETURN(const bool committed,
+                   journal_.Commit({.origin = origin, .ops = ops}, check, sequence));
+  if (!committed) {
+    AwaitEarlierWrites(ops);
+    return OkStatus();
+  }
+  for (RowWrite& write : writes) write.Apply();
+  return OkStatus();
+}
+
+void Core::AwaitEarlierWrites(std::span<const WriteOp> ops) {
+  for (const WriteOp& op : ops) {
+    const VariablePtr variable = catalog_.Find(op.variable);
+    if (!variable) continue;
+    uint64_t turn = 0;
+    journal_.Between([&] { turn = variable->table->TakeTurn(); });
+    variable->table->PassTurn(turn);
+  }
+}
+
+Status Core::Create(const Origin& origin, std::string_view name, const VariableSpec& spec,
+                    const WriteOp* first_rows) {
+  RETURN_IF_ERROR(CheckCreate(name, spec, first_rows));
+  VariablePtr existing = catalog_.Find(name);
+  if (existing) return CheckSameSpec(*existing, spec);
+
+  const VariablePtr variable = NewVariable(*tiers_, name, spec, StoredSeed(spec, name));
+  if (first_rows != nullptr)
+    RETURN_IF_ERROR(WriteUnlogged(variable, *first_rows, MergedWrite::Values::kMustBeFinite));
+  const std::string change = Json{{"create", name}, {"spec", Json::parse(ToJson(spec))}}.dump();
+  const auto check = [&] {
+    existing = catalog_.Find(name);
+    return existing ? absl::AlreadyExistsError("") : catalog_.CheckRoomFor(1);
+  };
+  const Status status = journal_
+                            .Commit({origin, change, {first_rows, first_rows != nullptr ? 1U : 0U}},
+                                    check, [&] { std::ignore = catalog_.Put(variable); })
+                            .status();
+  return existing ? CheckSameSpec(*existing, spec) : status;
+}
+
+Status Core::Drop(const Origin& origin, std::string_view name) {
+  RETURN_IF_ERROR(CheckName(name));
+  const std::string change = Json{{"drop", name}}.dump();
+  const auto check = [&]() -> Status {
+    ASSIGN_OR_RETURN(const VariablePtr variable, catalog_.Get(name));
+    return CheckCurrent(*variable);
+  };
+  VariablePtr dropped;
+  return journal_.Commit({origin, change}, check, [&] { dropped = catalog_.Remove(name); })
+      .status();
+}
+
+Status Core::Respecify(const VariablePtr& variable, const VariableSpec& spec) {
+  const auto next =
+      std::make_shared<Variable>(variable->name, spec, variable->accessor.stored_seed());
+  if (!std::ranges::equal(next->accessor.columns(), variable->accessor.columns())) {
+    return InVariable(InvalidArgument("the new spec has other columns"), variable->name);
+  }
+  next->table = variable->table;
+  const std::string change =
+      Json{{"configure", variable->name}, {"spec", Json::parse(ToJson(spec))}}.dump();
+  const auto replace = [&] {
+    next->steps = variable->steps.load();
+    next->saves = variable->saves;
+    std::ignore = catalog_.Put(next);
+  };
+  return journal_
+      .Commit(
+          {.catalog_change = change}, [&] { return CheckCurrent(*variable); }, replace)
+      .status();
+}
+
+Status Core::Install(std::span<const VariablePtr> staged, const Variable* frozen) {
+  Json tables = Json::array();
+  for (const VariablePtr& variable : staged) tables.push_back(variable->table->id());
+  const std::string change = Json{{"install", tables}}.dump();
+  const auto check = [&]() -> Status {
+    size_t added = 0;
+    for (const VariablePtr& variable : staged) {
+      const VariablePtr old = catalog_.Find(variable->name);
+      if (old && old.get() != frozen) RETURN_IF_ERROR(CheckCurrent(*old));
+      if (!old) ++added;
+    }
+    return catalog_.CheckRoomFor(added);
+  };
+  std::vector<VariablePtr> replaced;
+  const auto install = [&] {
+    for (const VariablePtr& variable : staged) {
+      replaced.push_back(catalog_.Put(variable));
+      catalog_.Unstage(variable);
+    }
+  };
+  return journal_.Commit({.catalog_change = change}, check, install).status();
+}
+
+Status Core::Freeze(const VariablePtr& variable) {
+  Status status;
+  uint64_t turn = 0;
+  journal_.Between([&] {
+    status = CheckCurrent(*variable);
+    if (!status.ok()) return;
+    variable->frozen = true;
+    turn = variable->table->TakeTurn();
+  });
+  if (status.ok()) variable->table->PassTurn(turn);
+  return status;
+}
+
+Status Core::Replay(Receipt place, const LogRecord& record) {
+  journal_.ReplayAs(place.run);
+  RETURN_IF_ERROR(record.catalog_change.empty()
+                      ? Write(record.origin, record.ops, MergedWrite::Values::kAny)
+                      : CatchBadJson([&] { return ReplayCatalogChange(record); }));
+  if (journal_.ledger().Latest().position == place.position) return OkStatus();
+  return DataLoss("the record repeats an earlier one");
+}
+
+Status Core::ReplayCatalogChange(const LogRecord& record) {
+  ASSIGN_OR_RETURN(const Json change, ParseJson(record.catalog_change));
+  if (change.contains("drop")) return Drop(record.origin, change["drop"].get<std::string>());
+  if (change.contains("install")) {
+    const auto ids = change["install"].get<std::vector<TableId>>();
+    std::vector<VariablePtr> staged = catalog_.Staged();
+    std::erase_if(staged, [&](const VariablePtr& variable) {
+      return std::ranges::count(ids, variable->table->id()) == 0;
+    });
+    if (staged.size() != ids.size()) return DataLoss("the recovery point lacks a loaded variable");
+    return Install(staged, nullptr);
+  }
+  ASSIGN_OR_RETURN(const VariableSpec spec, SpecFromJson(change.at("spec").dump()));
+  if (change.contains("create")) {
+    return Create(record.origin, change["create"].get<std::string>(), spec,
+                  record.ops.empty() ? nullptr : record.ops.data());
+  }
+  ASSIGN_OR_RETURN(const VariablePtr variable,
+                   catalog_.Get(change.at("configure").get<std::string>()));
+  return Respecify(variable, spec);
+}
+
+}  // namespace sparsekv

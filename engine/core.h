@@ -1,0 +1,49 @@
+// A store's state, and the logged changes to it. Replay goes through the same functions as the
+// calls that it repeats, and so gives the same bits.
+#pragma once
+
+#include "engine/catalog.h"
+#include "engine/journal.h"
+
+namespace sparsekv {
+
+// Thread-safe. After a change succeeds, journal().Acknowledge() makes it durable.
+class Core {
+ public:
+  explicit Core(std::unique_ptr<Tiers> tiers) : tiers_(std::move(tiers)) {}
+  ~Core() { tiers_->StopPurging(); }
+
+  Status Write(const Origin& origin, std::span<const WriteOp> ops,
+               MergedWrite::Values values = MergedWrite::Values::kMustBeFinite);
+  Status Create(const Origin& origin, std::string_view name, const VariableSpec& spec,
+                const WriteOp* first_rows);
+  Status Drop(const Origin& origin, std::string_view name);
+  // Changes a spec in a way that keeps its columns.
+  Status Respecify(const VariablePtr& variable, const VariableSpec& spec);
+  // Gives staged variables their names, all at once. A store with a log must have them in a
+  // recovery point first. `frozen` is a variable that the caller froze, or null.
+  Status Install(std::span<const VariablePtr> staged, const Variable* frozen);
+
+  // Returns once the writes before it are applied. Later ones wait for Catalog::Thaw.
+  Status Freeze(const VariablePtr& variable);
+
+  Status Replay(Receipt place, const LogRecord& record);
+
+  Tiers& tiers() { return *tiers_; }
+  Catalog& catalog() { return catalog_; }
+  Journal& journal() { return journal_; }
+
+ private:
+  // Aborted with `stale` set if a variable was replaced or frozen meanwhile.
+  Status TryWrite(const Origin& origin, std::span<const WriteOp> ops, MergedWrite::Values values,
+                  bool& stale);
+  // Waits until the writes that are already in order have been applied.
+  void AwaitEarlierWrites(std::span<const WriteOp> ops);
+  Status ReplayCatalogChange(const LogRecord& record);
+
+  std::unique_ptr<Tiers> tiers_;
+  Catalog catalog_;
+  Journal journal_;
+};
+
+}  // namespace sparsekv

@@ -1,0 +1,66 @@
+// A store's directory: opens it, keeps its log short and synced, and closes it.
+#pragma once
+
+#include "base/threads.h"
+#include "engine/recovery_point.h"
+#include "sparsekv/large_scale_kv.h"
+
+namespace sparsekv {
+
+inline constexpr std::string_view kLockFile = "LOCK";
+
+// Thread-safe, except for Close.
+class DataDirectory {
+ public:
+  struct Options {
+    LargeScaleKV::Options store;
+    TierOptions tiers;
+    uint64_t log_bytes_per_point = 0;  // 0 chooses by the memory in use.
+  };
+
+  // Creates the directory, or recovers the store in it.
+  static StatusOr<std::unique_ptr<DataDirectory>> Open(const Options& options);
+  DataDirectory(const Options& options, Path root);
+
+  Core& core() { return *core_; }
+  // Whether a canonical path is in a directory that the store may delete.
+  bool Owns(const Path& path) const;
+  uint64_t log_bytes() const { return log_->bytes(); }
+
+  // A write waits here first while the log is far ahead of the recovery points.
+  Status WaitForLogRoom();
+  // What Core::Install needs of staged variables.
+  Status PersistStaged();
+  Status MakeRecoveryPoint();
+
+  // Leaves a recovery point and no log. Nothing else may be running.
+  Status Close();
+
+ private:
+  Status Lock();
+  Status Recover();
+  Status RemoveOtherPoints(const RecoveryPoint& current);
+  uint64_t LogBytesPerPoint();
+  void MakePointIfDue();
+
+  const Options options_;
+  const Files& files_;
+  const Path root_;
+  std::unique_ptr<FileLock> lock_;
+  std::unique_ptr<Log> log_;
+  std::unique_ptr<Core> core_;
+
+  std::mutex making_mutex_;      // Held while a point is made.
+  uint64_t last_number_ = 0;     // Guarded by making_mutex_.
+  uint64_t saved_position_ = 0;  // Guarded by making_mutex_.
+
+  std::mutex mutex_;
+  std::condition_variable attempted_;
+  uint64_t attempts_ = 0;  // Guarded by mutex_.
+  Status last_attempt_;    // Guarded by mutex_.
+
+  std::unique_ptr<Periodic> syncer_;
+  std::unique_ptr<Periodic> point_maker_;
+};
+
+}  // namespace sparsekv

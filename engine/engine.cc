@@ -1,0 +1,215 @@
+#include "engine/engine.h"
+
+#include <unistd.h>
+
+#include <fstream>
+
+#include "engine/job_bodies.h"
+#include "engine/row_read.h"
+
+namespace sparsekv {
+namespace {
+
+constexpr size_t kPrefetchThreads = 2;
+constexpr size_t kMaxQueuedPrefetches = 16;
+
+uint64_t MachineMemoryBytes() {
+  uint64_t bytes = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+  for (const char* path :
+       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
+    if (uint64_t limit = 0; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
+  }
+  return bytes;
+}
+
+Status CheckOptions(const LargeScaleKV::Options& options) {
+  if (options.memory_bytes < LargeScaleKV::kMinMemoryBytes) {
+    return InvalidArgument("the memory budget must be at least {} MiB, not {} bytes",
+                           LargeScaleKV::kMinMemoryBytes / kMiB, options.memory_bytes);
+  }
+  if (options.server_count < 1 || options.server_count > kPartitions ||
+      options.server_index >= options.server_count) {
+    return InvalidArgument(
+        "server {} of {} is impossible: the count is from 1 to {}, and the index counts from 0",
+        options.server_index, options.server_count, kPartitions);
+  }
+  if (options.dir.find('\0') != std::string::npos)
+    return InvalidArgument("a path cannot hold a null character");
+  return OkStatus();
+}
+
+}  // namespace
+
+StatusOr<std::unique_ptr<LargeScaleKV>> LargeScaleKV::Open(const Options& options) {
+  return Engine::Open(options, {});
+}
+
+StatusOr<std::unique_ptr<Engine>> Engine::Open(Options options, const Tuning& tuning) {
+  if (options.memory_bytes == 0)
+    options.memory_bytes = MachineMemoryBytes() / 4 * (options.dir.empty() ? 3 : 2);
+  RETURN_IF_ERROR(CheckOptions(options));
+  const TierOptions tiers{
+      .range = PartitionRange().Piece(options.server_index, options.server_count),
+      .memory_bytes = options.memory_bytes,
+      .files = tuning.files,
+      .shards = tuning.shards,
+      .max_resident_rows = tuning.max_resident_rows};
+  if (options.dir.empty()) {
+    return std::make_unique<Engine>(
+        options, tuning.files, nullptr,
+        std::make_unique<Core>(std::make_unique<Tiers>(tiers, nullptr)));
+  }
+  ASSIGN_OR_RETURN(auto directory,
+                   DataDirectory::Open({options, tiers, tuning.log_bytes_per_point}));
+  return std::make_unique<Engine>(options, tuning.files, std::move(directory), nullptr);
+}
+
+Engine::Engine(Options options, Files files, std::unique_ptr<DataDirectory> directory,
+               std::unique_ptr<Core> memory_only)
+    : options_(std::move(options)),
+      files_(std::move(files)),
+      directory_(std::move(directory)),
+      memory_only_(std::move(memory_only)),
+      core_(directory_ ? directory_->core() : *memory_only_),
+      prefetchers_(directory_ ? std::make_unique<ThreadPool>(kPrefetchThreads, kMaxQueuedPrefetches)
+                              : nullptr),
+      jobs_(NewJobs(std::nullopt)) {}
+
+Status Engine::Close() {
+  const std::lock_guard lock(close_mutex_);
+  if (gate_.closed()) return OkStatus();
+  coordinator_.Close();
+  gate_.Close();
+  prefetchers_.reset();
+  memory_only_.reset();
+  return directory_ ? directory_->Close() : OkStatus();
+}
+
+StatusOr<Receipt> Engine::Change(absl::FunctionRef<Status()> change) {
+  ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+  if (directory_) RETURN_IF_ERROR(directory_->WaitForLogRoom());
+  RETURN_IF_ERROR(change());
+  return core_.journal().Acknowledge();
+}
+
+StatusOr<Receipt> Engine::CreateFrom(const Origin& origin, std::string_view name,
+                                     const VariableSpec& spec, const WriteOp* first_rows) {
+  return Change([&] { return core_.Create(origin, name, spec, first_rows); });
+}
+
+StatusOr<Receipt> Engine::DropFrom(const Origin& origin, std::string_view name) {
+  return Change([&] { return core_.Drop(origin, name); });
+}
+
+StatusOr<Receipt> Engine::WriteFrom(const Origin& origin, std::span<const WriteOp> ops) {
+  return Change([&] { return core_.Write(origin, ops); });
+}
+
+Status Engine::Read(std::span<const ReadOp> ops) {
+  ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+  RequestSize size;
+  for (const ReadOp& op : ops) {
+    ASSIGN_OR_RETURN(const VariablePtr variable, core_.catalog().Get(op.variable));
+    RETURN_IF_ERROR(ReadRows(*variable, op, size));
+  }
+  return OkStatus();
+}
+
+Status Engine::Prefetch(std::string_view name, std::span<const Key> keys) {
+  ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+  ASSIGN_OR_RETURN(const VariablePtr variable, core_.catalog().Get(name));
+  if (!variable->table->spilled()) return OkStatus();
+  keys = keys.first(std::min(keys.size(), kMaxPrefetchKeys));
+  prefetchers_->TrySubmit([this, variable, wanted = std::vector(keys.begin(), keys.end())] {
+    std::vector<uint32_t> unknown;
+    // The pull that follows will meet any error again, and report it.
+    if (!gate_.closed()) variable->table->Read(wanted, {}, unknown).IgnoreError();
+  });
+  return OkStatus();
+}
+
+StatusOr<ScanBatch> Engine::Scan(std::string_view name, std::span<const std::string> columns,
+                                 ScanCursor& cursor) {
+  ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+  ASSIGN_OR_RETURN(const VariablePtr variable, core_.catalog().Get(name));
+  return ScanRows(*variable, columns, cursor);
+}
+
+StatusOr<StoreStats> Engine::Stats(std::optional<std::string_view> name) {
+  ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+  std::vector<VariablePtr> variables;
+  if (name) {
+    ASSIGN_OR_RETURN(variables.emplace_back(), core_.catalog().Get(*name));
+  } else {
+    variables = core_.catalog().All();
+  }
+  StoreStats stats{.memory_bytes = core_.tiers().pool().used(),
+                   .budget_bytes = options_.memory_bytes};
+  for (const VariablePtr& variable : variables) {
+    const TableStats table = variable->table->stats();
+    stats.variables.push_back({variable->name, variable->accessor.spec(), variable->steps,
+                               table.rows, table.rows_in_memory, table.memory_bytes,
+                               table.disk_lookups});
+  }
+  if (directory_) {
+    stats.memory_bytes += core_.tiers().disk()->memory_bytes();
+    stats.disk_bytes = core_.tiers().disk()->file_bytes();
+    stats.log_bytes = directory_->log_bytes();
+  }
+  return stats;
+}
+
+Status Engine::Configure(std::string_view name, const SpecChanges& changes) {
+  ASSIGN_OR_RETURN(VariableSpec spec, Spec(name));
+  return coordinator_.Configure(name, std::move(spec), changes);
+}
+
+StatusOr<Store::PendingSave> Engine::StartSave(std::optional<std::string_view> name,
+                                               const std::string& directory,
+                                               const SaveOptions& options) {
+  return coordinator_.StartSave(name, directory, options);
+}
+
+StatusOr<std::optional<std::string>> Engine::LoadSave(std::optional<std::string_view> name,
+                                                      const std::string& directory,
+                                                      const LoadOptions& options) {
+  return coordinator_.Load(name, directory, options);
+}
+
+StatusOr<std::vector<StepReply>> Engine::Step(std::vector<StepRequest> requests,
+                                              bool /*accept_loss*/) {
+  ASSIGN_OR_RETURN(StepReply reply, jobs_->Step(std::move(requests[0])));
+  return std::vector{std::move(reply)};
+}
+
+std::unique_ptr<Jobs> Engine::NewJobs(const std::optional<Path>& save_root) {
+  return std::make_unique<Jobs>([this, save_root](Job& job) -> Status {
+    ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+    return RunJob(
+        {core_, directory_.get(), files_, options_.server_index, options_.server_count, save_root},
+        job);
+  });
+}
+
+Status Engine::Honours(Receipt receipt) {
+  ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+  return core_.journal().ledger().Honours(receipt);
+}
+
+StatusOr<Receipt> Engine::LatestReceipt() {
+  ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+  return core_.journal().ledger().Latest();
+}
+
+StatusOr<std::vector<Column>> Engine::Columns(std::string_view name) {
+  ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+  ASSIGN_OR_RETURN(const VariablePtr variable, core_.catalog().Get(name));
+  return std::vector(variable->accessor.columns().begin(), variable->accessor.columns().end());
+}
+
+Status Engine::MakeRecoveryPoint() {
+  ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+  return directory_ ? directory_->MakeRecoveryPoint() : OkStatus();
+}
+
+}  // namespace sparsekv

@@ -1,0 +1,81 @@
+// The implementation of LargeScaleKV, with the extra calls that a server and the tests need.
+#pragma once
+
+#include "base/call_gate.h"
+#include "engine/coordinator.h"
+#include "engine/data_directory.h"
+
+namespace sparsekv {
+
+// Settings that are not public. None of them changes a result.
+struct Tuning {
+  Files files = Files();
+  uint32_t shards = 0;
+  size_t max_resident_rows = 0;
+  uint64_t log_bytes_per_point = 0;
+};
+
+class Engine final : public LargeScaleKV, private Participants {
+ public:
+  static StatusOr<std::unique_ptr<Engine>> Open(Options options, const Tuning& tuning);
+  Engine(Options options, Files files, std::unique_ptr<DataDirectory> directory,
+         std::unique_ptr<Core> memory_only);
+  ~Engine() override { Engine::Close().IgnoreError(); }
+
+  using Store::Stats;
+  Status Create(std::string_view name, const VariableSpec& spec,
+                const WriteOp* first_rows) override {
+    return CreateFrom({}, name, spec, first_rows).status();
+  }
+  Status Drop(std::string_view name) override { return DropFrom({}, name).status(); }
+  Status Write(std::span<const WriteOp> ops) override { return WriteFrom({}, ops).status(); }
+  Status Configure(std::string_view name, const SpecChanges& changes) override;
+  StatusOr<StoreStats> Stats(std::optional<std::string_view> name) override;
+  Status Read(std::span<const ReadOp> ops) override;
+  Status Prefetch(std::string_view name, std::span<const Key> keys) override;
+  StatusOr<ScanBatch> Scan(std::string_view name, std::span<const std::string> columns,
+                           ScanCursor& cursor) override;
+  StatusOr<PendingSave> StartSave(std::optional<std::string_view> name,
+                                  const std::string& directory,
+                                  const SaveOptions& options) override;
+  StatusOr<std::optional<std::string>> LoadSave(std::optional<std::string_view> name,
+                                                const std::string& directory,
+                                                const LoadOptions& options) override;
+  Status Close() override;
+
+  // The same changes, applied once however often `origin` sends them.
+  StatusOr<Receipt> CreateFrom(const Origin& origin, std::string_view name,
+                               const VariableSpec& spec, const WriteOp* first_rows);
+  StatusOr<Receipt> DropFrom(const Origin& origin, std::string_view name);
+  StatusOr<Receipt> WriteFrom(const Origin& origin, std::span<const WriteOp> ops);
+
+  Status Honours(Receipt receipt);
+  StatusOr<Receipt> LatestReceipt();
+  StatusOr<std::vector<Column>> Columns(std::string_view name);
+  // Jobs for a remote coordinator, confined to `save_root`. Close waits for them.
+  std::unique_ptr<Jobs> NewJobs(const std::optional<Path>& save_root);
+  Status MakeRecoveryPoint();
+
+  const Options& options() const { return options_; }
+
+ private:
+  size_t count() const override { return 1; }
+  StatusOr<std::vector<StepReply>> Step(std::vector<StepRequest> requests,
+                                        bool accept_loss) override;
+  StatusOr<Receipt> Change(absl::FunctionRef<Status()> change);
+
+  const Options options_;
+  const Files files_;
+  // One of these two owns core_, which is valid while the gate is open.
+  const std::unique_ptr<DataDirectory> directory_;
+  std::unique_ptr<Core> memory_only_;
+  Core& core_;
+
+  CallGate gate_;
+  std::mutex close_mutex_;
+  std::unique_ptr<ThreadPool> prefetchers_;  // Null in a store that is memory only.
+  const std::unique_ptr<Jobs> jobs_;
+  Coordinator coordinator_{*this};
+};
+
+}  // namespace sparsekv

@@ -1,0 +1,28 @@
+// What one server does for a save, a load and a change of spec. coordinator.cc has the other side.
+#pragma once
+
+#include "engine/data_directory.h"
+#include "engine/jobs.h"
+#include "engine/save_directory.h"
+
+namespace sparsekv {
+
+struct JobContext {
+  Core& core;
+  DataDirectory* data_directory;  // Null in a store that is memory only.
+  Files files;
+  uint32_t server_index;
+  uint32_t server_count;
+  std::optional<Path> save_root;
+
+  StatusOr<SaveDirectory> Resolve(const std::string& path) const;
+};
+
+// Runs the job that the first command names. May throw what CatchBadJson catches.
+Status RunJob(const JobContext& context, Job& job);
+
+Status RunSave(const JobContext& context, Job& job, const Json& request, const std::string& path);
+Status RunLoad(const JobContext& context, Job& job, const Json& request, const std::string& path);
+Status RunConfigure(const JobContext& context, Job& job, const Json& request);
+
+}  // namespace sparsekv

@@ -1,0 +1,120 @@
+#include "engine/jobs.h"
+
+namespace sparsekv {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr size_t kMaxJobs = 64;
+constexpr uint32_t kMaxSteps = 8;
+constexpr std::chrono::milliseconds kReplyWait{200};
+constexpr std::chrono::seconds kLease{90};
+
+}  // namespace
+
+Status Job::CheckWanted() const {
+  if (cancelled_) return Aborted("it was cancelled, or the store is closing");
+  if (Clock::now() > heard_ + kLease)
+    return Aborted("its client was silent for {} s", kLease.count());
+  return OkStatus();
+}
+
+StatusOr<const JobMessage*> Job::NextCommand() {
+  std::unique_lock lock(mutex_);
+  for (;;) {
+    RETURN_IF_ERROR(CheckWanted());
+    if (const auto found = commands_.find(replies_.size()); found != commands_.end())
+      return &found->second;
+    changed_.wait_until(lock, heard_ + kLease);
+  }
+}
+
+void Job::Reply(JobMessage reply) {
+  const std::lock_guard lock(mutex_);
+  replies_.push_back(std::move(reply));
+  changed_.notify_all();
+}
+
+Status Job::Progress(uint64_t rows) {
+  const std::lock_guard lock(mutex_);
+  rows_done_ += rows;
+  return CheckWanted();
+}
+
+void Jobs::ForgetAbandoned() {
+  for (auto entry = running_.begin(); entry != running_.end();) {
+    Job& job = *entry->second.job;
+    std::unique_lock lock(job.mutex_);
+    const bool abandoned = job.outcome_ && !job.CheckWanted().ok();
+    lock.unlock();
+    if (abandoned) entry->second.thread.join();
+    entry = abandoned ? running_.erase(entry) : std::next(entry);
+  }
+}
+
+StatusOr<std::shared_ptr<Job>> Jobs::FindOrStart(const StepRequest& request) {
+  const std::lock_guard lock(mutex_);
+  if (const auto found = running_.find(request.job); found != running_.end())
+    return found->second.job;
+  if (stopped_ || request.step != 0 || !request.command) {
+    return Aborted(
+        "the save or load is no longer running; the server may have restarted or be stopping");
+  }
+  ForgetAbandoned();
+  if (running_.size() >= kMaxJobs)
+    return ResourceExhausted("{} saves and loads are already running", kMaxJobs);
+
+  const auto job = std::make_shared<Job>(request.job);
+  running_[request.job] = {job, std::thread([this, job] {
+                             const Status outcome = CatchBadJson([&] { return body_(*job); });
+                             const std::lock_guard job_lock(job->mutex_);
+                             job->outcome_ = outcome;
+                             job->changed_.notify_all();
+                           })};
+  return job;
+}
+
+StatusOr<StepReply> Jobs::Step(StepRequest request) {
+  if (request.step >= kMaxSteps) return InvalidArgument("no job has a step {}", request.step);
+  if (request.action == StepRequest::Action::kEnd) {
+    std::unique_lock lock(mutex_);
+    auto node = running_.extract(request.job);
+    lock.unlock();
+    if (node) End(std::move(node.mapped()));
+    return StepReply();
+  }
+
+  ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, FindOrStart(request));
+  std::unique_lock lock(job->mutex_);
+  job->heard_ = Clock::now();
+  if (request.command) job->commands_.try_emplace(request.step, std::move(*request.command));
+  job->changed_.notify_all();
+  if (request.action == StepRequest::Action::kKeepAlive)
+    return StepReply{.rows_done = job->rows_done_};
+
+  const auto replied = [&] { return job->replies_.size() > request.step; };
+  job->changed_.wait_for(lock, kReplyWait, [&] { return replied() || job->outcome_; });
+  if (replied()) return StepReply{job->replies_[request.step], job->rows_done_};
+  if (!job->outcome_) return StepReply{.rows_done = job->rows_done_};
+  RETURN_IF_ERROR(*job->outcome_);
+  return InvalidArgument("the job has no step {}", request.step);
+}
+
+void Jobs::End(Running running) {
+  {
+    const std::lock_guard lock(running.job->mutex_);
+    running.job->cancelled_ = true;
+    running.job->changed_.notify_all();
+  }
+  running.thread.join();
+}
+
+void Jobs::Stop() {
+  std::unique_lock lock(mutex_);
+  stopped_ = true;
+  std::map<uint64_t, Running> running = std::exchange(running_, {});
+  lock.unlock();
+  for (auto& [id, entry] : running) End(std::move(entry));
+}
+
+}  // namespace sparsekv

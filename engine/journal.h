@@ -1,0 +1,48 @@
+// The one order in which a store's changes happen, and are logged.
+#pragma once
+
+#include "base/hash.h"
+#include "engine/log.h"
+
+namespace sparsekv {
+
+// Thread-safe once started. Its lock is taken before the catalog's and any shard's.
+class Journal {
+ public:
+  struct Change {
+    Origin origin;
+    std::string_view catalog_change;
+    std::span<const WriteOp> ops;
+  };
+
+  // Under the lock: unless the change was made before, asks `check`, logs the change, and runs
+  // `effect`, which must be quick. Returns whether it did.
+  StatusOr<bool> Commit(const Change& change, absl::FunctionRef<Status()> check,
+                        absl::FunctionRef<void()> effect);
+
+  // Waits until the changes so far are as durable as the store promises, or synced if `sync` is
+  // set and there is a log. Returns their receipt.
+  StatusOr<Receipt> Acknowledge(bool sync = false);
+
+  // Runs `body` between two changes.
+  void Between(absl::FunctionRef<void()> body) {
+    const std::lock_guard lock(mutex_);
+    body();
+  }
+
+  // Replay commits each record under the run that wrote it, with no log.
+  void ReplayAs(uint64_t run) { run_ = run; }
+  // Begins a new run. `log` may be null, and otherwise must outlive the last call.
+  void Start(Log* log, bool sync_every_write);
+
+  Ledger& ledger() { return ledger_; }
+
+ private:
+  std::mutex mutex_;
+  uint64_t run_ = RandomId();
+  Log* log_ = nullptr;
+  bool sync_every_write_ = false;
+  Ledger ledger_;
+};
+
+}  // namespace sparsekv

@@ -1,0 +1,38 @@
+// The body of a log record. See docs/formats/log.md.
+#pragma once
+
+#include "engine/ledger.h"
+#include "sparsekv/operations.h"
+
+namespace sparsekv {
+
+// One call that changed the store. It owns none of its text or arrays.
+struct LogRecord {
+  Origin origin;
+  std::string_view catalog_change;  // JSON, or empty.
+  std::vector<WriteOp> ops;
+};
+
+// A record as pieces to be written one after another. Keys and values are not copied.
+class EncodedRecord {
+ public:
+  EncodedRecord(const Origin& origin, std::string_view catalog_change,
+                std::span<const WriteOp> ops);
+  EncodedRecord(const EncodedRecord&) = delete;
+  EncodedRecord& operator=(const EncodedRecord&) = delete;
+
+  std::span<const Bytes> pieces() const { return pieces_; }
+  uint64_t bytes() const { return bytes_; }
+  uint64_t checksum() const { return checksum_; }
+
+ private:
+  std::string head_;
+  std::vector<Bytes> pieces_;
+  uint64_t bytes_ = 0;
+  uint64_t checksum_ = 0;
+};
+
+// `body` must be aligned for keys. The result points into it.
+StatusOr<LogRecord> DecodeRecord(Bytes body);
+
+}  // namespace sparsekv

@@ -1,0 +1,139 @@
+#include "engine/manifest.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/hash.h"
+#include "engine/requests.h"
+
+namespace sparsekv {
+namespace {
+
+constexpr FileFormat kSaveFormat{"sparsekv-save", 1};
+
+void Require(const Status& status) {
+  if (!status.ok()) throw std::invalid_argument(std::string(MessageOf(status)));
+}
+
+Json Encode(const Part& part) {
+  Json json = Encode(part.file);
+  json["rows"] = part.rows;
+  json["partitions"] = {part.partitions.begin, part.partitions.end};
+  if (part.erased) json["erased"] = true;
+  return json;
+}
+
+Part DecodePart(const Json& json) {
+  const Json& range = json.at("partitions");
+  const Part part{
+      DecodeFile(json), json.at("rows"), {range.at(0), range.at(1)}, json.value("erased", false)};
+  if (part.partitions.begin >= part.partitions.end || part.partitions.end > kPartitions) {
+    throw std::invalid_argument(part.file.name + " has a bad range of partitions");
+  }
+  return part;
+}
+
+}  // namespace
+
+std::vector<StoredFile> Manifest::Contents() const {
+  std::vector<StoredFile> files;
+  for (const auto& [name, variable] : variables) {
+    for (const Layer& layer : variable.layers) {
+      for (const Part& part : layer.parts) files.push_back(part.file);
+    }
+  }
+  if (attachment) files.push_back(*attachment);
+  return files;
+}
+
+Json Encode(const StoredFile& file) {
+  return {{"file", file.name}, {"bytes", file.bytes}, {"xxh3", Hex(file.checksum)}};
+}
+
+StoredFile DecodeFile(const Json& json) {
+  StoredFile file{json.at("file"), json.at("bytes"), FromHex(json.at("xxh3"))};
+  if (file.name.empty() || file.name[0] == '.' ||
+      file.name.find_first_of(std::string("/\0", 2)) != std::string::npos) {
+    throw std::invalid_argument(fmt::format("\"{}\" is not a plain file name", file.name));
+  }
+  return file;
+}
+
+Json Encode(const SavedVariable& variable) {
+  Json layers = Json::array();
+  for (const Layer& layer : variable.layers) {
+    Json parts = Json::array();
+    for (const Part& part : layer.parts) parts.push_back(Encode(part));
+    layers.push_back({{"id", Hex(layer.id)}, {"parts", std::move(parts)}});
+  }
+  return {{"spec", Json::parse(ToJson(variable.spec))},
+          {"stored_seed", Hex(variable.stored_seed)},
+          {"steps", variable.steps},
+          {"rows", variable.rows},
+          {"layers", std::move(layers)}};
+}
+
+SavedVariable DecodeVariable(const Json& json) {
+  const StatusOr<VariableSpec> spec = SpecFromJson(json.at("spec").dump());
+  Require(spec.status());
+  SavedVariable variable{*spec, FromHex(json.at("stored_seed")), json.at("steps"), json.at("rows")};
+  for (const Json& layer : json.at("layers")) {
+    variable.layers.push_back({.id = FromHex(layer.at("id"))});
+    for (const Json& part : layer.at("parts"))
+      variable.layers.back().parts.push_back(DecodePart(part));
+  }
+  if (variable.layers.empty()) throw std::invalid_argument("a variable has no layers");
+  return variable;
+}
+
+Json Encode(const SavedVariables& variables) {
+  Json json = Json::object();
+  for (const auto& [name, variable] : variables) json[name] = Encode(variable);
+  return json;
+}
+
+SavedVariables DecodeVariables(const Json& json) {
+  SavedVariables variables;
+  for (const auto& entry : json.items()) {
+    Require(CheckName(entry.key()));
+    variables[entry.key()] = DecodeVariable(entry.value());
+  }
+  return variables;
+}
+
+std::string SealManifest(const Manifest& manifest) {
+  Json json{{"variables", Encode(manifest.variables)}};
+  if (manifest.attachment) json["attachment"] = Encode(*manifest.attachment);
+  return Seal(kSaveFormat, std::move(json));
+}
+
+StatusOr<Manifest> ReadManifest(const Files& files, const Path& path) {
+  Manifest manifest;
+  RETURN_IF_ERROR(ReadSealed(files, path, kSaveFormat, [&](const Json& json) {
+    manifest.variables = DecodeVariables(json.at("variables"));
+    if (json.contains("attachment")) manifest.attachment = DecodeFile(json["attachment"]);
+    return OkStatus();
+  }));
+  return manifest;
+}
+
+Status CheckSize(const Files& files, const Path& path, const StoredFile& expected) {
+  ASSIGN_OR_RETURN(const bool exists, files.Exists(path));
+  if (!exists) return DataLoss("{} is missing", path.native());
+  ASSIGN_OR_RETURN(const auto file, files.Open(path));
+  if (file->size() == expected.bytes) return OkStatus();
+  return DataLoss("{} is damaged: it has {} bytes, not {}", path.native(), file->size(),
+                  expected.bytes);
+}
+
+Status CheckChecksum(const Path& path, const StoredFile& expected, uint64_t checksum) {
+  if (checksum == expected.checksum) return OkStatus();
+  return DataLoss("{} is damaged: its checksum does not match", path.native());
+}
+
+Status CheckContents(const Files& files, const Path& path, const StoredFile& expected) {
+  RETURN_IF_ERROR(CheckSize(files, path, expected));
+  ASSIGN_OR_RETURN(const uint64_t checksum, files.ChecksumOf(path));
+  return CheckChecksum(path, expected, checksum);
+}
+
+}  // namespace sparsekv

@@ -1,0 +1,63 @@
+// The description of a save. Recovery points describe their variables the same way.
+// See docs/formats/save.md.
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "engine/json.h"
+#include "table/disk_tier.h"
+#include "table/partition.h"
+
+namespace sparsekv {
+
+inline constexpr std::string_view kManifestFile = "manifest.json";
+
+struct Part {
+  StoredFile file;
+  uint64_t rows = 0;
+  PartitionRange partitions;
+  bool erased = false;  // It holds only keys, which are to be erased.
+};
+
+// What one save wrote. Its erasures apply before its rows.
+struct Layer {
+  uint64_t id = 0;
+  std::vector<Part> parts;
+};
+
+struct SavedVariable {
+  VariableSpec spec;
+  uint64_t stored_seed = 0;
+  uint64_t steps = 0;
+  uint64_t rows = 0;
+  std::vector<Layer> layers;  // A full one, then increments.
+};
+
+using SavedVariables = std::map<std::string, SavedVariable, std::less<>>;
+
+struct Manifest {
+  SavedVariables variables;
+  std::optional<StoredFile> attachment;
+
+  // Every file that it refers to.
+  std::vector<StoredFile> Contents() const;
+};
+
+// The decoders throw what CatchBadJson catches. No name that they accept can leave a directory.
+Json Encode(const StoredFile& file);
+StoredFile DecodeFile(const Json& json);
+Json Encode(const SavedVariable& variable);
+SavedVariable DecodeVariable(const Json& json);
+Json Encode(const SavedVariables& variables);
+SavedVariables DecodeVariables(const Json& json);
+
+std::string SealManifest(const Manifest& manifest);
+StatusOr<Manifest> ReadManifest(const Files& files, const Path& path);
+
+// Both fail with the file's name unless it is as `expected` says.
+Status CheckSize(const Files& files, const Path& path, const StoredFile& expected);
+Status CheckContents(const Files& files, const Path& path, const StoredFile& expected);
+Status CheckChecksum(const Path& path, const StoredFile& expected, uint64_t checksum);
+
+}  // namespace sparsekv

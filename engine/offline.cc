@@ -1,0 +1,103 @@
+#include "engine/offline.h"
+
+#include "engine/data_directory.h"
+#include "engine/part_file.h"
+#include "engine/save_directory.h"
+
+namespace sparsekv {
+namespace {
+
+// The two kinds of directory, in one shape.
+struct Contents {
+  std::unique_ptr<FileLock> lock;
+  Manifest manifest;
+  Path parts_directory;
+  std::optional<RecoveryPoint> point;
+};
+
+StatusOr<Contents> ReadContents(const Files& files, const Path& directory) {
+  Contents contents{.parts_directory = directory};
+  ASSIGN_OR_RETURN(const bool is_data, files.Exists(directory / kLockFile));
+  if (!is_data && !files.Exists(directory / kRecoveryFile).value_or(false)) {
+    ASSIGN_OR_RETURN(const SaveDirectory save,
+                     SaveDirectory::Resolve(files, std::nullopt, directory));
+    ASSIGN_OR_RETURN(contents.manifest, save.Read());
+    return contents;
+  }
+  if (is_data) {
+    ASSIGN_OR_RETURN(contents.lock, FileLock::TryAcquire(directory / kLockFile));
+    if (!contents.lock)
+      return FailedPrecondition(
+          "{} is in use by a running store; give its address as grpc://host:port",
+          directory.native());
+  }
+  ASSIGN_OR_RETURN(RecoveryPoint point, ReadRecoveryPoint(files, directory));
+  contents.parts_directory = point.DirectoryIn(directory);
+  for (const RecoveryPoint::Member& member : point.members) {
+    if (!member.staged) contents.manifest.variables[member.name] = member.saved;
+  }
+  contents.point = std::move(point);
+  return contents;
+}
+
+StatusOr<LogContents> CheckLog(const Files& files, const Path& directory,
+                               const RecoveryPoint& point) {
+  return ReadLog(files, directory / kLogDirectory, point.position,
+                 [](Receipt, const LogRecord&) { return OkStatus(); });
+}
+
+}  // namespace
+
+StatusOr<DirectorySummary> Summarize(const Files& files, const Path& directory) {
+  ASSIGN_OR_RETURN(const Contents contents, ReadContents(files, directory));
+  DirectorySummary summary{.is_save = !contents.point, .variables = contents.manifest.variables};
+  for (const StoredFile& file : contents.manifest.Contents()) summary.bytes += file.bytes;
+  if (contents.manifest.attachment) summary.attachment_bytes = contents.manifest.attachment->bytes;
+  if (!contents.point) return summary;
+
+  for (const StoredFile& file : contents.point->rocksdb_files) summary.bytes += file.bytes;
+  ASSIGN_OR_RETURN(const LogContents log, CheckLog(files, directory, *contents.point));
+  for (const LogSegment& segment : log.segments) summary.bytes += segment.bytes;
+  summary.log_records = log.last_position - contents.point->position;
+  return summary;
+}
+
+StatusOr<Verification> Verify(const Files& files, const Path& directory,
+                              absl::FunctionRef<void(uint64_t bytes)> progress) {
+  ASSIGN_OR_RETURN(const Contents contents, ReadContents(files, directory));
+  Verification result{.files = 1};
+  const auto note = [&](const Status& status, uint64_t bytes) {
+    if (!status.ok()) result.problems.push_back(status);
+    ++result.files;
+    progress(result.bytes += bytes);
+  };
+  PartReader reader;
+  const auto check_parts = [&](const SavedVariable& saved) {
+    const std::vector<Column> columns = ColumnsOf(saved.spec);
+    for (const Layer& layer : saved.layers) {
+      for (const Part& part : layer.parts) {
+        note(reader.Read(files, contents.parts_directory / part.file.name, part,
+                         std::span(columns).first(part.erased ? 0 : columns.size())),
+             part.file.bytes);
+      }
+    }
+  };
+
+  if (!contents.point) {
+    for (const auto& [name, saved] : contents.manifest.variables) check_parts(saved);
+    if (const auto& file = contents.manifest.attachment)
+      note(CheckContents(files, directory / file->name, *file), file->bytes);
+    return result;
+  }
+  for (const RecoveryPoint::Member& member : contents.point->members) check_parts(member.saved);
+  for (const StoredFile& file : contents.point->rocksdb_files) {
+    note(CheckContents(files, contents.point->RocksDbIn(directory) / file.name, file), file.bytes);
+  }
+  const StatusOr<LogContents> log = CheckLog(files, directory, *contents.point);
+  note(log.status(), 0);
+  for (const LogSegment& segment : log.value_or(LogContents()).segments)
+    note(OkStatus(), segment.bytes);
+  return result;
+}
+
+}  // namespace sparsekv

@@ -1,0 +1,183 @@
+#include "engine/part_file.h"
+
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+
+#include "base/hash.h"
+
+namespace sparsekv {
+namespace {
+
+constexpr FileFormat kPartFormat{"sparsekv-part", 1};
+constexpr size_t kMaxPartBytes = 64 * kMiB;
+constexpr size_t kMaxHeaderBytes = 64 * kKiB;
+// Small enough to stay in the CPU's cache while it is gathered, hashed and written.
+constexpr size_t kStagingBytes = 256 * kKiB;
+constexpr size_t kErasedKeysPerPart = 1 << 18;
+constexpr size_t kMaxUnsyncedParts = 4096;
+
+// The one layout that a part of these rows has: keys first, then the columns in order.
+Json Tensors(uint64_t rows, std::span<const Column> columns) {
+  uint64_t end = rows * sizeof(Key);
+  Json tensors{{"keys", {{"dtype", "I64"}, {"shape", {rows}}, {"data_offsets", {0, end}}}}};
+  for (const Column& column : columns) {
+    const uint64_t begin = std::exchange(end, end + rows * column.row_bytes());
+    tensors[column.name] = {
+        {"dtype", "F32"}, {"shape", {rows, column.width}}, {"data_offsets", {begin, end}}};
+  }
+  return tensors;
+}
+
+std::string Header(uint64_t rows, std::span<const Column> columns) {
+  Json json = Tensors(rows, columns);
+  json["__metadata__"] = {{"format", kPartFormat.name},
+                          {"version", std::to_string(kPartFormat.version)}};
+  std::string text = json.dump();
+  text.append(-text.size() % sizeof(Key), ' ');
+  return std::string(AsText(BytesOf(uint64_t{text.size()}))) + text;
+}
+
+PartitionRange RangeOf(const Records& rows) {
+  PartitionRange range{kPartitions, 0};
+  for (size_t i = 0; i < rows.size(); ++i) {
+    const uint32_t partition = PartitionOfHash(HashKey(rows[i].key));
+    range = {std::min(range.begin, partition), std::max(range.end, partition + 1)};
+  }
+  return range;
+}
+
+}  // namespace
+
+PartWriter::PartWriter(Files files, Path directory, std::string prefix)
+    : files_(std::move(files)),
+      directory_(std::move(directory)),
+      prefix_(std::move(prefix)),
+      staging_(kStagingBytes),
+      syncer_(std::in_place, 1, kMaxUnsyncedParts) {}
+
+Path PartWriter::PathOf(size_t number) const {
+  return directory_ / fmt::format("{}-{:05}.safetensors", prefix_, number);
+}
+
+Status PartWriter::Write(std::span<const Column> columns, const Records& rows, Layer& layer) {
+  const Path path = PathOf(count_++);
+  Part part{.file = {.name = path.filename()},
+            .rows = rows.size(),
+            .partitions = RangeOf(rows),
+            .erased = columns.empty()};
+  ASSIGN_OR_RETURN(auto file, files_.Create(path));
+  Checksum checksum;
+  const auto append = [&](Bytes bytes) {
+    checksum.Add(bytes);
+    part.file.bytes += bytes.size();
+    return file->Append(bytes);
+  };
+  const auto append_field = [&](size_t offset, size_t bytes) -> Status {
+    for (size_t next = 0; next < rows.size();) {
+      const size_t count = std::min(rows.size() - next, staging_.size() / bytes);
+      for (size_t i = 0; i < count; ++i, ++next) {
+        std::memcpy(&staging_[i * bytes], reinterpret_cast<const std::byte*>(&rows[next]) + offset,
+                    bytes);
+      }
+      RETURN_IF_ERROR(append(staging_.span().first(count * bytes)));
+    }
+    return OkStatus();
+  };
+
+  RETURN_IF_ERROR(append(AsBytes(Header(rows.size(), columns))));
+  RETURN_IF_ERROR(append_field(offsetof(Row, key), sizeof(Key)));
+  size_t offset = sizeof(Row);
+  for (const Column& column : columns) {
+    RETURN_IF_ERROR(append_field(offset, column.row_bytes()));
+    offset += column.row_bytes();
+  }
+  part.file.checksum = checksum.value();
+  layer.parts.push_back(std::move(part));
+
+  const auto sync = [this, path] { synced_.Update(files_.Sync(path)); };
+  return syncer_ && syncer_->TrySubmit(sync) ? OkStatus() : file->Sync();
+}
+
+Status PartWriter::WriteErased(std::span<const Key> keys, Layer& layer) {
+  Records rows(sizeof(Row));
+  for (size_t done = 0; done < keys.size(); done += rows.size()) {
+    rows.Resize(std::min(keys.size() - done, kErasedKeysPerPart));
+    for (size_t i = 0; i < rows.size(); ++i) rows[i].key = keys[done + i];
+    RETURN_IF_ERROR(Write({}, rows, layer));
+  }
+  return OkStatus();
+}
+
+Status PartWriter::Finish() {
+  syncer_.reset();
+  RETURN_IF_ERROR(synced_);
+  return files_.SyncDirectory(directory_);
+}
+
+void PartWriter::RemoveAll() {
+  syncer_.reset();
+  for (size_t number = 0; number < count_; ++number) files_.Remove(PathOf(number)).IgnoreError();
+}
+
+Status PartReader::Read(const Files& files, const Path& path, const Part& part,
+                        std::span<const Column> columns) {
+  RETURN_IF_ERROR(CheckSize(files, path, part.file));
+  if (part.file.bytes > kMaxPartBytes) {
+    return DataLoss("{} is larger than a part may be ({} MiB)", path.native(),
+                    kMaxPartBytes / kMiB);
+  }
+  if (buffer_.size() < part.file.bytes) buffer_ = Buffer<std::byte>(part.file.bytes);
+  const MutableBytes contents = buffer_.span().first(part.file.bytes);
+  ASSIGN_OR_RETURN(const auto file, files.Open(path));
+  RETURN_IF_ERROR(file->Read(0, contents));
+  RETURN_IF_ERROR(CheckChecksum(path, part.file, HashBytes(contents)));
+  return WithContext(CatchBadJson([&] { return Parse(contents, part.rows, columns); }),
+                     path.native());
+}
+
+Status PartReader::Parse(MutableBytes contents, uint64_t rows, std::span<const Column> columns) {
+  if (contents.size() < sizeof(uint64_t)) return DataLoss("it has no header");
+  const auto header_bytes = LoadUnaligned<uint64_t>(contents.data());
+  contents = contents.subspan(sizeof header_bytes);
+  if (header_bytes > std::min(contents.size(), kMaxHeaderBytes) ||
+      header_bytes % sizeof(Key) != 0) {
+    return DataLoss("its header has a bad length");
+  }
+  ASSIGN_OR_RETURN(Json header, ParseJson(AsText(contents.first(header_bytes))));
+  const std::string version = header.at("__metadata__").at("version");
+  RETURN_IF_ERROR(CheckVersion("it", kPartFormat, std::strtoull(version.c_str(), nullptr, 10)));
+  header.erase("__metadata__");
+  contents = contents.subspan(header_bytes);
+
+  size_t row_bytes = sizeof(Key);
+  for (const Column& column : columns) row_bytes += column.row_bytes();
+  if (rows > contents.size() || rows * row_bytes != contents.size() ||
+      header != Tensors(rows, columns)) {
+    return DataLoss("its tensors are not those that the manifest describes");
+  }
+  keys_ = {reinterpret_cast<Key*>(contents.data()), rows};
+  contents = contents.subspan(keys_.size_bytes());
+  columns_.clear();
+  for (const Column& column : columns) {
+    columns_.push_back({contents.first(rows * column.row_bytes()), column.row_bytes()});
+    contents = contents.subspan(columns_.back().bytes.size());
+  }
+  return OkStatus();
+}
+
+void PartReader::Select(Key offset, PartitionRange range) {
+  size_t kept = 0;
+  for (size_t i = 0; i < keys_.size(); ++i) {
+    keys_[kept] = keys_[i] + offset;
+    if (!range.Contains(PartitionOfHash(HashKey(keys_[kept])))) continue;
+    if (kept != i) {
+      for (const auto& [bytes, row_bytes] : columns_)
+        std::memcpy(&bytes[kept * row_bytes], &bytes[i * row_bytes], row_bytes);
+    }
+    ++kept;
+  }
+  keys_ = keys_.first(kept);
+}
+
+}  // namespace sparsekv

@@ -1,0 +1,95 @@
+#include "engine/part_loader.h"
+
+#include "engine/part_file.h"
+#include "engine/row_write.h"
+
+namespace sparsekv {
+namespace {
+
+// Keeps each write small against the smallest budget, and its rows in the CPU's cache.
+constexpr size_t kWriteBytes = 1 * kMiB;
+constexpr size_t kIndexBytesPerRow = 9;
+
+// Rows that cannot stay in memory go to disk several times faster as sorted files than by eviction.
+bool ShouldIngest(const SavedVariable& saved, Table& table) {
+  Tiers& tiers = table.tiers();
+  const double share = static_cast<double>(tiers.routes().range().size()) / kPartitions;
+  const double bytes = share * static_cast<double>(saved.rows) *
+                       static_cast<double>(table.record_bytes() + kIndexBytesPerRow);
+  const double room =
+      0.9 * static_cast<double>(tiers.pool().limit()) - static_cast<double>(tiers.pool().used());
+  return tiers.disk() != nullptr && bytes > std::max<double>(room, kWriteBytes);
+}
+
+Status Ingest(const PartReader& part, std::span<const Column> columns, const Variable& variable,
+              Records& rows) {
+  rows.Resize(0);
+  rows.Resize(part.keys().size());
+  for (size_t i = 0; i < rows.size(); ++i) {
+    rows[i] = {.key = part.keys()[i], .epoch = 0, .pins = 0, .heat = 0, .flags = 0};
+    std::byte* out = rows[i].payload();
+    variable.accessor.ResetState(out);
+    for (size_t c = 0; c < columns.size(); ++c) {
+      const size_t bytes = columns[c].row_bytes();
+      std::memcpy(out, &part.column(c)[i * bytes], bytes);
+      out += bytes;
+    }
+  }
+  return variable.table->Ingest(rows);
+}
+
+// Without columns, erases the keys.
+Status Write(const PartReader& part, std::span<const Column> columns, const VariablePtr& variable,
+             bool over_disk_rows) {
+  const size_t step = kWriteBytes / variable->table->record_bytes();
+  for (size_t first = 0; first < part.keys().size(); first += step) {
+    const size_t count = std::min(step, part.keys().size() - first);
+    WriteOp op{columns.empty() ? WriteKind::kErase : WriteKind::kAssign, variable->name,
+               part.keys().subspan(first, count)};
+    for (size_t c = 0; c < columns.size(); ++c) {
+      const size_t bytes = columns[c].row_bytes();
+      op.columns.push_back({columns[c].name, part.column(c).subspan(first * bytes, count * bytes)});
+    }
+    RETURN_IF_ERROR(WriteUnlogged(variable, op, MergedWrite::Values::kAny, over_disk_rows));
+  }
+  return OkStatus();
+}
+
+}  // namespace
+
+Status LoadParts(const PartSource& source, const SavedVariable& saved, const PartLoading& how,
+                 const VariablePtr& variable) {
+  const PartitionRange range = variable->table->tiers().routes().range();
+  const std::vector<Column> saved_columns = ColumnsOf(saved.spec);
+  const auto wanted = std::span(saved_columns).first(how.weights_only ? 1 : saved_columns.size());
+  PartReader reader;
+  Records sorted(variable->table->record_bytes());
+
+  const auto load = [&](const Part& part, bool ingest) -> Status {
+    if (how.key_offset == 0 && !part.partitions.Overlaps(range)) return OkStatus();
+    ASSIGN_OR_RETURN(const Path path, source.locate(part.file.name));
+    RETURN_IF_ERROR(
+        reader.Read(source.files, path, part,
+                    std::span(saved_columns).first(part.erased ? 0 : saved_columns.size())));
+    reader.Select(how.key_offset, range);
+    RETURN_IF_ERROR(ingest && !part.erased
+                        ? Ingest(reader, wanted, *variable, sorted)
+                        : Write(reader, wanted.first(part.erased ? 0 : wanted.size()), variable,
+                                how.over_disk_rows));
+    return source.progress(reader.keys().size());
+  };
+
+  // Only the first layer's keys are sure to be new.
+  bool ingest = !how.over_disk_rows && ShouldIngest(saved, *variable->table);
+  for (const Layer& layer : saved.layers) {
+    for (const bool erased : {true, false}) {
+      for (const Part& part : layer.parts) {
+        if (part.erased == erased) RETURN_IF_ERROR(load(part, ingest));
+      }
+    }
+    ingest = false;
+  }
+  return OkStatus();
+}
+
+}  // namespace sparsekv

@@ -1,0 +1,147 @@
+#include "engine/recovery_point.h"
+
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+
+#include "engine/part_loader.h"
+#include "engine/variable_snapshot.h"
+
+namespace sparsekv {
+namespace {
+
+constexpr FileFormat kDataFormat{"sparsekv-data", 1};
+
+Status IgnoreProgress(uint64_t /*rows*/) { return OkStatus(); }
+
+Status RestoreMember(const Files& files, const Path& directory, const RecoveryPoint::Member& member,
+                     Core& core) {
+  const SavedVariable& saved = member.saved;
+  const auto variable = std::make_shared<Variable>(member.name, saved.spec, saved.stored_seed);
+  variable->table =
+      core.tiers().NewTable(variable->accessor.payload_bytes(), member.table, member.epoch + 1);
+  variable->steps = saved.steps;
+  if (member.spilled) variable->table->StartSpilling();
+  const auto locate = [&](const std::string& name) -> StatusOr<Path> { return directory / name; };
+  RETURN_IF_ERROR(
+      LoadParts({files, locate, IgnoreProgress}, saved, {.over_disk_rows = true}, variable));
+  variable->table->SetRowCount(saved.rows);
+  if (member.staged) {
+    core.catalog().Stage(variable);
+  } else {
+    std::ignore = core.catalog().Put(variable);
+  }
+  return OkStatus();
+}
+
+}  // namespace
+
+StatusOr<RecoveryPoint> ReadRecoveryPoint(const Files& files, const Path& root) {
+  RecoveryPoint point;
+  RETURN_IF_ERROR(ReadSealed(files, root / kRecoveryFile, kDataFormat, [&](const Json& json) {
+    point = {json.at("server_index"), json.at("server_count"), json.at("number"),
+             json.at("position")};
+    if (json.contains("ledger")) point.ledger = json["ledger"].dump();
+    for (const Json& member : json.at("variables")) {
+      point.members.push_back({member.at("name"), DecodeVariable(member), member.at("table"),
+                               member.at("epoch"), member.at("spilled"), member.at("staged")});
+    }
+    for (const Json& file : json.at("rocksdb")) point.rocksdb_files.push_back(DecodeFile(file));
+    return OkStatus();
+  }));
+  return point;
+}
+
+Status CommitRecoveryPoint(const Files& files, const Path& root, const RecoveryPoint& point) {
+  Json json{{"server_index", point.server_index},
+            {"server_count", point.server_count},
+            {"number", point.number},
+            {"position", point.position},
+            {"variables", Json::array()},
+            {"rocksdb", Json::array()}};
+  if (!point.ledger.empty()) json["ledger"] = Json::parse(point.ledger);
+  for (const RecoveryPoint::Member& member : point.members) {
+    json["variables"].push_back(Encode(member.saved));
+    json["variables"].back().update({{"name", member.name},
+                                     {"table", member.table},
+                                     {"epoch", member.epoch},
+                                     {"spilled", member.spilled},
+                                     {"staged", member.staged}});
+  }
+  for (const StoredFile& file : point.rocksdb_files) json["rocksdb"].push_back(Encode(file));
+  return files.Replace(root / kRecoveryFile, root / "recovery.tmp",
+                       AsBytes(Seal(kDataFormat, std::move(json))));
+}
+
+Status WriteRecoveryPoint(const Files& files, const Path& root, Core& core, Log& log,
+                          RecoveryPoint& point) {
+  DiskTier& disk = *core.tiers().disk();
+  RETURN_IF_ERROR(files.CreateDirectories(point.DirectoryIn(root)));
+  // The checkpoint flushes too, but with eviction held. This leaves it less to do.
+  RETURN_IF_ERROR(disk.Flush());
+
+  ASSIGN_OR_RETURN(
+      VariableSnapshot snapshot,
+      VariableSnapshot::Begin(core.tiers(), Snapshot::Use::kRecoveryPoint, IgnoreProgress));
+  size_t named = 0;
+  core.journal().Between([&] {
+    for (VariablePtr& variable : core.catalog().All()) snapshot.Add(std::move(variable));
+    named = snapshot.variables().size();
+    for (VariablePtr& variable : core.catalog().Staged()) snapshot.Add(std::move(variable));
+    point.position = core.journal().ledger().Latest().position;
+    point.ledger = core.journal().ledger().Export().dump();
+    log.EndSegment();
+  });
+  snapshot.Cut();
+  if (std::ranges::any_of(snapshot.members(), &Snapshot::Member::spilled)) {
+    ASSIGN_OR_RETURN(point.rocksdb_files, disk.Checkpoint(point.RocksDbIn(root)));
+  }
+
+  PartWriter writer(files, point.DirectoryIn(root), "part");
+  ASSIGN_OR_RETURN(std::vector<SavedVariable> saved,
+                   snapshot.Write(writer, point.number, IgnoreProgress));
+  for (size_t i = 0; i < saved.size(); ++i) {
+    const Snapshot::Member& member = snapshot.members()[i];
+    point.members.push_back({snapshot.variables()[i]->name, std::move(saved[i]), member.table->id(),
+                             member.epoch, member.spilled, i >= named});
+  }
+  return OkStatus();
+}
+
+Status RestoreDiskTier(const Files& files, const Path& root, const RecoveryPoint& point,
+                       const Path& live) {
+  RETURN_IF_ERROR(files.RemoveTree(live));
+  RETURN_IF_ERROR(files.CreateDirectories(live));
+  for (const StoredFile& file : point.rocksdb_files) {
+    const Path from = point.RocksDbIn(root) / file.name;
+    // A table file never changes, and RocksDB checks each of its blocks when it reads them.
+    if (file.name.ends_with(".sst")) {
+      RETURN_IF_ERROR(CheckSize(files, from, file));
+      RETURN_IF_ERROR(files.LinkOrCopy(from, live / file.name));
+    } else {
+      RETURN_IF_ERROR(CheckContents(files, from, file));
+      RETURN_IF_ERROR(files.Copy(from, live / file.name));
+    }
+  }
+  return OkStatus();
+}
+
+Status RestoreVariables(const Files& files, const Path& root, const RecoveryPoint& point,
+                        Core& core) {
+  // The checkpoint may also have rows of variables that were half loaded or just dropped.
+  std::vector<TableId> spilled;
+  for (const RecoveryPoint::Member& member : point.members) {
+    if (member.spilled) spilled.push_back(member.table);
+  }
+  RETURN_IF_ERROR(core.tiers().disk()->PurgeAllBut(spilled));
+  for (const RecoveryPoint::Member& member : point.members)
+    RETURN_IF_ERROR(RestoreMember(files, point.DirectoryIn(root), member, core));
+  if (point.ledger.empty()) return OkStatus();
+  const Status imported = CatchBadJson([&] {
+    core.journal().ledger().Import(Json::parse(point.ledger));
+    return OkStatus();
+  });
+  return WithContext(imported, (root / kRecoveryFile).native());
+}
+
+}  // namespace sparsekv

@@ -1,0 +1,196 @@
+#include "engine/requests.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "accessor/dense.h"
+#include "accessor/vectors.h"
+#include "engine/json.h"
+
+namespace sparsekv {
+namespace {
+
+template <typename Byte>
+StatusOr<std::vector<ColumnPlace>> PlaceColumns(std::span<const ColumnData<Byte>> given,
+                                                size_t keys, Schema schema) {
+  std::vector<ColumnPlace> places;
+  for (const ColumnData<Byte>& column : given) {
+    ASSIGN_OR_RETURN(const ColumnPlace place, FindColumn(schema.columns, column.name));
+    if (column.bytes.size() != keys * place.bytes) {
+      return InvalidArgument("{}: got {} values, and {} keys of width {} need {}", column.name,
+                             static_cast<double>(column.bytes.size()) / sizeof(float), keys,
+                             place.bytes / sizeof(float), keys * place.bytes / sizeof(float));
+    }
+    if (reinterpret_cast<uintptr_t>(column.bytes.data()) % alignof(float) != 0) {
+      return InvalidArgument("{}: the values are not aligned", column.name);
+    }
+    for (const ColumnPlace& earlier : places) {
+      if (earlier.offset == place.offset) return InvalidArgument("{} is given twice", column.name);
+    }
+    places.push_back(place);
+  }
+  return places;
+}
+
+size_t BytesPerKey(std::span<const ColumnPlace> places) {
+  size_t bytes = 0;
+  for (const ColumnPlace& place : places) bytes += place.bytes;
+  return bytes;
+}
+
+Status CheckDenseKeys(std::string_view name, std::span<const Key> keys, const VariableSpec& spec) {
+  if (!spec.shape) return OkStatus();
+  const Key first = FirstBlockKey(name);
+  const size_t blocks = DivideRoundingUp(ElementCount(*spec.shape), spec.dim);
+  for (const Key key : keys) {
+    if (key - first >= blocks)
+      return InvalidArgument("it is dense, and key {} is none of its {} blocks", key, blocks);
+  }
+  return OkStatus();
+}
+
+Status CheckKind(const WriteOp& op, const VariableSpec& spec) {
+  if (op.lr && op.kind != WriteKind::kPush) return InvalidArgument("only a push takes a rate");
+  if (op.lr && !(*op.lr >= 0 && *op.lr <= std::numeric_limits<float>::max())) {
+    return InvalidArgument("lr must be finite and zero or more, not {}", *op.lr);
+  }
+  switch (op.kind) {
+    case WriteKind::kPush:
+    case WriteKind::kAdd:
+      if (op.columns.size() == 1 && op.columns[0].name == kWeights) return OkStatus();
+      return InvalidArgument("push and add take the column \"{}\" alone", kWeights);
+    case WriteKind::kAssign:
+      return op.columns.empty() ? InvalidArgument("assign needs a column") : OkStatus();
+    case WriteKind::kErase:
+      if (spec.shape) return InvalidArgument("it is dense, so it has no rows to erase");
+      return op.columns.empty() ? OkStatus() : InvalidArgument("erase takes no columns");
+  }
+  return InvalidArgument("unknown kind of write {}", static_cast<int>(op.kind));
+}
+
+Status CheckFinite(const WriteOp& op) {
+  for (const ColumnIn& column : op.columns) {
+    const std::span<const float> values = SpanOf<float>(column.bytes);
+    if (AllFinite(values)) continue;
+    // The caller may be changing the array under us.
+    const auto bad = std::find_if_not(values.begin(), values.end() - 1,
+                                      [](float x) { return std::isfinite(x); });
+    const size_t position = (bad - values.begin()) / (values.size() / op.keys.size());
+    return InvalidArgument("key {} has {} in its {}", op.keys[position], *bad,
+                           op.kind == WriteKind::kPush ? "gradient" : column.name);
+  }
+  return OkStatus();
+}
+
+StatusOr<std::vector<ColumnPlace>> PlaceRead(const ReadOp& op, Schema schema, RequestSize& size) {
+  ASSIGN_OR_RETURN(auto places, PlaceColumns(std::span(op.columns), op.keys.size(), schema));
+  RETURN_IF_ERROR(size.Add(op.keys.size(), BytesPerKey(places)));
+  if (!op.found.empty() && op.found.size() != op.keys.size()) {
+    return InvalidArgument("got room for {} answers, and {} keys", op.found.size(), op.keys.size());
+  }
+  RETURN_IF_ERROR(CheckDenseKeys(op.variable, op.keys, schema.spec));
+  return places;
+}
+
+}  // namespace
+
+Status CheckName(std::string_view name) {
+  if (name.empty() || name.size() > kMaxNameBytes) {
+    return InvalidArgument("a variable's name must have 1 to {} bytes, not {}", kMaxNameBytes,
+                           name.size());
+  }
+  const auto control = [](unsigned char c) { return c < 0x20 || c == 0x7f; };
+  if (std::any_of(name.begin(), name.end(), control) || !IsUtf8(name)) {
+    return InvalidArgument("a variable's name must be UTF-8 text without control characters");
+  }
+  return OkStatus();
+}
+
+Status InVariable(const Status& status, std::string_view name) {
+  return status.ok() ? status : WithContext(status, fmt::format("variable \"{}\"", name));
+}
+
+Status CheckCreate(std::string_view name, const VariableSpec& spec, const WriteOp* first_rows) {
+  RETURN_IF_ERROR(CheckName(name));
+  if (first_rows != nullptr &&
+      (first_rows->variable != name || first_rows->kind != WriteKind::kAssign)) {
+    return InVariable(InvalidArgument("its first rows must be an assign to it"), name);
+  }
+  return InVariable(Validate(spec), name);
+}
+
+Status RequestSize::Add(size_t keys, size_t value_bytes_per_key) {
+  const size_t bytes_per_key = sizeof(Key) + value_bytes_per_key;
+  if (keys > (kMaxRequestBytes - bytes_) / bytes_per_key) {
+    return InvalidArgument(
+        "{} keys of {} bytes each take the call past its limit of {} MiB; split it", keys,
+        bytes_per_key, kMaxRequestBytes / kMiB);
+  }
+  bytes_ += keys * bytes_per_key;
+  return OkStatus();
+}
+
+StatusOr<std::vector<ColumnPlace>> CheckRead(const ReadOp& op, Schema schema, RequestSize& size) {
+  StatusOr<std::vector<ColumnPlace>> places = PlaceRead(op, schema, size);
+  RETURN_IF_ERROR(InVariable(places.status(), op.variable));
+  return places;
+}
+
+StatusOr<MergedWrite> MergedWrite::From(const WriteOp& op, Schema schema, const Routes& routes,
+                                        RequestSize& size, Values values) {
+  MergedWrite write;
+  RETURN_IF_ERROR(InVariable(write.Merge(op, schema, routes, size, values), op.variable));
+  return write;
+}
+
+Status MergedWrite::Merge(const WriteOp& op, Schema schema, const Routes& routes, RequestSize& size,
+                          Values values) {
+  RETURN_IF_ERROR(CheckKind(op, schema.spec));
+  ASSIGN_OR_RETURN(places_, PlaceColumns(std::span(op.columns), op.keys.size(), schema));
+  RETURN_IF_ERROR(
+      size.Add(op.keys.size(), std::max(BytesPerKey(places_), schema.columns[0].row_bytes())));
+  RETURN_IF_ERROR(CheckDenseKeys(op.variable, op.keys, schema.spec));
+  if (values == Values::kMustBeFinite) RETURN_IF_ERROR(CheckFinite(op));
+  ASSIGN_OR_RETURN(batch_, KeyBatch::Group(op.keys, routes));
+  batch_.MergeRepeats();
+
+  const Entries entries = batch_.entries();
+  values_ = Buffer<const std::byte*>(entries.size() * places_.size());
+  for (size_t column = 0; column < places_.size(); ++column) {
+    const std::byte* given = op.columns[column].bytes.data();
+    const size_t bytes = places_[column].bytes;
+    const std::byte** pointers = values_.data() + column * entries.size();
+    for (size_t i = 0; i < entries.size(); ++i) pointers[i] = given + entries[i].position * bytes;
+    if (op.kind != WriteKind::kAssign) return SumRepeats(op);
+    for (const Repeat& repeat : batch_.repeats())
+      pointers[repeat.entry] = given + repeat.position * bytes;
+  }
+  return OkStatus();
+}
+
+Status MergedWrite::SumRepeats(const WriteOp& op) {
+  if (batch_.repeats().empty()) return OkStatus();
+  const Entries entries = batch_.entries();
+  const size_t dim = places_[0].bytes / sizeof(float);
+  const float* given = SpanOf<float>(op.columns[0].bytes).data();
+  sums_ = Buffer<float>(std::min(batch_.repeats().size(), entries.size()) * dim);
+  std::vector<Key> summed;
+  for (const Repeat& repeat : batch_.repeats()) {
+    const auto* value = reinterpret_cast<const float*>(values_[repeat.entry]);
+    if (value == given + entries[repeat.entry].position * dim) {
+      float* copy = &sums_[summed.size() * dim];
+      std::copy_n(value, dim, copy);
+      value = copy;
+      values_[repeat.entry] = reinterpret_cast<const std::byte*>(copy);
+      summed.push_back(entries[repeat.entry].key);
+    }
+    AddTo(&sums_[value - sums_.data()], given + repeat.position * dim, dim);
+  }
+  if (AllFinite(sums_.span().first(summed.size() * dim))) return OkStatus();
+  size_t bad = 0;
+  while (AllFinite(sums_.span().subspan(bad * dim, dim))) ++bad;
+  return InvalidArgument("the values for key {} overflow when summed", summed[bad]);
+}
+
+}  // namespace sparsekv

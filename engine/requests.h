@@ -1,0 +1,64 @@
+// Checks and merges calls. A client and a server do this with the same code, and so get the same
+// errors and the same bits.
+#pragma once
+
+#include "accessor/accessor.h"
+#include "sparsekv/operations.h"
+#include "table/key_batch.h"
+
+namespace sparsekv {
+
+// A server ignores the rest of a longer prefetch.
+inline constexpr size_t kMaxPrefetchKeys = 1 << 18;
+
+Status CheckName(std::string_view name);
+// Puts the variable's name before an error's message.
+Status InVariable(const Status& status, std::string_view name);
+Status CheckCreate(std::string_view name, const VariableSpec& spec, const WriteOp* first_rows);
+
+// Counts a call against kMaxRequestBytes.
+class RequestSize {
+ public:
+  Status Add(size_t keys, size_t value_bytes_per_key);
+  size_t bytes() const { return bytes_; }
+
+ private:
+  size_t bytes_ = 0;
+};
+
+// What a caller may know of a variable.
+struct Schema {
+  const VariableSpec& spec;
+  std::span<const Column> columns;
+};
+
+// Returns where each of the op's columns lies.
+StatusOr<std::vector<ColumnPlace>> CheckRead(const ReadOp& op, Schema schema, RequestSize& size);
+
+// A valid write, with each key once. It points into the op's arrays.
+class MergedWrite {
+ public:
+  enum class Values : uint8_t { kMustBeFinite, kAny };
+
+  static StatusOr<MergedWrite> From(const WriteOp& op, Schema schema, const Routes& routes,
+                                    RequestSize& size, Values values = Values::kMustBeFinite);
+
+  const KeyBatch& batch() const { return batch_; }
+  std::span<const ColumnPlace> places() const { return places_; }
+  // For each entry of the batch, its value in one of the op's columns.
+  const std::byte* const* values(size_t column) const {
+    return values_.data() + column * batch_.entries().size();
+  }
+
+ private:
+  Status Merge(const WriteOp& op, Schema schema, const Routes& routes, RequestSize& size,
+               Values values);
+  Status SumRepeats(const WriteOp& op);
+
+  KeyBatch batch_;
+  std::vector<ColumnPlace> places_;
+  Buffer<const std::byte*> values_;
+  Buffer<float> sums_;
+};
+
+}  // namespace sparsekv

@@ -1,0 +1,214 @@
+#include "engine/save_directory.h"
+
+#include <algorithm>
+#include <charconv>
+#include <set>
+#include <sstream>
+#include <thread>
+
+#include "base/hash.h"
+#include "base/threads.h"
+
+namespace sparsekv {
+namespace {
+
+constexpr size_t kMaxMarkerBytes = 256 * kMiB;
+constexpr std::string_view kMarkerPrefix = "pending-";
+
+std::string MarkerName(uint64_t id) { return fmt::format("{}{}.txt", kMarkerPrefix, Hex(id)); }
+std::string AttachmentName(uint64_t id) { return fmt::format("attachment-{}.bin", Hex(id)); }
+std::string ScratchName(uint64_t id) { return fmt::format("manifest-{}.tmp", Hex(id)); }
+
+bool WrittenBy(uint64_t id, std::string_view name) {
+  const std::string prefix = fmt::format("part-{}-", Hex(id));
+  const std::string_view suffix = ".safetensors";
+  if (!name.starts_with(prefix)) return name == AttachmentName(id) || name == ScratchName(id);
+  name.remove_prefix(prefix.size());
+  return name.substr(std::min(name.find_first_not_of("0123456789-"), name.size())) == suffix;
+}
+
+// The id in a name like "word-ID...", or 0.
+uint64_t IdIn(std::string_view name) {
+  const std::string_view digits = name.substr(std::min(name.find('-'), name.size() - 1) + 1, 16);
+  uint64_t id = 0;
+  std::from_chars(digits.data(), digits.data() + digits.size(), id, 16);
+  return id;
+}
+
+StatusOr<Path> Canonical(const Path& path) {
+  std::error_code error;
+  Path result = std::filesystem::absolute(path, error);
+  // Links are resolved only as far as the path exists, and "missing/.." can bring more into reach.
+  for (int pass = 0; pass < 2 && !error; ++pass)
+    result = std::filesystem::weakly_canonical(result, error);
+  if (error) return IoError("{}: {}", path.native(), error.message());
+  return result.has_filename() ? result : result.parent_path();
+}
+
+bool IsWithin(const Path& path, const Path& root) {
+  return std::mismatch(root.begin(), root.end(), path.begin(), path.end()).first == root.end();
+}
+
+StatusOr<Path> Confine(const Path& path, const std::optional<Path>& root) {
+  ASSIGN_OR_RETURN(Path real, Canonical(path));
+  if (!root || IsWithin(real, *root)) return real;
+  return PermissionDenied("{} is outside the server's save root, {} (see --save-root)",
+                          path.native(), root->native());
+}
+
+// Held only to change the manifest and to delete files.
+StatusOr<std::unique_ptr<FileLock>> LockDirectory(const Path& path) {
+  const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
+  while (std::chrono::steady_clock::now() < deadline) {
+    ASSIGN_OR_RETURN(auto lock, FileLock::TryAcquire(path));
+    if (lock) return lock;
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  }
+  return Aborted("{} stayed locked by another save for {} s", path.native(), kLongestWait.count());
+}
+
+// Deletes the files that the save `id` wrote or meant to replace, unless the manifest needs them,
+// and then its marker. That is right whether or not the save was committed.
+Status Sweep(const SaveDirectory& directory, uint64_t id) {
+  const Files& files = directory.files();
+  // The manifest that we go by must be the one that survives power loss.
+  RETURN_IF_ERROR(files.SyncDirectory(directory.path()));
+  ASSIGN_OR_RETURN(const Manifest manifest, directory.ReadOrEmpty());
+  std::set<std::string> needed;
+  for (const StoredFile& file : manifest.Contents()) needed.insert(file.name);
+
+  const Path marker = directory.path() / MarkerName(id);
+  ASSIGN_OR_RETURN(const std::string listed, files.ReadAll(marker, kMaxMarkerBytes));
+  std::set<std::string> replaced;
+  std::istringstream lines(listed);
+  for (std::string line; std::getline(lines, line);) replaced.insert(line);
+
+  ASSIGN_OR_RETURN(const auto names, files.List(directory.path()));
+  for (const std::string& name : names) {
+    const bool ours = WrittenBy(replaced.contains(name) ? IdIn(name) : id, name);
+    if (ours && !needed.contains(name)) RETURN_IF_ERROR(files.Remove(directory.path() / name));
+  }
+  return files.Remove(marker);
+}
+
+Status AddLayers(DraftSave::Contents& contents, const Manifest& old) {
+  for (const auto& [name, base] : contents.bases) {
+    if (!contents.variables.contains(name)) continue;
+    const auto saved = old.variables.find(name);
+    if (saved == old.variables.end() || saved->second.layers.back().id != base) {
+      return Aborted("another save replaced \"{}\" while this increment was written; save again",
+                     name);
+    }
+    std::vector<Layer>& layers = contents.variables.at(name).layers;
+    layers.insert(layers.begin(), saved->second.layers.begin(), saved->second.layers.end());
+  }
+  return OkStatus();
+}
+
+}  // namespace
+
+StatusOr<SaveDirectory> SaveDirectory::Resolve(const Files& files, const std::optional<Path>& root,
+                                               const std::string& path) {
+  if (path.empty() || path.find('\0') != std::string::npos)
+    return InvalidArgument("a save needs the path of a directory");
+  std::optional<Path> real_root;
+  if (root) {
+    ASSIGN_OR_RETURN(real_root, Canonical(*root));
+  }
+  ASSIGN_OR_RETURN(Path real, Confine(real_root ? *real_root / path : Path(path), real_root));
+  return SaveDirectory(files, std::move(real_root), std::move(real));
+}
+
+StatusOr<Path> SaveDirectory::Locate(std::string_view name) const {
+  return Confine(path_ / name, root_);
+}
+
+StatusOr<Manifest> SaveDirectory::Read() const {
+  ASSIGN_OR_RETURN(const Path manifest, Locate(kManifestFile));
+  ASSIGN_OR_RETURN(const bool exists, files_.Exists(manifest));
+  if (exists) return ReadManifest(files_, manifest);
+
+  Path nearest = path_;
+  while (!files_.List(nearest).ok() && nearest != root_.value_or(nearest.root_path()))
+    nearest = nearest.parent_path();
+  const std::vector<std::string> names = files_.List(nearest).value_or(std::vector<std::string>());
+  constexpr size_t kShown = 20;
+  std::string list;
+  for (size_t i = 0; i < std::min(names.size(), kShown); ++i)
+    list += (i == 0 ? "" : ", ") + names[i];
+  return IoError("no save at {} (it has no {}); {} holds: {}{}", path_.native(), kManifestFile,
+                 nearest.native(), names.empty() ? "nothing" : list,
+                 names.size() > kShown ? ", ..." : "");
+}
+
+StatusOr<Manifest> SaveDirectory::ReadOrEmpty() const {
+  ASSIGN_OR_RETURN(const bool exists, files_.Exists(path_ / kManifestFile));
+  return exists ? Read() : Manifest();
+}
+
+Status SaveDirectory::CheckPending(uint64_t id) const {
+  ASSIGN_OR_RETURN(const bool exists, files_.Exists(path_ / MarkerName(id)));
+  if (exists) return OkStatus();
+  return FailedPrecondition(
+      "the servers do not share the directory {}: this one cannot see what server 0 wrote there",
+      path_.native());
+}
+
+std::string SaveDirectory::PartPrefix(uint64_t id, uint32_t server) {
+  return fmt::format("part-{}-{}", Hex(id), server);
+}
+
+StatusOr<std::unique_ptr<DraftSave>> DraftSave::Begin(const SaveDirectory& directory, uint64_t id) {
+  const Files& files = directory.files();
+  RETURN_IF_ERROR(files.CreateDirectories(directory.path()));
+  // Declared first, since its destructor takes the lock.
+  auto save = std::make_unique<DraftSave>(directory, id);
+  ASSIGN_OR_RETURN(const auto lock, LockDirectory(directory.path()));
+  RETURN_IF_ERROR(WithContext(directory.ReadOrEmpty().status(),
+                              "will not save over a manifest that cannot be read"));
+  ASSIGN_OR_RETURN(const auto names, files.List(directory.path()));
+  for (const std::string& name : names) {
+    if (IdIn(name) == id) return InvalidArgument("the save's id {} has been used before", Hex(id));
+    if (name != MarkerName(IdIn(name))) continue;
+    const auto abandoned = FileLock::TryAcquire(directory.path() / name);
+    // What is left now, a later save will try again.
+    if (abandoned.ok() && *abandoned) Sweep(directory, IdIn(name)).IgnoreError();
+  }
+  RETURN_IF_ERROR(files.Create(directory.path() / MarkerName(id)).status());
+  ASSIGN_OR_RETURN(save->marker_, FileLock::TryAcquire(directory.path() / MarkerName(id)));
+  return save;
+}
+
+DraftSave::~DraftSave() {
+  if (!marker_) return;
+  if (const auto lock = LockDirectory(directory_.path()); lock.ok())
+    Sweep(directory_, id_).IgnoreError();
+}
+
+Status DraftSave::Commit(Contents contents) {
+  const Files& files = directory_.files();
+  const Path& path = directory_.path();
+  Manifest added{.variables = contents.variables};
+  if (contents.attachment) {
+    const Bytes bytes = AsBytes(*contents.attachment);
+    added.attachment = {AttachmentName(id_), bytes.size(), HashBytes(bytes)};
+    RETURN_IF_ERROR(files.WriteAll(path / added.attachment->name, bytes));
+  }
+  for (const StoredFile& file : added.Contents())
+    RETURN_IF_ERROR(CheckSize(files, path / file.name, file));
+
+  ASSIGN_OR_RETURN(const auto lock, LockDirectory(path));
+  ASSIGN_OR_RETURN(const Manifest old, directory_.ReadOrEmpty());
+  RETURN_IF_ERROR(AddLayers(contents, old));
+  Manifest next = contents.replaces_all ? Manifest() : old;
+  for (auto& [name, variable] : contents.variables) next.variables[name] = std::move(variable);
+  if (added.attachment) next.attachment = added.attachment;
+
+  std::string replaced;
+  for (const StoredFile& file : old.Contents()) replaced += file.name + "\n";
+  RETURN_IF_ERROR(files.WriteAll(path / MarkerName(id_), AsBytes(replaced)));
+  RETURN_IF_ERROR(files.SyncDirectory(path));
+  return files.Replace(path / kManifestFile, path / ScratchName(id_), AsBytes(SealManifest(next)));
+}
+
+}  // namespace sparsekv

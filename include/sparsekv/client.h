@@ -1,0 +1,30 @@
+#pragma once
+
+#include <chrono>
+#include <memory>
+
+#include "sparsekv/store.h"
+
+namespace sparsekv {
+
+// A store on servers. Link sparsekv::rpc.
+//
+// Calls are retried until the timeout, across a server's restart, and a retried write is applied
+// once. Errors name the server. If a server comes back without writes that it had acknowledged,
+// calls fail with DataLoss until LoadAll succeeds.
+class Client : public Store {
+ public:
+  struct Options {
+    // For each call. Saves and loads may take longer, as long as the servers keep answering.
+    std::chrono::milliseconds timeout = std::chrono::seconds(60);
+  };
+
+  // `addresses` is "host:port,host:port", every server once, in any order. Waits for them to start.
+  static absl::StatusOr<std::unique_ptr<Client>> Connect(std::string_view addresses,
+                                                         const Options& options);
+  static absl::StatusOr<std::unique_ptr<Client>> Connect(std::string_view addresses) {
+    return Connect(addresses, Options());
+  }
+};
+
+}  // namespace sparsekv

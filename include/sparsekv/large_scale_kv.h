@@ -1,0 +1,41 @@
+#pragma once
+
+#include <memory>
+
+#include "sparsekv/store.h"
+
+namespace sparsekv {
+
+// What an acknowledged write survives.
+enum class Durability : uint8_t {
+  kLog,   // A crash of the process. After power loss, all but about the last second.
+  kSync,  // Power loss.
+  kNone,  // A clean close. After a crash the store is as it was last closed.
+};
+
+// A store in this process.
+class LargeScaleKV : public Store {
+ public:
+  static constexpr uint64_t kMinMemoryBytes = uint64_t{16} << 20;
+
+  struct Options {
+    // Where rows spill and persist. Without it the store is memory only, and a write that needs
+    // more than the budget fails.
+    std::string dir = {};
+    // For the rows, indexes and RocksDB caches of all variables. 0 takes half of the machine's or
+    // container's memory with `dir`, and three quarters without.
+    uint64_t memory_bytes = 0;
+    Durability durability = Durability::kLog;
+    // Which share of the keys this store holds, when it is one of several servers.
+    uint32_t server_index = 0;
+    uint32_t server_count = 1;
+  };
+
+  static absl::StatusOr<std::unique_ptr<LargeScaleKV>> Open(const Options& options);
+
+ private:
+  friend class Engine;  // The only implementation.
+  LargeScaleKV() = default;
+};
+
+}  // namespace sparsekv

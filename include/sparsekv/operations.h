@@ -1,0 +1,121 @@
+// The general forms of a store's calls. Most programs use the variable handles in store.h instead.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "sparsekv/spec.h"
+
+namespace sparsekv {
+
+// The most that one call may move: 8 bytes for each key, plus its values. A write counts at least
+// one row of weights for each key.
+inline constexpr size_t kMaxRequestBytes = size_t{3} << 29;
+inline constexpr size_t kMaxVariables = 4096;
+inline constexpr size_t kMaxNameBytes = 255;
+inline constexpr size_t kMaxAttachmentBytes = size_t{1} << 30;
+
+// One column's values for each key in turn, aligned for the column's type.
+template <typename Byte>
+struct ColumnData {
+  std::string_view name;
+  std::span<Byte> bytes;
+};
+using ColumnIn = ColumnData<const std::byte>;
+using ColumnOut = ColumnData<std::byte>;
+
+// What a key without a row reads as.
+enum class Missing : uint8_t { kInit, kZeros };
+
+struct ReadOp {
+  std::string_view variable;
+  std::span<const Key> keys;
+  std::vector<ColumnOut> columns = {};
+  Missing missing = Missing::kInit;
+  // If not empty, gets 1 for each key that has a row and 0 for the others.
+  std::span<uint8_t> found = {};
+};
+
+enum class WriteKind : uint8_t {
+  kPush,    // One optimizer step. The "weights" column holds gradients. Repeated keys are summed.
+  kAdd,     // Adds to the weights, bypassing the optimizer. Repeated keys are summed.
+  kAssign,  // Sets columns. Setting "weights" resets those not given. The last repeat wins.
+  kErase,   // Takes no columns.
+};
+
+struct WriteOp {
+  WriteKind kind = WriteKind::kPush;
+  std::string_view variable;
+  std::span<const Key> keys;
+  std::vector<ColumnIn> columns = {};
+  // Replaces the optimizer's rate for this push. Zero is a rate.
+  std::optional<double> lr = std::nullopt;
+};
+
+struct ScanCursor {
+  uint64_t position = 0;
+  bool done = false;
+};
+
+struct ScanBatch {
+  std::vector<Key> keys;
+  std::vector<std::vector<std::byte>> columns;  // In the order asked for.
+};
+
+struct VariableStats {
+  std::string name;
+  VariableSpec spec;
+  uint64_t steps = 0;
+  uint64_t rows = 0;
+  uint64_t rows_in_memory = 0;  // The others are only on disk.
+  uint64_t memory_bytes = 0;
+  uint64_t disk_lookups = 0;  // Keys sought on disk since the variable was opened or loaded.
+};
+
+// A client adds up its servers.
+struct StoreStats {
+  std::vector<VariableStats> variables;  // By name.
+  uint64_t memory_bytes = 0;
+  uint64_t budget_bytes = 0;
+  uint64_t disk_bytes = 0;  // Of spilled rows.
+  uint64_t log_bytes = 0;
+};
+
+// Hears a few times a second how many rows are done. Returning false cancels the call.
+using ProgressCallback = std::function<bool(uint64_t rows)>;
+
+struct SaveOptions {
+  // Writes only what changed since the directory's last save, where that is known.
+  bool incremental = false;
+  // Committed together with the rows, and returned by LoadAll.
+  std::optional<std::string> attachment = std::nullopt;
+  ProgressCallback progress = nullptr;
+};
+
+struct SaveResult {
+  uint64_t rows_written = 0;
+  uint64_t bytes_written = 0;
+  // For each variable that an incremental save wrote in full, a sentence that says why.
+  std::vector<std::string> fallbacks;
+};
+
+struct LoadOptions {
+  // The saved variable's name, if it differs. Not for LoadAll.
+  std::string source = {};
+  // Keeps the present spec, and starts the optimizer's state and step count afresh.
+  bool weights_only = false;
+  ProgressCallback progress = nullptr;
+};
+
+// What Configure may change.
+struct SpecChanges {
+  std::optional<Optimizer> optimizer = std::nullopt;
+};
+
+}  // namespace sparsekv

@@ -1,0 +1,139 @@
+// Variables of rows, addressed by 64-bit keys, in this process or on servers.
+//
+// Every call is thread-safe, and uses its arguments only until it returns. Bad input is an error
+// that changes nothing. A read changes nothing, and sees each row whole, but is not a snapshot. A
+// write is all or nothing on each server.
+#pragma once
+
+#include <future>
+
+#include "sparsekv/operations.h"
+
+namespace sparsekv {
+
+class Store;
+
+// A handle is a name and a store, which must outlive it. It follows the name through loads.
+class SparseVariable {
+ public:
+  SparseVariable(Store& store, std::string name) : store_(&store), name_(std::move(name)) {}
+
+  // Copies the weights of keys[i] to rows[i * dim, (i + 1) * dim). Keys may repeat.
+  absl::Status Pull(std::span<const Key> keys, std::span<float> rows,
+                    Missing missing = Missing::kInit) const;
+  // These create the rows that are missing. See WriteKind.
+  absl::Status Push(std::span<const Key> keys, std::span<const float> gradients,
+                    std::optional<double> lr = std::nullopt) const;
+  absl::Status Add(std::span<const Key> keys, std::span<const float> deltas) const;
+  absl::Status Assign(std::span<const Key> keys, std::span<const float> rows) const;
+
+  absl::Status Erase(std::span<const Key> keys) const;
+  absl::Status Contains(std::span<const Key> keys, std::span<uint8_t> found) const;
+  absl::Status Prefetch(std::span<const Key> keys) const;
+  // Gives `visit` every row's weights, in batches, until it returns an error. See Store::Scan.
+  absl::Status Scan(
+      const std::function<absl::Status(std::span<const Key>, std::span<const float>)>& visit) const;
+
+  absl::StatusOr<uint64_t> Size() const;
+  const std::string& name() const { return name_; }
+
+ private:
+  Store* store_;
+  std::string name_;
+};
+
+// An array that is pulled and pushed whole. Take a new handle if a load changes its shape.
+class DenseVariable {
+ public:
+  absl::Status Pull(std::span<float> value) const;
+  absl::Status Push(std::span<const float> gradient, std::optional<double> lr = std::nullopt) const;
+  absl::Status Add(std::span<const float> delta) const;
+  absl::Status Assign(std::span<const float> value) const;
+
+  const std::string& name() const { return name_; }
+  const Shape& shape() const { return shape_; }
+
+ private:
+  friend class Store;
+  DenseVariable(Store& store, std::string name, Shape shape)
+      : store_(&store), name_(std::move(name)), shape_(std::move(shape)) {}
+  absl::Status Write(WriteKind kind, std::span<const float> values, std::optional<double> lr) const;
+
+  Store* store_;
+  std::string name_;
+  Shape shape_;
+};
+
+class Store {
+ public:
+  using PendingSave = std::future<absl::StatusOr<SaveResult>>;
+
+  // Closes the store, and drops any error.
+  virtual ~Store() = default;
+
+  // A name is any UTF-8 text without control characters. Creating a variable again with the same
+  // spec returns it unchanged.
+  absl::StatusOr<SparseVariable> CreateSparse(std::string_view name, const VariableSpec& spec);
+  absl::StatusOr<DenseVariable> CreateDense(std::string_view name, const Shape& shape,
+                                            std::span<const float> value,
+                                            const Optimizer& optimizer);
+  absl::StatusOr<SparseVariable> Sparse(std::string_view name);
+  absl::StatusOr<DenseVariable> Dense(std::string_view name);
+
+  absl::StatusOr<VariableSpec> Spec(std::string_view name);
+  // Rows held, in memory or on disk.
+  absl::StatusOr<uint64_t> Size(std::string_view name);
+
+  // A save is whole or absent, shows one instant of each server, and does not stop training. On a
+  // client, directories are the servers'. Save keeps the directory's other variables; SaveAll
+  // replaces them.
+  absl::StatusOr<SaveResult> Save(std::string_view name, const std::string& directory,
+                                  const SaveOptions& options = {});
+  absl::StatusOr<SaveResult> SaveAll(const std::string& directory, const SaveOptions& options = {});
+  // Creates or replaces variables. A load that fails replaces none. LoadAll returns the attachment.
+  absl::Status Load(std::string_view name, const std::string& directory,
+                    const LoadOptions& options = {});
+  absl::StatusOr<std::optional<std::string>> LoadAll(const std::string& directory,
+                                                     const LoadOptions& options = {});
+
+  // The general forms, on which the rest is built.
+
+  // `first_rows` is applied together with the creation, and not at all if the variable exists.
+  virtual absl::Status Create(std::string_view name, const VariableSpec& spec,
+                              const WriteOp* first_rows) = 0;
+  virtual absl::Status Drop(std::string_view name) = 0;
+  // The optimizer's state and step count stay if its type does. Otherwise every row is rewritten,
+  // and writes to the variable wait for that.
+  virtual absl::Status Configure(std::string_view name, const SpecChanges& changes) = 0;
+  // Of one variable, or of all.
+  virtual absl::StatusOr<StoreStats> Stats(std::optional<std::string_view> name) = 0;
+  absl::StatusOr<StoreStats> Stats() { return Stats(std::nullopt); }
+
+  // Several variables in one round trip. After an error, the outputs are unspecified.
+  virtual absl::Status Read(std::span<const ReadOp> ops) = 0;
+  virtual absl::Status Write(std::span<const WriteOp> ops) = 0;
+  // Starts to bring rows in from disk, and returns. A store that is busy may ignore it.
+  virtual absl::Status Prefetch(std::string_view name, std::span<const Key> keys) = 0;
+  // The next few megabytes of rows, which may be none. Call it until cursor.done. Each key that is
+  // present throughout appears once, in an order that all stores share. Writes may go on meanwhile.
+  virtual absl::StatusOr<ScanBatch> Scan(std::string_view name,
+                                         std::span<const std::string> columns,
+                                         ScanCursor& cursor) = 0;
+
+  // Saves one variable, or all. Returns once every server has fixed its instant. The future's
+  // destructor and Close both wait for the rest.
+  virtual absl::StatusOr<PendingSave> StartSave(std::optional<std::string_view> name,
+                                                const std::string& directory,
+                                                const SaveOptions& options) = 0;
+  virtual absl::StatusOr<std::optional<std::string>> LoadSave(std::optional<std::string_view> name,
+                                                              const std::string& directory,
+                                                              const LoadOptions& options) = 0;
+
+  // Waits for the calls in progress. Later ones fail.
+  virtual absl::Status Close() = 0;
+};
+
+// The key for a piece of text: XXH3-64 of its bytes.
+Key HashText(std::string_view text);
+
+}  // namespace sparsekv

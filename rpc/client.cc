@@ -1,0 +1,264 @@
+#include "sparsekv/client.h"
+
+#include <algorithm>
+#include <map>
+
+#include "base/call_gate.h"
+#include "rpc/client_batches.h"
+
+namespace sparsekv {
+namespace {
+
+constexpr std::chrono::hours kLongestTimeout{23};
+
+Status AddStats(const v1::StatsReply& reply, std::map<std::string, VariableStats>& variables,
+                StoreStats& total) {
+  for (const v1::StatsReply::Variable& share : reply.variables()) {
+    VariableStats& variable = variables[share.name()];
+    variable.name = share.name();
+    ASSIGN_OR_RETURN(variable.spec, SpecFromJson(share.spec()));
+    variable.steps = std::max(variable.steps, share.steps());
+    variable.rows += share.rows();
+    variable.rows_in_memory += share.rows_in_memory();
+    variable.memory_bytes += share.memory_bytes();
+    variable.disk_lookups += share.disk_lookups();
+  }
+  total.memory_bytes += reply.memory_bytes();
+  total.budget_bytes += reply.budget_bytes();
+  total.disk_bytes += reply.disk_bytes();
+  total.log_bytes += reply.log_bytes();
+  return OkStatus();
+}
+
+StatusOr<ScanBatch> DecodeScan(const v1::ScanReply& reply, size_t columns) {
+  if (reply.keys().size() % sizeof(Key) != 0 ||
+      static_cast<size_t>(reply.columns_size()) != columns) {
+    return DataLoss("the reply to a scan is malformed");
+  }
+  ScanBatch batch{.keys = std::vector<Key>(reply.keys().size() / sizeof(Key))};
+  std::ranges::copy(AsBytes(reply.keys()), std::as_writable_bytes(std::span(batch.keys)).begin());
+  for (const std::string& column : reply.columns())
+    batch.columns.emplace_back(AsBytes(column).begin(), AsBytes(column).end());
+  return batch;
+}
+
+class GrpcClient final : public Client {
+ public:
+  explicit GrpcClient(std::unique_ptr<Cluster> cluster)
+      : cluster_(std::move(cluster)), coordinator_(*cluster_) {}
+  ~GrpcClient() override { GrpcClient::Close().IgnoreError(); }
+
+  Status Create(std::string_view name, const VariableSpec& spec,
+                const WriteOp* first_rows) override {
+    ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+    RETURN_IF_ERROR(CheckCreate(name, spec, first_rows));
+    ForgetSchemas();
+    if (first_rows == nullptr) return SendCreate(*cluster_, name, spec, nullptr);
+    RequestSize size;
+    ASSIGN_OR_RETURN(const CheckedWrite write, Check(*first_rows, {spec, ColumnsOf(spec)}, size));
+    return SendCreate(*cluster_, name, spec, &write);
+  }
+
+  Status Drop(std::string_view name) override {
+    ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+    RETURN_IF_ERROR(CheckName(name));
+    std::vector<Cluster::Change> changes;
+    for (size_t server = 0; server < cluster_->count(); ++server) {
+      changes.push_back({server, "Drop", [name](size_t, const v1::Session& session) {
+                           v1::DropRequest request;
+                           *request.mutable_session() = session;
+                           request.set_variable(std::string(name));
+                           return Pack(request);
+                         }});
+    }
+    const Status status = cluster_->RunChanges(changes);
+    ForgetSchemas();
+    return status;
+  }
+
+  Status Configure(std::string_view name, const SpecChanges& changes) override {
+    ASSIGN_OR_RETURN(VariableSpec spec, Spec(name));
+    const Status status = coordinator_.Configure(name, std::move(spec), changes);
+    ForgetSchemas();
+    return status;
+  }
+
+  StatusOr<StoreStats> Stats(std::optional<std::string_view> name) override {
+    ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+    return FetchStats(name, cluster_->count());
+  }
+
+  Status Read(std::span<const ReadOp> ops) override {
+    return CheckAndSend<CheckedRead>(ops, SendReads);
+  }
+  Status Write(std::span<const WriteOp> ops) override {
+    return CheckAndSend<CheckedWrite>(ops, SendWrites);
+  }
+
+  Status Prefetch(std::string_view name, std::span<const Key> keys) override {
+    ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+    RETURN_IF_ERROR(CheckName(name));
+    keys = keys.first(std::min(keys.size(), kMaxPrefetchKeys * cluster_->count()));
+    ASSIGN_OR_RETURN(KeyBatch batch, KeyBatch::Group(keys, cluster_->routes()));
+    batch.MergeRepeats();
+    std::vector<Call> calls;
+    for (size_t index = 0; index < cluster_->count(); ++index) {
+      if (index != 0 && batch.group(index).empty()) continue;
+      Connection& server = cluster_->server(index);
+      const auto message = [&server, name, entries = batch.group(index)](size_t, bool) {
+        v1::PrefetchRequest request;
+        server.Describe(*request.mutable_session());
+        request.set_variable(std::string(name));
+        return Pack(request, PackKeys({&entries, 1}));
+      };
+      calls.push_back(
+          {&server, "Prefetch", message, [](const grpc::ByteBuffer&) { return OkStatus(); }});
+    }
+    return cluster_->Run(calls);
+  }
+
+  StatusOr<ScanBatch> Scan(std::string_view name, std::span<const std::string> columns,
+                           ScanCursor& cursor) override {
+    ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+    RETURN_IF_ERROR(CheckName(name));
+    if (cursor.done)
+      return ScanBatch{.columns = std::vector<std::vector<std::byte>>(columns.size())};
+    v1::ScanRequest request;
+    request.set_variable(std::string(name));
+    for (const std::string& column : columns) request.add_columns(column);
+    request.set_cursor(cursor.position);
+    v1::ScanReply reply;
+    const size_t server = cluster_->routes().OwnerOf(cursor.position);
+    Call call = cluster_->Plain(server, "Scan", request, reply);
+    RETURN_IF_ERROR(cluster_->Run({&call, 1}));
+    // A server's last cursor is where the next one's keys begin.
+    cursor = {reply.cursor(), reply.done() && server + 1 == cluster_->count()};
+    return DecodeScan(reply, columns.size());
+  }
+
+  StatusOr<PendingSave> StartSave(std::optional<std::string_view> name,
+                                  const std::string& directory,
+                                  const SaveOptions& options) override {
+    return coordinator_.StartSave(name, directory, options);
+  }
+
+  StatusOr<std::optional<std::string>> LoadSave(std::optional<std::string_view> name,
+                                                const std::string& directory,
+                                                const LoadOptions& options) override {
+    auto attachment = coordinator_.Load(name, directory, options);
+    ForgetSchemas();
+    return attachment;
+  }
+
+  Status Close() override {
+    coordinator_.Close();
+    gate_.Close();
+    const std::lock_guard lock(mutex_);
+    cluster_.reset();
+    return OkStatus();
+  }
+
+ private:
+  struct KnownSchema {
+    VariableSpec spec;
+    std::vector<Column> columns;
+  };
+
+  StatusOr<StoreStats> FetchStats(std::optional<std::string_view> name, size_t servers) const {
+    v1::StatsRequest request;
+    if (name) {
+      RETURN_IF_ERROR(CheckName(*name));
+      request.set_variable(std::string(*name));
+    }
+    std::vector<v1::StatsReply> replies(servers);
+    std::vector<Call> calls;
+    for (size_t server = 0; server < servers; ++server)
+      calls.push_back(cluster_->Plain(server, "Stats", request, replies[server]));
+    RETURN_IF_ERROR(cluster_->Run(calls));
+    StoreStats stats;
+    std::map<std::string, VariableStats> variables;
+    for (const v1::StatsReply& reply : replies) RETURN_IF_ERROR(AddStats(reply, variables, stats));
+    for (auto& entry : variables) stats.variables.push_back(std::move(entry.second));
+    if (name && stats.variables.size() != 1)
+      return DataLoss("the servers' reply does not describe \"{}\"", *name);
+    return stats;
+  }
+
+  StatusOr<std::shared_ptr<const KnownSchema>> SchemaOf(std::string_view name) {
+    {
+      const std::lock_guard lock(mutex_);
+      if (const auto known = schemas_.find(name); known != schemas_.end()) return known->second;
+    }
+    ASSIGN_OR_RETURN(const StoreStats stats, FetchStats(name, 1));
+    const VariableSpec& spec = stats.variables[0].spec;
+    const std::lock_guard lock(mutex_);
+    if (schemas_.size() >= kMaxVariables) schemas_.clear();
+    return schemas_[std::string(name)] =
+               std::make_shared<KnownSchema>(KnownSchema{spec, ColumnsOf(spec)});
+  }
+
+  void ForgetSchemas() {
+    const std::lock_guard lock(mutex_);
+    schemas_.clear();
+  }
+
+  StatusOr<CheckedRead> Check(const ReadOp& op, Schema schema, RequestSize& size) const {
+    CheckedRead read{&op, schema.spec.dim};
+    ASSIGN_OR_RETURN(read.places, CheckRead(op, schema, size));
+    ASSIGN_OR_RETURN(read.batch, KeyBatch::Group(op.keys, cluster_->routes()));
+    read.batch.MergeRepeats();
+    return read;
+  }
+
+  StatusOr<CheckedWrite> Check(const WriteOp& op, Schema schema, RequestSize& size) const {
+    ASSIGN_OR_RETURN(MergedWrite merged, MergedWrite::From(op, schema, cluster_->routes(), size));
+    return CheckedWrite{&op, schema.spec.dim, std::move(merged)};
+  }
+
+  template <typename Checked, typename Op>
+  StatusOr<std::vector<Checked>> CheckAll(std::span<const Op> ops) {
+    std::vector<Checked> checked;
+    RequestSize size;
+    for (const Op& op : ops) {
+      ASSIGN_OR_RETURN(const auto schema, SchemaOf(op.variable));
+      ASSIGN_OR_RETURN(checked.emplace_back(), Check(op, {schema->spec, schema->columns}, size));
+    }
+    return checked;
+  }
+
+  // Another client may have replaced a variable, so a refusal makes us ask for the specs again.
+  template <typename Checked, typename Op>
+  Status CheckAndSend(std::span<const Op> ops, Status (*send)(Cluster&, std::span<const Checked>)) {
+    ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+    StatusOr<std::vector<Checked>> checked = CheckAll<Checked>(ops);
+    if (absl::IsInvalidArgument(checked.status())) {
+      ForgetSchemas();
+      checked = CheckAll<Checked>(ops);
+    }
+    RETURN_IF_ERROR(checked.status());
+    const Status status = send(*cluster_, *checked);
+    if (absl::IsInvalidArgument(status) || absl::IsNotFound(status)) ForgetSchemas();
+    return status;
+  }
+
+  std::unique_ptr<Cluster> cluster_;  // Valid while the gate or the coordinator is open.
+  Coordinator coordinator_;
+  CallGate gate_;
+  std::mutex mutex_;
+  std::map<std::string, std::shared_ptr<const KnownSchema>, std::less<>>
+      schemas_;  // Guarded by mutex_.
+};
+
+}  // namespace
+
+StatusOr<std::unique_ptr<Client>> Client::Connect(std::string_view addresses,
+                                                  const Options& options) {
+  if (options.timeout.count() <= 0 || options.timeout > kLongestTimeout) {
+    return InvalidArgument("the timeout must be above zero, and {} hours at most",
+                           kLongestTimeout.count());
+  }
+  ASSIGN_OR_RETURN(auto cluster, Cluster::Connect(addresses, options.timeout));
+  return std::make_unique<GrpcClient>(std::move(cluster));
+}
+
+}  // namespace sparsekv

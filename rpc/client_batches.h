@@ -1,0 +1,33 @@
+// A client's reads and writes: merged, split by server, and cut into pieces.
+#pragma once
+
+#include "engine/requests.h"
+#include "rpc/cluster.h"
+
+namespace sparsekv {
+
+// The server works on one piece while the next is on its way. Much larger ones fall out of the
+// cache.
+inline constexpr size_t kPieceBytes = 1200 * kKiB;
+
+struct CheckedRead {
+  const ReadOp* op;
+  uint32_t dim;
+  std::vector<ColumnPlace> places;
+  KeyBatch batch;  // Merged, and grouped by server.
+};
+
+struct CheckedWrite {
+  const WriteOp* op;
+  uint32_t dim;
+  MergedWrite merged;  // Grouped by server.
+};
+
+Status SendReads(Cluster& cluster, std::span<const CheckedRead> reads);
+Status SendWrites(Cluster& cluster, std::span<const CheckedWrite> writes);
+Status SendCreate(Cluster& cluster, std::string_view name, const VariableSpec& spec,
+                  const CheckedWrite* first_rows);
+
+Outgoing PackKeys(std::span<const Entries> runs);
+
+}  // namespace sparsekv

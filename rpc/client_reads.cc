@@ -1,0 +1,114 @@
+#include <algorithm>
+
+#include "rpc/client_batches.h"
+
+namespace sparsekv {
+namespace {
+
+// Some of one read's keys.
+struct Stretch {
+  const CheckedRead* read;
+  Entries entries;
+};
+
+using Piece = std::vector<Stretch>;
+
+size_t ReplyBytesPerKey(const CheckedRead& read) {
+  size_t bytes = read.op->found.empty() ? 0 : 1;
+  for (const ColumnPlace& place : read.places) bytes += place.bytes;
+  return bytes;
+}
+
+std::vector<Piece> CutPieces(std::span<const CheckedRead> reads, size_t server) {
+  std::vector<Piece> pieces;
+  size_t room = 0;
+  for (const CheckedRead& read : reads) {
+    const size_t bytes_per_key = sizeof(Key) + ReplyBytesPerKey(read);
+    Entries rest = read.batch.group(server);
+    // Without keys, server 0 still confirms that the variable exists.
+    for (bool due = !rest.empty() || (server == 0 && read.op->keys.empty()); due;
+         due = !rest.empty()) {
+      if (room < bytes_per_key) {
+        pieces.emplace_back();
+        room = kPieceBytes;
+      }
+      const size_t count = std::min(rest.size(), room / bytes_per_key);
+      pieces.back().push_back({&read, rest.first(count)});
+      rest = rest.subspan(count);
+      room -= count * bytes_per_key;
+    }
+  }
+  return pieces;
+}
+
+grpc::ByteBuffer BuildRequest(const Connection& server, const Piece& piece) {
+  v1::ReadRequest request;
+  server.Describe(*request.mutable_session());
+  std::vector<Entries> keys;
+  for (const auto& [read, entries] : piece) {
+    v1::ReadRequest::Section& section = *request.add_sections();
+    section.set_variable(std::string(read->op->variable));
+    section.set_key_count(entries.size());
+    for (const ColumnOut& column : read->op->columns) section.add_columns(std::string(column.name));
+    section.set_dim(read->dim);
+    section.set_zeros_if_missing(read->op->missing == Missing::kZeros);
+    section.set_report_found(!read->op->found.empty());
+    keys.push_back(entries);
+  }
+  return Pack(request, PackKeys(keys));
+}
+
+Status Scatter(const Piece& piece, const grpc::ByteBuffer& message) {
+  v1::ReadReply reply;
+  ASSIGN_OR_RETURN(Payload payload, Unpack(message, reply));
+  size_t expected = 0;
+  for (const auto& [read, entries] : piece) expected += entries.size() * ReplyBytesPerKey(*read);
+  if (payload.values.size() != expected) {
+    return InvalidArgument("the reply has {} bytes, not {}; a variable's columns may have changed",
+                           payload.values.size(), expected);
+  }
+  for (const auto& [read, entries] : piece) {
+    for (size_t column = 0; column < read->places.size(); ++column) {
+      std::byte* out = read->op->columns[column].bytes.data();
+      const size_t bytes = read->places[column].bytes;
+      for (const Entry& entry : entries) payload.values.Read(out + entry.position * bytes, bytes);
+    }
+  }
+  for (const auto& [read, entries] : piece) {
+    if (read->op->found.empty()) continue;
+    for (const Entry& entry : entries) payload.values.Read(&read->op->found[entry.position], 1);
+  }
+  return OkStatus();
+}
+
+void CopyToRepeats(const CheckedRead& read) {
+  for (const Repeat& repeat : read.batch.repeats()) {
+    const size_t first = read.batch.entries()[repeat.entry].position;
+    for (size_t column = 0; column < read.places.size(); ++column) {
+      std::byte* out = read.op->columns[column].bytes.data();
+      const size_t bytes = read.places[column].bytes;
+      std::memcpy(out + repeat.position * bytes, out + first * bytes, bytes);
+    }
+    if (!read.op->found.empty()) read.op->found[repeat.position] = read.op->found[first];
+  }
+}
+
+}  // namespace
+
+Status SendReads(Cluster& cluster, std::span<const CheckedRead> reads) {
+  std::vector<std::vector<Piece>> pieces(cluster.count());
+  std::vector<Call> calls;
+  for (size_t index = 0; index < cluster.count(); ++index) {
+    Connection& server = cluster.server(index);
+    pieces[index] = CutPieces(reads, index);
+    for (const Piece& piece : pieces[index]) {
+      calls.push_back({&server, "Read", [&](size_t, bool) { return BuildRequest(server, piece); },
+                       [&](const grpc::ByteBuffer& reply) { return Scatter(piece, reply); }});
+    }
+  }
+  RETURN_IF_ERROR(cluster.Run(calls));
+  for (const CheckedRead& read : reads) CopyToRepeats(read);
+  return OkStatus();
+}
+
+}  // namespace sparsekv

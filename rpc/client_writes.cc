@@ -1,0 +1,151 @@
+#include <algorithm>
+
+#include "rpc/client_batches.h"
+
+namespace sparsekv {
+namespace {
+
+// What one server gets of a write: its keys, then its values, cut between rows into pieces.
+class Share {
+ public:
+  Share(size_t server, size_t piece_bytes)
+      : server_(server), piece_bytes_(piece_bytes), room_(piece_bytes) {}
+
+  void Add(const CheckedWrite& write) {
+    const KeyBatch& batch = write.merged.batch();
+    const Entries entries = batch.group(server_);
+    writes_.push_back(&write);
+    Cut(entries.size(), sizeof(Key), [&](Piece& piece, size_t first, size_t count) {
+      piece.keys.push_back(entries.subspan(first, count));
+    });
+    for (size_t column = 0; column < write.op->columns.size(); ++column) {
+      const size_t bytes = write.merged.places()[column].bytes;
+      const std::byte* const* values = write.merged.values(column) + batch.start(server_);
+      Cut(entries.size(), bytes, [&](Piece& piece, size_t first, size_t count) {
+        piece.values.push_back({{values + first, count}, bytes});
+      });
+    }
+  }
+
+  bool empty() const { return writes_.empty(); }
+  size_t pieces() const { return pieces_.size(); }
+
+  void Describe(v1::WriteRequest& request) const {
+    for (const CheckedWrite* write : writes_) {
+      v1::WriteRequest::Section& section = *request.add_sections();
+      section.set_variable(std::string(write->op->variable));
+      section.set_key_count(write->merged.batch().group(server_).size());
+      for (const ColumnIn& column : write->op->columns)
+        section.add_columns(std::string(column.name));
+      section.set_dim(write->dim);
+      section.set_kind(static_cast<v1::WriteRequest::Kind>(write->op->kind));
+      if (const auto& lr = write->op->lr) section.set_lr(*lr);
+    }
+  }
+
+  grpc::ByteBuffer PackPiece(size_t index,
+                             const google::protobuf::MessageLite& other_fields) const {
+    const Piece& piece = pieces_[index];
+    size_t bytes = 0;
+    for (const Rows& rows : piece.values) bytes += rows.pointers.size() * rows.bytes;
+    const Outgoing values(bytes);
+    std::byte* out = values.bytes().data();
+    for (const Rows& rows : piece.values) {
+      for (const std::byte* row : rows.pointers) out = std::copy_n(row, rows.bytes, out);
+    }
+    return Pack(other_fields, PackKeys(piece.keys), values);
+  }
+
+ private:
+  struct Rows {
+    std::span<const std::byte* const> pointers;
+    size_t bytes;
+  };
+  struct Piece {
+    std::vector<Entries> keys;
+    std::vector<Rows> values;
+  };
+
+  void Cut(size_t items, size_t item_bytes,
+           absl::FunctionRef<void(Piece&, size_t first, size_t count)> place) {
+    for (size_t first = 0; first < items;) {
+      if (room_ < item_bytes) {
+        pieces_.emplace_back();
+        room_ = piece_bytes_;
+      }
+      const size_t count = std::min(items - first, room_ / item_bytes);
+      place(pieces_.back(), first, count);
+      first += count;
+      room_ -= count * item_bytes;
+    }
+  }
+
+  size_t server_;
+  size_t piece_bytes_;
+  size_t room_;
+  std::vector<const CheckedWrite*> writes_;
+  std::vector<Piece> pieces_{1};
+};
+
+}  // namespace
+
+Outgoing PackKeys(std::span<const Entries> runs) {
+  size_t count = 0;
+  for (const Entries run : runs) count += run.size();
+  Outgoing keys(count * sizeof(Key));
+  auto* next = reinterpret_cast<Key*>(keys.bytes().data());
+  for (const Entries run : runs) {
+    for (const Entry& entry : run) *next++ = entry.key;
+  }
+  return keys;
+}
+
+Status SendWrites(Cluster& cluster, std::span<const CheckedWrite> writes) {
+  std::vector<Cluster::Change> changes;
+  for (size_t server = 0; server < cluster.count(); ++server) {
+    Share share(server, kPieceBytes);
+    for (const CheckedWrite& write : writes) {
+      // A push reaches every server, so that step counts agree. Without keys, server 0 still
+      // confirms that the variable exists.
+      const bool has_keys = !write.merged.batch().group(server).empty();
+      if (has_keys || write.op->kind == WriteKind::kPush || (server == 0 && write.op->keys.empty()))
+        share.Add(write);
+    }
+    if (share.empty()) continue;
+    const size_t pieces = share.pieces();
+    const auto message = [share = std::move(share)](size_t index, const v1::Session& session) {
+      v1::WriteRequest request;
+      if (index == 0) {
+        *request.mutable_session() = session;
+        share.Describe(request);
+      }
+      return share.PackPiece(index, request);
+    };
+    changes.push_back({server, pieces == 1 ? "Write" : "WriteStream", message, pieces});
+  }
+  return cluster.RunChanges(changes);
+}
+
+Status SendCreate(Cluster& cluster, std::string_view name, const VariableSpec& spec,
+                  const CheckedWrite* first_rows) {
+  v1::CreateRequest request;
+  request.set_variable(std::string(name));
+  request.set_spec(ToJson(spec));
+  if (first_rows != nullptr) {
+    for (const ColumnIn& column : first_rows->op->columns)
+      request.add_columns(std::string(column.name));
+  }
+  std::vector<Cluster::Change> changes;
+  for (size_t server = 0; server < cluster.count(); ++server) {
+    Share share(server, kMaxMessageBytes);
+    if (first_rows != nullptr) share.Add(*first_rows);
+    changes.push_back({server, "Create",
+                       [&request, share = std::move(share)](size_t, const v1::Session& session) {
+                         *request.mutable_session() = session;
+                         return share.PackPiece(0, request);
+                       }});
+  }
+  return cluster.RunChanges(changes);
+}
+
+}  // namespace sparsekv

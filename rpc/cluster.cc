@@ -1,0 +1,141 @@
+#include "rpc/cluster.h"
+
+#include <algorithm>
+
+#include "base/hash.h"
+
+namespace sparsekv {
+namespace {
+
+using Connections = std::vector<std::unique_ptr<Connection>>;
+
+// Ending a job is a courtesy, and must not double the wait for a server that is gone.
+constexpr std::chrono::milliseconds kEndJobTimeout{2000};
+
+StatusOr<Connections> OpenAll(std::string_view addresses) {
+  constexpr std::string_view kScheme = "grpc://";
+  if (addresses.starts_with(kScheme)) addresses.remove_prefix(kScheme.size());
+  Connections servers;
+  for (size_t begin = 0; begin <= addresses.size();) {
+    std::string_view address = addresses.substr(begin, addresses.find(',', begin) - begin);
+    begin += address.size() + 1;
+    while (address.starts_with(' ')) address.remove_prefix(1);
+    while (address.ends_with(' ')) address.remove_suffix(1);
+    if (!PortOf(address).has_value()) return InvalidArgument("\"{}\" is not HOST:PORT", address);
+    if (servers.size() == kPartitions)
+      return InvalidArgument("there may be {} servers at most", kPartitions);
+    servers.push_back(std::make_unique<Connection>(std::string(address)));
+  }
+  return servers;
+}
+
+Status TakeHello(Connection& server, const grpc::ByteBuffer& message) {
+  v1::HelloReply hello;
+  RETURN_IF_ERROR(Unpack(message, hello).status());
+  if (hello.protocol_version() != kProtocolVersion) {
+    return FailedPrecondition("it speaks version {} of the protocol, and this client version {}",
+                              hello.protocol_version(), kProtocolVersion);
+  }
+  server.Place(hello);
+  return OkStatus();
+}
+
+}  // namespace
+
+StatusOr<std::unique_ptr<Cluster>> Cluster::Connect(std::string_view addresses,
+                                                    std::chrono::milliseconds timeout) {
+  ASSIGN_OR_RETURN(Connections servers, OpenAll(addresses));
+  std::vector<Call> calls;
+  for (const auto& server : servers) {
+    calls.push_back(
+        {server.get(), "Hello", [](size_t, bool) { return Pack(v1::HelloRequest()); },
+         [&server](const grpc::ByteBuffer& message) { return TakeHello(*server, message); }});
+  }
+  RETURN_IF_ERROR(RunCalls(calls, timeout));
+
+  std::ranges::stable_sort(servers, {}, [](const auto& server) { return server->index(); });
+  for (size_t i = 0; i < servers.size(); ++i) {
+    const Connection& server = *servers[i];
+    if (server.count() != servers.size()) {
+      return InvalidArgument(
+          "{} is one of {} servers, and {} addresses were given (see --index and --count)",
+          server.address(), server.count(), servers.size());
+    }
+    if (i > 0 && server.index() == servers[i - 1]->index()) {
+      return InvalidArgument("{} and {} are both server {}", servers[i - 1]->address(),
+                             server.address(), server.index());
+    }
+  }
+  return std::make_unique<Cluster>(std::move(servers), timeout);
+}
+
+Cluster::Writer Cluster::TakeWriter() {
+  const std::lock_guard lock(mutex_);
+  if (idle_writers_.empty()) return {RandomId(), 1};
+  const Writer writer = idle_writers_.back();
+  idle_writers_.pop_back();
+  return writer;
+}
+
+Status Cluster::RunChanges(std::span<const Change> changes) {
+  const Writer writer = TakeWriter();
+  std::vector<Call> calls;
+  for (const Change& change : changes) {
+    Connection& connection = server(change.server);
+    const auto message = [&change, &connection, writer, known = connection.known_position()](
+                             size_t index, bool retry) {
+      v1::Session session;
+      connection.Describe(session);
+      session.set_writer(writer.id);
+      session.set_sequence(writer.sequence);
+      session.set_retry(retry);
+      session.set_known_position(known);
+      return change.message(index, session);
+    };
+    const auto keep_receipt = [&connection](const grpc::ByteBuffer& reply) -> Status {
+      v1::WriteReply parsed;
+      RETURN_IF_ERROR(Unpack(reply, parsed).status());
+      connection.Keep(FromProto(parsed.receipt()));
+      return OkStatus();
+    };
+    calls.push_back({&connection, change.method, message, keep_receipt, change.messages});
+  }
+  const Status status = Run(calls);
+  if (!status.ok() && std::ranges::any_of(calls, &Call::may_have_run)) {
+    // The write may yet arrive, so its writer is never used again.
+    return {status.code(),
+            fmt::format("{}; the write may have {}", MessageOf(status),
+                        calls.size() > 1 ? "reached only some servers" : "been applied")};
+  }
+  const std::lock_guard lock(mutex_);
+  idle_writers_.push_back({writer.id, writer.sequence + 1});
+  return status;
+}
+
+StatusOr<std::vector<StepReply>> Cluster::Step(std::vector<StepRequest> requests,
+                                               bool accept_loss) {
+  std::vector<v1::StepRequest> sent(count());
+  std::vector<v1::StepReply> received(count());
+  std::vector<Call> calls;
+  for (size_t i = 0; i < count(); ++i) {
+    sent[i].set_job(requests[i].job);
+    sent[i].set_step(requests[i].step);
+    sent[i].set_action(static_cast<v1::StepRequest::Action>(requests[i].action));
+    if (const auto& command = requests[i].command) ToProto(*command, *sent[i].mutable_command());
+    calls.push_back(Plain(i, "Step", sent[i], received[i], !accept_loss));
+  }
+  const bool ending = requests[0].action == StepRequest::Action::kEnd;
+  RETURN_IF_ERROR(RunCalls(calls, ending ? std::min(timeout_, kEndJobTimeout) : timeout_));
+
+  std::vector<StepReply> replies(count());
+  for (size_t i = 0; i < count(); ++i) {
+    replies[i].rows_done = received[i].rows_done();
+    if (!received[i].has_message()) continue;
+    const auto& receipt = replies[i].message.emplace(FromProto(received[i].message())).receipt;
+    if (receipt && accept_loss) server(i).KeepOnly(*receipt);
+    if (receipt && !accept_loss) server(i).Keep(*receipt);
+  }
+  return replies;
+}
+
+}  // namespace sparsekv

@@ -1,0 +1,80 @@
+#include "rpc/connection.h"
+
+#include <grpcpp/create_channel.h>
+
+#include <algorithm>
+
+namespace sparsekv {
+namespace {
+
+// A reply from before a restart can arrive after one from after it, so one receipt is not enough.
+constexpr size_t kKeptRuns = 3;
+
+std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
+  DisableDeadlockDetection();
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, kMaxFrameBytes);
+  // gRPC would send even loopback traffic to http_proxy, and look up TXT records for settings.
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
+  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  return grpc::CreateCustomChannel("dns:///" + address, grpc::InsecureChannelCredentials(),
+                                   arguments);
+}
+
+}  // namespace
+
+Connection::Connection(std::string address)
+    : address_(std::move(address)), channel_(OpenChannel(address_)) {}
+
+void Connection::Place(const v1::HelloReply& hello) {
+  index_ = hello.server_index();
+  count_ = hello.server_count();
+  known_position_ = hello.position();
+}
+
+std::string Connection::name() const {
+  return count_ > 1 ? fmt::format("server {} at {}", index_, address_)
+                    : fmt::format("server {}", address_);
+}
+
+void Connection::Describe(v1::Session& session, bool with_receipts) const {
+  session.set_server_index(index_);
+  session.set_server_count(count_);
+  session.clear_receipts();
+  if (!with_receipts) return;
+  const std::lock_guard lock(mutex_);
+  for (const Receipt& receipt : receipts_) ToProto(receipt, *session.add_receipts());
+}
+
+void Connection::Keep(Receipt receipt) {
+  const std::lock_guard lock(mutex_);
+  known_position_ = std::max(known_position_, receipt.position);
+  if (const auto kept = std::ranges::find(receipts_, receipt.run, &Receipt::run);
+      kept != receipts_.end()) {
+    kept->position = std::max(kept->position, receipt.position);
+    return;
+  }
+  receipts_.push_back(receipt);
+  if (receipts_.size() > kKeptRuns) receipts_.pop_front();
+}
+
+void Connection::KeepOnly(Receipt receipt) {
+  const std::lock_guard lock(mutex_);
+  receipts_ = {receipt};
+  known_position_ = receipt.position;
+}
+
+uint64_t Connection::known_position() const {
+  const std::lock_guard lock(mutex_);
+  return known_position_;
+}
+
+}  // namespace sparsekv

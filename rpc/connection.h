@@ -1,0 +1,48 @@
+// A client's link to one server, and what that server has promised it.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <mutex>
+
+#include "rpc/wire.h"
+
+namespace grpc {
+class Channel;
+}
+
+namespace sparsekv {
+
+// Thread-safe once placed.
+class Connection {
+ public:
+  explicit Connection(std::string address);
+
+  // Records what the server said of itself.
+  void Place(const v1::HelloReply& hello);
+  uint32_t index() const { return index_; }
+  uint32_t count() const { return count_; }
+
+  // Fills in which server this should be, and unless told otherwise, which writes it should have.
+  void Describe(v1::Session& session, bool with_receipts = true) const;
+  void Keep(Receipt receipt);
+  void KeepOnly(Receipt receipt);
+  uint64_t known_position() const;
+
+  const std::string& address() const { return address_; }
+  // For error messages.
+  std::string name() const;
+  const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }
+
+ private:
+  const std::string address_;
+  const std::shared_ptr<grpc::Channel> channel_;
+  uint32_t index_ = 0;
+  uint32_t count_ = 0;
+
+  mutable std::mutex mutex_;      // Guards the rest.
+  std::deque<Receipt> receipts_;  // The latest from each of the server's last few runs.
+  uint64_t known_position_ = 0;
+};
+
+}  // namespace sparsekv

@@ -1,0 +1,206 @@
+#include "rpc/fanout.h"
+
+#include <grpcpp/channel.h>
+#include <grpcpp/generic/generic_stub.h>
+
+#include <algorithm>
+#include <list>
+#include <map>
+
+namespace sparsekv {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using std::chrono::milliseconds;
+
+// Each takes a thread of the server.
+constexpr size_t kCallsPerServer = 8;
+constexpr milliseconds kFirstBackoff{10};
+constexpr milliseconds kLongestBackoff{1000};
+
+gpr_timespec ToGrpc(Clock::time_point time) {
+  const auto left = std::chrono::duration_cast<std::chrono::microseconds>(time - Clock::now());
+  return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
+                      gpr_time_from_micros(left.count(), GPR_TIMESPAN));
+}
+
+// One try of a call. It has one operation on the queue at a time, tagged with `tag`.
+class Attempt {
+ public:
+  Attempt(Call& call, bool retry, Clock::time_point deadline, grpc::CompletionQueue& queue,
+          void* tag)
+      : call_(call), retry_(retry), tag_(tag) {
+    context_.set_deadline(ToGrpc(deadline));
+    context_.set_wait_for_ready(true);
+    grpc::GenericStub stub(call.server->channel());
+    path_.append(kMethodPrefix).append(call.method);
+    if (call.messages == 1) {
+      unary_ = stub.PrepareUnaryCall(&context_, path_, call.message(0, retry), &queue);
+      unary_->StartCall();
+      unary_->Finish(&reply_, &status_, tag);
+    } else {
+      stage_ = Stage::kWriting;
+      stream_ = stub.PrepareCall(&context_, path_, &queue);
+      stream_->StartCall(tag);
+    }
+  }
+
+  // Takes the last operation's outcome. Returns whether the attempt is over.
+  bool Advance(bool ok) {
+    if (stage_ == Stage::kFinishing) return true;
+    if (!ok || stage_ == Stage::kReading) {
+      stage_ = Stage::kFinishing;
+      stream_->Finish(&status_, tag_);
+    } else if (sent_ == call_.messages) {
+      stage_ = Stage::kReading;
+      stream_->Read(&reply_, tag_);
+    } else {
+      const grpc::ByteBuffer message = call_.message(sent_++, retry_);
+      stream_->Write(
+          message,
+          sent_ == call_.messages ? grpc::WriteOptions().set_last_message() : grpc::WriteOptions(),
+          tag_);
+    }
+    return false;
+  }
+
+  const grpc::ByteBuffer& reply() const { return reply_; }
+  Status status() const {
+    return {static_cast<absl::StatusCode>(status_.error_code()), status_.error_message()};
+  }
+  bool refused_by_server() const {
+    return context_.GetServerTrailingMetadata().count(kOwnErrorTrailer) != 0;
+  }
+
+  bool worth_retrying() const {
+    switch (status_.error_code()) {
+      case grpc::UNAVAILABLE:
+        return true;
+      // How gRPC reports some broken connections, and a server without a free thread.
+      case grpc::CANCELLED:
+      case grpc::UNKNOWN:
+      case grpc::INTERNAL:
+      case grpc::RESOURCE_EXHAUSTED:
+        return !refused_by_server();
+      default:
+        return false;
+    }
+  }
+
+ private:
+  enum class Stage : uint8_t { kWriting, kReading, kFinishing };
+
+  Call& call_;
+  const bool retry_;
+  void* const tag_;
+  std::string path_;
+  grpc::ClientContext context_;
+  std::unique_ptr<grpc::GenericClientAsyncResponseReader> unary_;
+  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
+  Stage stage_ = Stage::kFinishing;
+  size_t sent_ = 0;
+  grpc::ByteBuffer reply_;
+  grpc::Status status_;
+};
+
+class Fanout {
+ public:
+  Fanout(std::span<Call> calls, milliseconds timeout)
+      : timeout_(timeout), deadline_(Clock::now() + timeout) {
+    for (Call& call : calls) {
+      std::deque<Call*>& waiting = waiting_[call.server];
+      waiting.push_back(&call);
+    }
+  }
+
+  ~Fanout() {
+    queue_.Shutdown();
+    void* tag = nullptr;
+    for (bool ok = false; queue_.Next(&tag, &ok);) {
+    }
+  }
+
+  Status Run() {
+    for (size_t i = 0; i < kCallsPerServer; ++i) {
+      for (auto& [server, waiting] : waiting_) StartNext(server);
+    }
+    while (!active_.empty()) {
+      Clock::time_point wake = Clock::now() + std::chrono::hours(1);
+      for (Active& active : active_) {
+        if (!active.attempt && active.retry_at <= Clock::now()) Try(active);
+        if (!active.attempt) wake = std::min(wake, active.retry_at);
+      }
+      void* tag = nullptr;
+      bool ok = false;
+      if (queue_.AsyncNext(&tag, &ok, ToGrpc(wake)) != grpc::CompletionQueue::GOT_EVENT) continue;
+      Active& active = *static_cast<Active*>(tag);
+      if (active.attempt->Advance(ok)) Conclude(active);
+    }
+    return failure_;
+  }
+
+ private:
+  struct Active {
+    Call* call;
+    std::unique_ptr<Attempt> attempt;  // Null between tries.
+    Status last_failure;
+    milliseconds backoff = kFirstBackoff;
+    Clock::time_point retry_at;
+  };
+
+  void StartNext(Connection* server) {
+    std::deque<Call*>& waiting = waiting_[server];
+    if (waiting.empty() || !failure_.ok()) return;
+    Try(active_.emplace_back(Active{waiting.front()}));
+    waiting.pop_front();
+  }
+
+  void Try(Active& active) {
+    active.attempt = std::make_unique<Attempt>(*active.call, !active.last_failure.ok(), deadline_,
+                                               queue_, &active);
+  }
+
+  void Conclude(Active& active) {
+    Call& call = *active.call;
+    const std::unique_ptr<Attempt> attempt = std::move(active.attempt);
+    Status status = attempt->status();
+    call.may_have_run |= !attempt->refused_by_server();
+    if (attempt->worth_retrying() && Clock::now() < deadline_) {
+      active.last_failure = status;
+      active.retry_at = std::min(Clock::now() + active.backoff, deadline_);
+      active.backoff = std::min(2 * active.backoff, kLongestBackoff);
+      return;
+    }
+    if (status.ok()) status = call.take_reply(attempt->reply());
+    if (absl::IsDeadlineExceeded(status)) status = TimedOut(active);
+    failure_.Update(WithContext(status, call.server->name()));
+    active_.remove_if([&](const Active& other) { return &other == &active; });
+    StartNext(call.server);
+  }
+
+  Status TimedOut(const Active& active) const {
+    const double seconds = std::chrono::duration<double>(timeout_).count();
+    const std::string last = active.last_failure.ok()
+                                 ? ""
+                                 : fmt::format(" (last error: {})", MessageOf(active.last_failure));
+    if (active.call->server->channel()->GetState(false) != GRPC_CHANNEL_READY) {
+      return Unavailable("could not connect within {} s{}", seconds, last);
+    }
+    return absl::DeadlineExceededError(fmt::format("no answer within {} s{}", seconds, last));
+  }
+
+  const milliseconds timeout_;
+  const Clock::time_point deadline_;
+  grpc::CompletionQueue queue_;
+  std::map<Connection*, std::deque<Call*>> waiting_;
+  std::list<Active> active_;
+  Status failure_;
+};
+
+}  // namespace
+
+Status RunCalls(std::span<Call> calls, std::chrono::milliseconds timeout) {
+  return Fanout(calls, timeout).Run();
+}
+
+}  // namespace sparsekv

@@ -1,0 +1,298 @@
+#include "rpc/handlers.h"
+
+namespace sparsekv {
+namespace {
+
+Origin OriginOf(const v1::Session& session) {
+  return {session.writer(), session.sequence(), session.retry(), session.known_position()};
+}
+
+Handlers::Reply Acknowledgement(const StatusOr<Receipt>& receipt) {
+  RETURN_IF_ERROR(receipt.status());
+  v1::WriteReply reply;
+  ToProto(*receipt, *reply.mutable_receipt());
+  return Pack(reply);
+}
+
+Status WrongLength(std::string_view field, size_t given, size_t described) {
+  return InvalidArgument("the request has {} bytes of {}, and describes {}", given, field,
+                         described);
+}
+
+// An aligned array that the pieces of a packed field fill from the front, and that is then cut up
+// from the front.
+template <typename T>
+class Assembly {
+ public:
+  Assembly(std::string_view field, size_t count) : field_(field), array_(count) {}
+
+  Status Fill(Chain& piece) {
+    if (piece.size() > array_.span().size_bytes() - filled_)
+      return Mismatch(filled_ + piece.size());
+    const size_t offset = std::exchange(filled_, filled_ + piece.size());
+    piece.Read(reinterpret_cast<std::byte*>(array_.data()) + offset, piece.size());
+    return OkStatus();
+  }
+  Status CheckFull() const {
+    return filled_ == array_.span().size_bytes() ? OkStatus() : Mismatch(filled_);
+  }
+  Status FillAll(Chain& piece) {
+    RETURN_IF_ERROR(Fill(piece));
+    return CheckFull();
+  }
+  std::span<const T> Cut(size_t count) {
+    return array_.span().subspan(std::exchange(cut_, cut_ + count), count);
+  }
+
+ private:
+  Status Mismatch(size_t given) const {
+    return WrongLength(field_, given, array_.span().size_bytes());
+  }
+
+  std::string_view field_;
+  Buffer<T> array_;
+  size_t filled_ = 0;
+  size_t cut_ = 0;
+};
+
+}  // namespace
+
+// A request's share of kMaxBytesInFlight.
+class Handlers::Allowance {
+ public:
+  Allowance(Handlers& owner, size_t bytes)
+      : in_flight_(owner.bytes_in_flight_), bytes_(bytes), total_(in_flight_ += bytes) {}
+  ~Allowance() { in_flight_ -= bytes_; }
+
+  Status status() const {
+    if (total_ <= kMaxBytesInFlight) return OkStatus();
+    return Unavailable("the server has more than {} GiB of requests in flight",
+                       kMaxBytesInFlight / kGiB);
+  }
+
+ private:
+  std::atomic<size_t>& in_flight_;
+  const size_t bytes_;
+  const size_t total_;
+};
+
+template <typename Request>
+StatusOr<Payload> Handlers::Accept(const grpc::ByteBuffer& message, Request& request) {
+  ASSIGN_OR_RETURN(Payload payload, Unpack(message, request));
+  const v1::Session& session = request.session();
+  const LargeScaleKV::Options& self = engine_.options();
+  if (session.server_count() != 0 && (session.server_count() != self.server_count ||
+                                      session.server_index() != self.server_index)) {
+    return FailedPrecondition("this is now server {} of {}, not {} of {}", self.server_index,
+                              self.server_count, session.server_index(), session.server_count());
+  }
+  for (const v1::Receipt& receipt : session.receipts())
+    RETURN_IF_ERROR(engine_.Honours(FromProto(receipt)));
+  return payload;
+}
+
+template <typename Section>
+StatusOr<std::vector<size_t>> Handlers::ColumnBytes(const Section& section, RequestSize& size) {
+  ASSIGN_OR_RETURN(const std::vector<Column> columns, engine_.Columns(section.variable()));
+  if (section.dim() != 0 && section.dim() != columns[0].width) {
+    return InVariable(InvalidArgument("its dim is {}, not {}", columns[0].width, section.dim()),
+                      section.variable());
+  }
+  std::vector<size_t> bytes;
+  size_t bytes_per_key = 0;
+  for (const std::string& name : section.columns()) {
+    const StatusOr<ColumnPlace> place = FindColumn(columns, name);
+    RETURN_IF_ERROR(InVariable(place.status(), section.variable()));
+    bytes.push_back(place->bytes * section.key_count());
+    bytes_per_key += place->bytes;
+  }
+  RETURN_IF_ERROR(size.Add(section.key_count(), bytes_per_key));
+  return bytes;
+}
+
+Handlers::Reply Handlers::Hello(const grpc::ByteBuffer& /*message*/) {
+  ASSIGN_OR_RETURN(const Receipt latest, engine_.LatestReceipt());
+  v1::HelloReply reply;
+  reply.set_protocol_version(kProtocolVersion);
+  reply.set_server_index(engine_.options().server_index);
+  reply.set_server_count(engine_.options().server_count);
+  reply.set_position(latest.position);
+  return Pack(reply);
+}
+
+Handlers::Reply Handlers::Create(const grpc::ByteBuffer& message) {
+  v1::CreateRequest request;
+  ASSIGN_OR_RETURN(Payload payload, Accept(message, request));
+  const StatusOr<VariableSpec> spec = SpecFromJson(request.spec());
+  RETURN_IF_ERROR(InVariable(spec.status(), request.variable()));
+  const size_t key_count = payload.keys.size() / sizeof(Key);
+  Assembly<Key> keys("keys", key_count);
+  RETURN_IF_ERROR(keys.FillAll(payload.keys));
+
+  const Buffer<std::byte> values(payload.values.size());
+  payload.values.Read(values.data(), values.size());
+  WriteOp first{WriteKind::kAssign, request.variable(), keys.Cut(key_count)};
+  size_t described = 0;
+  for (const std::string& name : request.columns()) {
+    ASSIGN_OR_RETURN(const ColumnPlace place, FindColumn(ColumnsOf(*spec), name));
+    const size_t offset = std::exchange(described, described + key_count * place.bytes);
+    if (described <= values.size())
+      first.columns.push_back({name, values.span().subspan(offset, described - offset)});
+  }
+  if (described != values.size()) return WrongLength("values", values.size(), described);
+  const bool has_rows = key_count != 0 || !first.columns.empty();
+  return Acknowledgement(engine_.CreateFrom(OriginOf(request.session()), request.variable(), *spec,
+                                            has_rows ? &first : nullptr));
+}
+
+Handlers::Reply Handlers::Drop(const grpc::ByteBuffer& message) {
+  v1::DropRequest request;
+  RETURN_IF_ERROR(Accept(message, request).status());
+  return Acknowledgement(engine_.DropFrom(OriginOf(request.session()), request.variable()));
+}
+
+Handlers::Reply Handlers::Stats(const grpc::ByteBuffer& message) {
+  v1::StatsRequest request;
+  RETURN_IF_ERROR(Accept(message, request).status());
+  ASSIGN_OR_RETURN(const StoreStats stats,
+                   request.has_variable() ? engine_.Stats(request.variable()) : engine_.Stats());
+  v1::StatsReply reply;
+  for (const VariableStats& variable : stats.variables) {
+    v1::StatsReply::Variable& out = *reply.add_variables();
+    out.set_name(variable.name);
+    out.set_spec(ToJson(variable.spec));
+    out.set_steps(variable.steps);
+    out.set_rows(variable.rows);
+    out.set_rows_in_memory(variable.rows_in_memory);
+    out.set_memory_bytes(variable.memory_bytes);
+    out.set_disk_lookups(variable.disk_lookups);
+  }
+  reply.set_memory_bytes(stats.memory_bytes);
+  reply.set_budget_bytes(stats.budget_bytes);
+  reply.set_disk_bytes(stats.disk_bytes);
+  reply.set_log_bytes(stats.log_bytes);
+  return Pack(reply);
+}
+
+Handlers::Reply Handlers::Read(const grpc::ByteBuffer& message) {
+  v1::ReadRequest request;
+  ASSIGN_OR_RETURN(Payload payload, Accept(message, request));
+  RequestSize size;
+  std::vector<std::vector<size_t>> column_bytes;
+  size_t key_count = 0;
+  size_t found_count = 0;
+  for (const auto& section : request.sections()) {
+    ASSIGN_OR_RETURN(column_bytes.emplace_back(), ColumnBytes(section, size));
+    key_count += section.key_count();
+    found_count += section.report_found() ? section.key_count() : 0;
+  }
+  const Allowance allowance(*this, size.bytes());
+  RETURN_IF_ERROR(allowance.status());
+  Assembly<Key> keys("keys", key_count);
+  RETURN_IF_ERROR(keys.FillAll(payload.keys));
+
+  const Outgoing values(size.bytes() - key_count * sizeof(Key) + found_count);
+  std::byte* next_value = values.bytes().data();
+  auto* next_found = reinterpret_cast<uint8_t*>(values.bytes().last(found_count).data());
+  std::vector<ReadOp> ops;
+  for (const auto& section : request.sections()) {
+    const std::vector<size_t>& bytes = column_bytes[ops.size()];
+    ReadOp& op =
+        ops.emplace_back(ReadOp{section.variable(),
+                                keys.Cut(section.key_count()),
+                                {},
+                                section.zeros_if_missing() ? Missing::kZeros : Missing::kInit});
+    for (int i = 0; i < section.columns_size(); next_value += bytes[i++])
+      op.columns.push_back({section.columns(i), {next_value, bytes[i]}});
+    op.found = {next_found, section.report_found() ? op.keys.size() : 0};
+    next_found += op.found.size();
+  }
+  RETURN_IF_ERROR(engine_.Read(ops));
+  return Pack(v1::ReadReply(), {}, values);
+}
+
+Handlers::Reply Handlers::Write(const grpc::ByteBuffer& message) {
+  return WriteStream(message, [](grpc::ByteBuffer&) { return false; });
+}
+
+Handlers::Reply Handlers::WriteStream(const grpc::ByteBuffer& first, NextMessage next) {
+  v1::WriteRequest request;
+  ASSIGN_OR_RETURN(Payload payload, Accept(first, request));
+  RequestSize size;
+  std::vector<std::vector<size_t>> column_bytes;
+  size_t key_count = 0;
+  for (const auto& section : request.sections()) {
+    if (!v1::WriteRequest::Kind_IsValid(section.kind()))
+      return InvalidArgument("unknown kind of write {}", static_cast<int>(section.kind()));
+    ASSIGN_OR_RETURN(column_bytes.emplace_back(), ColumnBytes(section, size));
+    key_count += section.key_count();
+  }
+  const Allowance allowance(*this, size.bytes());
+  RETURN_IF_ERROR(allowance.status());
+
+  Assembly<Key> keys("keys", key_count);
+  Assembly<std::byte> values("values", size.bytes() - key_count * sizeof(Key));
+  for (grpc::ByteBuffer message;;) {
+    RETURN_IF_ERROR(keys.Fill(payload.keys));
+    RETURN_IF_ERROR(values.Fill(payload.values));
+    if (!next(message)) break;
+    v1::WriteRequest piece;
+    ASSIGN_OR_RETURN(payload, Unpack(message, piece));
+    if (piece.sections_size() != 0)
+      return InvalidArgument("only a stream's first message may have sections");
+  }
+  RETURN_IF_ERROR(keys.CheckFull());
+  RETURN_IF_ERROR(values.CheckFull());
+
+  std::vector<WriteOp> ops;
+  for (const auto& section : request.sections()) {
+    const std::vector<size_t>& bytes = column_bytes[ops.size()];
+    WriteOp& op = ops.emplace_back(WriteOp{static_cast<WriteKind>(section.kind()),
+                                           section.variable(), keys.Cut(section.key_count())});
+    for (int i = 0; i < section.columns_size(); ++i)
+      op.columns.push_back({section.columns(i), values.Cut(bytes[i])});
+    if (section.has_lr()) op.lr = section.lr();
+  }
+  return Acknowledgement(engine_.WriteFrom(OriginOf(request.session()), ops));
+}
+
+Handlers::Reply Handlers::Prefetch(const grpc::ByteBuffer& message) {
+  v1::PrefetchRequest request;
+  ASSIGN_OR_RETURN(Payload payload, Accept(message, request));
+  const size_t count = payload.keys.size() / sizeof(Key);
+  Assembly<Key> keys("keys", count);
+  RETURN_IF_ERROR(keys.FillAll(payload.keys));
+  RETURN_IF_ERROR(engine_.Prefetch(request.variable(), keys.Cut(count)));
+  return Pack(v1::PrefetchReply());
+}
+
+Handlers::Reply Handlers::Scan(const grpc::ByteBuffer& message) {
+  v1::ScanRequest request;
+  RETURN_IF_ERROR(Accept(message, request).status());
+  const std::vector<std::string> columns(request.columns().begin(), request.columns().end());
+  ScanCursor cursor{request.cursor()};
+  ASSIGN_OR_RETURN(const ScanBatch batch, engine_.Scan(request.variable(), columns, cursor));
+  v1::ScanReply reply;
+  reply.set_cursor(cursor.position);
+  reply.set_done(cursor.done);
+  reply.set_keys(std::string(AsText(std::as_bytes(std::span(batch.keys)))));
+  for (const auto& column : batch.columns) reply.add_columns(std::string(AsText(column)));
+  return Pack(reply);
+}
+
+Handlers::Reply Handlers::Step(const grpc::ByteBuffer& message) {
+  v1::StepRequest request;
+  RETURN_IF_ERROR(Accept(message, request).status());
+  if (!v1::StepRequest::Action_IsValid(request.action()))
+    return InvalidArgument("unknown action {}", static_cast<int>(request.action()));
+  StepRequest step{request.job(), request.step(),
+                   static_cast<StepRequest::Action>(request.action())};
+  if (request.has_command()) step.command = FromProto(request.command());
+  ASSIGN_OR_RETURN(const StepReply result, jobs_->Step(std::move(step)));
+  v1::StepReply reply;
+  if (result.message) ToProto(*result.message, *reply.mutable_message());
+  reply.set_rows_done(result.rows_done);
+  return Pack(reply);
+}
+
+}  // namespace sparsekv

@@ -1,0 +1,91 @@
+// Messages on the wire. The packed `keys` and `values` fields bypass protobuf, which would copy
+// each once more on either side.
+#pragma once
+
+#include <grpcpp/support/byte_buffer.h>
+
+#include <vector>
+
+#include "base/bytes.h"
+#include "base/status.h"
+#include "engine/jobs.h"
+#include "sparsekv/v1/sparsekv.pb.h"
+
+namespace sparsekv {
+
+inline constexpr uint32_t kProtocolVersion = 1;
+inline constexpr std::string_view kMethodPrefix = "/sparsekv.v1.ParameterServer/";
+// A trailer that tells a server's own errors from those of the transport.
+inline constexpr const char* kOwnErrorTrailer = "sparsekv-error";
+// Leaves room for names and sections beside the largest request.
+inline constexpr int kMaxMessageBytes = 1600 << 20;
+inline constexpr int kKeepaliveMs = 10'000;
+inline constexpr int kMaxFrameBytes = 4 << 20;
+
+// Nothing unless `address` is HOST:PORT.
+std::optional<uint16_t> PortOf(std::string_view address);
+
+// Debian's Abseil tracks every lock that gRPC takes, and aborts on what it thinks is a cycle.
+void DisableDeadlockDetection();
+
+// Bytes in several runs, read from the front. It does not own them.
+class Chain {
+ public:
+  size_t size() const { return size_; }
+  void Append(Bytes run);
+
+  // Both need `count` bytes to be there.
+  void Read(void* out, size_t count) {
+    if (count < front_.size()) [[likely]] {
+      std::memcpy(out, front_.data(), count);
+      front_ = front_.subspan(count);
+      size_ -= count;
+    } else {
+      ReadAcrossRuns(static_cast<std::byte*>(out), count);
+    }
+  }
+  Chain Take(size_t count);
+
+ private:
+  Bytes NextRun(size_t at_most);
+  void ReadAcrossRuns(std::byte* out, size_t count);
+
+  Bytes front_;
+  std::vector<Bytes> runs_;
+  size_t next_run_ = 0;
+  size_t size_ = 0;
+};
+
+// The packed fields of a message that has arrived.
+struct Payload {
+  std::vector<grpc::Slice> slices;  // Own the bytes.
+  Chain keys;
+  Chain values;
+};
+
+// Parses the other fields into `message`.
+StatusOr<Payload> Unpack(const grpc::ByteBuffer& buffer, google::protobuf::MessageLite& message);
+
+// Memory for a packed field, to be filled and then sent without a copy.
+class Outgoing {
+ public:
+  Outgoing() = default;
+  explicit Outgoing(size_t bytes);
+
+  MutableBytes bytes() const { return bytes_; }
+  const grpc::Slice& slice() const { return slice_; }
+
+ private:
+  MutableBytes bytes_;
+  grpc::Slice slice_;
+};
+
+grpc::ByteBuffer Pack(const google::protobuf::MessageLite& message, const Outgoing& keys = {},
+                      const Outgoing& values = {});
+
+void ToProto(Receipt receipt, v1::Receipt& out);
+Receipt FromProto(const v1::Receipt& receipt);
+void ToProto(const JobMessage& message, v1::JobMessage& out);
+JobMessage FromProto(const v1::JobMessage& message);
+
+}  // namespace sparsekv

@@ -1,0 +1,58 @@
+// A shard's records, numbered from 0 with no gaps.
+#pragma once
+
+#include <algorithm>
+
+#include "table/memory_pool.h"
+#include "table/row.h"
+
+namespace sparsekv {
+
+// Not thread-safe. Only a change of capacity moves records.
+class Arena {
+ public:
+  Arena(MemoryPool& pool, size_t record_bytes)
+      : pages_(pool),
+        record_bytes_(record_bytes),
+        per_block_(kBlockBytes / record_bytes),
+        reciprocal_(UINT64_MAX / per_block_) {}
+
+  Row& operator[](uint32_t number) const {
+    // number / per_block_, without a division.
+    const auto block =
+        static_cast<uint64_t>((__uint128_t{reciprocal_} * (uint64_t{number} + 1)) >> 64);
+    return *reinterpret_cast<Row*>(pages_[block] + (number - block * per_block_) * record_bytes_);
+  }
+
+  uint32_t size() const { return size_; }
+  size_t record_bytes() const { return record_bytes_; }
+  size_t bytes() const { return pages_.bytes(); }
+  size_t capacity() const {
+    return bytes() / kBlockBytes * per_block_ + bytes() % kBlockBytes / record_bytes_;
+  }
+
+  // Both need room, or a record, to be there.
+  uint32_t Append() { return size_++; }
+  void RemoveLast() { --size_; }
+
+  bool Grow(size_t records) { return records <= capacity() || pages_.Resize(BytesFor(records)); }
+  void Shrink(size_t records) {
+    const size_t wanted = BytesFor(records);
+    if (wanted + std::min(bytes() / 3, kBlockBytes) <= bytes()) pages_.Resize(wanted);
+  }
+
+ private:
+  // A small arena is copied when it grows, so it gets a quarter more than it needs.
+  size_t BytesFor(size_t records) const {
+    if (records > per_block_) return DivideRoundingUp(records, per_block_) * kBlockBytes;
+    return std::min((records + records / 4) * record_bytes_, kBlockBytes);
+  }
+
+  Pages pages_;
+  size_t record_bytes_;
+  uint64_t per_block_;
+  uint64_t reciprocal_;
+  uint32_t size_ = 0;
+};
+
+}  // namespace sparsekv

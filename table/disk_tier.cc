@@ -1,0 +1,303 @@
+#include "table/disk_tier.h"
+
+#include <rocksdb/convenience.h>
+#include <rocksdb/db.h>
+#include <rocksdb/env.h>
+#include <rocksdb/listener.h>
+#include <rocksdb/sst_file_writer.h>
+#include <rocksdb/utilities/checkpoint.h>
+#include <rocksdb/version.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <map>
+
+#include "base/threads.h"
+#include "table/partition.h"
+#include "table/rocksdb_options.h"
+
+namespace sparsekv {
+namespace {
+
+// Reads within one MultiGet are serial, so the disk's queue depth comes from these threads.
+constexpr size_t kReadThreads = 8;
+constexpr size_t kKeysPerMultiGet = 256;
+
+// The table's id and the key's hash, big-endian, so that a partition is one range of keys.
+class DiskKey {
+ public:
+  DiskKey(TableId table, uint64_t hash) {
+    table = __builtin_bswap32(table);
+    hash = __builtin_bswap64(hash);
+    std::memcpy(bytes_.data(), &table, sizeof table);
+    std::memcpy(bytes_.data() + sizeof table, &hash, sizeof hash);
+  }
+  rocksdb::Slice slice() const { return {bytes_.data(), bytes_.size()}; }
+
+ private:
+  std::array<char, sizeof(TableId) + sizeof(uint64_t)> bytes_;
+};
+
+// Each key's hash with its place, in the disk's order.
+template <typename KeyAt>
+std::vector<std::pair<uint64_t, size_t>> SortByHash(size_t count, const KeyAt& key_at) {
+  std::vector<std::pair<uint64_t, size_t>> order(count);
+  for (size_t i = 0; i < count; ++i) order[i] = {HashKey(key_at(i)), i};
+  std::sort(order.begin(), order.end());
+  return order;
+}
+
+rocksdb::Slice ValueOf(const Records& records, size_t i) {
+  return {reinterpret_cast<const char*>(&records[i]), records.record_bytes()};
+}
+
+Status CopyValue(rocksdb::Slice value, size_t record_bytes, Row& out) {
+  if (value.size() != record_bytes) {
+    return DataLoss("a row on disk has {} bytes, not {}", value.size(), record_bytes);
+  }
+  std::memcpy(&out, value.data(), record_bytes);
+  out.flags = 0;
+  return OkStatus();
+}
+
+// After a background error RocksDB refuses writes until it resumes. We resume it ourselves, at the
+// next write, since its own recovery polls the disk's free space and races with closing.
+class ErrorListener : public rocksdb::EventListener {
+ public:
+  void OnBackgroundError(rocksdb::BackgroundErrorReason /*reason*/,
+                         rocksdb::Status* /*error*/) override {
+    failed = true;
+  }
+  void OnErrorRecoveryBegin(rocksdb::BackgroundErrorReason /*reason*/, rocksdb::Status /*error*/,
+                            bool* automatic) override {
+    *automatic = false;
+  }
+  std::atomic<bool> failed = false;
+};
+
+class RocksDbTier final : public DiskTier {
+ public:
+  RocksDbTier(const Files& files, Path directory, size_t memory_bytes)
+      : files_(files),
+        directory_(std::move(directory)),
+        env_(rocksdb::NewCompositeEnv(files.system())) {
+    TuneRocksDb(memory_bytes, options_);
+    options_.env = env_.get();
+    options_.listeners.push_back(errors_);
+  }
+
+  Status Open() {
+#if ROCKSDB_MAJOR >= 10
+    return FromRocksDb(rocksdb::DB::Open(options_, directory_, &db_));
+#else
+    rocksdb::DB* db = nullptr;
+    const rocksdb::Status status = rocksdb::DB::Open(options_, directory_, &db);
+    db_.reset(db);
+    return FromRocksDb(status);
+#endif
+  }
+
+  Status Read(TableId table, std::span<const Key> keys, Records& out) override {
+    out.Resize(keys.size());
+    const auto order = SortByHash(keys.size(), [&](size_t i) { return keys[i]; });
+    std::vector<Status> results(DivideRoundingUp(keys.size(), kKeysPerMultiGet));
+    readers_.ParallelFor(results.size(), [&](size_t piece) {
+      const auto rest = std::span(order).subspan(piece * kKeysPerMultiGet);
+      results[piece] = ReadSorted(table, rest.first(std::min(rest.size(), kKeysPerMultiGet)), out);
+    });
+    for (const Status& result : results) RETURN_IF_ERROR(result);
+    return OkStatus();
+  }
+
+  Status Write(TableId table, const Records& records) override {
+    rocksdb::WriteBatch batch(records.bytes() + 32 * records.size());
+    for (const auto& [hash, i] :
+         SortByHash(records.size(), [&](size_t i) { return records[i].key; })) {
+      const DiskKey key(table, hash);
+      RETURN_IF_ERROR(FromRocksDb(records[i].present() ? batch.Put(key.slice(), ValueOf(records, i))
+                                                       : batch.Delete(key.slice())));
+    }
+    return Commit(batch);
+  }
+
+  Status Ingest(TableId table, const Records& records) override {
+    if (records.empty()) return OkStatus();
+    RETURN_IF_ERROR(ResumeIfFailed());
+    const Path path = directory_ / fmt::format("ingest-{}", ingested_++);
+    Status status = WriteSortedFile(table, records, path);
+    if (status.ok()) {
+      rocksdb::IngestExternalFileOptions options;
+      options.move_files = true;
+      options.write_global_seqno = false;
+      options.verify_checksums_before_ingest = true;
+      status = FromRocksDb(db_->IngestExternalFile({path}, options));
+    }
+    if (!status.ok()) files_.Remove(path).IgnoreError();
+    return status;
+  }
+
+  Status Scan(TableId table, size_t record_bytes, uint64_t first_hash, const View& view,
+              absl::FunctionRef<bool(const Row&)> visit) override {
+    const DiskKey end(table + 1, 0);
+    const rocksdb::Slice bound = end.slice();
+    rocksdb::ReadOptions options;
+    options.snapshot = view.get();
+    options.fill_cache = false;
+    options.iterate_upper_bound = &bound;
+    const std::unique_ptr<rocksdb::Iterator> rows(db_->NewIterator(options));
+    Records aligned(record_bytes);
+    aligned.Resize(1);
+    for (rows->Seek(DiskKey(table, first_hash).slice()); rows->Valid(); rows->Next()) {
+      RETURN_IF_ERROR(CopyValue(rows->value(), record_bytes, aligned[0]));
+      if (!visit(aligned[0])) break;
+    }
+    return FromRocksDb(rows->status());
+  }
+
+  View FixView() override {
+    return {db_->GetSnapshot(),
+            [this](const rocksdb::Snapshot* view) { db_->ReleaseSnapshot(view); }};
+  }
+
+  Status Purge(TableId table) override {
+    const DiskKey first(table, 0);
+    const DiskKey end(table + 1, 0);
+    const std::array<rocksdb::Slice, 2> range{first.slice(), end.slice()};
+    // Deleting whole files comes first, since it makes room on a full disk.
+    const Status deleted = FromRocksDb(rocksdb::DeleteFilesInRange(
+        db_.get(), db_->DefaultColumnFamily(), &range[0], &range[1], false));
+    rocksdb::WriteBatch batch;
+    RETURN_IF_ERROR(FromRocksDb(batch.DeleteRange(range[0], range[1])));
+    RETURN_IF_ERROR(Commit(batch));
+    return deleted;
+  }
+
+  Status PurgeAllBut(std::span<const TableId> kept) override {
+    const std::unique_ptr<rocksdb::Iterator> rows(db_->NewIterator({}));
+    for (rows->SeekToFirst(); rows->Valid();) {
+      const TableId table = __builtin_bswap32(LoadUnaligned<TableId>(rows->key().data()));
+      if (std::find(kept.begin(), kept.end(), table) == kept.end()) RETURN_IF_ERROR(Purge(table));
+      rows->Seek(DiskKey(table + 1, 0).slice());
+    }
+    return FromRocksDb(rows->status());
+  }
+
+  Status Flush() override {
+    RETURN_IF_ERROR(ResumeIfFailed());
+    rocksdb::FlushOptions options;
+    options.allow_write_stall = true;
+    return FromRocksDb(db_->Flush(options));
+  }
+
+  StatusOr<std::vector<StoredFile>> Checkpoint(const Path& directory) override {
+    RETURN_IF_ERROR(Flush());
+    rocksdb::Checkpoint* created = nullptr;
+    RETURN_IF_ERROR(FromRocksDb(rocksdb::Checkpoint::Create(db_.get(), &created)));
+    const std::unique_ptr<rocksdb::Checkpoint> checkpoint(created);
+    RETURN_IF_ERROR(FromRocksDb(checkpoint->CreateCheckpoint(directory, /*log_size_for_flush=*/0)));
+    return Inventory(directory);
+  }
+
+  uint64_t file_bytes() const override {
+    return Property(rocksdb::DB::Properties::kTotalSstFilesSize);
+  }
+  uint64_t memory_bytes() const override {
+    return Property(rocksdb::DB::Properties::kSizeAllMemTables) +
+           Property(rocksdb::DB::Properties::kBlockCacheUsage);
+  }
+
+ private:
+  Status ReadSorted(TableId table, std::span<const std::pair<uint64_t, size_t>> order,
+                    Records& out) {
+    std::vector<DiskKey> keys;
+    std::vector<rocksdb::Slice> slices;
+    keys.reserve(order.size());
+    slices.reserve(order.size());
+    for (const auto& [hash, i] : order) slices.push_back(keys.emplace_back(table, hash).slice());
+    std::vector<rocksdb::PinnableSlice> values(order.size());
+    std::vector<rocksdb::Status> statuses(order.size());
+    db_->MultiGet({}, db_->DefaultColumnFamily(), order.size(), slices.data(), values.data(),
+                  statuses.data(), /*sorted_input=*/true);
+    for (size_t i = 0; i < order.size(); ++i) {
+      Row& row = out[order[i].second];
+      row.flags = Row::kAbsent;
+      if (statuses[i].IsNotFound()) continue;
+      RETURN_IF_ERROR(FromRocksDb(statuses[i]));
+      RETURN_IF_ERROR(CopyValue(values[i], out.record_bytes(), row));
+    }
+    return OkStatus();
+  }
+
+  Status WriteSortedFile(TableId table, const Records& records, const Path& path) const {
+    rocksdb::SstFileWriter writer({}, options_, nullptr, /*invalidate_page_cache=*/false);
+    RETURN_IF_ERROR(FromRocksDb(writer.Open(path)));
+    for (const auto& [hash, i] :
+         SortByHash(records.size(), [&](size_t i) { return records[i].key; })) {
+      RETURN_IF_ERROR(FromRocksDb(writer.Put(DiskKey(table, hash).slice(), ValueOf(records, i))));
+    }
+    return FromRocksDb(writer.Finish());
+  }
+
+  Status Commit(rocksdb::WriteBatch& batch) {
+    RETURN_IF_ERROR(ResumeIfFailed());
+    rocksdb::WriteOptions options;
+    options.disableWAL = true;
+    options.memtable_insert_hint_per_batch = true;
+    return FromRocksDb(db_->Write(options, &batch));
+  }
+
+  Status ResumeIfFailed() {
+    const std::lock_guard lock(resume_mutex_);
+    if (!errors_->failed.exchange(false)) return OkStatus();
+    const rocksdb::Status resumed = db_->Resume();
+    if (!resumed.ok()) errors_->failed = true;
+    return FromRocksDb(resumed);
+  }
+
+  StatusOr<std::vector<StoredFile>> Inventory(const Path& directory) const {
+    std::vector<rocksdb::LiveFileMetaData> live;
+    db_->GetLiveFilesMetaData(&live);
+    std::map<std::string, uint64_t> known;
+    for (const rocksdb::LiveFileMetaData& file : live) {
+      if (file.file_checksum.size() != sizeof(uint64_t)) continue;
+      known[file.relative_filename] = LoadUnaligned<uint64_t>(file.file_checksum.data());
+    }
+    ASSIGN_OR_RETURN(const auto names, files_.List(directory));
+    std::vector<StoredFile> stored;
+    for (const std::string& name : names) {
+      ASSIGN_OR_RETURN(const auto file, files_.Open(directory / name));
+      ASSIGN_OR_RETURN(const uint64_t checksum,
+                       known.contains(name) ? known[name] : files_.ChecksumOf(directory / name));
+      stored.push_back({name, file->size(), checksum});
+    }
+    return stored;
+  }
+
+  uint64_t Property(const std::string& name) const {
+    uint64_t value = 0;
+    db_->GetIntProperty(name, &value);
+    return value;
+  }
+
+  const Files files_;
+  const Path directory_;
+  const std::unique_ptr<rocksdb::Env> env_;
+  const std::shared_ptr<ErrorListener> errors_ = std::make_shared<ErrorListener>();
+  rocksdb::Options options_;
+  std::unique_ptr<rocksdb::DB> db_;
+  std::mutex resume_mutex_;
+  std::atomic<uint64_t> ingested_ = 0;
+  ThreadPool readers_{kReadThreads, 4 * kReadThreads};
+};
+
+}  // namespace
+
+StatusOr<std::unique_ptr<DiskTier>> DiskTier::Open(const Files& files, const Path& directory,
+                                                   size_t memory_bytes) {
+  auto tier = std::make_unique<RocksDbTier>(files, directory, memory_bytes);
+  RETURN_IF_ERROR(tier->Open());
+  return tier;
+}
+
+}  // namespace sparsekv

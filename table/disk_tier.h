@@ -1,0 +1,64 @@
+// The rows that have left memory, in one RocksDB database. See docs/formats/data-directory.md.
+#pragma once
+
+#include <absl/functional/function_ref.h>
+
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/files.h"
+#include "table/row.h"
+
+namespace rocksdb {
+class Snapshot;
+}
+
+namespace sparsekv {
+
+// Never reused while the store is open, so a replaced variable's rows can linger harmlessly.
+using TableId = uint32_t;
+
+struct StoredFile {
+  std::string name;
+  uint64_t bytes = 0;
+  uint64_t checksum = 0;
+};
+
+// Thread-safe. It has no log: only a checkpoint survives the process.
+class DiskTier {
+ public:
+  // The database at one instant. Release it before the tier goes.
+  using View = std::shared_ptr<const rocksdb::Snapshot>;
+
+  // Memtables, block cache, filters and indexes share `memory_bytes`.
+  static StatusOr<std::unique_ptr<DiskTier>> Open(const Files& files, const Path& directory,
+                                                  size_t memory_bytes);
+  virtual ~DiskTier() = default;
+
+  // Replaces `out` with one record for each key, which is absent if the disk has none.
+  // The keys must be distinct, here and below.
+  virtual Status Read(TableId table, std::span<const Key> keys, Records& out) = 0;
+  // Deletes the keys of absent records.
+  virtual Status Write(TableId table, const Records& records) = 0;
+  // Adds present records as one sorted file, which is faster than Write for megabytes at a time.
+  virtual Status Ingest(TableId table, const Records& records) = 0;
+
+  // Visits rows in hash order from `first_hash`, until `visit` returns false. `view` may be null.
+  virtual Status Scan(TableId table, size_t record_bytes, uint64_t first_hash, const View& view,
+                      absl::FunctionRef<bool(const Row&)> visit) = 0;
+  virtual View FixView() = 0;
+
+  virtual Status Purge(TableId table) = 0;
+  virtual Status PurgeAllBut(std::span<const TableId> kept) = 0;
+
+  virtual Status Flush() = 0;
+  // Creates `directory` as a synced copy, mostly of hard links. Nothing may Write meanwhile.
+  virtual StatusOr<std::vector<StoredFile>> Checkpoint(const Path& directory) = 0;
+
+  virtual uint64_t file_bytes() const = 0;
+  virtual uint64_t memory_bytes() const = 0;
+};
+
+}  // namespace sparsekv

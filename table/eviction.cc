@@ -1,0 +1,90 @@
+#include "table/eviction.h"
+
+#include <cmath>
+#include <numeric>
+
+namespace sparsekv {
+namespace {
+
+// Rows looked at for each one taken.
+constexpr double kSampleSize = 16;
+// How far a shard with many cold rows may pass its even share.
+constexpr double kQuotaSlack = 2;
+
+size_t ShareOf(size_t count, double share) {
+  return std::min(count, static_cast<size_t>(std::ceil(static_cast<double>(count) * share)));
+}
+
+// The least heat at or below which lies `share` of the histogram.
+uint8_t HeatAt(const HeatHistogram& histogram, double share) {
+  const uint64_t wanted = ShareOf(std::reduce(histogram.begin(), histogram.end()), share);
+  uint8_t heat = 0;
+  for (uint64_t seen = histogram[0]; seen < wanted;) seen += histogram[++heat];
+  return heat;
+}
+
+StatusOr<size_t> EvictFrom(Table& table, DiskTier& disk, double share, uint8_t heat) {
+  size_t taken = 0;
+  Records dirty(table.record_bytes());
+  for (const auto& shard : table.shards()) {
+    const std::lock_guard lock(shard->mutex);
+    const size_t records = shard->records();
+    taken += shard->Evict(ShareOf(records, share * kSampleSize), heat,
+                          ShareOf(records, share * kQuotaSlack), dirty);
+  }
+  const Status written = dirty.empty() ? OkStatus() : disk.Write(table.id(), dirty);
+
+  std::vector<Key> keys(dirty.size());
+  for (size_t i = 0; i < keys.size(); ++i) keys[i] = dirty[i].key;
+  ASSIGN_OR_RETURN(const KeyBatch batch, KeyBatch::Group(keys, table.tiers().routes()));
+  for (size_t i = 0; i < batch.groups(); ++i) {
+    Shard& shard = *table.shards()[i];
+    const std::lock_guard lock(shard.mutex);
+    shard.FinishWriteBack(batch.group(i), written.ok());
+  }
+  RETURN_IF_ERROR(written);
+  return taken;
+}
+
+}  // namespace
+
+StatusOr<size_t> EvictColdRows(std::span<const std::shared_ptr<Table>> tables, DiskTier& disk,
+                               size_t bytes, size_t rows) {
+  double all_bytes = 1;
+  double all_rows = 1;
+  for (const auto& table : tables) {
+    const size_t records = table->stats().records;
+    all_rows += static_cast<double>(records);
+    all_bytes += static_cast<double>(records * table->record_bytes());
+  }
+  double share = std::min(1.0, static_cast<double>(bytes) / all_bytes);
+  if (rows != 0) share = std::min(share, static_cast<double>(rows) / all_rows);
+
+  // One threshold for all tables moves memory to those that are in use.
+  HeatHistogram all{};
+  std::vector<size_t> coldest;
+  for (const auto& table : tables) {
+    HeatHistogram own{};
+    for (const auto& shard : table->shards()) {
+      const std::lock_guard lock(shard->mutex);
+      shard->Trim();
+      shard->SampleHeat(ShareOf(shard->records(), share * kSampleSize), own);
+    }
+    coldest.push_back(std::find_if(own.begin(), own.end(), [](uint64_t n) { return n != 0; }) -
+                      own.begin());
+    std::transform(all.begin(), all.end(), own.begin(), all.begin(), std::plus());
+  }
+  const uint8_t heat = HeatAt(all, std::max(share, 1 / kSampleSize));
+
+  size_t taken = 0;
+  for (size_t i = 0; i < tables.size(); ++i) {
+    // A table with nothing to give keeps its fast path.
+    if (coldest[i] > heat && !tables[i]->spilled()) continue;
+    if (!tables[i]->StartSpilling()) continue;
+    ASSIGN_OR_RETURN(const size_t from_table, EvictFrom(*tables[i], disk, share, heat));
+    taken += from_table;
+  }
+  return taken;
+}
+
+}  // namespace sparsekv

@@ -1,0 +1,107 @@
+#include "table/memory_pool.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+namespace sparsekv {
+namespace {
+
+constexpr size_t kCacheLineBytes = 64;
+constexpr size_t kHugePageBytes = 2 * kMiB;
+constexpr size_t kRegionBytes = 64 * kMiB;
+constexpr size_t kMappedBytes = kRegionBytes + kHugePageBytes;  // With room to align.
+
+}  // namespace
+
+MemoryPool::~MemoryPool() {
+  for (void* region : regions_) munmap(region, kMappedBytes);
+}
+
+std::byte* MemoryPool::Allocate(size_t bytes) {
+  std::byte* memory = nullptr;
+  if (used_.fetch_add(bytes) + bytes <= limit_ || !strict_) {
+    memory = bytes == kBlockBytes
+                 ? TakeBlock()
+                 : static_cast<std::byte*>(std::aligned_alloc(kCacheLineBytes, bytes));
+  }
+  if (memory == nullptr) used_ -= bytes;
+  return memory;
+}
+
+void MemoryPool::Free(std::byte* memory, size_t bytes) {
+  const size_t used = used_ -= bytes;
+  if (bytes != kBlockBytes) {
+    std::free(memory);
+    return;
+  }
+  // Giving a block back splits its huge page, so keep those that growth or eviction will soon
+  // reuse.
+  const std::lock_guard lock(mutex_);
+  if (warm_blocks_.size() * kBlockBytes < std::min(used / 4, 16 * kMiB + used / 128)) {
+    warm_blocks_.push_back(memory);
+  } else {
+    madvise(memory, kBlockBytes, MADV_DONTNEED);
+    cold_blocks_.push_back(memory);
+  }
+}
+
+std::byte* MemoryPool::TakeBlock() {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::byte*>& blocks = warm_blocks_.empty() ? cold_blocks_ : warm_blocks_;
+  if (blocks.empty() && !MapRegion()) return nullptr;
+  std::byte* block = blocks.back();
+  blocks.pop_back();
+  return block;
+}
+
+bool MemoryPool::MapRegion() {
+  void* start =
+      mmap(nullptr, kMappedBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (start == MAP_FAILED) return false;
+  regions_.push_back(start);
+  size_t space = kMappedBytes;
+  std::align(kHugePageBytes, kRegionBytes, start, space);
+  madvise(start, kRegionBytes, MADV_HUGEPAGE);
+  for (size_t end = kRegionBytes; end > 0; end -= kBlockBytes) {
+    cold_blocks_.push_back(static_cast<std::byte*>(start) + end - kBlockBytes);
+  }
+  return true;
+}
+
+bool Pages::Resize(size_t bytes) {
+  const size_t page_bytes =
+      std::min(DivideRoundingUp(bytes, kCacheLineBytes) * kCacheLineBytes, kBlockBytes);
+  const size_t count = DivideRoundingUp(bytes, kBlockBytes);
+  if (count == 0 || page_bytes == page_bytes_) return SetCount(count);
+
+  Pages resized(*pool_);
+  resized.page_bytes_ = page_bytes;
+  if (!resized.SetCount(count)) return false;
+  if (!pages_.empty()) std::memcpy(resized[0], pages_[0], std::min(page_bytes, page_bytes_));
+  Swap(resized);
+  return true;
+}
+
+bool Pages::SetCount(size_t count) {
+  const size_t before = pages_.size();
+  while (pages_.size() < count) {
+    std::byte* page = pool_->Allocate(page_bytes_);
+    if (page == nullptr) break;
+    pages_.push_back(page);
+  }
+  const bool enough = pages_.size() >= count;
+  while (pages_.size() > (enough ? count : before)) {
+    pool_->Free(pages_.back(), page_bytes_);
+    pages_.pop_back();
+  }
+  return enough;
+}
+
+void Pages::Swap(Pages& other) {
+  std::swap(page_bytes_, other.page_bytes_);
+  pages_.swap(other.pages_);
+}
+
+}  // namespace sparsekv

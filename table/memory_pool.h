@@ -1,0 +1,71 @@
+// The memory that all rows and indexes of a store share.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <vector>
+
+#include "base/bytes.h"
+
+namespace sparsekv {
+
+// One size for every large allocation, so that what one variable frees fits any other.
+inline constexpr size_t kBlockBytes = 256 * kKiB;
+
+// Thread-safe. Blocks are cut from huge pages.
+class MemoryPool {
+ public:
+  // A strict pool refuses to pass its limit. Otherwise the limit is the evictor's to keep.
+  MemoryPool(size_t limit_bytes, bool strict) : limit_(limit_bytes), strict_(strict) {}
+  ~MemoryPool();
+
+  // `bytes` is at most kBlockBytes. The result starts a cache line, or is null if refused.
+  std::byte* Allocate(size_t bytes);
+  void Free(std::byte* memory, size_t bytes);
+
+  // Counts memory that is held elsewhere. Never refused.
+  void Charge(size_t bytes) { used_ += bytes; }
+  void Refund(size_t bytes) { used_ -= bytes; }
+
+  size_t used() const { return used_.load(std::memory_order_relaxed); }
+  size_t limit() const { return limit_; }
+
+ private:
+  std::byte* TakeBlock();
+  bool MapRegion();
+
+  const size_t limit_;
+  const bool strict_;
+  std::atomic<size_t> used_ = 0;
+
+  std::mutex mutex_;  // Guards the rest.
+  std::vector<void*> regions_;
+  std::vector<std::byte*> warm_blocks_;  // Free, and still resident.
+  std::vector<std::byte*> cold_blocks_;  // Free, and never touched or given back to the system.
+};
+
+// A resizable run of memory: one small allocation, or any number of blocks.
+class Pages {
+ public:
+  explicit Pages(MemoryPool& pool) : pool_(&pool) {}
+  Pages(const Pages&) = delete;
+  Pages& operator=(const Pages&) = delete;
+  ~Pages() { Resize(0); }
+
+  // Rounds a size above one block up to whole blocks, and keeps what fits of the contents.
+  // Changes nothing if the pool refuses.
+  bool Resize(size_t bytes);
+  void Swap(Pages& other);
+
+  size_t bytes() const { return pages_.size() * page_bytes_; }
+  std::byte* operator[](size_t page) const { return pages_[page]; }
+
+ private:
+  bool SetCount(size_t count);
+
+  MemoryPool* pool_;
+  size_t page_bytes_ = 0;
+  std::vector<std::byte*> pages_;
+};
+
+}  // namespace sparsekv

@@ -1,0 +1,101 @@
+#include "table/rocksdb_options.h"
+
+#include <rocksdb/cache.h>
+#include <rocksdb/file_checksum.h>
+#include <rocksdb/filter_policy.h>
+#include <rocksdb/options.h>
+#include <rocksdb/table.h>
+
+#include <algorithm>
+#include <thread>
+
+#include "base/hash.h"
+
+namespace sparsekv {
+namespace {
+
+// Without a logger RocksDB writes an ever-growing LOG file. Its errors reach us as statuses.
+class SilentLogger : public rocksdb::Logger {
+ public:
+  SilentLogger() : Logger(rocksdb::InfoLogLevel::HEADER_LEVEL) {}
+  using Logger::Logv;
+  void Logv(const char* /*format*/, va_list /*arguments*/) override {}
+};
+
+// Checksums each table file as it is written, so that a recovery point need not read it again.
+class FileChecksum : public rocksdb::FileChecksumGenerator {
+ public:
+  void Update(const char* data, size_t size) override { checksum_.Add(AsBytes({data, size})); }
+  void Finalize() override {}
+  std::string GetChecksum() const override {
+    return std::string(AsText(BytesOf(checksum_.value())));
+  }
+  const char* Name() const override { return "XXH3"; }
+
+ private:
+  Checksum checksum_;
+};
+
+class FileChecksumFactory : public rocksdb::FileChecksumGenFactory {
+ public:
+  std::unique_ptr<rocksdb::FileChecksumGenerator> CreateFileChecksumGenerator(
+      const rocksdb::FileChecksumGenContext& /*context*/) override {
+    return std::make_unique<FileChecksum>();
+  }
+  const char* Name() const override { return "SparsekvFileChecksums"; }
+};
+
+rocksdb::BlockBasedTableOptions TableOptions(size_t cache_bytes) {
+  rocksdb::LRUCacheOptions cache;
+  cache.capacity = cache_bytes;
+  cache.num_shard_bits = 2;
+  // Rows are cached by the memory tier, so this one is for filters and indexes.
+  cache.high_pri_pool_ratio = 0.95;
+
+  rocksdb::BlockBasedTableOptions table;
+  table.block_cache = rocksdb::NewLRUCache(cache);
+  table.format_version = 5;
+  table.checksum = rocksdb::kXXH3;
+  table.block_size = 4 * kKiB;
+  table.filter_policy.reset(rocksdb::NewBloomFilterPolicy(10));
+  table.optimize_filters_for_memory = false;
+  table.index_type = rocksdb::BlockBasedTableOptions::kTwoLevelIndexSearch;
+  table.partition_filters = true;
+  table.metadata_block_size = 4 * kKiB;
+  table.cache_index_and_filter_blocks = true;
+  table.cache_index_and_filter_blocks_with_high_priority = true;
+  table.pin_top_level_index_and_filter = true;
+  return table;
+}
+
+}  // namespace
+
+void TuneRocksDb(size_t memory_bytes, rocksdb::Options& options) {
+  const size_t memtable_bytes = std::min(memory_bytes / 5, 128 * kMiB);
+  options.write_buffer_size = memtable_bytes;
+  options.max_write_buffer_number = 2;
+  options.memtable_whole_key_filtering = true;
+  options.memtable_prefix_bloom_size_ratio = 0.02;
+  options.table_factory.reset(
+      rocksdb::NewBlockBasedTableFactory(TableOptions(memory_bytes - 2 * memtable_bytes)));
+
+  options.compression = rocksdb::kNoCompression;
+  options.level_compaction_dynamic_level_bytes = true;
+  options.max_bytes_for_level_base = std::max(8 * memtable_bytes, 64 * kMiB);
+  options.target_file_size_base = 64 * kMiB;
+  options.compaction_readahead_size = 0;
+  options.max_background_jobs =
+      std::clamp(static_cast<int>(std::thread::hardware_concurrency()) / 2, 2, 16);
+  options.max_manifest_file_size = 16 * kMiB;
+
+  options.create_if_missing = true;
+  options.paranoid_checks = true;
+  options.avoid_flush_during_shutdown = true;
+  options.allow_fallocate = false;
+  options.stats_dump_period_sec = 0;
+  options.stats_persist_period_sec = 0;
+  options.info_log = std::make_shared<SilentLogger>();
+  options.file_checksum_gen_factory = std::make_shared<FileChecksumFactory>();
+}
+
+}  // namespace sparsekv

@@ -1,0 +1,73 @@
+// Tables as they were at one instant, read while writes go on. There is no fork and no second
+// copy: writers hand over the old value of each row that they reach first.
+#pragma once
+
+#include <absl/functional/function_ref.h>
+
+#include <chrono>
+
+#include "table/table.h"
+
+namespace sparsekv {
+
+// Used by one thread, in the order of its methods. A store has one at a time until it has read
+// the rows in memory.
+class Snapshot {
+ public:
+  struct Member {
+    std::shared_ptr<Table> table;
+    uint32_t since = 0;  // Only rows changed in this epoch or later are read.
+    uint64_t turn = 0;
+
+    // Set by Cut.
+    uint32_t epoch = 0;  // The last that the snapshot includes.
+    uint64_t rows = 0;
+    bool spilled = false;
+    bool knows_erasures = true;  // Whether `erased` is complete.
+    std::vector<Key> erased;     // Keys erased in `since` or later, if it is not 0. May repeat.
+
+    // Set by ReadDirtyRows.
+    std::vector<Key> tombstones;
+    std::vector<Key> masked;  // For a save: keys whose rows on disk are out of date.
+  };
+
+  enum class Use : uint8_t {
+    kSave,           // All rows: ReadDirtyRows, then ReadCleanRows.
+    kRecoveryPoint,  // The dirty rows, to go with a checkpoint of the disk.
+  };
+
+  // Takes some present rows of one member. An error ends the reading.
+  using Sink = absl::FunctionRef<Status(size_t member, const Records& rows)>;
+
+  // Holds eviction. Null if another snapshot is in the way for all of `patience`.
+  static std::unique_ptr<Snapshot> Begin(Tiers& tiers, Use use, std::chrono::milliseconds patience);
+  Snapshot(Tiers& tiers, Use use) : tiers_(tiers), use_(use) {}
+  ~Snapshot();
+
+  // Takes a turn, so call it as you would Table::TakeTurn. Cut must follow.
+  void Add(std::shared_ptr<Table> table, uint32_t since = 0);
+  // Waits for the writes with earlier turns, and fixes the instant.
+  void Cut();
+  // The disk stays as it was at the cut until this. It lets eviction go on.
+  Status ReadDirtyRows(Sink sink);
+  Status ReadCleanRows(Sink sink);
+
+  std::span<const Member> members() const { return members_; }
+
+ private:
+  Status ReadMember(size_t member, Sink sink);
+  Status RelieveBacklog(Sink sink);
+  Status CollectHandedOver(size_t member, Records& rows, Sink sink);
+  Status Emit(size_t member, Records& rows, Sink sink);
+  void ResumeEviction();
+  void LeaveMemory();
+
+  Tiers& tiers_;
+  const Use use_;
+  bool in_memory_ = true;
+  size_t charged_bytes_ = 0;
+  std::vector<Member> members_;
+  DiskTier::View view_;
+};
+
+}  // namespace sparsekv

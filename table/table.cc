@@ -1,0 +1,218 @@
+#include "table/table.h"
+
+namespace sparsekv {
+namespace {
+
+void CopyOut(const Row& row, uint32_t position, std::span<const Extract> extracts) {
+  for (const Extract& extract : extracts) {
+    std::memcpy(extract.out + position * extract.bytes, row.payload() + extract.offset,
+                extract.bytes);
+  }
+}
+
+}  // namespace
+
+Table::Table(Tiers& tiers, TableId id, size_t payload_bytes, uint32_t epoch)
+    : tiers_(tiers), id_(id), record_bytes_(sizeof(Row) + payload_bytes) {
+  const uint32_t count = tiers.routes().owners();
+  for (uint32_t i = 0; i < count; ++i) {
+    shards_.push_back(std::make_unique<Shard>(tiers.pool(), record_bytes_,
+                                              static_cast<double>(i) / count, epoch));
+  }
+}
+
+// Rows that cannot be purged now are purged at the next opening.
+Table::~Table() {
+  if (spilled() && tiers_.purging()) tiers_.disk()->Purge(id_).IgnoreError();
+}
+
+template <typename Work>
+void Table::ForEachGroup(const KeyBatch& batch, const Work& work) {
+  std::vector<size_t> busy;
+  for (size_t i = 0; i < batch.groups(); ++i) {
+    if (batch.group(i).empty()) continue;
+    if (const std::unique_lock lock(shards_[i]->mutex, std::try_to_lock); lock) {
+      work(*shards_[i], batch.group(i));
+    } else {
+      busy.push_back(i);
+    }
+  }
+  for (const size_t i : busy) {
+    const std::lock_guard lock(shards_[i]->mutex);
+    work(*shards_[i], batch.group(i));
+  }
+}
+
+Status Table::Read(std::span<const Key> keys, std::span<const Extract> extracts,
+                   std::vector<uint32_t>& unknown) {
+  ASSIGN_OR_RETURN(const KeyBatch batch, KeyBatch::Group(keys, tiers_.routes()));
+  size_t payload_bytes = 0;
+  for (const Extract& extract : extracts)
+    payload_bytes = std::max(payload_bytes, extract.offset + extract.bytes);
+
+  std::vector<Entry> cold;
+  ForEachGroup(batch, [&](Shard& shard, Entries entries) {
+    const bool on_disk = spilled();
+    shard.Visit(entries, sizeof(Row) + payload_bytes, [&](size_t i, uint32_t, Row* row) {
+      if (row != nullptr && row->present()) [[likely]] {
+        CopyOut(*row, entries[i].position, extracts);
+        // Writing the header costs memory bandwidth, so a table that fits does without.
+        if (on_disk) row->Warm();
+      } else if (on_disk && (row == nullptr || row->loading())) {
+        cold.push_back(entries[i]);
+      } else {
+        unknown.push_back(entries[i].position);
+      }
+    });
+  });
+  for (size_t done = 0; done < cold.size(); done += keys_per_fetch()) {
+    const size_t count = std::min(keys_per_fetch(), cold.size() - done);
+    RETURN_IF_ERROR(ReadFromDisk(std::span(cold).subspan(done, count), extracts, unknown));
+  }
+  return OkStatus();
+}
+
+// These keys were not in memory a moment ago, so the disk has that version of each, or a later one.
+Status Table::ReadFromDisk(Entries wanted, std::span<const Extract> extracts,
+                           std::vector<uint32_t>& unknown) {
+  std::vector<Key> keys(wanted.size());
+  for (size_t i = 0; i < wanted.size(); ++i) keys[i] = wanted[i].key;
+  ASSIGN_OR_RETURN(KeyBatch batch, KeyBatch::Group(keys, tiers_.routes()));
+  batch.MergeRepeats();
+  const Entries distinct = batch.entries();
+  keys.resize(distinct.size());
+  for (size_t i = 0; i < distinct.size(); ++i) keys[i] = distinct[i].key;
+
+  std::vector<Key> loading;
+  const bool pinned = tiers_.HasRoom() && Pin(batch, /*overwrite_disk_rows=*/false, loading).ok();
+  Records fetched(record_bytes_);
+  const Status status = Fetch(keys, pinned, fetched);
+  if (pinned) Unpin(batch, batch.groups());
+  RETURN_IF_ERROR(status);
+
+  const auto deliver = [&](const Row& row, uint32_t position) {
+    if (row.present()) {
+      CopyOut(row, position, extracts);
+    } else {
+      unknown.push_back(position);
+    }
+  };
+  for (size_t i = 0; i < distinct.size(); ++i)
+    deliver(fetched[i], wanted[distinct[i].position].position);
+  for (const Repeat& repeat : batch.repeats())
+    deliver(fetched[repeat.entry], wanted[repeat.position].position);
+  return OkStatus();
+}
+
+Status Table::Pin(const KeyBatch& batch, bool overwrite_disk_rows, std::vector<Key>& loading) {
+  for (size_t i = 0; i < batch.groups(); ++i) {
+    if (batch.group(i).empty()) continue;
+    std::unique_lock lock(shards_[i]->mutex);
+    const uint8_t flags = !spilled() ? Row::kAbsent : overwrite_disk_rows ? 0 : Row::kLoading;
+    if (shards_[i]->Pin(batch.group(i), flags, loading)) continue;
+    lock.unlock();
+    Unpin(batch, i);
+    if (tiers_.disk() != nullptr)
+      return ResourceExhausted("the system has no memory for more rows");
+    return ResourceExhausted(
+        "the memory budget of {} MiB is full; raise it, or give the store a directory to spill to",
+        tiers_.budget_bytes() / kMiB);
+  }
+  tiers_.NoteGrowth();
+  return OkStatus();
+}
+
+void Table::Unpin(const KeyBatch& batch, size_t groups) {
+  for (size_t i = 0; i < groups; ++i) {
+    const std::lock_guard lock(shards_[i]->mutex);
+    shards_[i]->Unpin(batch.group(i), spilled());
+    shards_[i]->Trim();
+  }
+}
+
+Status Table::Fetch(std::span<const Key> keys, bool pinned, Records& out) {
+  disk_lookups_ += keys.size();
+  RETURN_IF_ERROR(tiers_.disk()->Read(id_, keys, out));
+  if (!pinned) return OkStatus();
+  ASSIGN_OR_RETURN(const KeyBatch batch, KeyBatch::Group(keys, tiers_.routes()));
+  ForEachGroup(batch, [&](Shard& shard, Entries entries) { shard.Install(entries, out); });
+  return OkStatus();
+}
+
+StatusOr<std::optional<uint64_t>> Table::Scan(uint64_t first_hash, size_t limit, Records& out) {
+  const Routes& routes = tiers_.routes();
+  const uint32_t owner = routes.OwnerOf(first_hash);
+  if (owner == routes.owners()) return InvalidArgument("the scan's cursor is not this server's");
+  Records resident(record_bytes_);
+  {
+    const std::lock_guard lock(shards_[owner]->mutex);
+    shards_[owner]->CopyLowestHashes(first_hash, limit, resident);
+  }
+  // Memory has told all that it knows up to here. It masks the disk.
+  uint64_t last_hash = resident.size() == limit
+                           ? HashKey(resident[limit - 1].key)
+                           : routes.range().Piece(owner, routes.owners()).last_hash();
+  const size_t full = out.size() + limit;
+  const auto emit = [&](const Row& row) {
+    if (row.present()) out.Append(&row);
+    if (out.size() == full) last_hash = HashKey(row.key);
+  };
+  size_t next = 0;
+  const auto emit_resident_through = [&](uint64_t hash) {
+    while (next < resident.size() && HashKey(resident[next].key) <= std::min(hash, last_hash))
+      emit(resident[next++]);
+  };
+  if (spilled()) {
+    RETURN_IF_ERROR(
+        tiers_.disk()->Scan(id_, record_bytes_, first_hash, nullptr, [&](const Row& row) {
+          const uint64_t hash = HashKey(row.key);
+          emit_resident_through(hash);
+          if (hash > last_hash) return false;
+          if (next == 0 || resident[next - 1].key != row.key) emit(row);
+          return true;
+        }));
+  }
+  emit_resident_through(last_hash);
+  return last_hash == UINT64_MAX ? std::nullopt : std::optional(last_hash + 1);
+}
+
+Status Table::Ingest(const Records& records) {
+  spilled_ = true;
+  RETURN_IF_ERROR(tiers_.disk()->Ingest(id_, records));
+  const std::lock_guard lock(shards_[0]->mutex);
+  shards_[0]->AddRows(static_cast<int64_t>(records.size()));
+  return OkStatus();
+}
+
+void Table::SetRowCount(uint64_t rows) {
+  const auto error = static_cast<int64_t>(rows - stats().rows);
+  const std::lock_guard lock(shards_[0]->mutex);
+  shards_[0]->AddRows(error);
+}
+
+void Table::PassTurn(uint64_t turn) {
+  for (const auto& shard : shards_) {
+    shard->turnstile.Enter(turn);
+    shard->turnstile.Leave();
+  }
+}
+
+// TableWrite does the same two things in the other order, so one of us sees the other.
+bool Table::StartSpilling() {
+  spilled_ = true;
+  return unpinned_writes_ == 0;
+}
+
+TableStats Table::stats() const {
+  TableStats stats{.disk_lookups = disk_lookups_};
+  for (const auto& shard : shards_) {
+    const std::lock_guard lock(shard->mutex);
+    stats.rows += shard->rows();
+    stats.rows_in_memory += shard->rows_in_memory();
+    stats.records += shard->records();
+    stats.memory_bytes += shard->bytes();
+  }
+  return stats;
+}
+
+}  // namespace sparsekv

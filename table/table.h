@@ -1,0 +1,92 @@
+// One variable's rows, across both tiers.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "table/shard.h"
+#include "table/tiers.h"
+
+namespace sparsekv {
+
+// Copies `bytes` at `offset` of the payload for keys[i] to out + i * bytes.
+struct Extract {
+  size_t offset;
+  size_t bytes;
+  std::byte* out;
+};
+
+struct TableStats {
+  uint64_t rows = 0;
+  uint64_t rows_in_memory = 0;
+  uint64_t records = 0;  // In memory, with placeholders and tombstones.
+  uint64_t memory_bytes = 0;
+  uint64_t disk_lookups = 0;
+};
+
+// Thread-safe. Writes go through TableWrite.
+class Table {
+ public:
+  Table(Tiers& tiers, TableId id, size_t payload_bytes, uint32_t epoch);
+  ~Table();
+
+  // Adds the position of each key that has no row to `unknown`, in any order. Never waits for
+  // memory: rows from disk stay in memory only if there is room.
+  Status Read(std::span<const Key> keys, std::span<const Extract> extracts,
+              std::vector<uint32_t>& unknown);
+
+  // Appends up to `limit` rows in hash order from `first_hash`, which must be in this store's
+  // range. Returns the hash to go on from, or nothing after the last possible one.
+  StatusOr<std::optional<uint64_t>> Scan(uint64_t first_hash, size_t limit, Records& out);
+
+  // Puts rows straight on disk. Their keys must be new, and nothing else may use the table yet.
+  Status Ingest(const Records& records);
+  // For a table that is being restored over its rows on disk.
+  void SetRowCount(uint64_t rows);
+
+  // Writes and snapshots pass through the shards in the order of their turns. The caller keeps
+  // these calls apart, and must use each turn.
+  uint64_t TakeTurn() { return next_turn_++; }
+  // Uses a turn only to wait for the earlier ones.
+  void PassTurn(uint64_t turn);
+
+  // Whether the disk may have rows. It never goes back to false.
+  bool spilled() const { return spilled_; }
+  // Sets spilled(). False while writes that rely on its old value are in flight.
+  bool StartSpilling();
+
+  TableStats stats() const;
+  TableId id() const { return id_; }
+  size_t record_bytes() const { return record_bytes_; }
+  Tiers& tiers() const { return tiers_; }
+  std::span<const std::unique_ptr<Shard>> shards() const { return shards_; }
+
+ private:
+  friend class TableWrite;
+
+  // Calls work(shard, entries) under each shard's lock, leaving busy shards for last.
+  template <typename Work>
+  void ForEachGroup(const KeyBatch& batch, const Work& work);
+
+  // Pins every key of a merged batch, or none. Lists those that the caller must fetch.
+  Status Pin(const KeyBatch& batch, bool overwrite_disk_rows, std::vector<Key>& loading);
+  void Unpin(const KeyBatch& batch, size_t groups);
+  // Reads distinct keys from disk, and fills their placeholders if they are `pinned`.
+  Status Fetch(std::span<const Key> keys, bool pinned, Records& out);
+  size_t keys_per_fetch() const { return std::min<size_t>(16384, 4 * kMiB / record_bytes_); }
+  Status ReadFromDisk(Entries wanted, std::span<const Extract> extracts,
+                      std::vector<uint32_t>& unknown);
+
+  Tiers& tiers_;
+  const TableId id_;
+  const size_t record_bytes_;
+  std::vector<std::unique_ptr<Shard>> shards_;
+  uint64_t next_turn_ = 0;
+  std::atomic<bool> spilled_ = false;
+  std::atomic<uint32_t> unpinned_writes_ = 0;
+  std::atomic<uint64_t> disk_lookups_ = 0;
+};
+
+}  // namespace sparsekv

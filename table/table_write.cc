@@ -1,0 +1,87 @@
+#include "table/table_write.h"
+
+namespace sparsekv {
+namespace {
+
+// A larger write counts its new rows first, so as not to reserve much that it will not use.
+constexpr size_t kMaxBlindReservationBytes = 16 * kMiB;
+
+}  // namespace
+
+TableWrite::~TableWrite() {
+  if (holds_ == Holds::kReservations) EndReservations(batch_.groups());
+  if (holds_ == Holds::kPins) table_.Unpin(batch_, batch_.groups());
+}
+
+Status TableWrite::Prepare(bool overwrite_disk_rows) {
+  if (Reserve()) {
+    holds_ = Holds::kReservations;
+    return OkStatus();
+  }
+  std::vector<Key> loading;
+  RETURN_IF_ERROR(table_.Pin(batch_, overwrite_disk_rows, loading));
+  holds_ = Holds::kPins;
+  Records fetched(table_.record_bytes());
+  for (std::span<const Key> rest = loading; !rest.empty();) {
+    const size_t count = std::min(rest.size(), table_.keys_per_fetch());
+    RETURN_IF_ERROR(table_.Fetch(rest.first(count), /*pinned=*/true, fetched));
+    rest = rest.subspan(count);
+  }
+  return OkStatus();
+}
+
+// The fast path. While nothing is on disk, room for every key to be new is all that a write needs,
+// and it then visits each row once.
+bool TableWrite::Reserve() {
+  if (table_.spilled() ||
+      batch_.entries().size() * table_.record_bytes() > kMaxBlindReservationBytes)
+    return false;
+  ++table_.unpinned_writes_;
+  if (table_.spilled()) {
+    EndReservations(0);
+    return false;
+  }
+  for (size_t i = 0; i < batch_.groups(); ++i) {
+    Shard& shard = *table_.shards()[i];
+    if (shard.TryReserve(batch_.group(i).size())) continue;
+    std::unique_lock lock(shard.mutex);
+    if (shard.Reserve(batch_.group(i).size())) continue;
+    lock.unlock();
+    EndReservations(i);
+    return false;
+  }
+  return true;
+}
+
+void TableWrite::EndReservations(size_t groups) {
+  for (size_t i = 0; i < groups; ++i) {
+    Shard& shard = *table_.shards()[i];
+    const std::lock_guard lock(shard.mutex);
+    shard.Release(batch_.group(i).size());
+    shard.Trim();
+  }
+  --table_.unpinned_writes_;
+}
+
+void TableWrite::Apply(uint64_t turn, const RowEditor* editor) {
+  const bool pinned = std::exchange(holds_, Holds::kNothing) == Holds::kPins;
+  for (size_t i = 0; i < batch_.groups(); ++i) {
+    Shard& shard = *table_.shards()[i];
+    const Entries entries = batch_.group(i);
+    shard.turnstile.Enter(turn);
+    if (!entries.empty()) {
+      const std::lock_guard lock(shard.mutex);
+      if (editor != nullptr) {
+        shard.Edit(entries, batch_.start(i), *editor, pinned);
+      } else {
+        if (!pinned) shard.Release(entries.size());
+        shard.Erase(entries, pinned, table_.spilled());
+      }
+    }
+    shard.turnstile.Leave();
+  }
+  if (!pinned) --table_.unpinned_writes_;
+  table_.tiers().NoteGrowth();
+}
+
+}  // namespace sparsekv

@@ -1,0 +1,61 @@
+// Waits that suit holds of a few microseconds, for which sleeping would cost more than the hold.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+
+namespace sparsekv {
+
+// Polls `done` for some tens of microseconds.
+template <typename Done>
+bool SpinUntil(const Done& done) {
+  for (int spins = 0; spins < 1000; ++spins) {
+    if (done()) return true;
+#ifdef __SSE2__
+    __builtin_ia32_pause();
+#endif
+  }
+  return false;
+}
+
+class SpinningMutex {
+ public:
+  void lock() {
+    if (!SpinUntil([&] { return mutex_.try_lock(); })) mutex_.lock();
+  }
+  bool try_lock() { return mutex_.try_lock(); }
+  void unlock() { mutex_.unlock(); }
+
+ private:
+  std::mutex mutex_;
+};
+
+// Lets the holders of turns 0, 1, 2, ... through in that order. Every turn must be used, and its
+// holder must not block on the way, which is what bounds the wait.
+class Turnstile {
+ public:
+  void Enter(uint64_t turn) {
+    const auto mine = [&] { return serving_ == turn; };
+    if (SpinUntil(mine)) return;
+    std::unique_lock lock(mutex_);
+    ++sleepers_;
+    changed_.wait(lock, mine);
+    --sleepers_;
+  }
+
+  void Leave() {
+    ++serving_;
+    if (sleepers_ == 0) return;
+    const std::lock_guard lock(mutex_);
+    changed_.notify_all();
+  }
+
+ private:
+  std::atomic<uint64_t> serving_ = 0;
+  std::atomic<uint32_t> sleepers_ = 0;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+};
+
+}  // namespace sparsekv

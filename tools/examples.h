@@ -1,0 +1,35 @@
+// Labelled examples from CSV and Criteo-format files. docs/command-line.md describes both.
+#pragma once
+
+#include <absl/functional/function_ref.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/status.h"
+#include "sparsekv/spec.h"
+
+namespace sparsekv {
+
+struct Example {
+  bool positive = false;
+  std::vector<Key> features;  // One for each field that is not empty.
+};
+
+enum class DataFormat : uint8_t { kDetect, kCsv, kCriteo };
+
+struct DataOptions {
+  std::vector<std::string> files;
+  DataFormat format = DataFormat::kDetect;
+  std::string label = "label";
+  std::optional<double> positive_from;
+  std::vector<std::string> ignored;
+};
+
+// Streams the files in order. `visit` may take the example's contents, and also gets the bytes
+// read so far.
+Status ForEachExample(const DataOptions& options,
+                      absl::FunctionRef<Status(Example&, uint64_t bytes_read)> visit);
+
+}  // namespace sparsekv

@@ -1,0 +1,100 @@
+#include <nlohmann/json.hpp>
+
+#include "base/sizes.h"
+#include "engine/offline.h"
+#include "tools/commands.h"
+
+namespace sparsekv {
+namespace {
+
+// The text and the JSON show the same report.
+using Report = nlohmann::ordered_json;
+
+Report DescribeVariable(const std::string& name, const VariableSpec& spec, uint64_t steps,
+                        uint64_t rows) {
+  return {{"name", name}, {"spec", Report::parse(ToJson(spec))}, {"steps", steps}, {"rows", rows}};
+}
+
+Status DescribeServers(const StoreArgument& argument, Report& report) {
+  ASSIGN_OR_RETURN(const std::unique_ptr<Store> store, OpenStore(argument, IfMissing::kFail));
+  ASSIGN_OR_RETURN(const StoreStats stats, store->Stats());
+  report = {{"kind", "servers"},
+            {"memory_bytes", stats.memory_bytes},
+            {"budget_bytes", stats.budget_bytes},
+            {"disk_bytes", stats.disk_bytes},
+            {"log_bytes", stats.log_bytes},
+            {"variables", Report::array()}};
+  for (const VariableStats& variable : stats.variables) {
+    report["variables"].push_back(
+        DescribeVariable(variable.name, variable.spec, variable.steps, variable.rows));
+    report["variables"].back().update({{"rows_in_memory", variable.rows_in_memory},
+                                       {"rows_on_disk", variable.rows - variable.rows_in_memory},
+                                       {"memory_bytes", variable.memory_bytes}});
+  }
+  return OkStatus();
+}
+
+Status DescribeDirectory(const std::string& path, Report& report) {
+  ASSIGN_OR_RETURN(const DirectorySummary summary, Summarize(Files(), path));
+  report = {{"kind", summary.is_save ? "save" : "data directory"}, {"disk_bytes", summary.bytes}};
+  if (summary.attachment_bytes) report["attachment_bytes"] = *summary.attachment_bytes;
+  if (summary.log_records != 0) {
+    report["log_records"] = summary.log_records;
+    fmt::print(stderr,
+               "this store did not close; the figures leave out the {} writes in its log, which "
+               "opening it applies\n",
+               FormatCount(summary.log_records));
+  }
+  report["variables"] = Report::array();
+  for (const auto& [name, saved] : summary.variables) {
+    report["variables"].push_back(DescribeVariable(name, saved.spec, saved.steps, saved.rows));
+    if (summary.is_save) report["variables"].back()["layers"] = saved.layers.size();
+  }
+  return OkStatus();
+}
+
+// Settings read as a call would: adagrad(lr=0.1, ...).
+std::string Show(std::string_view key, const Report& value) {
+  if (value.is_string()) return value.get<std::string>();
+  if (value.is_number_unsigned())
+    return key.ends_with("_bytes") ? FormatSize(value) : FormatCount(value);
+  if (!value.is_object()) return value.dump();
+  std::string settings;
+  for (const auto& item : value.items()) {
+    if (item.key() != "type")
+      settings +=
+          fmt::format("{}{}={}", settings.empty() ? "" : ", ", item.key(), item.value().dump());
+  }
+  return fmt::format("{}({})", value.at("type").get<std::string>(), settings);
+}
+
+void PrintFields(const Report& fields, std::string_view indent) {
+  for (const auto& item : fields.items()) {
+    if (item.key() == "name" || item.key() == "spec" || item.key() == "variables") continue;
+    std::string label = item.key().substr(0, item.key().rfind("_bytes"));
+    std::ranges::replace(label, '_', ' ');
+    fmt::print("{}{:<16}{}\n", indent, label, Show(item.key(), item.value()));
+  }
+}
+
+}  // namespace
+
+Status Inspect(const StoreArgument& store, bool json) {
+  Report report;
+  RETURN_IF_ERROR(store.remote() ? DescribeServers(store, report)
+                                 : DescribeDirectory(store.location, report));
+  if (json) {
+    fmt::print("{}\n", report.dump());
+    return OkStatus();
+  }
+  PrintFields(report, "");
+  if (report["variables"].empty()) fmt::print("\nno variables\n");
+  for (const Report& variable : report["variables"]) {
+    fmt::print("\n{}\n", variable["name"].get<std::string>());
+    PrintFields(variable, "  ");
+    PrintFields(variable["spec"], "  ");
+  }
+  return OkStatus();
+}
+
+}  // namespace sparsekv

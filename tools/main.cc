@@ -1,0 +1,20 @@
+#include <cstdio>
+#include <exception>
+
+#include "tools/commands.h"
+
+// jemalloc reads this at start-up. Few arenas that give pages back soon keep the resident size
+// close to the memory in use.
+extern "C" {
+[[gnu::visibility("default")]] const char* malloc_conf =
+    "narenas:4,dirty_decay_ms:1000,background_thread:true";
+}
+
+int main(int argc, char** argv) {
+  try {
+    return sparsekv::RunCommandLine(argc, argv);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "sparsekv: %s\n", error.what());
+    return 1;
+  }
+}

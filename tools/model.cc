@@ -1,0 +1,95 @@
+#include "tools/model.h"
+
+#include <array>
+#include <cmath>
+
+#include "accessor/dense.h"
+
+namespace sparsekv {
+namespace {
+
+constexpr double kFirstAccumulator = 0.1;
+
+// Whether the store has a variable that the model can use, whatever its optimizer.
+StatusOr<bool> HasVariable(Store& store, std::string_view name, uint32_t dim, bool dense) {
+  const StatusOr<VariableSpec> spec = store.Spec(name);
+  if (absl::IsNotFound(spec.status())) return false;
+  RETURN_IF_ERROR(spec.status());
+  if (spec->dim == dim && spec->shape.has_value() == dense) return true;
+  return InvalidArgument(
+      "the store's variable \"{}\" has the spec {}, and this --model and --dim need a {} one of "
+      "dim {}",
+      name, ToJson(*spec), dense ? "dense" : "sparse", dim);
+}
+
+}  // namespace
+
+StatusOr<FactorizationMachine> FactorizationMachine::Open(Store& store, uint32_t factors, double lr,
+                                                          uint64_t seed) {
+  const Adagrad optimizer{.lr = lr, .initial_accumulator_value = kFirstAccumulator};
+  ASSIGN_OR_RETURN(const bool has_features, HasVariable(store, kFeatures, 1 + factors, false));
+  if (!has_features) {
+    RETURN_IF_ERROR(
+        store.CreateSparse(kFeatures, {1 + factors, optimizer, Uniform{-0.01, 0.01}, seed})
+            .status());
+  }
+  ASSIGN_OR_RETURN(const bool has_bias, HasVariable(store, kBias, 1, true));
+  if (!has_bias)
+    RETURN_IF_ERROR(store.CreateDense(kBias, {1}, std::array{0.0F}, optimizer).status());
+  return FactorizationMachine(store, factors, lr);
+}
+
+StatusOr<std::span<const float>> FactorizationMachine::Predict(std::span<const Example> batch) {
+  keys_.clear();
+  for (const Example& example : batch)
+    keys_.insert(keys_.end(), example.features.begin(), example.features.end());
+  rows_.resize(keys_.size() * (1 + factors_));
+  const Key bias_key = FirstBlockKey(kBias);
+  float bias = 0;
+  RETURN_IF_ERROR(store_->Read(std::array{
+      ReadOp{kFeatures, keys_, {{kWeights, std::as_writable_bytes(std::span(rows_))}}},
+      ReadOp{kBias, {&bias_key, 1}, {{kWeights, std::as_writable_bytes(std::span(&bias, 1))}}}}));
+
+  logits_.assign(batch.size(), bias);
+  factor_sums_.assign(batch.size() * factors_, 0);
+  const float* row = rows_.data();
+  for (size_t i = 0; i < batch.size(); ++i) {
+    // The sum of the pairs' dot products is half of |sum|^2 less the squares.
+    float* sums = factor_sums_.data() + i * factors_;
+    float pairs = 0;
+    for (size_t feature = 0; feature < batch[i].features.size(); ++feature, row += 1 + factors_) {
+      logits_[i] += row[0];
+      for (size_t f = 0; f < factors_; ++f) {
+        sums[f] += row[1 + f];
+        pairs -= row[1 + f] * row[1 + f];
+      }
+    }
+    for (size_t f = 0; f < factors_; ++f) pairs += sums[f] * sums[f];
+    logits_[i] += pairs / 2;
+    if (!std::isfinite(logits_[i]))
+      return InvalidArgument("the model has diverged; try a lower --lr");
+  }
+  return std::span<const float>(logits_);
+}
+
+Status FactorizationMachine::Update(std::span<const Example> batch) {
+  // The rows become their gradients in place.
+  float bias_gradient = 0;
+  float* row = rows_.data();
+  for (size_t i = 0; i < batch.size(); ++i) {
+    const float error = 1 / (1 + std::exp(-logits_[i])) - (batch[i].positive ? 1.0F : 0.0F);
+    const float* sums = factor_sums_.data() + i * factors_;
+    bias_gradient += error;
+    for (size_t feature = 0; feature < batch[i].features.size(); ++feature, row += 1 + factors_) {
+      row[0] = error;
+      for (size_t f = 0; f < factors_; ++f) row[1 + f] = error * (sums[f] - row[1 + f]);
+    }
+  }
+  const Key bias_key = FirstBlockKey(kBias);
+  return store_->Write(std::array{
+      WriteOp{
+          WriteKind::kPush, kFeatures, keys_, {{kWeights, std::as_bytes(std::span(rows_))}}, lr_},
+      WriteOp{WriteKind::kPush, kBias, {&bias_key, 1}, {{kWeights, BytesOf(bias_gradient)}}, lr_}});
+}
+
+}  // namespace sparsekv

@@ -1,0 +1,60 @@
+#include "tools/open_store.h"
+
+#include "engine/recovery_point.h"
+#include "sparsekv/sparsekv.h"
+#include "tools/progress_bar.h"
+
+namespace sparsekv {
+namespace {
+
+ProgressCallback Drawing(ProgressBar& bar) {
+  return [&bar](uint64_t rows) {
+    bar.Update(rows, rows);
+    return true;
+  };
+}
+
+}  // namespace
+
+StatusOr<std::unique_ptr<Store>> OpenStore(const StoreArgument& argument, IfMissing if_missing) {
+  const std::string& location = argument.location;
+  if (argument.remote()) {
+    return Client::Connect(location, {std::chrono::ceil<std::chrono::milliseconds>(
+                                         std::chrono::duration<double>(argument.timeout_seconds))});
+  }
+  const auto has = [&](std::string_view file) {
+    return !location.empty() && Files().Exists(Path(location) / file).value_or(false);
+  };
+  if (has(kManifestFile) && !has(kRecoveryFile)) {
+    ASSIGN_OR_RETURN(std::unique_ptr<Store> store,
+                     LargeScaleKV::Open({.memory_bytes = argument.memory_bytes}));
+    RETURN_IF_ERROR(LoadWithProgress(*store, location));
+    return store;
+  }
+  if (!has(kRecoveryFile) && location.find(':') != std::string::npos) {
+    return InvalidArgument(
+        "{} is no store's directory; write servers as grpc://host:port,host:port", location);
+  }
+  if (!has(kRecoveryFile) && if_missing == IfMissing::kFail)
+    return IoError("{} is neither a save nor a data directory", location);
+  return LargeScaleKV::Open({.dir = location, .memory_bytes = argument.memory_bytes});
+}
+
+StatusOr<SaveResult> SaveWithProgress(Store& store, const std::string& directory,
+                                      bool incremental) {
+  StatusOr<SaveResult> result;
+  {
+    ProgressBar bar("saving", "rows", 0);
+    result = store.SaveAll(directory, {.incremental = incremental, .progress = Drawing(bar)});
+  }
+  RETURN_IF_ERROR(result.status());
+  for (const std::string& fallback : result->fallbacks) fmt::print(stderr, "{}\n", fallback);
+  return result;
+}
+
+Status LoadWithProgress(Store& store, const std::string& directory) {
+  ProgressBar bar("loading", "rows", 0);
+  return store.LoadAll(directory, {.progress = Drawing(bar)}).status();
+}
+
+}  // namespace sparsekv
