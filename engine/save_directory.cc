@@ -168,7 +168,7 @@ StatusOr<std::unique_ptr<DraftSave>> DraftSave::Begin(const SaveDirectory& direc
                               "will not save over a manifest that cannot be read"));
   ASSIGN_OR_RETURN(const auto names, files.List(directory.path()));
   for (const std::string& name : names) {
-    if (IdIn(name) == id) return InvalidArgument("the save's id {} has been used before", Hex(id));
+    if (IdIn(name) == id) return Aborted("the server restarted during the save");
     if (name != MarkerName(IdIn(name))) continue;
     const auto abandoned = FileLock::TryAcquire(directory.path() / name);
     // What is left now, a later save will try again.

@@ -80,15 +80,16 @@ void Remember(Core& core, const VariableSnapshot& snapshot, uint64_t id) {
 }
 
 // Steps 1 and 2. The second needs no command: a snapshot that waited would hold up writes.
-Status WriteParts(const JobContext& context, Job& job, const Json& request,
-                  const SaveDirectory& directory, const Bases& bases) {
+// False if an increment was refused.
+StatusOr<bool> WriteParts(const JobContext& context, Job& job, const Json& request,
+                          const SaveDirectory& directory, const Bases& bases) {
   RETURN_IF_ERROR(directory.CheckPending(job.id()));
   const auto progress = [&](uint64_t rows) { return job.Progress(rows); };
   ASSIGN_OR_RETURN(VariableSnapshot snapshot,
                    VariableSnapshot::Begin(context.core.tiers(), Snapshot::Use::kSave, progress));
   ASSIGN_OR_RETURN(const auto refused, Cut(context.core, request, bases, snapshot));
   job.Reply({Json(refused).dump()});
-  if (!refused.empty()) return Aborted("the save must start again");
+  if (!refused.empty()) return false;
 
   PartWriter writer(directory.files(), directory.path(),
                     SaveDirectory::PartPrefix(job.id(), context.server_index));
@@ -103,7 +104,7 @@ Status WriteParts(const JobContext& context, Job& job, const Json& request,
   for (size_t i = 0; i < saved.size(); ++i)
     variables[snapshot.variables()[i]->name] = std::move(saved[i]);
   job.Reply({Encode(variables).dump()});
-  return OkStatus();
+  return true;
 }
 
 }  // namespace
@@ -122,7 +123,9 @@ Status RunSave(const JobContext& context, Job& job, const Json& request, const s
   ASSIGN_OR_RETURN(const JobMessage* cut, job.NextCommand());
   ASSIGN_OR_RETURN(const Json bases_json, ParseJson(cut->json));
   const Bases bases = DecodeBases(bases_json);
-  RETURN_IF_ERROR(WriteParts(context, job, request, directory, bases));
+  ASSIGN_OR_RETURN(const bool written, WriteParts(context, job, request, directory, bases));
+  // The coordinator will end the job. Until then, other servers may still look for the marker.
+  if (!written) return job.NextCommand().status();
   if (!pending) return OkStatus();
 
   ASSIGN_OR_RETURN(const JobMessage* commit, job.NextCommand());

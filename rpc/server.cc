@@ -6,6 +6,7 @@
 #include <grpcpp/support/method_handler.h>
 
 #include <list>
+#include <shared_mutex>
 
 #include "rpc/handlers.h"
 
@@ -18,6 +19,7 @@ using grpc::ServerContext;
 constexpr int kMaxThreads = 512;
 constexpr int kMaxIdleThreads = 32;
 constexpr std::chrono::seconds kDrainTime{10};
+constexpr std::chrono::milliseconds kLastReplyTime{100};
 constexpr std::chrono::hours kLongestStream{24};
 // Clients refuse trailers above 8 KiB, and a byte may take three to send.
 constexpr size_t kMaxErrorBytes = 2500;
@@ -40,15 +42,26 @@ class Service final : public grpc::Service {
             &Service::WriteStream, this));
   }
 
+  // Tells new calls to retry, and waits for those in progress. gRPC's own draining would also wait
+  // for idle clients, which take seconds to notice.
+  void Drain() {
+    draining_ = true;
+    const std::unique_lock idle(calls_, std::chrono::system_clock::now() + kDrainTime);
+  }
+
  private:
-  static grpc::Status Answer(ServerContext& context, ByteBuffer& out,
-                             absl::FunctionRef<Handlers::Reply()> handle) {
-    Handlers::Reply reply;
+  Handlers::Reply Run(absl::FunctionRef<Handlers::Reply()> handle) {
+    const std::shared_lock in_progress(calls_);
     try {
-      reply = handle();
+      return handle();
     } catch (const std::bad_alloc&) {
-      reply = ResourceExhausted("the server has no memory for this request");
+      return ResourceExhausted("the server has no memory for this request");
     }
+  }
+
+  grpc::Status Answer(ServerContext& context, ByteBuffer& out,
+                      absl::FunctionRef<Handlers::Reply()> handle) {
+    Handlers::Reply reply = draining_ ? Unavailable("the server is stopping") : Run(handle);
     if (reply.ok()) {
       out.Swap(&*reply);
       return grpc::Status::OK;
@@ -67,7 +80,7 @@ class Service final : public grpc::Service {
   void AddUnary(std::string_view name, Handlers::Reply (Handlers::*method)(const ByteBuffer&)) {
     const auto run = [method](Service* self, ServerContext* context, const ByteBuffer* request,
                               ByteBuffer* reply) {
-      return Answer(*context, *reply, [&] { return (self->handlers_.*method)(*request); });
+      return self->Answer(*context, *reply, [&] { return (self->handlers_.*method)(*request); });
     };
     Add(name, grpc::internal::RpcMethod::NORMAL_RPC,
         new grpc::internal::RpcMethodHandler<Service, ByteBuffer, ByteBuffer>(run, this));
@@ -87,7 +100,9 @@ class Service final : public grpc::Service {
   }
 
   Handlers& handlers_;
-  std::list<std::string> paths_;  // gRPC keeps pointers to them.
+  std::atomic<bool> draining_ = false;
+  std::shared_timed_mutex calls_;  // Each call in progress shares it.
+  std::list<std::string> paths_;   // gRPC keeps pointers to them.
 };
 
 class GrpcServer final : public Server {
@@ -97,7 +112,8 @@ class GrpcServer final : public Server {
   ~GrpcServer() override {
     // A write may be waiting for a job.
     handlers_.StopJobs();
-    if (server_) server_->Shutdown(std::chrono::system_clock::now() + kDrainTime);
+    service_.Drain();
+    if (server_) server_->Shutdown(std::chrono::system_clock::now() + kLastReplyTime);
   }
 
   Status Listen(const std::string& address) {

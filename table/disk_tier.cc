@@ -3,6 +3,7 @@
 #include <rocksdb/convenience.h>
 #include <rocksdb/db.h>
 #include <rocksdb/env.h>
+#include <rocksdb/file_system.h>
 #include <rocksdb/listener.h>
 #include <rocksdb/sst_file_writer.h>
 #include <rocksdb/utilities/checkpoint.h>
@@ -66,7 +67,12 @@ Status CopyValue(rocksdb::Slice value, size_t record_bytes, Row& out) {
 class ErrorListener : public rocksdb::EventListener {
  public:
   void OnBackgroundError(rocksdb::BackgroundErrorReason /*reason*/,
-                         rocksdb::Status* /*error*/) override {
+                         rocksdb::Status* error) override {
+    // RocksDB takes I/O errors for fatal, yet resumes from them as it does from a full disk: it
+    // writes the memtables and the manifest to new files.
+    if (error->IsIOError() && error->severity() > rocksdb::Status::kHardError) {
+      *error = rocksdb::Status(*error, rocksdb::Status::kHardError);
+    }
     failed = true;
   }
   void OnErrorRecoveryBegin(rocksdb::BackgroundErrorReason /*reason*/, rocksdb::Status /*error*/,
@@ -76,15 +82,31 @@ class ErrorListener : public rocksdb::EventListener {
   std::atomic<bool> failed = false;
 };
 
+// RocksDB 7.8 aborts if looking for its log archive fails. It never has one here.
+class WithoutArchive : public rocksdb::FileSystemWrapper {
+ public:
+  using FileSystemWrapper::FileSystemWrapper;
+  const char* Name() const override { return "SparsekvWithoutArchive"; }
+  rocksdb::IOStatus FileExists(const std::string& path, const rocksdb::IOOptions& options,
+                               rocksdb::IODebugContext* debug) override {
+    return path.ends_with("/archive") ? rocksdb::IOStatus::NotFound()
+                                      : target()->FileExists(path, options, debug);
+  }
+};
+
 class RocksDbTier final : public DiskTier {
  public:
   RocksDbTier(const Files& files, Path directory, size_t memory_bytes)
       : files_(files),
         directory_(std::move(directory)),
-        env_(rocksdb::NewCompositeEnv(files.system())) {
+        env_(rocksdb::NewCompositeEnv(std::make_shared<WithoutArchive>(files.system()))) {
     TuneRocksDb(memory_bytes, options_);
     options_.env = env_.get();
     options_.listeners.push_back(errors_);
+  }
+
+  ~RocksDbTier() override {
+    if (db_) db_->DisableManualCompaction();
   }
 
   Status Open() {
@@ -131,6 +153,7 @@ class RocksDbTier final : public DiskTier {
       options.move_files = true;
       options.write_global_seqno = false;
       options.verify_checksums_before_ingest = true;
+      const std::lock_guard lock(ingest_mutex_);
       status = FromRocksDb(db_->IngestExternalFile({path}, options));
     }
     if (!status.ok()) files_.Remove(path).IgnoreError();
@@ -170,6 +193,15 @@ class RocksDbTier final : public DiskTier {
     rocksdb::WriteBatch batch;
     RETURN_IF_ERROR(FromRocksDb(batch.DeleteRange(range[0], range[1])));
     RETURN_IF_ERROR(Commit(batch));
+    // Files shared with other tables are rewritten in the background, or by a later compaction.
+    janitor_.TrySubmit([this, first, end] {
+      const std::array<rocksdb::Slice, 2> bounds{first.slice(), end.slice()};
+      rocksdb::CompactRangeOptions options;
+      options.exclusive_manual_compaction = false;
+      options.allow_write_stall = true;
+      const std::lock_guard lock(ingest_mutex_);
+      db_->CompactRange(options, &bounds[0], &bounds[1]).PermitUncheckedError();
+    });
     return deleted;
   }
 
@@ -287,8 +319,10 @@ class RocksDbTier final : public DiskTier {
   rocksdb::Options options_;
   std::unique_ptr<rocksdb::DB> db_;
   std::mutex resume_mutex_;
+  std::mutex ingest_mutex_;  // Before 7.10, RocksDB cannot ingest beside a manual compaction.
   std::atomic<uint64_t> ingested_ = 0;
   ThreadPool readers_{kReadThreads, 4 * kReadThreads};
+  ThreadPool janitor_{1, 256};
 };
 
 }  // namespace

@@ -94,7 +94,7 @@ void AddTrain(CLI::App& app, Action& action) {
   DataOptions& data = arguments->data;
   CLI::App& command =
       *app.add_subcommand("train", "Fit a click model to CSV or Criteo-format files");
-  command.add_option("FILE", data.files, "Every tenth example is held out")->required();
+  command.add_option("FILE", data.files, "Every tenth example is held out")->required()->take_all();
   command.add_option(
       "--store", arguments->store.location,
       "grpc://host:port,..., a data directory, or a save to start from (default: memory only)");
@@ -110,7 +110,8 @@ void AddTrain(CLI::App& app, Action& action) {
           "Labels this high are positive (default: labels are 0 or 1)")
       ->check(Between(-1e300, 1e300));
   command.add_option("--ignore", data.ignored, "A column to leave out; may be repeated")
-      ->allow_extra_args(false);
+      ->allow_extra_args(false)
+      ->take_all();
   AddChoice(command, "--model", arguments->factorize, {{"lr", false}, {"fm", true}},
             "Logistic regression, or a factorization machine (the default)");
   command.add_option("--dim", arguments->dim, "Factors for each feature")
@@ -187,6 +188,7 @@ int RunCommandLine(int argc, const char* const* argv) {
   CLI::App app("A storage engine and parameter server for very large embedding tables", "sparsekv");
   app.set_version_flag("--version", "sparsekv " SPARSEKV_VERSION);
   app.require_subcommand(1);
+  app.option_defaults()->take_last();
   Action action;
   for (const auto add : {AddServe, AddTrain, AddInspect, AddSave, AddVerify}) add(app, action);
   try {

@@ -1,0 +1,191 @@
+// A server process on loopback: pulls beside Redis, the log's cost, and memory while spilling.
+#include <arpa/inet.h>
+#include <hiredis/hiredis.h>
+#include <unistd.h>
+
+#include "base/sizes.h"
+#include "bench/harness.h"
+
+namespace sparsekv {
+namespace {
+
+int FreePort() {
+  const int probe = socket(AF_INET, SOCK_STREAM, 0);
+  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  socklen_t size = sizeof address;
+  auto* generic = reinterpret_cast<sockaddr*>(&address);
+  Require(bind(probe, generic, size) == 0 && getsockname(probe, generic, &size) == 0,
+          "no free port");
+  close(probe);
+  return ntohs(address.sin_port);
+}
+
+// Debian ships one Redis binary, which goes by the name that it is called under.
+std::string RedisCommand(const TempDir& dir) {
+  const std::string installed =
+      Process({"sh", "-c", "command -v redis-server || command -v redis-check-rdb"})
+          .ReadLine()
+          .value_or("");
+  Require(!installed.empty(), "Redis is not installed");
+  std::filesystem::create_symlink(installed, dir / "redis-server");
+  return dir / "redis-server";
+}
+
+// Binary keys and values, no persistence, and Redis's own C client.
+class Redis {
+ public:
+  Redis() {
+    for (std::string line; line.find("Ready to accept") == std::string::npos;) {
+      line = server_.ReadLine().value_or("");
+      Require(!line.empty(), "redis-server did not start");
+    }
+    client_.reset(redisConnect("127.0.0.1", port_));
+    client_->reader->maxbuf =
+        0;  // Keeps the buffer between replies, as hiredis advises for large ones.
+  }
+
+  void Set(KeySpan keys, const Floats& rows, size_t dim) {
+    Start("MSET");
+    for (size_t i = 0; i < keys.size(); ++i) {
+      Add(&keys[i], sizeof(Key));
+      Add(&rows[i * dim], dim * sizeof(float));
+    }
+    Require(Send()->type == REDIS_REPLY_STATUS, "MSET failed");
+  }
+
+  void Get(KeySpan keys, Floats& rows, size_t dim) {
+    Start("MGET");
+    for (const Key& key : keys) Add(&key, sizeof key);
+    const Reply reply = Send();
+    for (size_t i = 0; i < keys.size(); ++i)
+      std::memcpy(&rows[i * dim], reply->element[i]->str, dim * sizeof(float));
+  }
+
+ private:
+  using Reply = std::unique_ptr<redisReply, void (*)(void*)>;
+
+  void Start(const char* command) {
+    arguments_ = {command};
+    lengths_ = {std::strlen(command)};
+  }
+  void Add(const void* bytes, size_t length) {
+    arguments_.push_back(static_cast<const char*>(bytes));
+    lengths_.push_back(length);
+  }
+  Reply Send() {
+    Reply reply(static_cast<redisReply*>(redisCommandArgv(client_.get(),
+                                                          static_cast<int>(arguments_.size()),
+                                                          arguments_.data(), lengths_.data())),
+                freeReplyObject);
+    Require(reply != nullptr, "Redis does not answer");
+    return reply;
+  }
+
+  const TempDir dir_;
+  const int port_ = FreePort();
+  Process server_{{RedisCommand(dir_), "--bind", "127.0.0.1", "--port", std::to_string(port_),
+                   "--save", "", "--appendonly", "no", "--dir", dir_.path()}};
+  std::unique_ptr<redisContext, void (*)(redisContext*)> client_{nullptr, redisFree};
+  std::vector<const char*> arguments_;
+  std::vector<size_t> lengths_;
+};
+
+struct Served {
+  explicit Served(const Arguments& flags)
+      : server(flags), client(Must(Client::Connect(server.address(), {std::chrono::minutes(5)}))) {}
+
+  ServerProcess server;
+  std::unique_ptr<Client> client;
+};
+
+}  // namespace
+
+void GrpcBenchmark() {
+  Batches batches(kRows);
+  for (const uint32_t dim : {16, 64}) {
+    const Served served({});
+    const SparseVariable emb = Fill(*served.client, dim);
+    Redis redis;
+    Floats rows(kBatchKeys * dim);
+    ForEachBatchOfRows(kRows, [&](KeySpan keys) {
+      Must(emb.Pull(keys, std::span(rows).first(keys.size() * dim)));
+      redis.Set(keys, rows, dim);
+    });
+    Floats redis_rows(rows.size());
+    const KeySpan sample = batches.Next();
+    Must(emb.Pull(sample, rows));
+    redis.Get(sample, redis_rows, dim);
+    Require(rows == redis_rows, "Redis and the store disagree");
+
+    const auto rates = Alternate(fmt::format("Pull over loopback, dim {}", dim),
+                                 {{"sparsekv", [&] { Must(emb.Pull(batches.Next(), rows)); }},
+                                  {"Redis MGET", [&] { redis.Get(batches.Next(), rows, dim); }}},
+                                 kBatchKeys / 1e6, "M keys");
+    AtLeast("ratio", rates[0] / rates[1], dim == 16 ? 5 : 3);
+  }
+}
+
+void LogBenchmark() {
+  constexpr uint32_t kDim = 16;
+  const TempDir dir;
+  const Served logged({"--dir", dir / "log", "--durability", "log"});
+  const Served unlogged({"--dir", dir / "none", "--durability", "none"});
+  const std::array variables{Fill(*logged.client, kDim), Fill(*unlogged.client, kDim)};
+  Batches batches(kRows);
+  const Floats gradients = Gradients(kDim);
+  // Rounds are long enough to include recovery points. Syncing first keeps the disk work that one
+  // side left out of the other's round.
+  const auto rates = Alternate(
+      "Push over loopback, dim 16",
+      {{"durability log", [&] { Must(variables[0].Push(batches.Next(), gradients)); }, sync},
+       {"durability none", [&] { Must(variables[1].Push(batches.Next(), gradients)); }, sync}},
+      kBatchKeys / 1e6, "M keys", 3, 10);
+  AtLeast("ratio", rates[0] / rates[1], 0.6);
+}
+
+void SpillBenchmark() {
+  constexpr uint32_t kDim = 128;
+  constexpr size_t kBudget = 256 * kMiB;
+  constexpr size_t kSpilledRows = 10 * kBudget / (kDim * sizeof(float));
+  constexpr int kSteps = 100;
+  const TempDir dir;
+  const Served served(
+      {"--dir", dir / "data", "--memory", std::to_string(kBudget), "--save-root", dir.path()});
+  fmt::print("A server with a budget of 256 MiB, and {} rows of dim {}\n",
+             FormatCount(kSpilledRows), kDim);
+  const auto phase = [&](std::string_view name, const std::function<void()>& work) {
+    const double seconds = SecondsOf(work);
+    const auto peak = static_cast<double>(MemoryBytes(served.server.process().pid(), "VmHWM"));
+    AtMost(fmt::format("peak resident MiB after {} ({:.0f} s)", name, seconds), peak / kMiB,
+           256 + 128);
+  };
+
+  const SparseVariable emb(*served.client, "emb");
+  Batches batches(kSpilledRows);
+  const Floats gradients = Gradients(kDim);
+  Floats rows(gradients.size());
+  const auto train = [&] {
+    for (int step = 0; step < kSteps; ++step) {
+      const KeySpan keys = batches.Next();
+      Must(emb.Pull(keys, rows));
+      Must(emb.Push(keys, gradients));
+    }
+  };
+  phase("filling", [&] { Fill(*served.client, kDim, kSpilledRows); });
+  phase(fmt::format("{} uniform pulls and pushes", kSteps), train);
+  const KeySpan sample = batches.Next();
+  Floats saved_rows(rows.size());
+  Must(emb.Pull(sample, saved_rows));
+  phase("saving, while training as much again", [&] {
+    Store::PendingSave save = Must(served.client->StartSave(std::nullopt, "save", {}));
+    train();
+    Must(save.get());
+  });
+  phase("loading", [&] { Must(served.client->LoadAll("save")); });
+  Must(emb.Pull(sample, rows));
+  Require(rows == saved_rows && Must(emb.Size()) == kSpilledRows,
+          "the load differs from what was saved");
+  phase("training again", train);
+}
+
+}  // namespace sparsekv

@@ -1,0 +1,41 @@
+#!/usr/bin/env bash
+# lint.sh check | format | tidy FILE. Run it through ./dev, which installs and builds first.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/sparsekv/clang-tidy
+folders=(base accessor table engine rpc tools include tests bench)
+
+# Skips a file that has passed with the same contents, headers, settings and clang-tidy.
+tidy() {
+  local object passed
+  # A file that only sanitizer builds compile has no object here.
+  object=$(ninja -C build -t query "$PWD/$1" 2>/dev/null | grep -o '[^ ]*\.o$' || true)
+  passed=$cache/$(
+    {
+      clang-tidy-19 --version
+      cat "$1" .clang-tidy cmake/Compiler.cmake
+      [[ -z $object ]] || ninja -C build -t deps "$object" | sed -n 's/^    //p' | (cd build && xargs -d '\n' cat)
+    } | sha256sum | cut -c-64
+  )
+  [[ -e $passed ]] && return
+  clang-tidy-19 -p build --quiet --extra-arg=-Wno-unknown-warning-option "$1" 2> >(grep -v 'warnings* generated' >&2)
+  mkdir -p "$cache" && touch "$passed"
+}
+
+sources() { find "${folders[@]}" \( -name '*.cc' -o -name '*.h' \) -print0; }
+
+case $1 in
+  format)
+    sources | xargs -0 clang-format-19 -i
+    ;;
+  check)
+    sources | xargs -0 clang-format-19 --dry-run --Werror
+    shellcheck --external-sources dev .ci/run scripts/*.sh
+    sources | grep -z '\.cc$' | xargs -0 -n1 -P "$(nproc)" scripts/lint.sh tidy
+    echo "Lint is clean."
+    ;;
+  tidy)
+    tidy "$2"
+    ;;
+esac

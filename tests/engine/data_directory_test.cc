@@ -1,0 +1,113 @@
+#include "engine/engine.h"
+#include "tests/support/faulty_disk.h"
+#include "tests/support/testing.h"
+
+namespace sparsekv {
+namespace {
+
+TEST(DataDirectory, IsLockedAgainstOtherStores) {
+  const TempDir dir;
+  const auto store = Must(LargeScaleKV::Open({.dir = dir / "data"}));
+  EXPECT_ERROR(LargeScaleKV::Open({.dir = dir / "data/../data/"}), kFailedPrecondition, "in use");
+  const Outcome second = RunSparsekv({"serve", "--dir", dir / "data", "--listen", "127.0.0.1:0"});
+  EXPECT_EQ(second.status, 1);
+  EXPECT_THAT(second.err, testing::HasSubstr("in use"));
+  Must(store->Close());
+  Must(LargeScaleKV::Open({.dir = dir / "data"}));
+}
+
+TEST(DataDirectory, BelongsToOneServerOfOneCount) {
+  const TempDir dir;
+  const auto open = [&](uint32_t index, uint32_t count) {
+    return LargeScaleKV::Open({.dir = dir.path(), .server_index = index, .server_count = count});
+  };
+  EXPECT_ERROR(Must(open(1, 3))->SaveAll(dir / "save"), kInvalidArgument, "one of 3 servers");
+  EXPECT_ERROR(open(2, 3), kInvalidArgument, "server 1 of 3, not 2 of 3");
+  EXPECT_ERROR(open(1, 2), kInvalidArgument, "server 1 of 3, not 1 of 2");
+  EXPECT_ERROR(open(3, 3), kInvalidArgument, "impossible");
+}
+
+TEST(DataDirectory, LeavesOtherPeoplesFilesAlone) {
+  const TempDir dir;
+  std::filesystem::create_directory(dir / "live");
+  WriteFile(dir / "live/concert.wav", "mine");
+  EXPECT_ERROR(LargeScaleKV::Open({.dir = dir.path()}), kDataLoss, "not a store's");
+  EXPECT_EQ(ReadFile(dir / "live/concert.wav"), "mine");
+  EXPECT_ERROR(Must(LargeScaleKV::Open({.dir = dir / "data"}))->SaveAll(dir / "data/live/save"),
+               kInvalidArgument, "store's own files");
+}
+
+TEST(DataDirectory, StaysSmallHoweverLongTheRun) {
+  constexpr size_t kLogBytes = 256 * kKiB;
+  const TempDir dir;
+  const auto store = Must(Engine::Open(
+      {dir.path(), 16 * kMiB}, {.max_resident_rows = 200, .log_bytes_per_point = kLogBytes}));
+  const SparseVariable emb = Must(store->CreateSparse("emb", PlainSgd(64)));
+  uint64_t largest = 0;
+  // The log alone gets 50 MB.
+  for (Key round = 0; round < 2000; ++round) {
+    Must(emb.Push(KeyRange(round * 37 % 1000, 100), Floats(6400, 1)));
+    ASSERT_LT(Must(store->Stats()).log_bytes, 4 * kLogBytes);
+    if (round % 20 == 0) largest = std::max(largest, TreeBytes(dir.path()));
+  }
+  EXPECT_LT(largest, 12 * kMiB);
+  Must(store->Close());
+  EXPECT_THAT(Must(Files().List(dir / "log")), testing::ElementsAre("synced.json"));
+}
+
+TEST(DataDirectory, GetsBackTheSpaceOfADroppedVariable) {
+  const TempDir dir;
+  const auto store = Must(Engine::Open({dir.path(), 16 * kMiB, Durability::kNone}, {}));
+  const SparseVariable emb = Must(store->CreateSparse("emb", PlainSgd(256)));
+  for (Key first = 0; first < 40'000; first += 1000)
+    Must(emb.Push(KeyRange(first, 1000), Floats(256'000, 1)));
+  Must(store->MakeRecoveryPoint());
+  ASSERT_GT(Must(store->Stats()).disk_bytes, 20 * kMiB);
+  Must(store->Drop("emb"));
+  EXPECT_TRUE(Eventually(
+      [&] { return store->MakeRecoveryPoint().ok() && TreeBytes(dir.path()) < 2 * kMiB; }));
+}
+
+TEST(Retries, AreAppliedOnceAcrossCrashesAndRecoveryPoints) {
+  const TempDir dir;
+  FaultyDisk disk(dir.path());
+  const Keys keys{1};
+  const Floats one{1};
+  const std::array push{
+      WriteOp{WriteKind::kPush, "emb", keys, {{kWeights, std::as_bytes(std::span(one))}}}};
+  const auto store = Must(Engine::Open({dir / "data"}, {disk.files()}));
+  Must(store->CreateSparse("emb", PlainSgd(1)));
+  InThreads(4, [&](size_t) {
+    for (uint64_t sequence = 1; sequence <= 200; ++sequence) {
+      Must(store->WriteFrom({7, sequence}, push));
+      ASSERT_LE(Pull(*store, "emb", keys)[0], -static_cast<float>(sequence));
+    }
+  });
+  Must(store->MakeRecoveryPoint());
+  const Receipt receipt = Must(store->WriteFrom({8, 1}, push));
+
+  const TempDir copy;
+  WriteImage(disk.AfterProcessCrash(), copy.path());
+  const auto reopened = Must(Engine::Open({copy / "data"}, {}));
+  Must(reopened->WriteFrom({7, 200, true}, push));
+  Must(reopened->WriteFrom({8, 1, true}, push));
+  EXPECT_EQ(Pull(*reopened, "emb", keys)[0], -201);
+  EXPECT_EQ(reopened->Honours(receipt), OkStatus());
+  // A position that the new run has reached does not vouch for the old one.
+  Must(reopened->Write(push));
+  EXPECT_ERROR(reopened->Honours(Must(store->WriteFrom({}, push))), kDataLoss, "lost writes");
+}
+
+TEST(Retries, OfAnExpiredWriterAreAnError) {
+  Ledger ledger;
+  for (uint64_t writer = 1; writer <= Ledger::kMaxWriters + 1; ++writer)
+    ledger.Note({1, writer}, {writer, 1});
+  EXPECT_ERROR(ledger.Applied({.writer = 1, .sequence = 1, .retry = true}), kAborted, "expired");
+  EXPECT_FALSE(Must(ledger.Applied({.writer = 1, .sequence = 2})));
+  EXPECT_FALSE(Must(ledger.Applied(
+      {.writer = 1, .sequence = 2, .retry = true, .known_position = Ledger::kMaxWriters})));
+  EXPECT_TRUE(Must(ledger.Applied({.writer = Ledger::kMaxWriters, .sequence = 1, .retry = true})));
+}
+
+}  // namespace
+}  // namespace sparsekv

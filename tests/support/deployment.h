@@ -1,0 +1,58 @@
+// Each way to run a store, so that one suite can test them all.
+#pragma once
+
+#include "tests/support/testing.h"
+
+namespace sparsekv {
+
+struct Topology {
+  std::string name;
+  size_t servers = 0;        // 0 for a store in this process.
+  size_t resident_rows = 0;  // For each server. With 0, a store in this process is memory only.
+  uint32_t shards = 0;
+  uint64_t memory_bytes = 64 * kMiB;
+};
+
+inline void PrintTo(const Topology& topology, std::ostream* out) { *out << topology.name; }
+
+std::vector<Topology> AllTopologies();
+
+class Deployment {
+ public:
+  // Keeps its data, and can save, under `root`.
+  Deployment(Topology topology, Path root);
+  ~Deployment();
+
+  Store& store() { return *store_; }
+  // A second client of the servers, or the same store in this process.
+  Store& other_store();
+  // Closes and reopens a store that persists. Handles do not survive it.
+  void Restart();
+
+ private:
+  void Open();
+
+  const Topology topology_;
+  const Path root_;
+  std::unique_ptr<ServerGroup> servers_;
+  std::unique_ptr<Store> store_;
+  std::unique_ptr<Store> other_store_;
+};
+
+class StoreTest : public testing::TestWithParam<Topology> {
+ protected:
+  Store& store() { return deployment_.store(); }
+  SparseVariable Create(std::string_view name, const VariableSpec& spec) {
+    return Must(store().CreateSparse(name, spec));
+  }
+
+  TempDir dir_;
+  const std::string save_ = dir_ / "save";
+  Deployment deployment_{GetParam(), dir_.path()};
+};
+
+#define ON_EVERY_TOPOLOGY(suite)                                          \
+  INSTANTIATE_TEST_SUITE_P(On, suite, testing::ValuesIn(AllTopologies()), \
+                           testing::PrintToStringParamName())
+
+}  // namespace sparsekv

@@ -1,0 +1,70 @@
+// What most tests need.
+#pragma once
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <map>
+#include <random>
+
+#include "sparsekv/sparsekv.h"
+#include "tests/support/process.h"
+
+namespace sparsekv {
+
+using absl::StatusCode;
+using Floats = std::vector<float>;
+using Keys = std::vector<Key>;
+
+testing::AssertionResult Fails(const Status& status, StatusCode code,
+                               std::initializer_list<std::string_view> phrases);
+
+template <typename T>
+testing::AssertionResult Fails(const StatusOr<T>& result, StatusCode code,
+                               std::initializer_list<std::string_view> phrases) {
+  return Fails(result.status(), code, phrases);
+}
+
+// The call fails with this code, and its message has each of the phrases.
+#define EXPECT_ERROR(call, code, ...) EXPECT_TRUE(Fails(call, StatusCode::code, {__VA_ARGS__}))
+
+// `./dev torture` sets SPARSEKV_TORTURE to its seed.
+size_t Rounds(size_t quick, size_t torture);
+uint64_t Seed();
+
+// With it, pushing g subtracts g from a row that starts at 0.
+inline VariableSpec PlainSgd(uint32_t dim) { return {dim, SGD{.lr = 1}, Constant{0}}; }
+
+Keys KeyRange(Key first, size_t count, Key stride = 1);
+Floats RandomFloats(std::mt19937_64& random, size_t count);
+Floats Pull(Store& store, std::string_view name, const Keys& keys,
+            Missing missing = Missing::kInit);
+
+// Every column of every row, end to end. Rows are strings so that they compare bit by bit.
+using Rows = std::map<Key, std::string>;
+std::string AsRow(std::span<const float> values);
+
+struct VariableImage {
+  VariableSpec spec;
+  uint64_t steps = 0;
+  Rows rows;
+  bool operator==(const VariableImage&) const = default;
+};
+using StoreImage = std::map<std::string, VariableImage>;
+void PrintTo(const VariableImage& image, std::ostream* out);
+
+// Also checks that no key appears twice, and that the sizes agree.
+StatusOr<StoreImage> TryImage(Store& store);
+inline StoreImage Image(Store& store) { return Must(TryImage(store)); }
+StatusOr<StoreImage> TryImageOfSave(const std::string& directory);
+inline StoreImage ImageOfSave(const std::string& directory) {
+  return Must(TryImageOfSave(directory));
+}
+
+// Runs body(0) ... body(count - 1) at once, and rethrows what any of them throws.
+void InThreads(size_t count, const std::function<void(size_t)>& body);
+// For what the store does in the background and announces to nobody.
+bool Eventually(const std::function<bool()>& condition);
+
+}  // namespace sparsekv
