@@ -4,7 +4,7 @@
 #include <rocksdb/db.h>
 #include <rocksdb/env.h>
 #include <rocksdb/file_system.h>
-#include <rocksdb/listener.h>
+
 #include <rocksdb/sst_file_writer.h>
 #include <rocksdb/utilities/checkpoint.h>
 #include <rocksdb/version.h>
@@ -17,6 +17,7 @@
 #include "base/threads.h"
 #include "table/partition.h"
 #include "table/rocksdb_options.h"
+#include "table/rocksdb_writer.h"
 
 namespace sparsekv {
 namespace {
@@ -62,26 +63,6 @@ Status CopyValue(rocksdb::Slice value, size_t record_bytes, Row& out) {
   return OkStatus();
 }
 
-// After a background error RocksDB refuses writes until it resumes. We resume it ourselves, at the
-// next write, since its own recovery polls the disk's free space and races with closing.
-class ErrorListener : public rocksdb::EventListener {
- public:
-  void OnBackgroundError(rocksdb::BackgroundErrorReason /*reason*/,
-                         rocksdb::Status* error) override {
-    // RocksDB takes I/O errors for fatal, yet resumes from them as it does from a full disk: it
-    // writes the memtables and the manifest to new files.
-    if (error->IsIOError() && error->severity() > rocksdb::Status::kHardError) {
-      *error = rocksdb::Status(*error, rocksdb::Status::kHardError);
-    }
-    failed = true;
-  }
-  void OnErrorRecoveryBegin(rocksdb::BackgroundErrorReason /*reason*/, rocksdb::Status /*error*/,
-                            bool* automatic) override {
-    *automatic = false;
-  }
-  std::atomic<bool> failed = false;
-};
-
 // RocksDB 7.8 aborts if looking for its log archive fails. It never has one here.
 class WithoutArchive : public rocksdb::FileSystemWrapper {
  public:
@@ -102,10 +83,11 @@ class RocksDbTier final : public DiskTier {
         env_(rocksdb::NewCompositeEnv(std::make_shared<WithoutArchive>(files.system()))) {
     TuneRocksDb(memory_bytes, options_);
     options_.env = env_.get();
-    options_.listeners.push_back(errors_);
+    options_.listeners.push_back(writer_.listener());
   }
 
   ~RocksDbTier() override {
+    closing_ = true;
     if (db_) db_->DisableManualCompaction();
   }
 
@@ -140,17 +122,18 @@ class RocksDbTier final : public DiskTier {
       RETURN_IF_ERROR(FromRocksDb(records[i].present() ? batch.Put(key.slice(), ValueOf(records, i))
                                                        : batch.Delete(key.slice())));
     }
-    return Commit(batch);
+    return writer_.Write(*db_, batch);
   }
 
   Status Ingest(TableId table, const Records& records) override {
     if (records.empty()) return OkStatus();
-    RETURN_IF_ERROR(ResumeIfFailed());
+
     const Path path = directory_ / fmt::format("ingest-{}", ingested_++);
     Status status = WriteSortedFile(table, records, path);
     if (status.ok()) {
       rocksdb::IngestExternalFileOptions options;
       options.move_files = true;
+      options.allow_blocking_flush = false;
       options.write_global_seqno = false;
       options.verify_checksums_before_ingest = true;
       const std::lock_guard lock(ingest_mutex_);
@@ -192,9 +175,10 @@ class RocksDbTier final : public DiskTier {
         db_.get(), db_->DefaultColumnFamily(), &range[0], &range[1], false));
     rocksdb::WriteBatch batch;
     RETURN_IF_ERROR(FromRocksDb(batch.DeleteRange(range[0], range[1])));
-    RETURN_IF_ERROR(Commit(batch));
+    RETURN_IF_ERROR(writer_.Write(*db_, batch));
     // Files shared with other tables are rewritten in the background, or by a later compaction.
     janitor_.TrySubmit([this, first, end] {
+      if (closing_ || !Flush().ok()) return;
       const std::array<rocksdb::Slice, 2> bounds{first.slice(), end.slice()};
       rocksdb::CompactRangeOptions options;
       options.exclusive_manual_compaction = false;
@@ -212,18 +196,15 @@ class RocksDbTier final : public DiskTier {
       if (std::find(kept.begin(), kept.end(), table) == kept.end()) RETURN_IF_ERROR(Purge(table));
       rows->Seek(DiskKey(table + 1, 0).slice());
     }
-    return FromRocksDb(rows->status());
+    RETURN_IF_ERROR(FromRocksDb(rows->status()));
+    // A purged id may be used again, and Ingest must not find it in a memtable.
+    return Flush();
   }
 
-  Status Flush() override {
-    RETURN_IF_ERROR(ResumeIfFailed());
-    rocksdb::FlushOptions options;
-    options.allow_write_stall = true;
-    return FromRocksDb(db_->Flush(options));
-  }
+  Status Flush() override { return writer_.Flush(*db_); }
 
   StatusOr<std::vector<StoredFile>> Checkpoint(const Path& directory) override {
-    RETURN_IF_ERROR(Flush());
+    ASSIGN_OR_RETURN(const auto no_writes, writer_.FlushAndHold(*db_));
     rocksdb::Checkpoint* created = nullptr;
     RETURN_IF_ERROR(FromRocksDb(rocksdb::Checkpoint::Create(db_.get(), &created)));
     const std::unique_ptr<rocksdb::Checkpoint> checkpoint(created);
@@ -232,11 +213,11 @@ class RocksDbTier final : public DiskTier {
   }
 
   uint64_t file_bytes() const override {
-    return Property(rocksdb::DB::Properties::kTotalSstFilesSize);
+    return Property(*db_, rocksdb::DB::Properties::kTotalSstFilesSize);
   }
   uint64_t memory_bytes() const override {
-    return Property(rocksdb::DB::Properties::kSizeAllMemTables) +
-           Property(rocksdb::DB::Properties::kBlockCacheUsage);
+    return Property(*db_, rocksdb::DB::Properties::kSizeAllMemTables) +
+           Property(*db_, rocksdb::DB::Properties::kBlockCacheUsage);
   }
 
  private:
@@ -271,22 +252,6 @@ class RocksDbTier final : public DiskTier {
     return FromRocksDb(writer.Finish());
   }
 
-  Status Commit(rocksdb::WriteBatch& batch) {
-    RETURN_IF_ERROR(ResumeIfFailed());
-    rocksdb::WriteOptions options;
-    options.disableWAL = true;
-    options.memtable_insert_hint_per_batch = true;
-    return FromRocksDb(db_->Write(options, &batch));
-  }
-
-  Status ResumeIfFailed() {
-    const std::lock_guard lock(resume_mutex_);
-    if (!errors_->failed.exchange(false)) return OkStatus();
-    const rocksdb::Status resumed = db_->Resume();
-    if (!resumed.ok()) errors_->failed = true;
-    return FromRocksDb(resumed);
-  }
-
   StatusOr<std::vector<StoredFile>> Inventory(const Path& directory) const {
     std::vector<rocksdb::LiveFileMetaData> live;
     db_->GetLiveFilesMetaData(&live);
@@ -306,21 +271,16 @@ class RocksDbTier final : public DiskTier {
     return stored;
   }
 
-  uint64_t Property(const std::string& name) const {
-    uint64_t value = 0;
-    db_->GetIntProperty(name, &value);
-    return value;
-  }
-
   const Files files_;
   const Path directory_;
   const std::unique_ptr<rocksdb::Env> env_;
-  const std::shared_ptr<ErrorListener> errors_ = std::make_shared<ErrorListener>();
+  RocksDbWriter writer_;
   rocksdb::Options options_;
   std::unique_ptr<rocksdb::DB> db_;
-  std::mutex resume_mutex_;
+
   std::mutex ingest_mutex_;  // Before 7.10, RocksDB cannot ingest beside a manual compaction.
   std::atomic<uint64_t> ingested_ = 0;
+  std::atomic<bool> closing_ = false;
   ThreadPool readers_{kReadThreads, 4 * kReadThreads};
   ThreadPool janitor_{1, 256};
 };

@@ -73,7 +73,8 @@ rocksdb::BlockBasedTableOptions TableOptions(size_t cache_bytes) {
 void TuneRocksDb(size_t memory_bytes, rocksdb::Options& options) {
   const size_t memtable_bytes = std::min(memory_bytes / 5, 128 * kMiB);
   options.write_buffer_size = memtable_bytes;
-  options.max_write_buffer_number = 2;
+  // RocksDbWriter keeps to two. At its own limit, RocksDB would refuse to retry a failed flush.
+  options.max_write_buffer_number = 16;
   options.memtable_whole_key_filtering = true;
   options.memtable_prefix_bloom_size_ratio = 0.02;
   options.table_factory.reset(
@@ -84,8 +85,10 @@ void TuneRocksDb(size_t memory_bytes, rocksdb::Options& options) {
   options.max_bytes_for_level_base = std::max(8 * memtable_bytes, 64 * kMiB);
   options.target_file_size_base = 64 * kMiB;
   options.compaction_readahead_size = 0;
-  options.max_background_jobs =
-      std::clamp(static_cast<int>(std::thread::hardware_concurrency()) / 2, 2, 16);
+  options.max_background_compactions =
+      std::clamp(static_cast<int>(std::thread::hardware_concurrency()) / 2, 1, 16);
+  // Before 8.7, a failed flush can delete the output of another.
+  options.max_background_flushes = 1;
   options.max_manifest_file_size = 16 * kMiB;
 
   options.create_if_missing = true;

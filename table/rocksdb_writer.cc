@@ -1,0 +1,129 @@
+#include "table/rocksdb_writer.h"
+
+#include <rocksdb/db.h>
+#include <rocksdb/listener.h>
+#include <rocksdb/version.h>
+
+#include "base/files.h"
+#include "base/threads.h"
+
+namespace sparsekv {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using Reason = rocksdb::BackgroundErrorReason;
+
+// Not every change that we wait for has an event.
+constexpr std::chrono::milliseconds kRecheckInterval{5};
+
+}  // namespace
+
+class RocksDbWriter::Events : public rocksdb::EventListener {
+ public:
+  void OnBackgroundError(Reason reason, rocksdb::Status* error) override {
+    const std::lock_guard lock(mutex_);
+    last_error_ = FromRocksDb(*error);
+    ++errors_;
+    if (reason == Reason::kManifestWrite || reason == Reason::kManifestWriteNoWAL)
+      ++deletion_holds_;
+    if (error->IsIOError()) *error = rocksdb::Status::OK();
+    changed_.notify_all();
+  }
+  void OnErrorRecoveryBegin(Reason /*reason*/, rocksdb::Status /*error*/,
+                            bool* automatic) override {
+    *automatic = false;
+  }
+  void OnFlushCompleted(rocksdb::DB* /*db*/, const rocksdb::FlushJobInfo& /*info*/) override {
+    changed_.notify_all();
+  }
+
+  uint64_t errors() {
+    const std::lock_guard lock(mutex_);
+    return errors_;
+  }
+
+  // RocksDB stops deleting files once for each failed write to its manifest.
+  uint64_t TakeDeletionHolds() {
+    const std::lock_guard lock(mutex_);
+    return std::exchange(deletion_holds_, 0);
+  }
+
+  // Fails if there have been more than `known_errors`, or after `deadline`.
+  Status WaitAMoment(uint64_t known_errors, Clock::time_point deadline) {
+    std::unique_lock lock(mutex_);
+    if (errors_ > known_errors) return last_error_;
+    if (Clock::now() > deadline)
+      return Unavailable("waited {} s for RocksDB to catch up", kLongestWait.count());
+    changed_.wait_for(lock, kRecheckInterval);
+    return OkStatus();
+  }
+
+ private:
+  std::mutex mutex_;  // Guards the rest. RocksDB is never called under it.
+  std::condition_variable changed_;
+  uint64_t errors_ = 0;
+  uint64_t deletion_holds_ = 0;
+  Status last_error_;
+};
+
+uint64_t Property(rocksdb::DB& db, const std::string& name) {
+  uint64_t value = 0;
+  db.GetIntProperty(name, &value);
+  return value;
+}
+
+RocksDbWriter::RocksDbWriter() : events_(std::make_shared<Events>()) {}
+
+std::shared_ptr<rocksdb::EventListener> RocksDbWriter::listener() const { return events_; }
+
+Status RocksDbWriter::Write(rocksdb::DB& db, rocksdb::WriteBatch& batch) {
+  const std::lock_guard lock(mutex_);
+  if (events_->errors() != errors_cleared_) RETURN_IF_ERROR(FlushLocked(db));
+  const size_t memtable_limit = 2 * db.GetOptions().write_buffer_size;
+  rocksdb::WriteOptions options;
+  options.disableWAL = true;
+  options.memtable_insert_hint_per_batch = true;
+  options.no_slowdown = true;
+  for (const auto deadline = Clock::now() + kLongestWait;;) {
+    if (Property(db, rocksdb::DB::Properties::kCurSizeAllMemTables) < memtable_limit ||
+        Property(db, rocksdb::DB::Properties::kNumImmutableMemTable) == 0) {
+      const rocksdb::Status status = db.Write(options, &batch);
+      if (!status.IsIncomplete()) return FromRocksDb(status);
+    }
+    RETURN_IF_ERROR(events_->WaitAMoment(errors_cleared_, deadline));
+  }
+}
+
+Status RocksDbWriter::Flush(rocksdb::DB& db) { return FlushAndHold(db).status(); }
+
+StatusOr<std::unique_lock<std::mutex>> RocksDbWriter::FlushAndHold(rocksdb::DB& db) {
+  std::unique_lock lock(mutex_);
+  RETURN_IF_ERROR(FlushLocked(db));
+  return lock;
+}
+
+Status RocksDbWriter::FlushLocked(rocksdb::DB& db) {
+  const uint64_t known_errors = events_->errors();
+  for (uint64_t holds = events_->TakeDeletionHolds(); holds > 0; --holds) {
+#if ROCKSDB_MAJOR >= 9
+    db.EnableFileDeletions().PermitUncheckedError();
+#else
+    db.EnableFileDeletions(/*force=*/false).PermitUncheckedError();
+#endif
+  }
+  rocksdb::FlushOptions options;
+  options.wait = false;
+  options.allow_write_stall = true;
+  const auto deadline = Clock::now() + kLongestWait;
+  rocksdb::Status started;
+  while ((started = db.Flush(options)).IsTryAgain())
+    RETURN_IF_ERROR(events_->WaitAMoment(known_errors, deadline));
+  RETURN_IF_ERROR(FromRocksDb(started));
+  while (Property(db, rocksdb::DB::Properties::kNumImmutableMemTable) > 0) {
+    RETURN_IF_ERROR(events_->WaitAMoment(known_errors, deadline));
+  }
+  errors_cleared_ = known_errors;
+  return OkStatus();
+}
+
+}  // namespace sparsekv
