@@ -43,6 +43,31 @@ T LoadUnaligned(const void* from) {
   return value;
 }
 
+inline void PrefetchLine(const void* address) {
+  __builtin_prefetch(address);
+  // GCC takes a function that only prefetches for one without effects, and deletes calls to it.
+  asm volatile("");
+}
+
+inline void PrefetchBytes(const void* first, size_t count) {
+  const auto* bytes = static_cast<const std::byte*>(first);
+  PrefetchLine(bytes);
+  for (size_t offset = 64; offset < count; offset += 64) PrefetchLine(bytes + offset);
+  PrefetchLine(bytes + count - 1);
+}
+
+// For a few cache lines, a call to memcpy costs more than the copying.
+inline void CopyRow(std::byte* to, const std::byte* from, size_t count) {
+  if (count % 64 != 0 || count > 512) {
+    std::memcpy(to, from, count);
+    return;
+  }
+  for (size_t offset = 0; offset < count; offset += 64) {
+    std::memcpy(to + offset, from + offset, 64);
+    asm volatile("");  // Keeps GCC from turning the loop back into that call.
+  }
+}
+
 constexpr size_t DivideRoundingUp(size_t a, size_t b) { return (a + b - 1) / b; }
 
 // A fixed array that, unlike a vector, is not cleared first.

@@ -16,11 +16,18 @@ constexpr size_t kMaxLayers = 16;
 
 using Messages = std::vector<JobMessage>;
 
+// Throws what CatchBadJson catches.
+Json Parse(std::string_view reply) {
+  StatusOr<Json> json = ParseJson(reply);
+  if (!json.ok()) throw std::invalid_argument(json.status().ToString());
+  return *std::move(json);
+}
+
 // Joins the servers' shares of each variable.
 StatusOr<SavedVariables> JoinShares(const Messages& replies) {
-  SavedVariables joined = DecodeVariables(Json::parse(replies[0].json));
+  SavedVariables joined = DecodeVariables(Parse(replies[0].json));
   for (size_t server = 1; server < replies.size(); ++server) {
-    SavedVariables share = DecodeVariables(Json::parse(replies[server].json));
+    SavedVariables share = DecodeVariables(Parse(replies[server].json));
     const auto alike = [](const auto& a, const auto& b) {
       return a.first == b.first && a.second.spec == b.second.spec &&
              a.second.stored_seed == b.second.stored_seed;
@@ -42,7 +49,7 @@ StatusOr<SavedVariables> JoinShares(const Messages& replies) {
 
 Status CheckStaged(const Messages& replies) {
   std::vector<Json> reports;
-  for (const JobMessage& reply : replies) reports.push_back(Json::parse(reply.json));
+  for (const JobMessage& reply : replies) reports.push_back(Parse(reply.json));
   for (const auto& entry : reports[0].items()) {
     uint64_t rows = 0;
     for (const Json& report : reports) {
@@ -94,8 +101,8 @@ class Coordinator::Dialogue {
   StatusOr<Messages> Next(std::optional<JobMessage> command, size_t servers) {
     using Action = StepRequest::Action;
     Messages messages(servers);
-    std::vector<StepRequest> requests(count(), {id_, step_++, Action::kKeepAlive});
-    for (size_t i = 0; i < servers; ++i) requests[i].action = Action::kRun;
+    std::vector<StepRequest> requests(servers, {id_, step_++, Action::kRun});
+
     for (size_t left = servers; left > 0; command.reset()) {
       std::vector<StepRequest> sent = requests;
       for (size_t i = 0; i < servers; ++i) sent[i].command = command;
@@ -164,7 +171,7 @@ Status Coordinator::CutSave(Save& save, const std::string& directory) {
   if (save.name) request["name"] = *save.name;
   ASSIGN_OR_RETURN(const Messages opened, save.dialogue->Start(std::move(request), directory));
   save.bases = Json::object();
-  const Json chains = save.options.incremental ? Json::parse(opened[0].json) : Json::object();
+  const Json chains = save.options.incremental ? Parse(opened[0].json) : Json::object();
   for (const auto& chain : chains.items()) {
     if (chain.value().at("layers") >= kMaxLayers)
       save.why_full[chain.key()] = fmt::format("its save already had {} layers", kMaxLayers);
@@ -174,8 +181,7 @@ Status Coordinator::CutSave(Save& save, const std::string& directory) {
                    save.dialogue->Next(JobMessage{save.bases.dump()}, save.dialogue->count()));
   save.cut = true;
   for (const JobMessage& reply : replies) {
-    for (const auto& [name, why] :
-         Json::parse(reply.json).get<std::map<std::string, std::string>>()) {
+    for (const auto& [name, why] : Parse(reply.json).get<std::map<std::string, std::string>>()) {
       save.why_full[name] = why;
       save.cut = false;
     }
@@ -198,8 +204,9 @@ StatusOr<SaveResult> Coordinator::FinishSave(Save& save) {
     result.fallbacks.push_back(
         fmt::format("\"{}\" was saved in full: {}", name, save.why_full[name]));
   }
-  RETURN_IF_ERROR(save.dialogue->Commit(
-      {.json = Encode(variables).dump(), .attachment = std::move(save.options.attachment)}, 1));
+  const Status committed = save.dialogue->Commit(
+      {.json = Encode(variables).dump(), .attachment = std::move(save.options.attachment)}, 1);
+  RETURN_IF_ERROR(WithContext(committed, "the directory holds either the old save or the new one"));
   return result;
 }
 

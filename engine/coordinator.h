@@ -12,8 +12,8 @@ class Participants {
  public:
   virtual ~Participants() = default;
   virtual size_t count() const = 0;
-  // One request for each server, all at once. `accept_loss` goes on even if a server has lost
-  // writes, and forgets about those once a reply has a receipt.
+  // One request for each of the first servers, all at once. `accept_loss` goes on even if a server
+  // has lost writes, and forgets about those once a reply has a receipt.
   virtual StatusOr<std::vector<StepReply>> Step(std::vector<StepRequest> requests,
                                                 bool accept_loss) = 0;
 };

@@ -40,7 +40,7 @@ Status Core::Write(const Origin& origin, std::span<const WriteOp> ops, MergedWri
 
 Status Core::TryWrite(const Origin& origin, std::span<const WriteOp> ops,
                       MergedWrite::Values values, bool& stale) {
-  // A retry of a write that was applied succeeds, whatever has happened since.
+  // Asked again under the lock. Asking first spares a retry the work, and the failures, below.
   ASSIGN_OR_RETURN(const bool applied, journal_.ledger().Applied(origin));
   if (applied) {
     AwaitEarlierWrites(ops);

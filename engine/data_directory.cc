@@ -121,10 +121,9 @@ Status DataDirectory::MakeRecoveryPoint() {
   const std::lock_guard one_at_a_time(making_mutex_);
   RecoveryPoint point{options_.store.server_index, options_.store.server_count, ++last_number_};
   Status status = WriteRecoveryPoint(files_, root_, *core_, *log_, point);
-  if (status.ok()) {
-    // If this fails, either point may be the current one, so both stay until the next succeeds.
-    status = CommitRecoveryPoint(files_, root_, point);
-  } else {
+  if (status.ok()) status = CommitRecoveryPoint(files_, root_, point);
+  // If the rename may have happened, both points stay until the next one succeeds.
+  if (!status.ok() && ReadRecoveryPoint(files_, root_).value_or(point).number != point.number) {
     files_.RemoveTree(point.DirectoryIn(root_)).IgnoreError();
   }
   if (status.ok()) {
@@ -140,6 +139,9 @@ Status DataDirectory::MakeRecoveryPoint() {
   return last_attempt_;
 }
 
+// The next tick makes it, so that many requests share one.
+void DataDirectory::RequestRecoveryPoint() { point_requested_ = true; }
+
 Status DataDirectory::PersistStaged() {
   return options_.store.durability == Durability::kNone ? OkStatus() : MakeRecoveryPoint();
 }
@@ -151,7 +153,8 @@ uint64_t DataDirectory::LogBytesPerPoint() {
 
 // Writers hear of a failure once the log has no more room.
 void DataDirectory::MakePointIfDue() {
-  if (log_->bytes() > LogBytesPerPoint() || !log_->sync_failure().ok())
+  if (point_requested_.exchange(false) || log_->bytes() > LogBytesPerPoint() ||
+      !log_->sync_failure().ok())
     MakeRecoveryPoint().IgnoreError();
 }
 

@@ -32,6 +32,8 @@ class DataDirectory {
   // What Core::Install needs of staged variables.
   Status PersistStaged();
   Status MakeRecoveryPoint();
+  // The current point keeps a dropped or replaced variable's files, so ask for a new one.
+  void RequestRecoveryPoint();
 
   // Leaves a recovery point and no log. Nothing else may be running.
   Status Close();
@@ -59,6 +61,7 @@ class DataDirectory {
   uint64_t attempts_ = 0;  // Guarded by mutex_.
   Status last_attempt_;    // Guarded by mutex_.
 
+  std::atomic<bool> point_requested_ = false;
   std::unique_ptr<Periodic> syncer_;
   std::unique_ptr<Periodic> point_maker_;
 };

@@ -98,7 +98,11 @@ StatusOr<Receipt> Engine::CreateFrom(const Origin& origin, std::string_view name
 }
 
 StatusOr<Receipt> Engine::DropFrom(const Origin& origin, std::string_view name) {
-  return Change([&] { return core_.Drop(origin, name); });
+  return Change([&] {
+    RETURN_IF_ERROR(core_.Drop(origin, name));
+    if (directory_) directory_->RequestRecoveryPoint();
+    return OkStatus();
+  });
 }
 
 StatusOr<Receipt> Engine::WriteFrom(const Origin& origin, std::span<const WriteOp> ops) {

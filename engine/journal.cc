@@ -10,6 +10,9 @@ StatusOr<bool> Journal::Commit(const Change& change, absl::FunctionRef<Status()>
   const std::lock_guard lock(mutex_);
   ASSIGN_OR_RETURN(const bool applied, ledger_.Applied(change.origin));
   if (applied) return false;
+  if (std::chrono::system_clock::now() > change.origin.deadline) {
+    return absl::DeadlineExceededError("the write waited past its deadline, and was not applied");
+  }
   RETURN_IF_ERROR(check());
   const Receipt place{run_, ledger_.Latest().position + 1};
   if (record) RETURN_IF_ERROR(log_->Append(place, *record));
@@ -21,8 +24,10 @@ StatusOr<bool> Journal::Commit(const Change& change, absl::FunctionRef<Status()>
 StatusOr<Receipt> Journal::Acknowledge(bool sync) {
   const Receipt receipt = ledger_.Latest();
   if (log_ != nullptr && (sync || sync_every_write_)) {
-    RETURN_IF_ERROR(WithContext(log_->Sync(receipt.position),
-                                "the write was applied, but may not survive power loss"));
+    const Status synced = log_->Sync(receipt.position);
+    if (!synced.ok())
+      return absl::UnknownError(fmt::format(
+          "the write was applied, but may not survive power loss: {}", MessageOf(synced)));
   }
   return receipt;
 }

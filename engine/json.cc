@@ -33,6 +33,8 @@ Status CatchBadJson(absl::FunctionRef<Status()> body) {
     return DataLoss("{}", error.what());
   } catch (const std::invalid_argument& error) {
     return DataLoss("{}", error.what());
+  } catch (const std::bad_alloc&) {
+    return ResourceExhausted("the system has no memory left");
   }
 }
 

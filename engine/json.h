@@ -16,7 +16,8 @@ bool IsUtf8(std::string_view text);
 // Limits the depth, which the library's copying and printing recurse on.
 StatusOr<Json> ParseJson(std::string_view text);
 
-// Runs `body`, and turns what it throws over a missing or mistyped field into DataLoss.
+// Runs `body`, and turns what it throws over a missing or mistyped field, or one too large for
+// memory, into an error.
 Status CatchBadJson(absl::FunctionRef<Status()> body);
 
 struct FileFormat {

@@ -1,6 +1,7 @@
 // What a store remembers in order to apply a retried write once, and to notice lost ones.
 #pragma once
 
+#include <chrono>
 #include <deque>
 #include <mutex>
 #include <unordered_map>
@@ -15,6 +16,8 @@ struct Origin {
   uint64_t sequence = 0;
   bool retry = false;
   uint64_t known_position = 0;  // One that the store had reached before the first try.
+  // Past it the sender has given up, and may have sent later writes that this must not overtake.
+  std::chrono::system_clock::time_point deadline = std::chrono::system_clock::time_point::max();
 };
 
 // Proof of an acknowledged write. Positions count a store's writes from 1. Each opening of the

@@ -2,6 +2,8 @@
 #include <absl/cleanup/cleanup.h>
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
+
 #include "accessor/dense.h"
 #include "engine/job_bodies.h"
 #include "engine/part_loader.h"
@@ -29,7 +31,15 @@ Status StageAndInstall(const JobContext& context, Job& job, std::span<const Vari
   };
   if (context.data_directory != nullptr) RETURN_IF_ERROR(context.data_directory->PersistStaged());
   job.Reply(std::move(ready));
-  return CommitOnCommand(context.core, job, [&] { return context.core.Install(built, frozen); });
+  return CommitOnCommand(context.core, job, [&] {
+    const bool replaces = std::ranges::any_of(built, [&](const VariablePtr& variable) {
+      return catalog.Find(variable->name) != nullptr;
+    });
+    RETURN_IF_ERROR(context.core.Install(built, frozen));
+    if (replaces && context.data_directory != nullptr)
+      context.data_directory->RequestRecoveryPoint();
+    return OkStatus();
+  });
 }
 
 Status CheckSameShape(const VariableSpec& wanted, const VariableSpec& given) {

@@ -15,7 +15,7 @@ constexpr size_t kMaxHeaderBytes = 64 * kKiB;
 // Small enough to stay in the CPU's cache while it is gathered, hashed and written.
 constexpr size_t kStagingBytes = 256 * kKiB;
 constexpr size_t kErasedKeysPerPart = 1 << 18;
-constexpr size_t kMaxUnsyncedParts = 4096;
+constexpr size_t kMaxUnsyncedParts = 256;  // Each holds a descriptor.
 
 // The one layout that a part of these rows has: keys first, then the columns in order.
 Json Tensors(uint64_t rows, std::span<const Column> columns) {
@@ -66,7 +66,7 @@ Status PartWriter::Write(std::span<const Column> columns, const Records& rows, L
             .rows = rows.size(),
             .partitions = RangeOf(rows),
             .erased = columns.empty()};
-  ASSIGN_OR_RETURN(auto file, files_.Create(path));
+  ASSIGN_OR_RETURN(const std::shared_ptr<OutputFile> file, files_.Create(path));
   Checksum checksum;
   const auto append = [&](Bytes bytes) {
     checksum.Add(bytes);
@@ -95,7 +95,7 @@ Status PartWriter::Write(std::span<const Column> columns, const Records& rows, L
   part.file.checksum = checksum.value();
   layer.parts.push_back(std::move(part));
 
-  const auto sync = [this, path] { synced_.Update(files_.Sync(path)); };
+  const auto sync = [this, file] { synced_.Update(file->Sync()); };
   return syncer_ && syncer_->TrySubmit(sync) ? OkStatus() : file->Sync();
 }
 

@@ -13,7 +13,8 @@ RowWrite::RowWrite(VariablePtr variable, const WriteOp& op, MergedWrite merged)
       replaces_row_(op.kind == WriteKind::kAssign &&
                     std::any_of(op.columns.begin(), op.columns.end(),
                                 [](const ColumnIn& column) { return column.name == kWeights; })),
-      table_write_(*variable_->table, merged_.batch()) {}
+      table_write_(*variable_->table, merged_.batch(),
+                   op.kind == WriteKind::kErase ? nullptr : static_cast<RowEditor*>(this)) {}
 
 Status RowWrite::Prepare(bool overwrite_disk_rows) {
   return InVariable(table_write_.Prepare(overwrite_disk_rows), variable_->name);
@@ -25,10 +26,7 @@ void RowWrite::Sequence() {
   coefficients_ = variable_->accessor.rule().coefficients(++variable_->steps, op_.lr);
 }
 
-void RowWrite::Apply() {
-  table_write_.Apply(turn_,
-                     op_.kind == WriteKind::kErase ? nullptr : static_cast<RowEditor*>(this));
-}
+void RowWrite::Apply() { table_write_.Apply(turn_); }
 
 void RowWrite::Initialize(Key key, std::byte* payload) const {
   if (!replaces_row_) variable_->accessor.Initialize(key, payload);

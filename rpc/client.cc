@@ -30,12 +30,18 @@ Status AddStats(const v1::StatsReply& reply, std::map<std::string, VariableStats
   return OkStatus();
 }
 
-StatusOr<ScanBatch> DecodeScan(const v1::ScanReply& reply, size_t columns) {
+StatusOr<ScanBatch> DecodeScan(const v1::ScanReply& reply, size_t columns, uint64_t position) {
+  const size_t count = reply.keys().size() / sizeof(Key);
+  const auto whole_rows = [&](const std::string& column) {
+    return count == 0 ? column.empty() : !column.empty() && column.size() % count == 0;
+  };
   if (reply.keys().size() % sizeof(Key) != 0 ||
-      static_cast<size_t>(reply.columns_size()) != columns) {
+      static_cast<size_t>(reply.columns_size()) != columns ||
+      !std::ranges::all_of(reply.columns(), whole_rows) ||
+      (!reply.done() && reply.cursor() <= position)) {
     return DataLoss("the reply to a scan is malformed");
   }
-  ScanBatch batch{.keys = std::vector<Key>(reply.keys().size() / sizeof(Key))};
+  ScanBatch batch{.keys = std::vector<Key>(count)};
   std::ranges::copy(AsBytes(reply.keys()), std::as_writable_bytes(std::span(batch.keys)).begin());
   for (const std::string& column : reply.columns())
     batch.columns.emplace_back(AsBytes(column).begin(), AsBytes(column).end());
@@ -131,9 +137,10 @@ class GrpcClient final : public Client {
     const size_t server = cluster_->routes().OwnerOf(cursor.position);
     Call call = cluster_->Plain(server, "Scan", request, reply);
     RETURN_IF_ERROR(cluster_->Run({&call, 1}));
+    ASSIGN_OR_RETURN(ScanBatch batch, DecodeScan(reply, columns.size(), cursor.position));
     // A server's last cursor is where the next one's keys begin.
     cursor = {reply.cursor(), reply.done() && server + 1 == cluster_->count()};
-    return DecodeScan(reply, columns.size());
+    return batch;
   }
 
   StatusOr<PendingSave> StartSave(std::optional<std::string_view> name,

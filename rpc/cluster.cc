@@ -114,10 +114,10 @@ Status Cluster::RunChanges(std::span<const Change> changes) {
 
 StatusOr<std::vector<StepReply>> Cluster::Step(std::vector<StepRequest> requests,
                                                bool accept_loss) {
-  std::vector<v1::StepRequest> sent(count());
-  std::vector<v1::StepReply> received(count());
+  std::vector<v1::StepRequest> sent(requests.size());
+  std::vector<v1::StepReply> received(requests.size());
   std::vector<Call> calls;
-  for (size_t i = 0; i < count(); ++i) {
+  for (size_t i = 0; i < requests.size(); ++i) {
     sent[i].set_job(requests[i].job);
     sent[i].set_step(requests[i].step);
     sent[i].set_action(static_cast<v1::StepRequest::Action>(requests[i].action));
@@ -127,8 +127,8 @@ StatusOr<std::vector<StepReply>> Cluster::Step(std::vector<StepRequest> requests
   const bool ending = requests[0].action == StepRequest::Action::kEnd;
   RETURN_IF_ERROR(RunCalls(calls, ending ? std::min(timeout_, kEndJobTimeout) : timeout_));
 
-  std::vector<StepReply> replies(count());
-  for (size_t i = 0; i < count(); ++i) {
+  std::vector<StepReply> replies(requests.size());
+  for (size_t i = 0; i < requests.size(); ++i) {
     replies[i].rows_done = received[i].rows_done();
     if (!received[i].has_message()) continue;
     const auto& receipt = replies[i].message.emplace(FromProto(received[i].message())).receipt;

@@ -164,7 +164,7 @@ class Fanout {
     Call& call = *active.call;
     const std::unique_ptr<Attempt> attempt = std::move(active.attempt);
     Status status = attempt->status();
-    call.may_have_run |= !attempt->refused_by_server();
+    call.may_have_run |= !attempt->refused_by_server() || absl::IsUnknown(status);
     if (attempt->worth_retrying() && Clock::now() < deadline_) {
       active.last_failure = status;
       active.retry_at = std::min(Clock::now() + active.backoff, deadline_);

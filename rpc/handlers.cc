@@ -3,8 +3,13 @@
 namespace sparsekv {
 namespace {
 
-Origin OriginOf(const v1::Session& session) {
-  return {session.writer(), session.sequence(), session.retry(), session.known_position()};
+// Of the fields beside keys and values, which grow many times over when parsed.
+constexpr size_t kMaxHeaderBytes = 2 * kMiB;
+constexpr size_t kMaxCommandBytes = 256 * kMiB;
+
+Origin OriginOf(const v1::Session& session, const Incoming& message) {
+  return {session.writer(), session.sequence(), session.retry(), session.known_position(),
+          message.deadline};
 }
 
 Handlers::Reply Acknowledgement(const StatusOr<Receipt>& receipt) {
@@ -60,25 +65,27 @@ class Assembly {
 // A request's share of kMaxBytesInFlight.
 class Handlers::Allowance {
  public:
-  Allowance(Handlers& owner, size_t bytes)
-      : in_flight_(owner.bytes_in_flight_), bytes_(bytes), total_(in_flight_ += bytes) {}
+  explicit Allowance(Handlers& owner) : in_flight_(owner.bytes_in_flight_) {}
   ~Allowance() { in_flight_ -= bytes_; }
 
-  Status status() const {
-    if (total_ <= kMaxBytesInFlight) return OkStatus();
+  Status Take(size_t bytes) {
+    bytes_ += bytes;
+    if ((in_flight_ += bytes) <= kMaxBytesInFlight) return OkStatus();
     return Unavailable("the server has more than {} GiB of requests in flight",
                        kMaxBytesInFlight / kGiB);
   }
 
  private:
   std::atomic<size_t>& in_flight_;
-  const size_t bytes_;
-  const size_t total_;
+  size_t bytes_ = 0;
 };
 
 template <typename Request>
-StatusOr<Payload> Handlers::Accept(const grpc::ByteBuffer& message, Request& request) {
-  ASSIGN_OR_RETURN(Payload payload, Unpack(message, request));
+StatusOr<Payload> Handlers::Accept(const Incoming& message, Request& request) {
+  ASSIGN_OR_RETURN(
+      Payload payload,
+      Unpack(message.bytes, request,
+             std::is_same_v<Request, v1::StepRequest> ? kMaxMessageBytes : kMaxHeaderBytes));
   const v1::Session& session = request.session();
   const LargeScaleKV::Options& self = engine_.options();
   if (session.server_count() != 0 && (session.server_count() != self.server_count ||
@@ -110,7 +117,7 @@ StatusOr<std::vector<size_t>> Handlers::ColumnBytes(const Section& section, Requ
   return bytes;
 }
 
-Handlers::Reply Handlers::Hello(const grpc::ByteBuffer& /*message*/) {
+Handlers::Reply Handlers::Hello(const Incoming& /*message*/) {
   ASSIGN_OR_RETURN(const Receipt latest, engine_.LatestReceipt());
   v1::HelloReply reply;
   reply.set_protocol_version(kProtocolVersion);
@@ -120,7 +127,7 @@ Handlers::Reply Handlers::Hello(const grpc::ByteBuffer& /*message*/) {
   return Pack(reply);
 }
 
-Handlers::Reply Handlers::Create(const grpc::ByteBuffer& message) {
+Handlers::Reply Handlers::Create(const Incoming& message) {
   v1::CreateRequest request;
   ASSIGN_OR_RETURN(Payload payload, Accept(message, request));
   const StatusOr<VariableSpec> spec = SpecFromJson(request.spec());
@@ -141,17 +148,19 @@ Handlers::Reply Handlers::Create(const grpc::ByteBuffer& message) {
   }
   if (described != values.size()) return WrongLength("values", values.size(), described);
   const bool has_rows = key_count != 0 || !first.columns.empty();
-  return Acknowledgement(engine_.CreateFrom(OriginOf(request.session()), request.variable(), *spec,
+  return Acknowledgement(engine_.CreateFrom(OriginOf(request.session(), message),
+                                            request.variable(), *spec,
                                             has_rows ? &first : nullptr));
 }
 
-Handlers::Reply Handlers::Drop(const grpc::ByteBuffer& message) {
+Handlers::Reply Handlers::Drop(const Incoming& message) {
   v1::DropRequest request;
   RETURN_IF_ERROR(Accept(message, request).status());
-  return Acknowledgement(engine_.DropFrom(OriginOf(request.session()), request.variable()));
+  return Acknowledgement(
+      engine_.DropFrom(OriginOf(request.session(), message), request.variable()));
 }
 
-Handlers::Reply Handlers::Stats(const grpc::ByteBuffer& message) {
+Handlers::Reply Handlers::Stats(const Incoming& message) {
   v1::StatsRequest request;
   RETURN_IF_ERROR(Accept(message, request).status());
   ASSIGN_OR_RETURN(const StoreStats stats,
@@ -174,7 +183,7 @@ Handlers::Reply Handlers::Stats(const grpc::ByteBuffer& message) {
   return Pack(reply);
 }
 
-Handlers::Reply Handlers::Read(const grpc::ByteBuffer& message) {
+Handlers::Reply Handlers::Read(const Incoming& message) {
   v1::ReadRequest request;
   ASSIGN_OR_RETURN(Payload payload, Accept(message, request));
   RequestSize size;
@@ -186,8 +195,8 @@ Handlers::Reply Handlers::Read(const grpc::ByteBuffer& message) {
     key_count += section.key_count();
     found_count += section.report_found() ? section.key_count() : 0;
   }
-  const Allowance allowance(*this, size.bytes());
-  RETURN_IF_ERROR(allowance.status());
+  Allowance allowance(*this);
+  RETURN_IF_ERROR(allowance.Take(size.bytes()));
   Assembly<Key> keys("keys", key_count);
   RETURN_IF_ERROR(keys.FillAll(payload.keys));
 
@@ -211,11 +220,11 @@ Handlers::Reply Handlers::Read(const grpc::ByteBuffer& message) {
   return Pack(v1::ReadReply(), {}, values);
 }
 
-Handlers::Reply Handlers::Write(const grpc::ByteBuffer& message) {
+Handlers::Reply Handlers::Write(const Incoming& message) {
   return WriteStream(message, [](grpc::ByteBuffer&) { return false; });
 }
 
-Handlers::Reply Handlers::WriteStream(const grpc::ByteBuffer& first, NextMessage next) {
+Handlers::Reply Handlers::WriteStream(const Incoming& first, NextMessage next) {
   v1::WriteRequest request;
   ASSIGN_OR_RETURN(Payload payload, Accept(first, request));
   RequestSize size;
@@ -227,17 +236,17 @@ Handlers::Reply Handlers::WriteStream(const grpc::ByteBuffer& first, NextMessage
     ASSIGN_OR_RETURN(column_bytes.emplace_back(), ColumnBytes(section, size));
     key_count += section.key_count();
   }
-  const Allowance allowance(*this, size.bytes());
-  RETURN_IF_ERROR(allowance.status());
-
+  // Untouched memory costs nothing, so a stream pays only for what has arrived.
+  Allowance allowance(*this);
   Assembly<Key> keys("keys", key_count);
   Assembly<std::byte> values("values", size.bytes() - key_count * sizeof(Key));
   for (grpc::ByteBuffer message;;) {
+    RETURN_IF_ERROR(allowance.Take(payload.keys.size() + payload.values.size()));
     RETURN_IF_ERROR(keys.Fill(payload.keys));
     RETURN_IF_ERROR(values.Fill(payload.values));
     if (!next(message)) break;
     v1::WriteRequest piece;
-    ASSIGN_OR_RETURN(payload, Unpack(message, piece));
+    ASSIGN_OR_RETURN(payload, Unpack(message, piece, kMaxHeaderBytes));
     if (piece.sections_size() != 0)
       return InvalidArgument("only a stream's first message may have sections");
   }
@@ -253,10 +262,10 @@ Handlers::Reply Handlers::WriteStream(const grpc::ByteBuffer& first, NextMessage
       op.columns.push_back({section.columns(i), values.Cut(bytes[i])});
     if (section.has_lr()) op.lr = section.lr();
   }
-  return Acknowledgement(engine_.WriteFrom(OriginOf(request.session()), ops));
+  return Acknowledgement(engine_.WriteFrom(OriginOf(request.session(), first), ops));
 }
 
-Handlers::Reply Handlers::Prefetch(const grpc::ByteBuffer& message) {
+Handlers::Reply Handlers::Prefetch(const Incoming& message) {
   v1::PrefetchRequest request;
   ASSIGN_OR_RETURN(Payload payload, Accept(message, request));
   const size_t count = payload.keys.size() / sizeof(Key);
@@ -266,7 +275,7 @@ Handlers::Reply Handlers::Prefetch(const grpc::ByteBuffer& message) {
   return Pack(v1::PrefetchReply());
 }
 
-Handlers::Reply Handlers::Scan(const grpc::ByteBuffer& message) {
+Handlers::Reply Handlers::Scan(const Incoming& message) {
   v1::ScanRequest request;
   RETURN_IF_ERROR(Accept(message, request).status());
   const std::vector<std::string> columns(request.columns().begin(), request.columns().end());
@@ -280,11 +289,13 @@ Handlers::Reply Handlers::Scan(const grpc::ByteBuffer& message) {
   return Pack(reply);
 }
 
-Handlers::Reply Handlers::Step(const grpc::ByteBuffer& message) {
+Handlers::Reply Handlers::Step(const Incoming& message) {
   v1::StepRequest request;
   RETURN_IF_ERROR(Accept(message, request).status());
   if (!v1::StepRequest::Action_IsValid(request.action()))
     return InvalidArgument("unknown action {}", static_cast<int>(request.action()));
+  if (request.command().json().size() > kMaxCommandBytes)
+    return InvalidArgument("a command may have {} MiB at most", kMaxCommandBytes / kMiB);
   StepRequest step{request.job(), request.step(),
                    static_cast<StepRequest::Action>(request.action())};
   if (request.has_command()) step.command = FromProto(request.command());

@@ -6,6 +6,11 @@
 
 namespace sparsekv {
 
+struct Incoming {
+  const grpc::ByteBuffer& bytes;
+  std::chrono::system_clock::time_point deadline;
+};
+
 // Thread-safe. Each method turns a request into its reply.
 class Handlers {
  public:
@@ -19,16 +24,16 @@ class Handlers {
   Handlers(Engine& engine, const Path& save_root)
       : engine_(engine), jobs_(engine.NewJobs(save_root)) {}
 
-  Reply Hello(const grpc::ByteBuffer& message);
-  Reply Create(const grpc::ByteBuffer& message);
-  Reply Drop(const grpc::ByteBuffer& message);
-  Reply Stats(const grpc::ByteBuffer& message);
-  Reply Read(const grpc::ByteBuffer& message);
-  Reply Write(const grpc::ByteBuffer& message);
-  Reply WriteStream(const grpc::ByteBuffer& first, NextMessage next);
-  Reply Prefetch(const grpc::ByteBuffer& message);
-  Reply Scan(const grpc::ByteBuffer& message);
-  Reply Step(const grpc::ByteBuffer& message);
+  Reply Hello(const Incoming& message);
+  Reply Create(const Incoming& message);
+  Reply Drop(const Incoming& message);
+  Reply Stats(const Incoming& message);
+  Reply Read(const Incoming& message);
+  Reply Write(const Incoming& message);
+  Reply WriteStream(const Incoming& first, NextMessage next);
+  Reply Prefetch(const Incoming& message);
+  Reply Scan(const Incoming& message);
+  Reply Step(const Incoming& message);
 
   // Cancels saves and loads, and refuses new ones.
   void StopJobs() { jobs_->Stop(); }
@@ -38,7 +43,7 @@ class Handlers {
 
   // Unpacks a request, and checks its session.
   template <typename Request>
-  StatusOr<Payload> Accept(const grpc::ByteBuffer& message, Request& request);
+  StatusOr<Payload> Accept(const Incoming& message, Request& request);
   // The bytes of each of the section's columns.
   template <typename Section>
   StatusOr<std::vector<size_t>> ColumnBytes(const Section& section, RequestSize& size);

@@ -77,10 +77,12 @@ class Service final : public grpc::Service {
     AddMethod(new grpc::internal::RpcServiceMethod(path.c_str(), type, handler));
   }
 
-  void AddUnary(std::string_view name, Handlers::Reply (Handlers::*method)(const ByteBuffer&)) {
+  void AddUnary(std::string_view name, Handlers::Reply (Handlers::*method)(const Incoming&)) {
     const auto run = [method](Service* self, ServerContext* context, const ByteBuffer* request,
                               ByteBuffer* reply) {
-      return self->Answer(*context, *reply, [&] { return (self->handlers_.*method)(*request); });
+      return self->Answer(*context, *reply, [&] {
+        return (self->handlers_.*method)({*request, context->deadline()});
+      });
     };
     Add(name, grpc::internal::RpcMethod::NORMAL_RPC,
         new grpc::internal::RpcMethodHandler<Service, ByteBuffer, ByteBuffer>(run, this));
@@ -94,7 +96,7 @@ class Service final : public grpc::Service {
       }
       ByteBuffer first;
       if (!stream->Read(&first)) return InvalidArgument("the stream has no messages");
-      return handlers_.WriteStream(first,
+      return handlers_.WriteStream({first, context->deadline()},
                                    [&](ByteBuffer& message) { return stream->Read(&message); });
     });
   }

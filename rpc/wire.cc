@@ -101,14 +101,20 @@ Chain Chain::Take(size_t count) {
   return taken;
 }
 
-StatusOr<Payload> Unpack(const grpc::ByteBuffer& buffer, google::protobuf::MessageLite& message) {
+StatusOr<Payload> Unpack(const grpc::ByteBuffer& buffer, google::protobuf::MessageLite& message,
+                         size_t limit_bytes) {
   Payload payload;
   bool sound = buffer.Dump(&payload.slices).ok();
   Chain chain;
   for (const grpc::Slice& slice : payload.slices)
     chain.Append(std::as_bytes(std::span(slice.begin(), slice.size())));
   std::string others;
-  while (sound && chain.size() > 0) sound = SplitField(chain, payload, others);
+  while (sound && chain.size() > 0) {
+    sound = SplitField(chain, payload, others);
+    if (others.size() > limit_bytes)
+      return InvalidArgument("the message has more than {} bytes beside its keys and values",
+                             limit_bytes);
+  }
   if (sound && message.ParseFromString(others)) return payload;
   return InvalidArgument("the message is not a {}", message.GetTypeName());
 }

@@ -63,8 +63,9 @@ struct Payload {
   Chain values;
 };
 
-// Parses the other fields into `message`.
-StatusOr<Payload> Unpack(const grpc::ByteBuffer& buffer, google::protobuf::MessageLite& message);
+// Parses the other fields, up to `limit_bytes` of them, into `message`.
+StatusOr<Payload> Unpack(const grpc::ByteBuffer& buffer, google::protobuf::MessageLite& message,
+                         size_t limit_bytes = kMaxMessageBytes);
 
 // Memory for a packed field, to be filled and then sent without a copy.
 class Outgoing {

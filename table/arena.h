@@ -11,18 +11,29 @@ namespace sparsekv {
 // Not thread-safe. Only a change of capacity moves records.
 class Arena {
  public:
+  // Finds records until the capacity changes. A copy fits in registers.
+  struct View {
+    std::byte* const* pages;
+    size_t record_bytes;
+    uint64_t per_block;
+    uint64_t reciprocal;
+
+    Row& operator[](uint32_t number) const {
+      // number / per_block, without a division.
+      const auto block =
+          static_cast<uint64_t>((__uint128_t{reciprocal} * (uint64_t{number} + 1)) >> 64);
+      return *reinterpret_cast<Row*>(pages[block] + (number - block * per_block) * record_bytes);
+    }
+  };
+
   Arena(MemoryPool& pool, size_t record_bytes)
       : pages_(pool),
         record_bytes_(record_bytes),
         per_block_(kBlockBytes / record_bytes),
         reciprocal_(UINT64_MAX / per_block_) {}
 
-  Row& operator[](uint32_t number) const {
-    // number / per_block_, without a division.
-    const auto block =
-        static_cast<uint64_t>((__uint128_t{reciprocal_} * (uint64_t{number} + 1)) >> 64);
-    return *reinterpret_cast<Row*>(pages_[block] + (number - block * per_block_) * record_bytes_);
-  }
+  View view() const { return {pages_.data(), record_bytes_, per_block_, reciprocal_}; }
+  Row& operator[](uint32_t number) const { return view()[number]; }
 
   uint32_t size() const { return size_; }
   size_t record_bytes() const { return record_bytes_; }

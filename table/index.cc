@@ -12,17 +12,17 @@ constexpr double kGrowth = 1.3;
 
 }  // namespace
 
-uint32_t Index::Bucket::SlotOf(uint8_t tag, uint32_t row) const {
+uint32_t Bucket::SlotOf(uint8_t tag, uint32_t row) const {
   for (uint32_t slots = Match(tag); slots != 0; slots &= slots - 1) {
     if (rows[std::countr_zero(slots)] == row) return std::countr_zero(slots);
   }
   return kSlots;
 }
 
-void Index::Erase(uint32_t hash, uint32_t row) {
+void Buckets::Erase(uint32_t hash, uint32_t row) const {
   for (uint32_t at = Home(hash);; at = Next(at)) {
     Bucket& bucket = At(at);
-    if (const uint32_t slot = bucket.SlotOf(Tag(hash), row); slot != kSlots) {
+    if (const uint32_t slot = bucket.SlotOf(Tag(hash), row); slot != Bucket::kSlots) {
       bucket.tags[slot] = 0;
       return;
     }
@@ -30,9 +30,9 @@ void Index::Erase(uint32_t hash, uint32_t row) {
   }
 }
 
-void Index::Renumber(uint32_t hash, uint32_t row, uint32_t new_row) {
+void Buckets::Renumber(uint32_t hash, uint32_t row, uint32_t new_row) const {
   for (uint32_t at = Home(hash);; at = Next(at)) {
-    if (const uint32_t slot = At(at).SlotOf(Tag(hash), row); slot != kSlots) {
+    if (const uint32_t slot = At(at).SlotOf(Tag(hash), row); slot != Bucket::kSlots) {
       At(at).rows[slot] = new_row;
       return;
     }
@@ -54,25 +54,27 @@ void Index::Shrink(size_t rows, const Arena& arena) {
   if (rows < capacity() / 2) Rebuild(BucketsFor(rows + rows / 8), arena);
 }
 
-bool Index::Rebuild(size_t buckets, const Arena& arena) {
+bool Index::Rebuild(size_t count, const Arena& arena) {
   Pages pages(pool_);
-  if (!pages.Resize(buckets * sizeof(Bucket))) return false;
+  if (!pages.Resize(count * sizeof(Bucket))) return false;
   pages_.Swap(pages);
-  buckets_ = buckets;
-  for (size_t at = 0; at < buckets; at += kBucketsPerBlock) {
-    std::memset(&At(at), 0, std::min(buckets - at, kBucketsPerBlock) * sizeof(Bucket));
+  for (size_t at = 0; at < count; at += Buckets::kPerBlock) {
+    std::memset(pages_[at / Buckets::kPerBlock], 0,
+                std::min(count - at, Buckets::kPerBlock) * sizeof(Bucket));
   }
+  const Buckets buckets = buckets_ = Buckets(pages_, count);
+  const Arena::View records = arena.view();
 
   constexpr uint32_t kAhead = 16;
   std::array<uint32_t, kAhead> hashes{};
   const uint32_t size = arena.size();
   for (uint32_t i = 0; i < size + kAhead; ++i) {
     uint32_t& hash = hashes[i % kAhead];
-    if (i >= kAhead) Insert(hash, i - kAhead);
+    if (i >= kAhead) buckets.Insert(hash, i - kAhead);
     if (i >= size) continue;
-    if (i + 2 * kAhead < size) __builtin_prefetch(&arena[i + 2 * kAhead]);
-    hash = HashKey(arena[i].key);
-    Prefetch(hash);
+    if (i + 2 * kAhead < size) PrefetchLine(&records[i + 2 * kAhead]);
+    hash = HashKey(records[i].key);
+    buckets.Prefetch(hash);
   }
   return true;
 }

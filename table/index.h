@@ -1,6 +1,7 @@
 // A shard's hash index, from key to record number. It stores no keys: the arena has them.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
 
@@ -14,29 +15,66 @@ namespace sparsekv {
 
 inline constexpr uint32_t kNoRow = UINT32_MAX;
 
-// Not thread-safe. `hash` is always the low half of HashKey.
-class Index {
+struct alignas(64) Bucket {
+  static constexpr uint32_t kSlots = 12;
+
+  uint8_t tags[kSlots];  // 0 marks a free slot.
+  uint32_t passed;       // Entries that found this bucket full. At 0, a search stops here.
+  uint32_t rows[kSlots];
+
+  // One bit for each slot that holds `tag`.
+  uint32_t Match(uint8_t tag) const {
+#ifdef __SSE2__
+    const __m128i all = _mm_load_si128(reinterpret_cast<const __m128i*>(this));
+    const __m128i equal = _mm_cmpeq_epi8(all, _mm_set1_epi32(static_cast<int>(tag * 0x01010101U)));
+    return _mm_movemask_epi8(equal) & ((1U << kSlots) - 1);
+#else
+    uint32_t slots = 0;
+    for (uint32_t i = 0; i < kSlots; ++i) slots |= uint32_t{tags[i] == tag} << i;
+    return slots;
+#endif
+  }
+  // kSlots if it is not here.
+  uint32_t SlotOf(uint8_t tag, uint32_t row) const;
+};
+
+// An index's buckets, until it is rebuilt. A copy fits in registers, where the compiler need not
+// reload it after each write to a row. `hash` is always the low half of HashKey.
+class Buckets {
  public:
-  // Indexes with different `stagger`, from 0 to 1, grow at different sizes, so that no batch
-  // rebuilds them all.
-  Index(MemoryPool& pool, double stagger) : pool_(pool), pages_(pool), stagger_(stagger) {}
+  static constexpr size_t kPerBlock = kBlockBytes / sizeof(Bucket);
 
-  size_t capacity() const { return CapacityOf(buckets_); }
-  size_t bytes() const { return pages_.bytes(); }
+  Buckets() = default;
+  Buckets(const Pages& pages, uint32_t count) : pages_(pages.data()), count_(count) {}
 
-  // Both rebuild from `arena` when the size changes.
-  bool Grow(size_t rows, const Arena& arena);
-  void Shrink(size_t rows, const Arena& arena);
+  uint32_t count() const { return count_; }
 
-  // The rest need capacity() > 0.
+  // The rest need count() > 0.
 
-  void Prefetch(uint32_t hash) const { __builtin_prefetch(&At(Home(hash))); }
+  void Prefetch(uint32_t hash) const { PrefetchLine(&At(Home(hash))); }
+
+  // The likeliest record in the first bucket, or kNoRow. Tells `rival` of a second candidate, and
+  // prefetches the next bucket if the search would go on there.
+  template <typename Rival>
+  uint32_t Guess(uint32_t hash, const Rival& rival) const {
+    const uint32_t at = Home(hash);
+    const Bucket& bucket = At(at);
+    const uint32_t slots = bucket.Match(Tag(hash));
+    if (slots == 0) [[unlikely]] {
+      if (bucket.passed != 0) PrefetchLine(&At(Next(at)));
+      return kNoRow;
+    }
+    if (const uint32_t others = slots & (slots - 1); others != 0) [[unlikely]] {
+      rival(bucket.rows[std::countr_zero(others)]);
+    }
+    return bucket.rows[std::countr_zero(slots)];
+  }
 
   // The first record with a matching tag for which `accept` is true, or kNoRow.
   template <typename Accept>
   uint32_t Find(uint32_t hash, const Accept& accept) const {
     uint32_t at = Home(hash);
-    for (uint32_t probes = 0; probes < buckets_; ++probes, at = Next(at)) {
+    for (uint32_t probes = 0; probes < count_; ++probes, at = Next(at)) {
       const Bucket& bucket = At(at);
       for (uint32_t slots = bucket.Match(Tag(hash)); slots != 0; slots &= slots - 1) {
         const uint32_t row = bucket.rows[std::countr_zero(slots)];
@@ -47,7 +85,7 @@ class Index {
     return kNoRow;
   }
 
-  void Insert(uint32_t hash, uint32_t row) {
+  void Insert(uint32_t hash, uint32_t row) const {
     for (uint32_t at = Home(hash);; at = Next(at)) {
       Bucket& bucket = At(at);
       if (const uint32_t free = bucket.Match(0); free != 0) {
@@ -60,50 +98,46 @@ class Index {
   }
 
   // `row` must be in the index.
-  void Erase(uint32_t hash, uint32_t row);
-  void Renumber(uint32_t hash, uint32_t row, uint32_t new_row);
+  void Erase(uint32_t hash, uint32_t row) const;
+  void Renumber(uint32_t hash, uint32_t row, uint32_t new_row) const;
 
  private:
-  static constexpr uint32_t kSlots = 12;
-
-  struct alignas(64) Bucket {
-    uint8_t tags[kSlots];  // 0 marks a free slot.
-    uint32_t passed;       // Entries that found this bucket full. At 0, a search stops here.
-    uint32_t rows[kSlots];
-
-    // One bit for each slot that holds `tag`.
-    uint32_t Match(uint8_t tag) const {
-#ifdef __SSE2__
-      const __m128i all = _mm_load_si128(reinterpret_cast<const __m128i*>(this));
-      const __m128i equal = _mm_cmpeq_epi8(all, _mm_set1_epi8(static_cast<char>(tag)));
-      return _mm_movemask_epi8(equal) & ((1U << kSlots) - 1);
-#else
-      uint32_t slots = 0;
-      for (uint32_t i = 0; i < kSlots; ++i) slots |= uint32_t{tags[i] == tag} << i;
-      return slots;
-#endif
-    }
-    // kSlots if it is not here.
-    uint32_t SlotOf(uint8_t tag, uint32_t row) const;
-  };
-  static constexpr size_t kBucketsPerBlock = kBlockBytes / sizeof(Bucket);
-
-  // Fuller than 80%, too many entries lie outside their first bucket, which alone is prefetched.
-  static size_t CapacityOf(size_t buckets) { return buckets * kSlots * 4 / 5; }
-  static uint8_t Tag(uint32_t hash) { return (hash & 0xff) + ((hash & 0xff) == 0 ? 1 : 0); }
-  uint32_t Home(uint32_t hash) const { return uint64_t{hash} * buckets_ >> 32; }
-  uint32_t Next(uint32_t at) const { return at + 1 == buckets_ ? 0 : at + 1; }
+  static uint8_t Tag(uint32_t hash) { return std::max<uint8_t>(hash, 1); }
+  uint32_t Home(uint32_t hash) const { return uint64_t{hash} * count_ >> 32; }
+  uint32_t Next(uint32_t at) const { return at + 1 == count_ ? 0 : at + 1; }
   Bucket& At(uint32_t at) const {
-    return reinterpret_cast<Bucket*>(pages_[at / kBucketsPerBlock])[at % kBucketsPerBlock];
+    return reinterpret_cast<Bucket*>(pages_[at / kPerBlock])[at % kPerBlock];
   }
 
+  std::byte* const* pages_ = nullptr;
+  uint32_t count_ = 0;
+};
+
+// Owns the buckets, and sizes them. Not thread-safe.
+class Index {
+ public:
+  // Indexes with different `stagger`, from 0 to 1, grow at different sizes, so that no batch
+  // rebuilds them all.
+  Index(MemoryPool& pool, double stagger) : pool_(pool), pages_(pool), stagger_(stagger) {}
+
+  Buckets buckets() const { return buckets_; }
+  size_t capacity() const { return CapacityOf(buckets_.count()); }
+  size_t bytes() const { return pages_.bytes(); }
+
+  // Both rebuild from `arena` when the size changes.
+  bool Grow(size_t rows, const Arena& arena);
+  void Shrink(size_t rows, const Arena& arena);
+
+ private:
+  // Fuller than 80%, too many entries lie outside their first bucket.
+  static size_t CapacityOf(size_t buckets) { return buckets * Bucket::kSlots * 4 / 5; }
   size_t BucketsFor(size_t rows) const;
-  bool Rebuild(size_t buckets, const Arena& arena);
+  bool Rebuild(size_t count, const Arena& arena);
 
   MemoryPool& pool_;
   Pages pages_;
   double stagger_;
-  uint32_t buckets_ = 0;
+  Buckets buckets_;
 };
 
 }  // namespace sparsekv

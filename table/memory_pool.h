@@ -27,6 +27,13 @@ class MemoryPool {
   void Charge(size_t bytes) { used_ += bytes; }
   void Refund(size_t bytes) { used_ -= bytes; }
 
+  // Counts the lists of erased keys that incremental saves need. False while they have more than
+  // their share of the limit.
+  bool CountErasureBytes(int64_t change) {
+    used_ += change;
+    return (erasure_bytes_ += change) <= limit_ / 32;
+  }
+
   size_t used() const { return used_.load(std::memory_order_relaxed); }
   size_t limit() const { return limit_; }
 
@@ -37,6 +44,7 @@ class MemoryPool {
   const size_t limit_;
   const bool strict_;
   std::atomic<size_t> used_ = 0;
+  std::atomic<size_t> erasure_bytes_ = 0;
 
   std::mutex mutex_;  // Guards the rest.
   std::vector<void*> regions_;
@@ -58,6 +66,7 @@ class Pages {
   void Swap(Pages& other);
 
   size_t bytes() const { return pages_.size() * page_bytes_; }
+  std::byte* const* data() const { return pages_.data(); }
   std::byte* operator[](size_t page) const { return pages_[page]; }
 
  private:

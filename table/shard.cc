@@ -37,7 +37,7 @@ void Shard::Trim() {
 uint32_t Shard::Insert(const Entry& entry, uint8_t flags) {
   const uint32_t number = arena_.Append();
   arena_[number] = {.key = entry.key, .epoch = 0, .pins = 0, .heat = 0, .flags = flags};
-  index_.Insert(entry.hash, number);
+  index_.buckets().Insert(entry.hash, number);
   if (arena_[number].present()) ++rows_in_memory_;
   return number;
 }
@@ -45,12 +45,12 @@ uint32_t Shard::Insert(const Entry& entry, uint8_t flags) {
 void Shard::Remove(uint32_t number) {
   Row& row = arena_[number];
   if (row.present()) --rows_in_memory_;
-  index_.Erase(HashKey(row.key), number);
+  index_.buckets().Erase(HashKey(row.key), number);
   const uint32_t last = arena_.size() - 1;
   if (number != last) {
     if (capture_ && number < capture_->cursor) HandOverIfCaptured(last);
     std::memcpy(&row, &arena_[last], arena_.record_bytes());
-    index_.Renumber(HashKey(row.key), last, number);
+    index_.buckets().Renumber(HashKey(row.key), last, number);
   }
   arena_.RemoveLast();
   Release(1);
@@ -64,9 +64,12 @@ void Shard::RemoveIfUseless(uint32_t number, bool spilled) {
 
 bool Shard::Pin(Entries entries, uint8_t flags, std::vector<Key>& loading) {
   size_t missing = 0;
-  Visit(entries, sizeof(Row),
-        [&](size_t, uint32_t, const Row* row) { missing += row == nullptr ? 1 : 0; });
-  if (!Reserve(missing)) return false;
+  bool countable = true;
+  Visit(entries, sizeof(Row), [&](size_t, uint32_t, const Row* row) {
+    missing += row == nullptr ? 1 : 0;
+    countable &= row == nullptr || row->pins != UINT16_MAX;
+  });
+  if (!countable || !Reserve(missing)) return false;
   Visit(entries, sizeof(Row), [&](size_t i, uint32_t, Row* row) {
     if (row == nullptr) row = &arena_[Insert(entries[i], flags)];
     ++row->pins;

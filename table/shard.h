@@ -6,8 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "table/index.h"
-#include "table/key_batch.h"
+#include "table/lookup.h"
 #include "table/turnstile.h"
 
 namespace sparsekv {
@@ -39,16 +38,27 @@ struct ShardCut {
 class alignas(64) Shard {
  public:
   Shard(MemoryPool& pool, size_t record_bytes, double stagger, uint32_t epoch)
-      : index_(pool, stagger), arena_(pool, record_bytes), epoch_(epoch) {}
+      : pool_(pool), index_(pool, stagger), arena_(pool, record_bytes), epoch_(epoch) {}
+  ~Shard() { pool_.CountErasureBytes(-static_cast<int64_t>(erasures_.size() * sizeof(Erasure))); }
 
   SpinningMutex mutex;
   Turnstile turnstile;  // Orders writes and snapshots. Enter it before locking.
 
-  // Calls visit(i, number, row) for each entry in order, with `row` null if it is not in memory.
-  // Buckets, then the first `bytes` of records, are prefetched some keys ahead. `visit` may insert
-  // and remove rows.
+  // A shared lock is enough for these two. view() needs a record to be there.
+  ShardView view() const { return {index_.buckets(), arena_.view(), &arena_}; }
+  // With placeholders and tombstones.
+  size_t records() const { return arena_.size(); }
+
+  // LookUp, in this shard.
   template <typename Visitor>
-  void Visit(Entries entries, size_t bytes, const Visitor& visit);
+  void Visit(Entries entries, size_t bytes, Visitor visit) {
+    if (index_.capacity() != 0) {
+      LookUp(
+          entries, bytes, [own = view()](const Entry&) -> const ShardView& { return own; }, visit);
+      return;
+    }
+    for (size_t i = 0; i < entries.size(); ++i) visit(i, kNoRow, static_cast<Row*>(nullptr));
+  }
 
   // Room for new rows, set aside so that inserting them cannot fail. TryReserve and Release need
   // no lock.
@@ -96,8 +106,6 @@ class alignas(64) Shard {
   int64_t rows() const { return rows_; }
   void AddRows(int64_t count) { rows_ += count; }
   size_t rows_in_memory() const { return rows_in_memory_; }
-  // With placeholders and tombstones.
-  size_t records() const { return arena_.size(); }
   size_t bytes() const { return arena_.bytes() + index_.bytes(); }
 
  private:
@@ -113,14 +121,6 @@ class alignas(64) Shard {
   };
 
   size_t capacity() const { return std::min(arena_.capacity(), index_.capacity()); }
-  uint32_t Find(const Entry& entry) const {
-    return index_.Find(entry.hash, [&](uint32_t row) { return arena_[row].key == entry.key; });
-  }
-  void PrefetchRow(uint32_t number, size_t bytes) const {
-    const auto* first = reinterpret_cast<const std::byte*>(&arena_[number]);
-    for (size_t offset = 0; offset < bytes; offset += 64) __builtin_prefetch(first + offset);
-    __builtin_prefetch(first + bytes - 1);
-  }
   // Uses up one reservation.
   uint32_t Insert(const Entry& entry, uint8_t flags);
   // The last row fills the hole.
@@ -132,6 +132,7 @@ class alignas(64) Shard {
   void HandOverIfCaptured(uint32_t number);
   void NoteErasure(Key key);
 
+  MemoryPool& pool_;
   Index index_;
   Arena arena_;
   uint32_t epoch_;
@@ -146,35 +147,5 @@ class alignas(64) Shard {
   std::vector<Erasure> erasures_;
   uint32_t erasures_known_since_ = UINT32_MAX;
 };
-
-template <typename Visitor>
-void Shard::Visit(Entries entries, size_t bytes, const Visitor& visit) {
-  const size_t count = entries.size();
-  if (index_.capacity() == 0) {
-    for (size_t i = 0; i < count; ++i) visit(i, kNoRow, static_cast<Row*>(nullptr));
-    return;
-  }
-  constexpr size_t kAhead = 16;
-  bytes = std::min<size_t>(bytes, 512);  // Past that, the CPU's own prefetcher has caught on.
-  std::array<uint32_t, kAhead> guesses{};
-  for (size_t i = 0; i < std::min(count, kAhead); ++i) index_.Prefetch(entries[i].hash);
-  for (size_t i = 0; i < count + kAhead; ++i) {
-    uint32_t number = guesses[i % kAhead];
-    if (i + kAhead < count) index_.Prefetch(entries[i + kAhead].hash);
-    if (i < count) {
-      const uint32_t guess = index_.Find(entries[i].hash, [](uint32_t) { return true; });
-      guesses[i % kAhead] = guess;
-      if (guess != kNoRow) PrefetchRow(guess, bytes);
-    }
-    if (i < kAhead) continue;
-    const Entry& entry = entries[i - kAhead];
-    Row* row = number < arena_.size() ? &arena_[number] : nullptr;
-    if (row == nullptr || row->key != entry.key) [[unlikely]] {
-      number = Find(entry);
-      row = number == kNoRow ? nullptr : &arena_[number];
-    }
-    visit(i - kAhead, number, row);
-  }
-}
 
 }  // namespace sparsekv

@@ -14,7 +14,7 @@ void Shard::SampleHeat(size_t window, HeatHistogram& histogram) const {
   const size_t size = arena_.size();
   for (size_t i = 0, at = hand_; i < std::min(window, size); ++i, ++at) {
     if (at >= size) at = 0;
-    if (at + kHeadersAhead < size) PrefetchRow(at + kHeadersAhead, sizeof(Row));
+    if (at + kHeadersAhead < size) PrefetchBytes(&arena_[at + kHeadersAhead], sizeof(Row));
     if (arena_[at].pins == 0) histogram[arena_[at].heat] += arena_.record_bytes();
   }
 }

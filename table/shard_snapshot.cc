@@ -4,11 +4,6 @@
 #include "table/shard.h"
 
 namespace sparsekv {
-namespace {
-
-constexpr size_t kMaxErasures = 32768;
-
-}  // namespace
 
 ShardCut Shard::Cut(uint32_t since, std::atomic<size_t>& backlog_bytes, std::vector<Key>* erased) {
   const ShardCut cut{epoch_++, rows_, since >= erasures_known_since_};
@@ -24,9 +19,12 @@ ShardCut Shard::Cut(uint32_t since, std::atomic<size_t>& backlog_bytes, std::vec
 void Shard::NoteErasure(Key key) {
   if (epoch_ < erasures_known_since_) return;
   erasures_.push_back({key, epoch_});
-  if (erasures_.size() < kMaxErasures) return;
-  const uint32_t forgotten = erasures_[kMaxErasures / 2].epoch;
-  std::erase_if(erasures_, [&](const Erasure& erasure) { return erasure.epoch <= forgotten; });
+  if (pool_.CountErasureBytes(sizeof(Erasure))) return;
+  const uint32_t forgotten = erasures_[erasures_.size() / 2].epoch;
+  const size_t dropped =
+      std::erase_if(erasures_, [&](const Erasure& erasure) { return erasure.epoch <= forgotten; });
+  erasures_.shrink_to_fit();
+  pool_.CountErasureBytes(-static_cast<int64_t>(dropped * sizeof(Erasure)));
   erasures_known_since_ = forgotten + 1;
 }
 

@@ -3,10 +3,12 @@
 namespace sparsekv {
 namespace {
 
-void CopyOut(const Row& row, uint32_t position, std::span<const Extract> extracts) {
+// A writer waits for at most this many.
+constexpr size_t kKeysPerSharedHold = 1024;
+
+inline void CopyOut(const Row& row, uint32_t position, std::span<const Extract> extracts) {
   for (const Extract& extract : extracts) {
-    std::memcpy(extract.out + position * extract.bytes, row.payload() + extract.offset,
-                extract.bytes);
+    CopyRow(extract.out + position * extract.bytes, row.payload() + extract.offset, extract.bytes);
   }
 }
 
@@ -43,25 +45,70 @@ void Table::ForEachGroup(const KeyBatch& batch, const Work& work) {
   }
 }
 
+// Grouping by shard scatters the answers over the caller's array, which is slow for wide
+// rows. So while nothing is on disk and no shard is being changed, a read shares all the
+// locks, a little at a time, and goes in the caller's order.
+size_t Table::ReadInOrder(std::span<const Key> keys, size_t row_bytes,
+                          std::span<const Extract> extracts, std::vector<uint32_t>& unknown) {
+  if (keys.size() < kKeysPerSharedHold / 4) return 0;
+  const Routes& routes = tiers_.routes();
+  const size_t keys_per_hold = std::clamp<size_t>(kBlockBytes / row_bytes, 1, kKeysPerSharedHold);
+  const Buffer<Entry> entries(keys_per_hold);  // Their positions are those of their shards.
+  std::vector<ShardView> views(shards_.size());
+  std::vector<std::shared_lock<SpinningMutex>> locks;
+  locks.reserve(shards_.size());
+  size_t done = 0;
+  for (; done < keys.size() && !spilled(); locks.clear()) {
+    const size_t count = std::min(keys_per_hold, keys.size() - done);
+    for (size_t i = 0; i < count; ++i) {
+      const uint64_t hash = HashKey(keys[done + i]);
+      entries[i] = {keys[done + i], static_cast<uint32_t>(hash), routes.OwnerOf(hash)};
+      if (entries[i].position == routes.owners()) return done;
+    }
+    for (size_t i = 0; i < shards_.size(); ++i) {
+      if (!locks.emplace_back(shards_[i]->mutex, std::try_to_lock) || shards_[i]->records() == 0)
+        return done;
+      views[i] = shards_[i]->view();
+    }
+    if (spilled()) break;
+    const auto view_of = [all = views.data()](const Entry& entry) -> const ShardView& {
+      return all[entry.position];
+    };
+    LookUp(entries.span().first(count), row_bytes, view_of,
+           [=, &unknown](size_t i, uint32_t, const Row* row) {
+             if (row != nullptr && row->present()) [[likely]] {
+               CopyOut(*row, done + i, extracts);
+             } else {
+               unknown.push_back(done + i);
+             }
+           });
+    done += count;
+  }
+  return done;
+}
+
 Status Table::Read(std::span<const Key> keys, std::span<const Extract> extracts,
                    std::vector<uint32_t>& unknown) {
-  ASSIGN_OR_RETURN(const KeyBatch batch, KeyBatch::Group(keys, tiers_.routes()));
-  size_t payload_bytes = 0;
+  size_t row_bytes = sizeof(Row);
   for (const Extract& extract : extracts)
-    payload_bytes = std::max(payload_bytes, extract.offset + extract.bytes);
+    row_bytes = std::max(row_bytes, sizeof(Row) + extract.offset + extract.bytes);
+  const size_t first = ReadInOrder(keys, row_bytes, extracts, unknown);
+  if (first == keys.size()) return OkStatus();
 
+  ASSIGN_OR_RETURN(const KeyBatch batch, KeyBatch::Group(keys.subspan(first), tiers_.routes()));
   std::vector<Entry> cold;
   ForEachGroup(batch, [&](Shard& shard, Entries entries) {
     const bool on_disk = spilled();
-    shard.Visit(entries, sizeof(Row) + payload_bytes, [&](size_t i, uint32_t, Row* row) {
+    shard.Visit(entries, row_bytes, [=, &cold, &unknown](size_t i, uint32_t, Row* row) {
+      const uint32_t position = first + entries[i].position;
       if (row != nullptr && row->present()) [[likely]] {
-        CopyOut(*row, entries[i].position, extracts);
+        CopyOut(*row, position, extracts);
         // Writing the header costs memory bandwidth, so a table that fits does without.
         if (on_disk) row->Warm();
       } else if (on_disk && (row == nullptr || row->loading())) {
-        cold.push_back(entries[i]);
+        cold.push_back({entries[i].key, entries[i].hash, position});
       } else {
-        unknown.push_back(entries[i].position);
+        unknown.push_back(position);
       }
     });
   });
@@ -113,7 +160,8 @@ Status Table::Pin(const KeyBatch& batch, bool overwrite_disk_rows, std::vector<K
     lock.unlock();
     Unpin(batch, i);
     if (tiers_.disk() != nullptr)
-      return ResourceExhausted("the system has no memory for more rows");
+      return ResourceExhausted(
+          "the system has no memory for more rows, or too many calls hold one row");
     return ResourceExhausted(
         "the memory budget of {} MiB is full; raise it, or give the store a directory to spill to",
         tiers_.budget_bytes() / kMiB);

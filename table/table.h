@@ -70,6 +70,10 @@ class Table {
   template <typename Work>
   void ForEachGroup(const KeyBatch& batch, const Work& work);
 
+  // Returns how many of the first keys it got through.
+  size_t ReadInOrder(std::span<const Key> keys, size_t row_bytes, std::span<const Extract> extracts,
+                     std::vector<uint32_t>& unknown);
+
   // Pins every key of a merged batch, or none. Lists those that the caller must fetch.
   Status Pin(const KeyBatch& batch, bool overwrite_disk_rows, std::vector<Key>& loading);
   void Unpin(const KeyBatch& batch, size_t groups);

@@ -33,9 +33,8 @@ Status TableWrite::Prepare(bool overwrite_disk_rows) {
 // The fast path. While nothing is on disk, room for every key to be new is all that a write needs,
 // and it then visits each row once.
 bool TableWrite::Reserve() {
-  if (table_.spilled() ||
-      batch_.entries().size() * table_.record_bytes() > kMaxBlindReservationBytes)
-    return false;
+  const size_t bytes = editor_ == nullptr ? 0 : batch_.entries().size() * table_.record_bytes();
+  if (table_.spilled() || bytes > kMaxBlindReservationBytes) return false;
   ++table_.unpinned_writes_;
   if (table_.spilled()) {
     EndReservations(0);
@@ -43,9 +42,9 @@ bool TableWrite::Reserve() {
   }
   for (size_t i = 0; i < batch_.groups(); ++i) {
     Shard& shard = *table_.shards()[i];
-    if (shard.TryReserve(batch_.group(i).size())) continue;
+    if (shard.TryReserve(RoomFor(i))) continue;
     std::unique_lock lock(shard.mutex);
-    if (shard.Reserve(batch_.group(i).size())) continue;
+    if (shard.Reserve(RoomFor(i))) continue;
     lock.unlock();
     EndReservations(i);
     return false;
@@ -57,13 +56,13 @@ void TableWrite::EndReservations(size_t groups) {
   for (size_t i = 0; i < groups; ++i) {
     Shard& shard = *table_.shards()[i];
     const std::lock_guard lock(shard.mutex);
-    shard.Release(batch_.group(i).size());
+    shard.Release(RoomFor(i));
     shard.Trim();
   }
   --table_.unpinned_writes_;
 }
 
-void TableWrite::Apply(uint64_t turn, const RowEditor* editor) {
+void TableWrite::Apply(uint64_t turn) noexcept {
   const bool pinned = std::exchange(holds_, Holds::kNothing) == Holds::kPins;
   for (size_t i = 0; i < batch_.groups(); ++i) {
     Shard& shard = *table_.shards()[i];
@@ -71,10 +70,9 @@ void TableWrite::Apply(uint64_t turn, const RowEditor* editor) {
     shard.turnstile.Enter(turn);
     if (!entries.empty()) {
       const std::lock_guard lock(shard.mutex);
-      if (editor != nullptr) {
-        shard.Edit(entries, batch_.start(i), *editor, pinned);
+      if (editor_ != nullptr) {
+        shard.Edit(entries, batch_.start(i), *editor_, pinned);
       } else {
-        if (!pinned) shard.Release(entries.size());
         shard.Erase(entries, pinned, table_.spilled());
       }
     }

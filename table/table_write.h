@@ -8,8 +8,10 @@ namespace sparsekv {
 // Used by one thread. A write that is prepared and not applied undoes itself.
 class TableWrite {
  public:
-  // `batch` is merged and grouped by the table's routes. Both must outlive the write.
-  TableWrite(Table& table, const KeyBatch& batch) : table_(table), batch_(batch) {}
+  // `batch` is merged and grouped by the table's routes. All must outlive the write.
+  // A null editor erases the rows.
+  TableWrite(Table& table, const KeyBatch& batch, const RowEditor* editor)
+      : table_(table), batch_(batch), editor_(editor) {}
   TableWrite(const TableWrite&) = delete;
   TableWrite& operator=(const TableWrite&) = delete;
   ~TableWrite();
@@ -18,17 +20,21 @@ class TableWrite {
   // key to be on disk, and reads none: the write must erase them or set every byte.
   Status Prepare(bool overwrite_disk_rows = false);
 
-  // `turn` is from Table::TakeTurn. A null editor erases the rows.
-  void Apply(uint64_t turn, const RowEditor* editor);
+  // `turn` is from Table::TakeTurn.
+  // A write that is in the log cannot be left half done, so a failed allocation of a few bytes
+  // here ends the process, and recovery finishes the write.
+  void Apply(uint64_t turn) noexcept;
 
  private:
   enum class Holds : uint8_t { kNothing, kReservations, kPins };
 
+  size_t RoomFor(size_t group) const { return editor_ == nullptr ? 0 : batch_.group(group).size(); }
   bool Reserve();
   void EndReservations(size_t groups);
 
   Table& table_;
   const KeyBatch& batch_;
+  const RowEditor* editor_;
   Holds holds_ = Holds::kNothing;
 };
 

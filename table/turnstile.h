@@ -4,6 +4,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
+#include <shared_mutex>
 
 namespace sparsekv {
 
@@ -22,13 +23,21 @@ bool SpinUntil(const Done& done) {
 class SpinningMutex {
  public:
   void lock() {
-    if (!SpinUntil([&] { return mutex_.try_lock(); })) mutex_.lock();
+    if (try_lock()) return;
+    ++waiters_;
+    if (!SpinUntil([&] { return try_lock(); })) mutex_.lock();
+    --waiters_;
   }
   bool try_lock() { return mutex_.try_lock(); }
   void unlock() { mutex_.unlock(); }
 
+  // Gives way to those who wait, whom overlapping readers would otherwise starve.
+  bool try_lock_shared() { return waiters_ == 0 && mutex_.try_lock_shared(); }
+  void unlock_shared() { mutex_.unlock_shared(); }
+
  private:
-  std::mutex mutex_;
+  std::shared_mutex mutex_;
+  std::atomic<uint32_t> waiters_ = 0;
 };
 
 // Lets the holders of turns 0, 1, 2, ... through in that order. Every turn must be used, and its

@@ -64,8 +64,7 @@ TEST(DataDirectory, GetsBackTheSpaceOfADroppedVariable) {
   Must(store->MakeRecoveryPoint());
   ASSERT_GT(Must(store->Stats()).disk_bytes, 20 * kMiB);
   Must(store->Drop("emb"));
-  EXPECT_TRUE(Eventually(
-      [&] { return store->MakeRecoveryPoint().ok() && TreeBytes(dir.path()) < 2 * kMiB; }));
+  EXPECT_TRUE(Eventually([&] { return TreeBytes(dir.path()) < 2 * kMiB; }));
 }
 
 TEST(Retries, AreAppliedOnceAcrossCrashesAndRecoveryPoints) {
@@ -96,6 +95,16 @@ TEST(Retries, AreAppliedOnceAcrossCrashesAndRecoveryPoints) {
   // A position that the new run has reached does not vouch for the old one.
   Must(reopened->Write(push));
   EXPECT_ERROR(reopened->Honours(Must(store->WriteFrom({}, push))), kDataLoss, "lost writes");
+}
+
+TEST(Retries, AWriteThatItsSenderGaveUpOnIsNotApplied) {
+  const auto store = Must(Engine::Open({}, {}));
+  Must(Must(store->CreateSparse("emb", PlainSgd(1))).Push(Keys{1}, Floats{1}));
+  const Origin late{.writer = 1, .sequence = 1, .deadline = std::chrono::system_clock::now()};
+  const Keys keys{1};
+  EXPECT_ERROR(store->WriteFrom(late, std::array{WriteOp{WriteKind::kErase, "emb", keys}}),
+               kDeadlineExceeded, "not applied");
+  EXPECT_EQ(Must(store->Size("emb")), 1);
 }
 
 TEST(Retries, OfAnExpiredWriterAreAnError) {

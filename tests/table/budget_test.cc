@@ -46,6 +46,7 @@ TEST_F(Budget, AFullStoreWithoutADirectorySaysSoAndStaysUsable) {
 
   Must(emb.Push(KeyRange(0, 1000), ones));
   EXPECT_THAT(Pull(*store_, "emb", {0}), testing::Each(-2));
+  Must(emb.Erase(KeyRange(rows, 100'000)));
   Must(emb.Erase(KeyRange(0, rows / 2)));
   Fill(Must(store_->CreateSparse("other", PlainSgd(64))), 64, rows / 4);
 }

@@ -59,8 +59,9 @@ TEST(Index, RegularKeysSpreadAndCostAsLittleAsRandomOnes) {
     EXPECT_THAT(partitions, testing::Each(testing::AllOf(testing::Gt(820), testing::Lt(1140))));
     size_t looks = 0;
     for (uint32_t i = 0; i < kCount; ++i) {
-      ASSERT_EQ(index.Find(HashKey(keys[i]),
-                           [&](uint32_t row) { return ++looks != 0 && arena[row].key == keys[i]; }),
+      ASSERT_EQ(index.buckets().Find(
+                    HashKey(keys[i]),
+                    [&](uint32_t row) { return ++looks != 0 && arena[row].key == keys[i]; }),
                 i);
     }
     EXPECT_LT(looks, kCount * 1.05);
