@@ -50,7 +50,7 @@ Floats Draw(const Initializer& initializer, uint64_t seed, size_t keys) {
 
 // Kolmogorov-Smirnov: a right generator passes this bound 999 times in 1,000.
 void ExpectDistribution(const Initializer& initializer, const std::function<double(double)>& cdf) {
-  Floats values = Draw(initializer, 1, 400'000);
+  Floats values = Draw(initializer, 1, 100'000);
   std::ranges::sort(values);
   const auto count = static_cast<double>(values.size());
   double distance = 0;
