@@ -36,8 +36,8 @@ apt_install() {
 }
 
 unpack() {
-  if [[ $root == *[[:space:],:]* ]]; then
-    echo "Without root, the checkout's path cannot have spaces, commas or colons." >&2
+  if [[ $root == *[^[:alnum:]/._-]* ]]; then
+    echo "Without root, the checkout's path may have only letters, digits and / . _ -" >&2
     return 1
   fi
   local apt=(apt-get -qq -o Debug::NoLocking=1 -o "Dir::State::Lists=$deps/lists" -o "Dir::Cache=$deps/cache")
@@ -60,6 +60,9 @@ unpack() {
     target=$sysroot$(readlink "$link")
     if [[ -e $target && ! $target -ef $link && ! -L $target ]]; then ln -sfn "$target" "$link"; fi
   done < <(find "$sysroot" -lname '/*' ! -lname "$sysroot/*" -print0)
+  # Some CMake packages name their files by absolute paths.
+  find "$sysroot/usr/lib/$multiarch/cmake" -type f -name '*.cmake' \
+    -exec sed -i -E "s,\"/usr/(lib|include|bin),\"$sysroot/usr/\\1,g" {} +
   # Links to what the system already has make the directory a whole sysroot.
   for directory in /usr/include /usr/lib/gcc "/usr/lib/$multiarch" /usr/lib64 /usr/lib/llvm-19; do
     if [[ -d $directory ]]; then cp -Rsn "$directory" "$sysroot${directory%/*}" 2>/dev/null || true; fi
