@@ -2,7 +2,11 @@
 // which it cannot see inside Debian's Abseil.
 #include <absl/synchronization/mutex.h>
 #include <dlfcn.h>
-#include <sanitizer/tsan_interface.h>
+
+// NOLINTBEGIN(readability-identifier-naming): clang-tidy lacks the sanitizer's header.
+extern "C" void __tsan_acquire(void* address);
+extern "C" void __tsan_release(void* address);
+// NOLINTEND(readability-identifier-naming)
 
 namespace {
 
