@@ -8,7 +8,7 @@ namespace {
 
 using testing::Each;
 
-const Client::Options kImpatient{std::chrono::milliseconds(1500)};
+constexpr Client::Options kImpatient{std::chrono::milliseconds(1500)};
 
 TEST(Client, PutsAddressesRightOrRefusesThem) {
   const TempDir dir;
