@@ -69,6 +69,7 @@ class GrpcClient final : public Client {
     ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
     RETURN_IF_ERROR(CheckName(name));
     std::vector<Cluster::Change> changes;
+    changes.reserve(cluster_->count());
     for (size_t server = 0; server < cluster_->count(); ++server) {
       changes.push_back({server, "Drop", [name](size_t, const v1::Session& session) {
                            v1::DropRequest request;
@@ -179,6 +180,7 @@ class GrpcClient final : public Client {
     }
     std::vector<v1::StatsReply> replies(servers);
     std::vector<Call> calls;
+    calls.reserve(servers);
     for (size_t server = 0; server < servers; ++server)
       calls.push_back(cluster_->Plain(server, "Stats", request, replies[server]));
     RETURN_IF_ERROR(cluster_->Run(calls));

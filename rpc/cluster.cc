@@ -53,7 +53,7 @@ StatusOr<std::unique_ptr<Cluster>> Cluster::Connect(std::string_view addresses,
   }
   RETURN_IF_ERROR(RunCalls(calls, timeout));
 
-  std::ranges::stable_sort(servers, {}, [](const auto& server) { return server->index(); });
+  std::ranges::sort(servers, {}, [](const auto& server) { return server->index(); });
   for (size_t i = 0; i < servers.size(); ++i) {
     const Connection& server = *servers[i];
     if (server.count() != servers.size()) {

@@ -70,7 +70,7 @@ class Handlers::Allowance {
 
   Status Take(size_t bytes) {
     bytes_ += bytes;
-    if ((in_flight_ += bytes) <= kMaxBytesInFlight) return OkStatus();
+    if (in_flight_.fetch_add(bytes) + bytes <= kMaxBytesInFlight) return OkStatus();
     return Unavailable("the server has more than {} GiB of requests in flight",
                        kMaxBytesInFlight / kGiB);
   }

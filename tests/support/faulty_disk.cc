@@ -213,8 +213,8 @@ class FaultyDisk::System : public rocksdb::FileSystemWrapper {
     // As separate reads, so that each can fail.
     IOStatus MultiRead(rocksdb::FSReadRequest* requests, size_t count, const IOOptions& options,
                        IODebugContext* debug) override {
-      return FSRandomAccessFile::MultiRead(requests, count, options,
-                                           debug);  // NOLINT(bugprone-parent-virtual-call)
+      // NOLINTNEXTLINE(bugprone-parent-virtual-call)
+      return FSRandomAccessFile::MultiRead(requests, count, options, debug);
     }
 
    private:
