@@ -5,6 +5,7 @@
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/support/method_handler.h>
 
+#include <functional>
 #include <list>
 #include <shared_mutex>
 
@@ -80,9 +81,9 @@ class Service final : public grpc::Service {
   void AddUnary(std::string_view name, Handlers::Reply (Handlers::*method)(const Incoming&)) {
     const auto run = [method](Service* self, ServerContext* context, const ByteBuffer* request,
                               ByteBuffer* reply) {
-      return self->Answer(*context, *reply, [&] {
-        return (self->handlers_.*method)({*request, context->deadline()});
-      });
+      const Incoming message{*request, context->deadline()};
+      Handlers& handlers = self->handlers_;
+      return self->Answer(*context, *reply, [&] { return std::invoke(method, handlers, message); });
     };
     Add(name, grpc::internal::RpcMethod::NORMAL_RPC,
         new grpc::internal::RpcMethodHandler<Service, ByteBuffer, ByteBuffer>(run, this));
