@@ -83,12 +83,21 @@ Status Sweep(const SaveDirectory& directory, uint64_t id) {
   std::istringstream lines(listed);
   for (std::string line; std::getline(lines, line);) replaced.insert(line);
 
-  ASSIGN_OR_RETURN(const auto names, files.List(directory.path()));
-  for (const std::string& name : names) {
-    const bool ours = WrittenBy(replaced.contains(name) ? IdIn(name) : id, name);
-    if (ours && !needed.contains(name)) RETURN_IF_ERROR(files.Remove(directory.path() / name));
-  }
-  return files.Remove(marker);
+  const auto remove_unneeded = [&]() -> Status {
+    ASSIGN_OR_RETURN(const auto names, files.List(directory.path()));
+    for (const std::string& name : names) {
+      if (!WrittenBy(replaced.contains(name) ? IdIn(name) : id, name) || needed.contains(name))
+        continue;
+      // The server that wrote it may be deleting it too.
+      Status removed = files.Remove(directory.path() / name);
+      if (!removed.ok() && files.Exists(directory.path() / name).value_or(true)) return removed;
+    }
+    return OkStatus();
+  };
+  RETURN_IF_ERROR(remove_unneeded());
+  RETURN_IF_ERROR(files.Remove(marker));
+  // Another server keeps its parts if it finished while the marker was still there.
+  return remove_unneeded();
 }
 
 Status AddLayers(DraftSave::Contents& contents, const Manifest& old) {
