@@ -125,8 +125,12 @@ Status Files::Replace(const Path& path, const Path& scratch, Bytes contents) con
   return SyncDirectory(path.parent_path());
 }
 
+Status Files::Link(const Path& from, const Path& to) const {
+  return OnFile(system_->LinkFile(from, to, {}, nullptr), to);
+}
+
 Status Files::LinkOrCopy(const Path& from, const Path& to) const {
-  return system_->LinkFile(from, to, {}, nullptr).ok() ? OkStatus() : Copy(from, to);
+  return Link(from, to).ok() ? OkStatus() : Copy(from, to);
 }
 
 Status Files::Copy(const Path& from, const Path& to) const {

@@ -70,6 +70,7 @@ class Files {
   Status WriteAll(const Path& path, Bytes contents) const;
   // WriteAll to `scratch`, rename it to `path`, and sync the directory.
   Status Replace(const Path& path, const Path& scratch, Bytes contents) const;
+  Status Link(const Path& from, const Path& to) const;
   // A hard link, or a copy where the file system has none.
   Status LinkOrCopy(const Path& from, const Path& to) const;
   Status Copy(const Path& from, const Path& to) const;

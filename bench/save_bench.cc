@@ -42,6 +42,7 @@ void CompareWithTheDisk(Store& store, const TempDir& dir) {
   Require(Must(target->Size("emb")) == kRows, "the load lost rows");
   AtLeast("save / plain write", rates[1] / rates[0], 0.7);
   AtLeast("load into memory / save", rates[2] / rates[1], 1);
+  AtLeast("load into a directory / save", rates[3] / rates[1], 1);
 }
 
 void PushBesideSaves(Store& store, const SparseVariable& emb, const TempDir& dir) {

@@ -52,21 +52,6 @@ VariablePtr Catalog::Remove(std::string_view name) {
   return variable;
 }
 
-void Catalog::Stage(const VariablePtr& variable) {
-  const std::lock_guard lock(mutex_);
-  staged_.push_back(variable);
-}
-
-void Catalog::Unstage(const VariablePtr& variable) {
-  const std::lock_guard lock(mutex_);
-  std::erase(staged_, variable);
-}
-
-std::vector<VariablePtr> Catalog::Staged() const {
-  const std::shared_lock lock(mutex_);
-  return staged_;
-}
-
 void Catalog::Thaw(Variable& variable) {
   const std::lock_guard lock(mutex_);
   variable.frozen = false;

@@ -57,11 +57,6 @@ class Catalog {
   [[nodiscard]] VariablePtr Put(VariablePtr variable);
   [[nodiscard]] VariablePtr Remove(std::string_view name);
 
-  // A staged variable is built and has no name yet, but recovery points include it.
-  void Stage(const VariablePtr& variable);
-  void Unstage(const VariablePtr& variable);
-  std::vector<VariablePtr> Staged() const;
-
   void Thaw(Variable& variable);
   Status WaitUntilThawed(const Variable& variable) const;
 
@@ -69,7 +64,6 @@ class Catalog {
   mutable std::shared_mutex mutex_;
   mutable std::condition_variable_any thawed_;
   std::map<std::string, VariablePtr, std::less<>> variables_;  // Guarded by mutex_.
-  std::vector<VariablePtr> staged_;                            // Guarded by mutex_.
 };
 
 // "a", "b" and so on, for an error message. It takes a map's keys.

@@ -25,6 +25,11 @@ Status CheckSameSpec(const Variable& existing, const VariableSpec& spec) {
                          ToJson(existing.accessor.spec()), ToJson(spec));
 }
 
+std::string ConfigureChange(const Variable& variable) {
+  return Json{{"configure", variable.name}, {"spec", Json::parse(ToJson(variable.accessor.spec()))}}
+      .dump();
+}
+
 }  // namespace
 
 Status Core::Write(const Origin& origin, std::span<const WriteOp> ops, MergedWrite::Values values) {
@@ -128,8 +133,7 @@ Status Core::Respecify(const VariablePtr& variable, const VariableSpec& spec) {
     return InVariable(InvalidArgument("the new spec has other columns"), variable->name);
   }
   next->table = variable->table;
-  const std::string change =
-      Json{{"configure", variable->name}, {"spec", Json::parse(ToJson(spec))}}.dump();
+  const std::string change = ConfigureChange(*next);
   const auto replace = [&] {
     next->steps = variable->steps.load();
     next->saves = variable->saves;
@@ -141,13 +145,19 @@ Status Core::Respecify(const VariablePtr& variable, const VariableSpec& spec) {
       .status();
 }
 
-Status Core::Install(std::span<const VariablePtr> staged, const Variable* frozen) {
-  Json tables = Json::array();
-  for (const VariablePtr& variable : staged) tables.push_back(variable->table->id());
-  const std::string change = Json{{"install", tables}}.dump();
+Status Core::InstallRewritten(const VariablePtr& rewritten, const Variable& old) {
+  return Install({&rewritten, 1}, ConfigureChange(*rewritten), &old);
+}
+
+Status Core::InstallLoaded(std::span<const VariablePtr> built, const LoggedLoad& load) {
+  return Install(built, Encode(load).dump(), nullptr);
+}
+
+Status Core::Install(std::span<const VariablePtr> built, const std::string& change,
+                     const Variable* frozen) {
   const auto check = [&]() -> Status {
     size_t added = 0;
-    for (const VariablePtr& variable : staged) {
+    for (const VariablePtr& variable : built) {
       const VariablePtr old = catalog_.Find(variable->name);
       if (old && old.get() != frozen) RETURN_IF_ERROR(CheckCurrent(*old));
       if (!old) ++added;
@@ -156,10 +166,7 @@ Status Core::Install(std::span<const VariablePtr> staged, const Variable* frozen
   };
   std::vector<VariablePtr> replaced;
   const auto install = [&] {
-    for (const VariablePtr& variable : staged) {
-      replaced.push_back(catalog_.Put(variable));
-      catalog_.Unstage(variable);
-    }
+    for (const VariablePtr& variable : built) replaced.push_back(catalog_.Put(variable));
   };
   return journal_.Commit({.catalog_change = change}, check, install).status();
 }
@@ -177,35 +184,38 @@ Status Core::Freeze(const VariablePtr& variable) {
   return status;
 }
 
-Status Core::Replay(Receipt place, const LogRecord& record) {
+Status Core::Replay(Receipt place, const LogRecord& record, const Files& files, const Path& root) {
   journal_.ReplayAs(place.run);
   RETURN_IF_ERROR(record.catalog_change.empty()
                       ? Write(record.origin, record.ops, MergedWrite::Values::kAny)
-                      : CatchBadJson([&] { return ReplayCatalogChange(record); }));
+                      : CatchBadJson([&] { return ReplayCatalogChange(record, files, root); }));
   if (journal_.ledger().Latest().position == place.position) return OkStatus();
   return DataLoss("the record repeats an earlier one");
 }
 
-Status Core::ReplayCatalogChange(const LogRecord& record) {
+Status Core::ReplayCatalogChange(const LogRecord& record, const Files& files, const Path& root) {
   ASSIGN_OR_RETURN(const Json change, ParseJson(record.catalog_change));
   if (change.contains("drop")) return Drop(record.origin, change["drop"].get<std::string>());
-  if (change.contains("install")) {
-    const auto ids = change["install"].get<std::vector<TableId>>();
-    std::vector<VariablePtr> staged = catalog_.Staged();
-    std::erase_if(staged, [&](const VariablePtr& variable) {
-      return std::ranges::count(ids, variable->table->id()) == 0;
-    });
-    if (staged.size() != ids.size()) return DataLoss("the recovery point lacks a loaded variable");
-    return Install(staged, nullptr);
+  if (change.contains("load")) {
+    const LoggedLoad load = DecodeLoad(change);
+    std::vector<VariablePtr> built;
+    for (const LoadPlan& plan : load.plans) {
+      ASSIGN_OR_RETURN(built.emplace_back(),
+                       BuildFromParts(*tiers_, PartSource::In(files, root / load.directory), plan));
+    }
+    return InstallLoaded(built, load);
   }
-  ASSIGN_OR_RETURN(const VariableSpec spec, SpecFromJson(change.at("spec").dump()));
+  const VariableSpec spec = DecodeSpec(change.at("spec"));
   if (change.contains("create")) {
     return Create(record.origin, change["create"].get<std::string>(), spec,
                   record.ops.empty() ? nullptr : record.ops.data());
   }
   ASSIGN_OR_RETURN(const VariablePtr variable,
                    catalog_.Get(change.at("configure").get<std::string>()));
-  return Respecify(variable, spec);
+  if (KeepsState(variable->accessor.spec(), spec)) return Respecify(variable, spec);
+  ASSIGN_OR_RETURN(const VariablePtr rewritten,
+                   BuildFromWeights(*variable, spec, [](uint64_t) { return OkStatus(); }));
+  return InstallRewritten(rewritten, *variable);
 }
 
 }  // namespace sparsekv

@@ -4,6 +4,7 @@
 
 #include "engine/catalog.h"
 #include "engine/journal.h"
+#include "engine/rebuild.h"
 
 namespace sparsekv {
 
@@ -20,14 +21,16 @@ class Core {
   Status Drop(const Origin& origin, std::string_view name);
   // Changes a spec in a way that keeps its columns.
   Status Respecify(const VariablePtr& variable, const VariableSpec& spec);
-  // Gives staged variables their names, all at once. A store with a log must have them in a
-  // recovery point first. `frozen` is a variable that the caller froze, or null.
-  Status Install(std::span<const VariablePtr> staged, const Variable* frozen);
+  // Puts `rewritten` in the place of `old`, which the caller has frozen.
+  Status InstallRewritten(const VariablePtr& rewritten, const Variable& old);
+  // Gives the variables that `load` built their names, all at once.
+  Status InstallLoaded(std::span<const VariablePtr> built, const LoggedLoad& load);
 
   // Returns once the writes before it are applied. Later ones wait for Catalog::Thaw.
   Status Freeze(const VariablePtr& variable);
 
-  Status Replay(Receipt place, const LogRecord& record);
+  // `root` is the data directory, which has the parts of logged loads.
+  Status Replay(Receipt place, const LogRecord& record, const Files& files, const Path& root);
 
   Tiers& tiers() { return *tiers_; }
   Catalog& catalog() { return catalog_; }
@@ -39,7 +42,9 @@ class Core {
                   bool& stale);
   // Waits until the writes that are already in order have been applied.
   void AwaitEarlierWrites(std::span<const WriteOp> ops);
-  Status ReplayCatalogChange(const LogRecord& record);
+  Status Install(std::span<const VariablePtr> built, const std::string& change,
+                 const Variable* frozen);
+  Status ReplayCatalogChange(const LogRecord& record, const Files& files, const Path& root);
 
   std::unique_ptr<Tiers> tiers_;
   Catalog catalog_;

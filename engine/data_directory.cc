@@ -12,10 +12,13 @@ constexpr std::chrono::seconds kTick{1};
 constexpr uint64_t kLogToMemoryRatio = 3;
 constexpr uint64_t kMinLogBytesPerPoint = 64 * kMiB;
 
-bool IsPoint(std::string_view name) {
-  return name.starts_with(kPointPrefix) && name.size() > kPointPrefix.size() &&
-         name.find_first_not_of("0123456789", kPointPrefix.size()) == std::string_view::npos;
+bool IsNumbered(std::string_view name, std::string_view prefix) {
+  return name.starts_with(prefix) && name.size() > prefix.size() &&
+         name.find_first_not_of("0123456789", prefix.size()) == std::string_view::npos;
 }
+
+bool IsPoint(std::string_view name) { return IsNumbered(name, kPointPrefix); }
+bool IsLoad(std::string_view name) { return IsNumbered(name, kLoadPrefix); }
 
 }  // namespace
 
@@ -40,7 +43,8 @@ DataDirectory::DataDirectory(const Options& options, Path root)
 
 bool DataDirectory::Owns(const Path& path) const {
   const std::string first = *(path.lexically_relative(root_) / "").begin();
-  return first == "." || first == kLiveDirectory || first == kLogDirectory || IsPoint(first);
+  return first == "." || first == kLiveDirectory || first == kLogDirectory || IsPoint(first) ||
+         IsLoad(first);
 }
 
 Status DataDirectory::Lock() {
@@ -54,7 +58,7 @@ Status DataDirectory::Lock() {
   ASSIGN_OR_RETURN(const auto names, files_.List(root_));
   if (std::ranges::count(names, kRecoveryFile) != 0) return OkStatus();
   for (const std::string& name : names) {
-    bool taken = name == kLiveDirectory || IsPoint(name);
+    bool taken = name == kLiveDirectory || IsPoint(name) || IsLoad(name);
     if (name == kLogDirectory) {
       ASSIGN_OR_RETURN(const auto inside, files_.List(root_ / name));
       taken = !std::ranges::all_of(inside, [](const std::string& file) {
@@ -96,12 +100,13 @@ Status DataDirectory::Recover() {
   RETURN_IF_ERROR(RemoveOtherPoints(point));
 
   const auto replay = [&](Receipt place, const LogRecord& record) {
-    return core_->Replay(place, record);
+    return core_->Replay(place, record, files_, root_);
   };
   ASSIGN_OR_RETURN(const LogContents contents,
                    ReadLog(files_, root_ / kLogDirectory, point.position, replay));
-  for (const VariablePtr& unfinished : core_->catalog().Staged())
-    core_->catalog().Unstage(unfinished);
+  ASSIGN_OR_RETURN(logged_loads_, files_.List(root_));
+  std::erase_if(logged_loads_, [](const std::string& name) { return !IsLoad(name); });
+  point_requested_ = !logged_loads_.empty();
   ASSIGN_OR_RETURN(log_, Log::Resume(files_, root_ / kLogDirectory, contents));
   core_->journal().Start(store.durability == Durability::kNone ? nullptr : log_.get(),
                          store.durability == Durability::kSync);
@@ -120,6 +125,12 @@ Status DataDirectory::RemoveOtherPoints(const RecoveryPoint& current) {
 Status DataDirectory::MakeRecoveryPoint() {
   const std::lock_guard one_at_a_time(making_mutex_);
   RecoveryPoint point{options_.store.server_index, options_.store.server_count, ++last_number_};
+  // These are all before the point's cut.
+  std::vector<std::string> loads;
+  {
+    const std::lock_guard lock(mutex_);
+    loads.swap(logged_loads_);
+  }
   Status status = WriteRecoveryPoint(files_, root_, *core_, *log_, point);
   if (status.ok()) status = CommitRecoveryPoint(files_, root_, point);
   // If the rename may have happened, both points stay until the next one succeeds.
@@ -131,8 +142,11 @@ Status DataDirectory::MakeRecoveryPoint() {
     // The next point or opening removes what these leave.
     log_->DropThrough(point.position).IgnoreError();
     RemoveOtherPoints(point).IgnoreError();
+    std::erase_if(loads,
+                  [&](const std::string& name) { return files_.RemoveTree(root_ / name).ok(); });
   }
   const std::lock_guard lock(mutex_);
+  logged_loads_.insert(logged_loads_.end(), loads.begin(), loads.end());
   ++attempts_;
   last_attempt_ = WithContext(status, "cannot make a recovery point");
   attempted_.notify_all();
@@ -142,8 +156,15 @@ Status DataDirectory::MakeRecoveryPoint() {
 // The next tick makes it, so that many requests share one.
 void DataDirectory::RequestRecoveryPoint() { point_requested_ = true; }
 
-Status DataDirectory::PersistStaged() {
-  return options_.store.durability == Durability::kNone ? OkStatus() : MakeRecoveryPoint();
+std::unique_ptr<KeptParts> DataDirectory::KeepParts() const {
+  if (options_.store.durability == Durability::kNone) return nullptr;
+  return std::make_unique<KeptParts>(files_, root_);
+}
+
+void DataDirectory::RemoveAfterNextPoint(KeptParts& parts) {
+  parts.Release();
+  const std::lock_guard lock(mutex_);
+  logged_loads_.push_back(parts.name());
 }
 
 uint64_t DataDirectory::LogBytesPerPoint() {
@@ -184,7 +205,8 @@ Status DataDirectory::Close() {
   point_maker_.reset();
   syncer_.reset();
   Status status;
-  if (core_->journal().ledger().Latest().position != saved_position_) status = MakeRecoveryPoint();
+  if (core_->journal().ledger().Latest().position != saved_position_ || !logged_loads_.empty())
+    status = MakeRecoveryPoint();
   if (!status.ok()) log_->SyncAndRecord().IgnoreError();
   core_.reset();
   files_.RemoveTree(root_ / kLiveDirectory).IgnoreError();

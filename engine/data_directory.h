@@ -29,10 +29,12 @@ class DataDirectory {
 
   // A write waits here first while the log is far ahead of the recovery points.
   Status WaitForLogRoom();
-  // What Core::Install needs of staged variables.
-  Status PersistStaged();
+  // For a load. Null in a store without a log.
+  std::unique_ptr<KeptParts> KeepParts() const;
+  // Takes over the parts of a load that is in the log.
+  void RemoveAfterNextPoint(KeptParts& parts);
   Status MakeRecoveryPoint();
-  // The current point keeps a dropped or replaced variable's files, so ask for a new one.
+  // After a drop, load or rewrite, which leave files to free and are slow to replay.
   void RequestRecoveryPoint();
 
   // Leaves a recovery point and no log. Nothing else may be running.
@@ -58,8 +60,9 @@ class DataDirectory {
 
   std::mutex mutex_;
   std::condition_variable attempted_;
-  uint64_t attempts_ = 0;  // Guarded by mutex_.
-  Status last_attempt_;    // Guarded by mutex_.
+  uint64_t attempts_ = 0;                  // Guarded by mutex_.
+  Status last_attempt_;                    // Guarded by mutex_.
+  std::vector<std::string> logged_loads_;  // Their directories. Guarded by mutex_.
 
   std::atomic<bool> point_requested_ = false;
   std::unique_ptr<Periodic> syncer_;

@@ -45,6 +45,12 @@ std::vector<StoredFile> Manifest::Contents() const {
   return files;
 }
 
+VariableSpec DecodeSpec(const Json& json) {
+  StatusOr<VariableSpec> spec = SpecFromJson(json.dump());
+  Require(spec.status());
+  return *std::move(spec);
+}
+
 Json Encode(const StoredFile& file) {
   return {{"file", file.name}, {"bytes", file.bytes}, {"xxh3", Hex(file.checksum)}};
 }
@@ -73,9 +79,8 @@ Json Encode(const SavedVariable& variable) {
 }
 
 SavedVariable DecodeVariable(const Json& json) {
-  const StatusOr<VariableSpec> spec = SpecFromJson(json.at("spec").dump());
-  Require(spec.status());
-  SavedVariable variable{*spec, FromHex(json.at("stored_seed")), json.at("steps"), json.at("rows")};
+  SavedVariable variable{DecodeSpec(json.at("spec")), FromHex(json.at("stored_seed")),
+                         json.at("steps"), json.at("rows")};
   for (const Json& layer : json.at("layers")) {
     variable.layers.push_back({.id = FromHex(layer.at("id"))});
     for (const Json& part : layer.at("parts"))

@@ -45,6 +45,7 @@ struct Manifest {
 };
 
 // The decoders throw what CatchBadJson catches. No name that they accept can leave a directory.
+VariableSpec DecodeSpec(const Json& json);
 Json Encode(const StoredFile& file);
 StoredFile DecodeFile(const Json& json);
 Json Encode(const SavedVariable& variable);

@@ -1,5 +1,7 @@
 #include "engine/offline.h"
 
+#include <nlohmann/json.hpp>
+
 #include "engine/data_directory.h"
 #include "engine/part_file.h"
 #include "engine/save_directory.h"
@@ -33,17 +35,23 @@ StatusOr<Contents> ReadContents(const Files& files, const Path& directory) {
   }
   ASSIGN_OR_RETURN(RecoveryPoint point, ReadRecoveryPoint(files, directory));
   contents.parts_directory = point.DirectoryIn(directory);
-  for (const RecoveryPoint::Member& member : point.members) {
-    if (!member.staged) contents.manifest.variables[member.name] = member.saved;
-  }
+  for (const RecoveryPoint::Member& member : point.members)
+    contents.manifest.variables[member.name] = member.saved;
   contents.point = std::move(point);
   return contents;
 }
 
 StatusOr<LogContents> CheckLog(const Files& files, const Path& directory,
-                               const RecoveryPoint& point) {
-  return ReadLog(files, directory / kLogDirectory, point.position,
-                 [](Receipt, const LogRecord&) { return OkStatus(); });
+                               const RecoveryPoint& point, std::vector<LoggedLoad>& loads) {
+  const auto visit = [&](Receipt, const LogRecord& record) -> Status {
+    if (record.catalog_change.empty()) return OkStatus();
+    ASSIGN_OR_RETURN(const Json change, ParseJson(record.catalog_change));
+    return CatchBadJson([&] {
+      if (change.contains("load")) loads.push_back(DecodeLoad(change));
+      return OkStatus();
+    });
+  };
+  return ReadLog(files, directory / kLogDirectory, point.position, visit);
 }
 
 }  // namespace
@@ -56,7 +64,8 @@ StatusOr<DirectorySummary> Summarize(const Files& files, const Path& directory) 
   if (!contents.point) return summary;
 
   for (const StoredFile& file : contents.point->rocksdb_files) summary.bytes += file.bytes;
-  ASSIGN_OR_RETURN(const LogContents log, CheckLog(files, directory, *contents.point));
+  std::vector<LoggedLoad> loads;
+  ASSIGN_OR_RETURN(const LogContents log, CheckLog(files, directory, *contents.point, loads));
   for (const LogSegment& segment : log.segments) summary.bytes += segment.bytes;
   summary.log_records = log.last_position - contents.point->position;
   return summary;
@@ -72,28 +81,34 @@ StatusOr<Verification> Verify(const Files& files, const Path& directory,
     progress(result.bytes += bytes);
   };
   PartReader reader;
-  const auto check_parts = [&](const SavedVariable& saved) {
+  const auto check_parts = [&](const Path& folder, const SavedVariable& saved,
+                               const PartLoading& how, PartitionRange range) {
     const std::vector<Column> columns = ColumnsOf(saved.spec);
-    for (const Layer& layer : saved.layers) {
-      for (const Part& part : layer.parts) {
-        note(reader.Read(files, contents.parts_directory / part.file.name, part,
-                         std::span(columns).first(part.erased ? 0 : columns.size())),
-             part.file.bytes);
-      }
+    for (const Part* part : PartsToLoad(saved, how, range)) {
+      note(reader.Read(files, folder / part->file.name, *part,
+                       std::span(columns).first(part->erased ? 0 : columns.size())),
+           part->file.bytes);
     }
   };
 
+  for (const auto& [name, saved] : contents.manifest.variables)
+    check_parts(contents.parts_directory, saved, {}, {});
   if (!contents.point) {
-    for (const auto& [name, saved] : contents.manifest.variables) check_parts(saved);
     if (const auto& file = contents.manifest.attachment)
       note(CheckContents(files, directory / file->name, *file), file->bytes);
     return result;
   }
-  for (const RecoveryPoint::Member& member : contents.point->members) check_parts(member.saved);
   for (const StoredFile& file : contents.point->rocksdb_files) {
     note(CheckContents(files, contents.point->RocksDbIn(directory) / file.name, file), file.bytes);
   }
-  const StatusOr<LogContents> log = CheckLog(files, directory, *contents.point);
+  std::vector<LoggedLoad> loads;
+  const StatusOr<LogContents> log = CheckLog(files, directory, *contents.point, loads);
+  const PartitionRange share =
+      PartitionRange().Piece(contents.point->server_index, contents.point->server_count);
+  for (const LoggedLoad& load : loads) {
+    for (const LoadPlan& plan : load.plans)
+      check_parts(directory / load.directory, plan.saved, plan.how, share);
+  }
   note(log.status(), 0);
   for (const LogSegment& segment : log.value_or(LogContents()).segments)
     note(OkStatus(), segment.bytes);

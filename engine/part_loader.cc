@@ -1,5 +1,7 @@
 #include "engine/part_loader.h"
 
+#include <future>
+
 #include "engine/part_file.h"
 #include "engine/row_write.h"
 
@@ -57,37 +59,57 @@ Status Write(const PartReader& part, std::span<const Column> columns, const Vari
 
 }  // namespace
 
-Status LoadParts(const PartSource& source, const SavedVariable& saved, const PartLoading& how,
-                 const VariablePtr& variable) {
-  const PartitionRange range = variable->table->tiers().routes().range();
-  const std::vector<Column> saved_columns = ColumnsOf(saved.spec);
-  const auto wanted = std::span(saved_columns).first(how.weights_only ? 1 : saved_columns.size());
-  PartReader reader;
-  Records sorted(variable->table->record_bytes());
+PartSource PartSource::In(const Files& files, const Path& directory) {
+  return {files, [directory](const std::string& name) { return directory / name; }};
+}
 
-  const auto load = [&](const Part& part, bool ingest) -> Status {
-    if (how.key_offset == 0 && !part.partitions.Overlaps(range)) return OkStatus();
-    ASSIGN_OR_RETURN(const Path path, source.locate(part.file.name));
-    RETURN_IF_ERROR(
-        reader.Read(source.files, path, part,
-                    std::span(saved_columns).first(part.erased ? 0 : saved_columns.size())));
-    reader.Select(how.key_offset, range);
-    RETURN_IF_ERROR(ingest && !part.erased
-                        ? Ingest(reader, wanted, *variable, sorted)
-                        : Write(reader, wanted.first(part.erased ? 0 : wanted.size()), variable,
-                                how.over_disk_rows));
-    return source.progress(reader.keys().size());
-  };
-
-  // Only the first layer's keys are sure to be new.
-  bool ingest = !how.over_disk_rows && ShouldIngest(saved, *variable->table);
+std::vector<const Part*> PartsToLoad(const SavedVariable& saved, const PartLoading& how,
+                                     PartitionRange range) {
+  std::vector<const Part*> parts;
   for (const Layer& layer : saved.layers) {
     for (const bool erased : {true, false}) {
       for (const Part& part : layer.parts) {
-        if (part.erased == erased) RETURN_IF_ERROR(load(part, ingest));
+        if (part.erased == erased && (how.key_offset != 0 || part.partitions.Overlaps(range)))
+          parts.push_back(&part);
       }
     }
-    ingest = false;
+  }
+  return parts;
+}
+
+Status LoadParts(const PartSource& source, const SavedVariable& saved, const PartLoading& how,
+                 const VariablePtr& variable) {
+  const PartitionRange range = variable->table->tiers().routes().range();
+  const std::vector<const Part*> parts = PartsToLoad(saved, how, range);
+  const std::vector<Column> saved_columns = ColumnsOf(saved.spec);
+  const auto wanted = std::span(saved_columns).first(how.weights_only ? 1 : saved_columns.size());
+  const bool ingest = !how.over_disk_rows && ShouldIngest(saved, *variable->table);
+  const size_t first_layer_parts = PartsToLoad({.layers = {saved.layers[0]}}, how, range).size();
+  Records sorted(variable->table->record_bytes());
+
+  // One part is read and checked while the one before it is applied.
+  std::array<PartReader, 2> readers;
+  const auto read = [&](size_t i) -> Status {
+    if (i == parts.size()) return OkStatus();
+    const Part& part = *parts[i];
+    ASSIGN_OR_RETURN(const Path path, source.locate(part.file.name));
+    RETURN_IF_ERROR(readers[i % 2].Read(
+        source.files, path, part,
+        std::span(saved_columns).first(part.erased ? 0 : saved_columns.size())));
+    readers[i % 2].Select(how.key_offset, range);
+    return source.kept != nullptr ? source.kept->Add(path, part.file) : OkStatus();
+  };
+  RETURN_IF_ERROR(read(0));
+  for (size_t i = 0; i < parts.size(); ++i) {
+    std::future<Status> next = std::async(std::launch::async, read, i + 1);
+    const PartReader& reader = readers[i % 2];
+    // Only the first layer's keys are sure to be new.
+    const bool is_new = i < first_layer_parts;
+    RETURN_IF_ERROR(parts[i]->erased   ? Write(reader, {}, variable, how.over_disk_rows)
+                    : ingest && is_new ? Ingest(reader, wanted, *variable, sorted)
+                                       : Write(reader, wanted, variable, how.over_disk_rows));
+    RETURN_IF_ERROR(source.progress(reader.keys().size()));
+    RETURN_IF_ERROR(next.get());
   }
   return OkStatus();
 }

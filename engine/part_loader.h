@@ -2,16 +2,19 @@
 #pragma once
 
 #include "engine/catalog.h"
-#include "engine/manifest.h"
+#include "engine/kept_parts.h"
 
 namespace sparsekv {
 
 struct PartSource {
+  static PartSource In(const Files& files, const Path& directory);
+
   const Files& files;
-  // Where the file of this name is.
-  absl::FunctionRef<StatusOr<Path>(const std::string&)> locate;
+  // Where the file of this name is. Runs on another thread.
+  std::function<StatusOr<Path>(const std::string&)> locate;
   // Hears how many more rows are done. An error stops the load.
-  absl::FunctionRef<Status(uint64_t rows)> progress;
+  std::function<Status(uint64_t rows)> progress = [](uint64_t) { return OkStatus(); };
+  KeptParts* kept = nullptr;  // Gets each part that is read.
 };
 
 struct PartLoading {
@@ -20,6 +23,10 @@ struct PartLoading {
   // The parts are a recovery point's, and replace rows that the disk may already have.
   bool over_disk_rows = false;
 };
+
+// The parts that may have keys in `range`, in the order in which they apply.
+std::vector<const Part*> PartsToLoad(const SavedVariable& saved, const PartLoading& how,
+                                     PartitionRange range);
 
 // Takes the rows in this store's share of the keys. No other thread may use `variable` yet.
 Status LoadParts(const PartSource& source, const SavedVariable& saved, const PartLoading& how,

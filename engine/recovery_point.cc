@@ -22,15 +22,10 @@ Status RestoreMember(const Files& files, const Path& directory, const RecoveryPo
       core.tiers().NewTable(variable->accessor.payload_bytes(), member.table, member.epoch + 1);
   variable->steps = saved.steps;
   if (member.spilled) variable->table->StartSpilling();
-  const auto locate = [&](const std::string& name) -> StatusOr<Path> { return directory / name; };
   RETURN_IF_ERROR(
-      LoadParts({files, locate, IgnoreProgress}, saved, {.over_disk_rows = true}, variable));
+      LoadParts(PartSource::In(files, directory), saved, {.over_disk_rows = true}, variable));
   variable->table->SetRowCount(saved.rows);
-  if (member.staged) {
-    core.catalog().Stage(variable);
-  } else {
-    std::ignore = core.catalog().Put(variable);
-  }
+  std::ignore = core.catalog().Put(variable);
   return OkStatus();
 }
 
@@ -44,7 +39,7 @@ StatusOr<RecoveryPoint> ReadRecoveryPoint(const Files& files, const Path& root) 
     if (json.contains("ledger")) point.ledger = json["ledger"].dump();
     for (const Json& member : json.at("variables")) {
       point.members.push_back({member.at("name"), DecodeVariable(member), member.at("table"),
-                               member.at("epoch"), member.at("spilled"), member.at("staged")});
+                               member.at("epoch"), member.at("spilled")});
     }
     for (const Json& file : json.at("rocksdb")) point.rocksdb_files.push_back(DecodeFile(file));
     return OkStatus();
@@ -65,8 +60,7 @@ Status CommitRecoveryPoint(const Files& files, const Path& root, const RecoveryP
     json["variables"].back().update({{"name", member.name},
                                      {"table", member.table},
                                      {"epoch", member.epoch},
-                                     {"spilled", member.spilled},
-                                     {"staged", member.staged}});
+                                     {"spilled", member.spilled}});
   }
   for (const StoredFile& file : point.rocksdb_files) json["rocksdb"].push_back(Encode(file));
   return files.Replace(root / kRecoveryFile, root / "recovery.tmp",
@@ -83,11 +77,8 @@ Status WriteRecoveryPoint(const Files& files, const Path& root, Core& core, Log&
   ASSIGN_OR_RETURN(
       VariableSnapshot snapshot,
       VariableSnapshot::Begin(core.tiers(), Snapshot::Use::kRecoveryPoint, IgnoreProgress));
-  size_t named = 0;
   core.journal().Between([&] {
     for (VariablePtr& variable : core.catalog().All()) snapshot.Add(std::move(variable));
-    named = snapshot.variables().size();
-    for (VariablePtr& variable : core.catalog().Staged()) snapshot.Add(std::move(variable));
     point.position = core.journal().ledger().Latest().position;
     point.ledger = core.journal().ledger().Export().dump();
     log.EndSegment();
@@ -103,7 +94,7 @@ Status WriteRecoveryPoint(const Files& files, const Path& root, Core& core, Log&
   for (size_t i = 0; i < saved.size(); ++i) {
     const Snapshot::Member& member = snapshot.members()[i];
     point.members.push_back({snapshot.variables()[i]->name, std::move(saved[i]), member.table->id(),
-                             member.epoch, member.spilled, i >= named});
+                             member.epoch, member.spilled});
   }
   return OkStatus();
 }

@@ -18,7 +18,6 @@ struct RecoveryPoint {
     TableId table = 0;
     uint32_t epoch = 0;
     bool spilled = false;
-    bool staged = false;
   };
 
   uint32_t server_index = 0;

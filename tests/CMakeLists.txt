@@ -11,4 +11,4 @@ target_compile_definitions(sparsekv_tests PRIVATE SPARSEKV_SOURCE_DIR="${PROJECT
 # Optimizing the tests costs more time than it saves.
 target_compile_options(sparsekv_tests PRIVATE -O0)
 gtest_discover_tests(sparsekv_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
-                     PROPERTIES TIMEOUT 900)
+                     )

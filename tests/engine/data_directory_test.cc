@@ -67,6 +67,62 @@ TEST(DataDirectory, GetsBackTheSpaceOfADroppedVariable) {
   EXPECT_TRUE(Eventually([&] { return TreeBytes(dir.path()) < 2 * kMiB; }));
 }
 
+// A copy of a data directory as a crash would leave it, just after a load of parts both large and
+// small.
+class LoggedLoadTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    FaultyDisk disk(dir_.path());
+    const auto store = Must(Engine::Open({dir_ / "data"}, {disk.files()}));
+    disk.Intercept([](const FaultyDisk::Call& call) {
+      return call.path.native().starts_with("data/point-") ? FaultyDisk::Fault::kNoSpace
+                                                           : FaultyDisk::Fault::kNone;
+    });
+    const auto source = Must(LargeScaleKV::Open({}));
+    std::mt19937_64 random(Seed());
+    Must(Must(source->CreateSparse("emb", PlainSgd(256)))
+             .Push(KeyRange(0, 9000), RandomFloats(random, 9000 * 256UL)));
+    Must(source->CreateDense("w", {2}, Floats{1, 2}, Adam{}));
+    Must(source->SaveAll(dir_ / "save"));
+    Must(store->LoadAll(dir_ / "save"));
+    Must(store->Load("renamed", dir_ / "save", {.source = "w", .weights_only = true}));
+    Must(store->Configure("emb", {Adagrad{}}));
+    expected_ = Image(*store);
+    std::filesystem::remove_all(dir_ / "save");
+    std::filesystem::copy(dir_ / "data", dir_ / "crashed",
+                          std::filesystem::copy_options::recursive);
+  }
+
+  std::vector<Path> KeptFiles() const {
+    std::vector<Path> files;
+    for (const auto& entry : std::filesystem::recursive_directory_iterator(dir_ / "crashed")) {
+      if (entry.path().parent_path().filename().native().starts_with(kLoadPrefix))
+        files.push_back(entry.path());
+    }
+    return files;
+  }
+
+  const TempDir dir_;
+  StoreImage expected_;
+};
+
+TEST_F(LoggedLoadTest, IsReplayedWithoutItsSaveAndThenLetsGoOfItsParts) {
+  ASSERT_GE(KeptFiles().size(), 3);
+  for (int opening = 0; opening < 2; ++opening) {
+    EXPECT_TRUE(Image(*Must(LargeScaleKV::Open({dir_ / "crashed", 16 * kMiB}))) == expected_);
+    EXPECT_THAT(KeptFiles(), testing::IsEmpty());
+  }
+}
+
+TEST_F(LoggedLoadTest, ADamagedPartIsNamed) {
+  const Path damaged = KeptFiles().at(0);
+  std::string bytes = ReadFile(damaged);
+  bytes.back() ^= 1;
+  WriteFile(damaged, bytes);
+  EXPECT_THAT(RunSparsekv({"verify", dir_ / "crashed"}).err, testing::HasSubstr(damaged.native()));
+  EXPECT_ERROR(LargeScaleKV::Open({.dir = dir_ / "crashed"}), kDataLoss, damaged.native());
+}
+
 TEST(Retries, AreAppliedOnceAcrossCrashesAndRecoveryPoints) {
   const TempDir dir;
   FaultyDisk disk(dir.path());

@@ -248,21 +248,23 @@ TEST_P(DiskFaults, FailingAnyCallLeavesAnAllowedState) {
 // The crash test must notice when any kind of sync is left out.
 class MissingSync : public testing::TestWithParam<std::pair<const char*, const char*>> {};
 
-INSTANTIATE_TEST_SUITE_P(Of, MissingSync,
-                         testing::Values(std::pair("LogSegment", R"(sync data/log/\d+\.log)"),
-                                         std::pair("LogDirectory", "sync directory data/log"),
-                                         std::pair("SyncedFile", "sync data/log/synced.tmp"),
-                                         std::pair("RecoveryFile", "sync data/recovery.tmp"),
-                                         std::pair("DataDirectory", "sync directory data"),
-                                         std::pair("PointPart", "sync data/point-.*safetensors"),
-                                         std::pair("PointDirectory",
-                                                   R"(sync directory data/point-\d+)"),
-                                         std::pair("TableFile", R"(sync data/live/.*\.sst)"),
-                                         std::pair("SavePart", "sync save/part-.*"),
-                                         std::pair("Attachment", "sync save/attachment-.*"),
-                                         std::pair("Manifest", "sync save/manifest-.*"),
-                                         std::pair("SaveDirectory", "sync directory save")),
-                         [](const auto& info) { return info.param.first; });
+INSTANTIATE_TEST_SUITE_P(
+    Of, MissingSync,
+    testing::Values(std::pair("LogSegment", R"(sync data/log/\d+\.log)"),
+                    std::pair("LogDirectory", "sync directory data/log"),
+                    std::pair("SyncedFile", "sync data/log/synced.tmp"),
+                    std::pair("RecoveryFile", "sync data/recovery.tmp"),
+                    std::pair("DataDirectory", "sync directory data"),
+                    std::pair("PointPart", "sync data/point-.*safetensors"),
+                    std::pair("PointDirectory", R"(sync directory data/point-\d+)"),
+                    std::pair("LoadedPart", "sync data/load-.*safetensors"),
+                    std::pair("LoadDirectory", R"(sync directory data/load-\d+)"),
+                    std::pair("TableFile", R"(sync data/live/.*\.sst)"),
+                    std::pair("SavePart", "sync save/part-.*"),
+                    std::pair("Attachment", "sync save/attachment-.*"),
+                    std::pair("Manifest", "sync save/manifest-.*"),
+                    std::pair("SaveDirectory", "sync directory save")),
+    [](const auto& info) { return info.param.first; });
 
 TEST_P(MissingSync, IsCaught) {
   const std::regex skipped(GetParam().second);
