@@ -1,4 +1,5 @@
 // Saves and loads of rows in memory, and what a save costs the pushes beside it.
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,6 +10,17 @@ namespace sparsekv {
 namespace {
 
 constexpr uint32_t kDim = 64;
+
+// A virtual machine may give free pages back to its host, and then touching them costs several
+// times the work that we measure. This starts every round with enough pages that it still has.
+void TouchFreeMemory() {
+  constexpr size_t kBytes = 4 * kGiB;
+  void* memory = mmap(nullptr, kBytes, PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  Require(memory != MAP_FAILED, "there is too little memory");
+  madvise(memory, kBytes, MADV_HUGEPAGE);
+  std::memset(memory, 1, kBytes);
+  munmap(memory, kBytes);
+}
 
 void WriteAndSync(const Path& path, uint64_t bytes, Bytes piece) {
   const auto file = Must(Files().Create(path));
@@ -23,6 +35,7 @@ void CompareWithTheDisk(Store& store, const TempDir& dir) {
   const auto clear = [&] {
     for (const char* name : {"save", "plain"}) std::filesystem::remove_all(dir / name);
     sync();
+    TouchFreeMemory();
   };
   std::unique_ptr<LargeScaleKV> target;
   const auto load = [&] { Must(target->LoadAll(dir / "save")); };
@@ -30,6 +43,7 @@ void CompareWithTheDisk(Store& store, const TempDir& dir) {
     target.reset();
     std::filesystem::remove_all(dir / "data");
     target = Must(LargeScaleKV::Open({.dir = data}));
+    TouchFreeMemory();
   };
   const auto rates = Alternate(
       "Saving and loading 10M rows of dim 64",
@@ -64,6 +78,7 @@ void PushBesideSaves(Store& store, const SparseVariable& emb, const TempDir& dir
     sync();
     const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(2);
     const double alone = push_rate_until([&] { return std::chrono::steady_clock::now() > end; });
+    TouchFreeMemory();
     auto save = std::async(std::launch::async, [&] { Must(store.SaveAll(dir / "save")); });
     shares.push_back(push_rate_until([&] {
                        return save.wait_for(std::chrono::seconds(0)) == std::future_status::ready;

@@ -14,6 +14,8 @@ constexpr size_t kMaxPartBytes = 64 * kMiB;
 constexpr size_t kMaxHeaderBytes = 64 * kKiB;
 // Small enough to stay in the CPU's cache while it is gathered, hashed and written.
 constexpr size_t kStagingBytes = 256 * kKiB;
+constexpr size_t kRowsAhead = 24;
+constexpr size_t kBytesAhead = 512;
 constexpr size_t kErasedKeysPerPart = 1 << 18;
 constexpr size_t kMaxUnsyncedParts = 256;  // Each holds a descriptor.
 
@@ -74,11 +76,15 @@ Status PartWriter::Write(std::span<const Column> columns, const Records& rows, L
     return file->Append(bytes);
   };
   const auto append_field = [&](size_t offset, size_t bytes) -> Status {
+    const auto field = [&](size_t row) {
+      return reinterpret_cast<const std::byte*>(&rows[row]) + offset;
+    };
     for (size_t next = 0; next < rows.size();) {
       const size_t count = std::min(rows.size() - next, staging_.size() / bytes);
       for (size_t i = 0; i < count; ++i, ++next) {
-        std::memcpy(&staging_[i * bytes], reinterpret_cast<const std::byte*>(&rows[next]) + offset,
-                    bytes);
+        if (next + kRowsAhead < rows.size())
+          PrefetchBytes(field(next + kRowsAhead), std::min(bytes, kBytesAhead));
+        CopyRow(&staging_[i * bytes], field(next), bytes);
       }
       RETURN_IF_ERROR(append(staging_.span().first(count * bytes)));
     }

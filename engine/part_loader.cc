@@ -86,6 +86,8 @@ Status LoadParts(const PartSource& source, const SavedVariable& saved, const Par
   const bool ingest = !how.over_disk_rows && ShouldIngest(saved, *variable->table);
   const size_t first_layer_parts = PartsToLoad({.layers = {saved.layers[0]}}, how, range).size();
   Records sorted(variable->table->record_bytes());
+  if (!ingest && !how.over_disk_rows)
+    variable->table->ExpectRows(saved.rows / kPartitions * range.size());
 
   // One part is read and checked while the one before it is applied.
   std::array<PartReader, 2> readers;

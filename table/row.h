@@ -47,6 +47,7 @@ class Records {
   bool empty() const { return size_ == 0; }
   size_t record_bytes() const { return record_bytes_; }
   size_t bytes() const { return size_ * record_bytes_; }
+  size_t capacity_bytes() const { return buffer_.size(); }
   Row& operator[](size_t i) { return *reinterpret_cast<Row*>(buffer_.data() + i * record_bytes_); }
   const Row& operator[](size_t i) const {
     return *reinterpret_cast<const Row*>(buffer_.data() + i * record_bytes_);

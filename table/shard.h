@@ -95,7 +95,8 @@ class alignas(64) Shard {
   // Appends the captured rows among the next `count`. False once it has passed them all.
   bool Walk(size_t count, Records& out);
   size_t handed_over_bytes() const { return capture_ ? capture_->handed_over.bytes() : 0; }
-  void TakeHandedOver(size_t max_count, Records& out);
+  // Keeps an emptied buffer of up to `kept_bytes`, since new pages cost more than the copying.
+  void TakeHandedOver(size_t max_count, size_t kept_bytes, Records& out);
   void EndCapture();
 
   // Appends, in hash order, up to `limit` rows whose hash is `first_hash` or more, absent ones

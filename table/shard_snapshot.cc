@@ -45,14 +45,14 @@ bool Shard::Walk(size_t count, Records& out) {
   return cursor < arena_.size();
 }
 
-void Shard::TakeHandedOver(size_t max_count, Records& out) {
+void Shard::TakeHandedOver(size_t max_count, size_t kept_bytes, Records& out) {
   if (!capture_) return;
   Records& rows = capture_->handed_over;
   const size_t count = std::min(max_count, rows.size());
   if (count == 0) return;
   out.Append(&rows[rows.size() - count], count);
   rows.Resize(rows.size() - count);
-  if (rows.empty()) rows = Records(rows.record_bytes());
+  if (rows.empty() && rows.capacity_bytes() > kept_bytes) rows = Records(rows.record_bytes());
   *capture_->backlog_bytes -= count * rows.record_bytes();
 }
 

@@ -8,7 +8,7 @@ namespace {
 // The most that one call of a sink gets.
 constexpr size_t kChunkBytes = 16 * kMiB;
 // What one hold of a shard's lock walks.
-constexpr size_t kWalkBytes = kBlockBytes;
+constexpr size_t kWalkBytes = 64 * kKiB;
 
 size_t RoomIn(const Records& rows) { return kChunkBytes / rows.record_bytes() - rows.size(); }
 
@@ -70,9 +70,10 @@ Status Snapshot::ReadMember(size_t member, Sink sink) {
   rows.Reserve(std::min(RoomIn(rows), table.stats().records));
   for (const auto& shard : table.shards()) {
     for (bool more = true; more;) {
+      shard->mutex.GiveWay();
       {
         const std::lock_guard lock(shard->mutex);
-        more = shard->Walk(std::min(RoomIn(rows), kWalkBytes / table.record_bytes()), rows);
+        more = shard->Walk(std::min(RoomIn(rows), kWalkBytes / table.record_bytes() + 1), rows);
       }
       if (RoomIn(rows) == 0) RETURN_IF_ERROR(Emit(member, rows, sink));
       RETURN_IF_ERROR(RelieveBacklog(sink));
@@ -96,20 +97,23 @@ Status Snapshot::RelieveBacklog(Sink sink) {
       }
       largest = std::max(largest, {bytes, member});
     }
-    Records rows(members_[largest.second].table->record_bytes());
-    rows.Reserve(RoomIn(rows));
-    RETURN_IF_ERROR(CollectHandedOver(largest.second, rows, sink));
-    RETURN_IF_ERROR(Emit(largest.second, rows, sink));
+    const size_t record_bytes = members_[largest.second].table->record_bytes();
+    if (backlog_.record_bytes() != record_bytes) backlog_ = Records(record_bytes);
+    backlog_.Reserve(RoomIn(backlog_));
+    RETURN_IF_ERROR(CollectHandedOver(largest.second, backlog_, sink));
+    RETURN_IF_ERROR(Emit(largest.second, backlog_, sink));
   }
   return OkStatus();
 }
 
 Status Snapshot::CollectHandedOver(size_t member, Records& rows, Sink sink) {
-  for (const auto& shard : members_[member].table->shards()) {
+  const auto shards = members_[member].table->shards();
+  const size_t kept_bytes = 4 * kChunkBytes / members_.size() / shards.size();
+  for (const auto& shard : shards) {
     for (;;) {
       {
         const std::lock_guard lock(shard->mutex);
-        shard->TakeHandedOver(RoomIn(rows), rows);
+        shard->TakeHandedOver(RoomIn(rows), kept_bytes, rows);
       }
       if (RoomIn(rows) != 0) break;
       tiers_.NotifyAll();
@@ -185,6 +189,7 @@ void Snapshot::ResumeEviction() {
 
 void Snapshot::LeaveMemory() {
   if (!std::exchange(in_memory_, false)) return;
+  backlog_ = Records(sizeof(Row));
   for (const Member& member : members_) {
     for (const auto& shard : member.table->shards()) {
       const std::lock_guard lock(shard->mutex);

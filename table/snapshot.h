@@ -67,6 +67,7 @@ class Snapshot {
   bool in_memory_ = true;
   size_t charged_bytes_ = 0;
   std::vector<Member> members_;
+  Records backlog_{sizeof(Row)};  // RelieveBacklog's buffer.
   DiskTier::View view_;
 };
 

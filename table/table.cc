@@ -232,6 +232,17 @@ Status Table::Ingest(const Records& records) {
   return OkStatus();
 }
 
+void Table::ExpectRows(uint64_t rows) {
+  const PartitionRange range = tiers_.routes().range();
+  for (uint32_t i = 0; i < shards_.size(); ++i) {
+    // A little less than its share, so that no shard holds memory that another needs.
+    const size_t share = rows / range.size() * range.Piece(i, shards_.size()).size() / 100 * 98;
+    const std::lock_guard lock(shards_[i]->mutex);
+    if (!shards_[i]->Reserve(share)) return shards_[i]->Trim();
+    shards_[i]->Release(share);
+  }
+}
+
 void Table::SetRowCount(uint64_t rows) {
   const auto error = static_cast<int64_t>(rows - stats().rows);
   const std::lock_guard lock(shards_[0]->mutex);

@@ -43,6 +43,8 @@ class Table {
 
   // Puts rows straight on disk. Their keys must be new, and nothing else may use the table yet.
   Status Ingest(const Records& records);
+  // Makes room for about this many rows, if it can, so that the index need not grow in steps.
+  void ExpectRows(uint64_t rows);
   // For a table that is being restored over its rows on disk.
   void SetRowCount(uint64_t rows);
 

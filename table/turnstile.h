@@ -31,6 +31,11 @@ class SpinningMutex {
   bool try_lock() { return mutex_.try_lock(); }
   void unlock() { mutex_.unlock(); }
 
+  // For a thread that locks again and again, and would otherwise starve those who wait.
+  void GiveWay() const {
+    SpinUntil([&] { return waiters_ == 0; });
+  }
+
   // Gives way to those who wait, whom overlapping readers would otherwise starve.
   bool try_lock_shared() { return waiters_ == 0 && mutex_.try_lock_shared(); }
   void unlock_shared() { mutex_.unlock_shared(); }
