@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(sparsekv VERSION 0.1.0 LANGUAGES C CXX)
 
 option(SPARSEKV_TESTS "Build the tests" OFF)
+option(SPARSEKV_PYTHON "Build the Python module" OFF)
 option(SPARSEKV_BENCHMARKS "Build the benchmarks" OFF)
 set(SPARSEKV_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
 
@@ -29,7 +30,7 @@ endif()
 sparsekv_library(accessor PUBLIC sparsekv::base PRIVATE hwy::hwy nlohmann_json::nlohmann_json)
 sparsekv_library(table PUBLIC sparsekv::base PRIVATE RocksDB::rocksdb-shared)
 sparsekv_library(engine
-  PUBLIC sparsekv::accessor sparsekv::table
+  PUBLIC sparsekv::accessor sparsekv::table absl::flat_hash_map
   PRIVATE nlohmann_json::nlohmann_json)
 
 set(generated ${PROJECT_BINARY_DIR}/generated)
@@ -58,6 +59,9 @@ endif()
 add_executable(sparsekv tools/main.cc)
 target_link_libraries(sparsekv PRIVATE ${runtime} sparsekv::tools)
 
+if(SPARSEKV_PYTHON)
+  add_subdirectory(python)
+endif()
 if(SPARSEKV_TESTS OR SPARSEKV_BENCHMARKS)
   add_library(sparsekv_process STATIC tests/support/process.cc)
   target_link_libraries(sparsekv_process PUBLIC sparsekv::base)

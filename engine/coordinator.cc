@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/hash.h"
+#include "base/interrupt.h"
 #include "engine/manifest.h"
 #include "engine/requests.h"
 
@@ -117,6 +118,7 @@ class Coordinator::Dialogue {
         --left;
       }
       if (progress_ && !progress_(rows)) return absl::CancelledError("cancelled by the caller");
+      RETURN_IF_ERROR(CheckInterrupt());
     }
     return messages;
   }
@@ -124,6 +126,8 @@ class Coordinator::Dialogue {
   // The step that makes the job count, and so cannot be cancelled.
   Status Commit(JobMessage command, size_t servers) {
     progress_ = nullptr;
+    const auto never = [] { return false; };
+    const InterruptScope uninterrupted(never);
     return Next(std::move(command), servers).status();
   }
 

@@ -7,6 +7,8 @@
 #include <list>
 #include <map>
 
+#include "base/interrupt.h"
+
 namespace sparsekv {
 namespace {
 
@@ -63,6 +65,8 @@ class Attempt {
     }
     return false;
   }
+
+  void Cancel() { context_.TryCancel(); }
 
   const grpc::ByteBuffer& reply() const { return reply_; }
   Status status() const {
@@ -125,7 +129,11 @@ class Fanout {
       for (auto& [server, waiting] : waiting_) StartNext(server);
     }
     while (!active_.empty()) {
-      Clock::time_point wake = Clock::now() + std::chrono::hours(1);
+      if (const Status interrupt = CheckInterrupt(); !interrupt.ok()) {
+        GiveUp(interrupt);
+        continue;
+      }
+      Clock::time_point wake = Clock::now() + kInterruptInterval;
       for (Active& active : active_) {
         if (!active.attempt && active.retry_at <= Clock::now()) Try(active);
         if (!active.attempt) wake = std::min(wake, active.retry_at);
@@ -153,6 +161,13 @@ class Fanout {
     if (waiting.empty() || !failure_.ok()) return;
     Try(active_.emplace_back(Active{waiting.front()}));
     waiting.pop_front();
+  }
+
+  void GiveUp(const Status& reason) {
+    failure_.Update(reason);
+    deadline_ = Clock::now();
+    active_.remove_if([](const Active& active) { return !active.attempt; });
+    for (const Active& active : active_) active.attempt->Cancel();
   }
 
   void Try(Active& active) {
@@ -190,7 +205,7 @@ class Fanout {
   }
 
   const milliseconds timeout_;
-  const Clock::time_point deadline_;
+  Clock::time_point deadline_;
   grpc::CompletionQueue queue_;
   std::map<Connection*, std::deque<Call*>> waiting_;
   std::list<Active> active_;

@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/sparsekv/clang-tidy
-folders=(base accessor table engine rpc tools include tests bench)
+folders=(base accessor table engine rpc tools python include tests bench)
 
 # Skips a file that has passed with the same contents, headers, settings and clang-tidy.
 tidy() {
@@ -28,10 +28,15 @@ sources() { find "${folders[@]}" \( -name '*.cc' -o -name '*.h' \) -print0; }
 case $1 in
   format)
     sources | xargs -0 clang-format-19 -i
+    .venv/bin/ruff check --quiet --select I --fix
+    .venv/bin/ruff format --quiet
     ;;
   check)
     sources | xargs -0 clang-format-19 --dry-run --Werror
     shellcheck --external-sources dev .ci/run scripts/*.sh
+    .venv/bin/ruff format --quiet --check
+    .venv/bin/ruff check --quiet
+    .venv/bin/mypy --no-error-summary
     sources | grep -z '\.cc$' | xargs -0 -n1 -P "$(nproc)" scripts/lint.sh tidy
     echo "Lint is clean."
     ;;

@@ -12,6 +12,7 @@
     # RocksDB's CMake package asks for the others on this line.
     librocksdb-dev libbz2-dev libgflags-dev liblz4-dev libsnappy-dev libzstd-dev zlib1g-dev
   )
+  PYTHON_PACKAGES=(python3 python3-dev python3-pip-whl)
   TEST_PACKAGES=(libgtest-dev libgmock-dev)
   # redis-tools has the server's binary, without the service that redis-server would start.
   BENCH_PACKAGES=(libbenchmark-dev libhiredis-dev redis-tools)

@@ -14,6 +14,7 @@
 #include <atomic>
 #include <map>
 
+#include "base/interrupt.h"
 #include "base/threads.h"
 #include "table/partition.h"
 #include "table/rocksdb_options.h"
@@ -106,6 +107,7 @@ class RocksDbTier final : public DiskTier {
     out.Resize(keys.size());
     const auto order = SortByHash(keys.size(), [&](size_t i) { return keys[i]; });
     std::vector<Status> results(DivideRoundingUp(keys.size(), kKeysPerMultiGet));
+    RETURN_IF_ERROR(CheckInterrupt());
     readers_.ParallelFor(results.size(), [&](size_t piece) {
       const auto rest = std::span(order).subspan(piece * kKeysPerMultiGet);
       results[piece] = ReadSorted(table, rest.first(std::min(rest.size(), kKeysPerMultiGet)), out);

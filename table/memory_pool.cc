@@ -61,6 +61,8 @@ bool MemoryPool::MapRegion() {
       mmap(nullptr, kMappedBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) return false;
   regions_.push_back(start);
+  // A forked child cannot use the store, and sharing the rows would make each write copy a page.
+  madvise(start, kMappedBytes, MADV_DONTFORK);
   size_t space = kMappedBytes;
   std::align(kHugePageBytes, kRegionBytes, start, space);
   madvise(start, kRegionBytes, MADV_HUGEPAGE);

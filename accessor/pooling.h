@@ -1,0 +1,27 @@
+// Weighted sums of bags of rows, and their gradients.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "base/status.h"
+
+namespace sparsekv {
+
+struct Bags {
+  // Bag i has the rows from bounds[i] up to bounds[i + 1]. They start at 0, and end at the last row.
+  std::span<const int64_t> bounds;
+  std::span<const float> weights;  // One for each row, or none.
+  size_t dim = 0;
+  bool mean = false;
+};
+
+// Every array has `dim` floats for each row or each bag. An empty bag gives zeros.
+Status Pool(const Bags& bags, std::span<const float> rows, std::span<float> pooled);
+Status RowGradients(const Bags& bags, std::span<const float> pooled_gradients,
+                    std::span<float> row_gradients);
+// Of a sum. Gives one float for each row.
+Status WeightGradients(const Bags& bags, std::span<const float> rows,
+                       std::span<const float> pooled_gradients, std::span<float> weight_gradients);
+
+}  // namespace sparsekv

@@ -1,0 +1,37 @@
+// Lets the caller of a long call cancel it, as Python does on Ctrl-C.
+#pragma once
+
+#include <absl/functional/function_ref.h>
+
+#include <chrono>
+
+#include "base/status.h"
+
+namespace sparsekv {
+
+// Long waits call CheckInterrupt this often.
+inline constexpr std::chrono::milliseconds kInterruptInterval{100};
+
+// While it lives, CheckInterrupt on this thread asks `interrupted`, at most once an interval.
+class InterruptScope {
+ public:
+  explicit InterruptScope(absl::FunctionRef<bool()> interrupted);
+  InterruptScope(const InterruptScope&) = delete;
+  InterruptScope& operator=(const InterruptScope&) = delete;
+  ~InterruptScope();
+
+  bool fired() const { return fired_; }
+
+ private:
+  friend Status CheckInterrupt();
+
+  const absl::FunctionRef<bool()> interrupted_;
+  InterruptScope* const outer_;
+  std::chrono::steady_clock::time_point asked_ = std::chrono::steady_clock::now();
+  bool fired_ = false;
+};
+
+// Cancelled once for each interrupt, so that the clean-up that follows can make calls of its own.
+Status CheckInterrupt();
+
+}  // namespace sparsekv

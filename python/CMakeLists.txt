@@ -1,0 +1,17 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE
+                COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+nanobind_add_module(_native NB_DOMAIN sparsekv NB_SUPPRESS_WARNINGS PROTECT_STACK ${sources})
+target_link_libraries(_native PRIVATE sparsekv::tools)
+target_compile_definitions(_native PRIVATE SPARSEKV_VERSION="${PROJECT_VERSION}")
+# Other extensions carry their own protobuf and Abseil, whose names must not meet ours.
+target_link_options(_native PRIVATE -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+
+install(TARGETS _native LIBRARY DESTINATION sparsekv COMPONENT python)
+install(TARGETS sparsekv RUNTIME DESTINATION sparsekv/_bin COMPONENT python)
+install(FILES ${PROJECT_SOURCE_DIR}/rpc/sparsekv/v1/sparsekv.proto DESTINATION sparsekv/v1
+        COMPONENT python)

@@ -1,0 +1,76 @@
+// Saves and loads, with a progress bar on a terminal.
+#include <atomic>
+
+#include "base/interrupt.h"
+#include "python/bindings.h"
+#include "tools/progress_bar.h"
+
+namespace sparsekv::python {
+namespace {
+
+// The save's thread shares it with whoever waits.
+struct SaveProgress {
+  std::atomic<uint64_t> rows = 0;
+  std::atomic<bool> cancelled = false;
+};
+
+struct RunningSave {
+  std::shared_ptr<SaveProgress> progress;
+  Store::PendingSave result;
+};
+
+using SaveHandle = Owned<RunningSave>;
+
+SaveHandle StartSave(const StoreHandle& self, const std::optional<std::string>& name,
+                     const nb::bytes& directory, bool incremental,
+                     const std::optional<nb::bytes>& attachment) {
+  const auto progress = std::make_shared<SaveProgress>();
+  SaveOptions options{.incremental = incremental, .progress = [progress](uint64_t rows) {
+                        progress->rows = rows;
+                        return !progress->cancelled ;
+                      }};
+  if (attachment) options.attachment = FromBytes(*attachment);
+  const std::string path = FromBytes(directory);
+  Store::PendingSave result =
+      self.With([&](Store& store) { return store.StartSave(name, path, options); });
+  return SaveHandle(std::make_unique<RunningSave>(RunningSave{progress, std::move(result)}));
+}
+
+// Call it once. Ctrl-C cancels the save, unless it is already being committed.
+nb::tuple FinishSave(const SaveHandle& self, bool draw) {
+  const SaveResult result = self.With([&](RunningSave& save) {
+    std::optional<ProgressBar> bar;
+    while (save.result.wait_for(kInterruptInterval) != std::future_status::ready) {
+      if (!CheckInterrupt().ok()) save.progress->cancelled = true;
+      if (draw && !bar) bar.emplace("saving", "rows", 0);
+      if (bar) bar->Update(0, save.progress->rows);
+    }
+    return save.result.get();
+  });
+  return nb::make_tuple(result.rows_written, result.bytes_written, result.fallbacks);
+}
+
+std::optional<nb::bytes> Load(const StoreHandle& self, const std::optional<std::string>& name,
+                              const nb::bytes& directory, const std::string& source,
+                              bool weights_only) {
+  const std::string path = FromBytes(directory);
+  const std::optional<std::string> attachment = self.With([&](Store& store) {
+    ProgressBar bar("loading", "rows", 0);
+    const auto progress = [&bar](uint64_t rows) {
+      if (rows != 0) bar.Update(0, rows);
+      return true;
+    };
+    return store.LoadSave(name, path, {source, weights_only, progress});
+  });
+  return attachment ? std::optional(ToBytes(*attachment)) : std::nullopt;
+}
+
+}  // namespace
+
+void BindSaves(nb::module_& module, nb::class_<StoreHandle>& store) {
+  nb::class_<SaveHandle>(module, "Save").def("finish", FinishSave);
+  store.def("start_save", StartSave, nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("load", Load, nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
+}
+
+}  // namespace sparsekv::python

@@ -1,0 +1,78 @@
+"""Embedding tables of any size, in this process or on servers.
+
+    import sparsekv as skv
+
+    kv = skv.LargeScaleKV("data", memory="8GiB")  # or skv.connect("ps0:7070,ps1:7070")
+    emb = kv.create_sparse("emb", dim=16, optimizer=skv.Adagrad(lr=0.05))
+    rows = emb.pull(keys)
+    emb.push(keys, grads)
+
+sparsekv.torch has the PyTorch modules.
+"""
+
+from sparsekv import _native
+from sparsekv._arrays import hash_keys
+from sparsekv._errors import (
+    AccessError,
+    ArgumentError,
+    DataLossError,
+    DeadlineError,
+    Error,
+    FileError,
+    FullError,
+    UnavailableError,
+    UnknownVariableError,
+)
+from sparsekv._open import Client, LargeScaleKV, connect
+from sparsekv._results import SaveResult, StoreStats, VariableStats
+from sparsekv._spec import (
+    SGD,
+    Adagrad,
+    Adam,
+    Constant,
+    Initializer,
+    Normal,
+    Optimizer,
+    RowwiseAdagrad,
+    Spec,
+    TruncatedNormal,
+    Uniform,
+)
+from sparsekv._store import Store
+from sparsekv._variables import DenseVariable, SparseVariable, Variable
+
+__version__: str = _native.version
+
+__all__ = [
+    "SGD",
+    "AccessError",
+    "Adagrad",
+    "Adam",
+    "ArgumentError",
+    "Client",
+    "Constant",
+    "DataLossError",
+    "DeadlineError",
+    "DenseVariable",
+    "Error",
+    "FileError",
+    "FullError",
+    "Initializer",
+    "LargeScaleKV",
+    "Normal",
+    "Optimizer",
+    "RowwiseAdagrad",
+    "SaveResult",
+    "SparseVariable",
+    "Spec",
+    "Store",
+    "StoreStats",
+    "TruncatedNormal",
+    "UnavailableError",
+    "Uniform",
+    "UnknownVariableError",
+    "Variable",
+    "VariableStats",
+    "connect",
+    "hash_keys",
+]

@@ -1,0 +1,133 @@
+"""Turns what users pass into what the native module takes, copying only where it must."""
+
+import operator
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparsekv import _native
+from sparsekv._errors import ArgumentError, ArgumentTypeError
+
+Keys: TypeAlias = NDArray[np.int64]
+Floats: TypeAlias = NDArray[np.float32]
+PathLike: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+_T = TypeVar("_T")
+
+
+def _as_array(values: Any, what: str) -> NDArray[Any]:
+    if hasattr(values, "detach"):
+        # A PyTorch tensor. NumPy has no bfloat16.
+        values = values.detach().cpu()
+        values = values.float() if values.is_floating_point() else values
+    try:
+        return np.asarray(values)
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"{what} must form an array: {error}") from None
+
+
+def _plain(array: NDArray[Any], dtype: type) -> NDArray[Any]:
+    array = np.asarray(array, dtype, order="C")
+    return array if array.flags.aligned else array.copy()
+
+
+def _mixed_keys(keys: Any) -> Keys | None:
+    """Reads Python integers that fit neither int64 nor uint64 all together."""
+    objects = np.asarray(keys, dtype=object)
+    if not all(isinstance(key, int | np.integer) for key in objects.flat):
+        return None
+    bits = [as_uint64(key, "a key") for key in objects.flat]
+    return np.array(bits, np.uint64).view(np.int64).reshape(objects.shape)
+
+
+def as_keys(keys: Any) -> Keys:
+    array = _as_array(keys, "keys")
+    if array.dtype == np.uint64:
+        array = array.view(np.int64)
+    if array.dtype.kind in "iu" or array.size == 0:
+        return _plain(array, np.int64)
+    if array.dtype.kind in "fO" and (mixed := _mixed_keys(keys)) is not None:
+        return mixed
+    hint = "; hash_keys makes keys of text" if array.dtype.kind in "OSUT" else ""
+    raise ArgumentTypeError(f"keys must be integers, not {array.dtype}{hint}")
+
+
+def as_floats(values: Any, what: str) -> Floats:
+    array = _as_array(values, what)
+    if array.dtype.kind not in "fiub":
+        raise ArgumentTypeError(f"{what} must be real numbers, not {array.dtype}")
+    return _plain(array, np.float32)
+
+
+def as_integer(value: Any, what: str, low: int, high: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise ArgumentTypeError(f"{what} must be an integer, not {value!r}") from None
+    if not low <= number <= high:
+        raise ArgumentError(f"{what} must be from {low} to {high}, not {number}")
+    return number
+
+
+def as_uint64(value: Any, what: str) -> int:
+    """A negative value is the same 64 bits."""
+    return as_integer(value, what, -(2**63), 2**64 - 1) % 2**64
+
+
+def as_number(value: Any, what: str) -> float:
+    if not hasattr(value, "__float__"):
+        raise ArgumentTypeError(f"{what} must be a number, not {value!r}")
+    return float(value)
+
+
+def as_text(value: Any, what: str) -> str:
+    if not isinstance(value, str):
+        raise ArgumentTypeError(f"{what} must be a str, not {type(value).__name__}")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise ArgumentError(f"{what} must be valid Unicode") from None
+    return value
+
+
+def as_name(name: Any) -> str:
+    return as_text(name, "a variable's name")
+
+
+def as_bytes(value: Any, what: str) -> bytes:
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise ArgumentTypeError(f"{what} must be bytes, not {type(value).__name__}")
+    return bytes(value)
+
+
+def as_path(path: PathLike) -> bytes:
+    try:
+        return os.fsencode(path)
+    except TypeError:
+        raise ArgumentTypeError(f"{path!r} is not a path") from None
+
+
+def choose(value: Any, what: str, choices: Mapping[str, _T]) -> _T:
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(f"{what} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return choices[value]
+
+
+def hash_keys(texts: str | bytes | Iterable[Any]) -> Keys:
+    """Returns the key of each text: XXH3-64 of its UTF-8 bytes, as int64.
+
+    Takes a str, bytes, or a sequence or array of them, and keeps the shape.
+    """
+    objects = np.asarray(texts if hasattr(texts, "__len__") else list(texts), dtype=object)
+    keys = np.empty(objects.shape, np.int64)
+    try:
+        _native.hash_keys(objects.ravel().tolist(), keys)
+    except (TypeError, UnicodeEncodeError):
+        for text in objects.flat:
+            if not isinstance(text, bytes):
+                as_text(text, "a text to hash")
+        raise
+    return keys

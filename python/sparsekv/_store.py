@@ -1,0 +1,251 @@
+"""The methods that every kind of store has."""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+import json
+import threading
+import weakref
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack
+from typing import Any, Literal, Self, overload
+
+from numpy.typing import ArrayLike
+
+from sparsekv import _native
+from sparsekv._arrays import Floats, PathLike, as_bytes, as_floats, as_keys, as_name, as_path
+from sparsekv._errors import ArgumentError, UnknownVariableError
+from sparsekv._results import SaveResult, StoreStats, decode_stats
+from sparsekv._rows import WEIGHTS, Read, Rows, Write
+from sparsekv._spec import (
+    Adagrad,
+    Initializer,
+    Optimizer,
+    Spec,
+    Uniform,
+    encode_optimizer,
+    encode_spec,
+)
+from sparsekv._variables import DenseVariable, Missing, SparseVariable
+
+DEFAULT_OPTIMIZER = Adagrad()
+_DEFAULT_INITIALIZER = Uniform()
+
+_serial_numbers = itertools.count()
+_stores: weakref.WeakValueDictionary[int, Store] = weakref.WeakValueDictionary()
+
+
+@atexit.register
+def _close_all() -> None:
+    """Newest first, since a store may wrap an older one."""
+    with ExitStack() as stack:
+        for store in list(_stores.values()):
+            stack.callback(store._close_at_exit)
+
+
+def _finish_in_background(store: Store, save: _native.Save) -> Future[SaveResult]:
+    future: Future[SaveResult] = Future()
+    future.set_running_or_notify_cancel()
+
+    def finish(_kept_open: Store) -> None:
+        try:
+            future.set_result(SaveResult(*save.finish(False)))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=finish, args=[store], name="sparsekv-save").start()
+    return future
+
+
+class Store:
+    """Named variables, in this process (LargeScaleKV) or on servers (connect).
+
+    Every method is thread-safe and releases the GIL. Bad input raises and changes nothing. A store
+    closes at the end of a `with` block, when it is collected, and when the program exits.
+    """
+
+    def __init__(self, native: _native.Store) -> None:
+        self._native = native
+        self._rows = Rows(native)
+        _stores[next(_serial_numbers)] = self
+
+    def create_sparse(
+        self,
+        name: str,
+        dim: int,
+        *,
+        optimizer: Optimizer = DEFAULT_OPTIMIZER,
+        initializer: Initializer = _DEFAULT_INITIALIZER,
+        seed: int = 0,
+    ) -> SparseVariable:
+        """Creates a table of `dim` weights a row, or returns the one that has this very spec."""
+        spec = encode_spec(Spec(dim, optimizer, initializer, seed))
+        self._native.create_sparse(as_name(name), json.dumps(spec))
+        self._rows.fetch(name)
+        return SparseVariable(self, name)
+
+    def create_dense(
+        self, name: str, value: ArrayLike, *, optimizer: Optimizer = DEFAULT_OPTIMIZER
+    ) -> DenseVariable:
+        """Creates an array, or returns unchanged the one that has this shape and optimizer."""
+        array = as_floats(value, "the first value")
+        self._native.create_dense(as_name(name), array.shape, array, encode_optimizer(optimizer))
+        self._rows.fetch(name)
+        return DenseVariable(self, name)
+
+    def variables(self) -> list[str]:
+        """Returns the variables' names, sorted."""
+        return list(self.stats().variables)
+
+    def drop(self, name: str) -> None:
+        """Deletes a variable."""
+        self._native.drop(as_name(name))
+        self._rows.forget()
+
+    def size(self, name: str) -> int:
+        """Returns how many rows a variable holds, in memory or on disk."""
+        return self._rows.fetch(name).rows
+
+    def stats(self) -> StoreStats:
+        """Returns every variable's spec and counts, and the store's sizes."""
+        return decode_stats(self._native.stats(None))
+
+    def pull(
+        self, keys: Mapping[str, ArrayLike | None], *, missing: Missing = "init"
+    ) -> dict[str, Floats]:
+        """Pulls from many variables in one round trip. A dense variable's keys are None."""
+        reads = [
+            Read(name, None if some is None else as_keys(some), missing=missing)
+            for name, some in keys.items()
+        ]
+        return {
+            name: rows[WEIGHTS] for name, rows in zip(keys, self._rows.read(reads), strict=True)
+        }
+
+    def push(
+        self, grads: Mapping[str, Any], *, lr: float | Mapping[str, float | None] | None = None
+    ) -> None:
+        """Pushes to many variables in one write, which is all or nothing on each server.
+
+        A sparse variable takes the tuple (keys, grads), and a dense one its gradient. `lr` is one
+        rate for all, or rates by name.
+        """
+        rates = lr if isinstance(lr, Mapping) else dict.fromkeys(grads, lr)
+        writes = []
+        for name, given in grads.items():
+            keys, values = None, given
+            if self._rows.describe(name).spec.shape is None:
+                if not isinstance(given, tuple | list) or len(given) != 2:
+                    raise ArgumentError(f'variable "{name}" is sparse, so it takes (keys, grads)')
+                keys, values = as_keys(given[0]), given[1]
+            kind = _native.WriteKind.push
+            writes.append(Write(kind, name, keys, {WEIGHTS: values}, rates.get(name)))
+        self._rows.write(writes)
+
+    def save(self, name: str, directory: PathLike, *, incremental: bool = False) -> SaveResult:
+        """Saves one variable, and keeps the others that the directory has. See save_all."""
+        save = self._native.start_save(as_name(name), as_path(directory), bool(incremental), None)
+        return SaveResult(*save.finish(True))
+
+    @overload
+    def save_all(
+        self,
+        directory: PathLike,
+        *,
+        incremental: bool = ...,
+        attachment: bytes | None = ...,
+        wait: Literal[True] = ...,
+    ) -> SaveResult: ...
+    @overload
+    def save_all(
+        self,
+        directory: PathLike,
+        *,
+        incremental: bool = ...,
+        attachment: bytes | None = ...,
+        wait: Literal[False],
+    ) -> Future[SaveResult]: ...
+    def save_all(
+        self,
+        directory: PathLike,
+        *,
+        incremental: bool = False,
+        attachment: bytes | None = None,
+        wait: bool = True,
+    ) -> SaveResult | Future[SaveResult]:
+        """Saves every variable, whole or not at all, while training goes on.
+
+        An incremental save writes only what changed since the directory's last one. `attachment`
+        is committed with the rows. With wait=False it returns a future as soon as every server has
+        fixed its instant. On a client, the directory is the servers'.
+        """
+        data = None if attachment is None else as_bytes(attachment, "an attachment")
+        save = self._native.start_save(None, as_path(directory), bool(incremental), data)
+        return SaveResult(*save.finish(True)) if wait else _finish_in_background(self, save)
+
+    def load(
+        self,
+        name: str,
+        directory: PathLike,
+        *,
+        source: str | None = None,
+        weights_only: bool = False,
+    ) -> None:
+        """Creates or replaces a variable from a save, optimizer state included.
+
+        `source` names the saved variable if it differs. `weights_only` keeps the present spec, and
+        starts the optimizer afresh. A load that fails leaves the old variable.
+        """
+        saved = as_name(name if source is None else source)
+        try:
+            self._native.load(as_name(name), as_path(directory), saved, bool(weights_only))
+        finally:
+            self._rows.forget()
+
+    def load_all(self, directory: PathLike, *, weights_only: bool = False) -> bytes | None:
+        """Loads every variable of a save, all or nothing, and returns its attachment."""
+        try:
+            return self._native.load(None, as_path(directory), "", bool(weights_only))
+        finally:
+            self._rows.forget()
+
+    def close(self) -> None:
+        """Waits for the calls and saves in progress. Later calls raise."""
+        self._native.close()
+        self._rows.forget()
+
+    def _close_at_exit(self) -> None:
+        self.close()
+
+    def __getitem__(self, name: str) -> Any:
+        """Returns a SparseVariable or a DenseVariable."""
+        dense = self._rows.fetch(name).spec.shape is not None
+        return DenseVariable(self, name) if dense else SparseVariable(self, name)
+
+    def __contains__(self, name: str) -> bool:
+        try:
+            self._rows.fetch(name)
+        except (UnknownVariableError, ArgumentError):
+            return False
+        return True
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.variables())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """A copy of a model shares its tables."""
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError(
+            f"a {type(self).__name__} cannot be pickled; other processes need a client, from"
+            " sparsekv.connect"
+        )

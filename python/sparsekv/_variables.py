@@ -1,0 +1,205 @@
+"""Handles to a store's variables."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from sparsekv._arrays import Floats, Keys, as_floats, as_keys
+from sparsekv._errors import ArgumentError, ArgumentTypeError, Error
+from sparsekv._native import WriteKind
+from sparsekv._rows import WEIGHTS, Read, Write, width_of
+from sparsekv._spec import Optimizer, Spec, encode_optimizer
+
+if TYPE_CHECKING:
+    from sparsekv._store import Store
+
+Missing: TypeAlias = Literal["init", "zeros"]
+Columns: TypeAlias = dict[str, Floats]
+
+_PIECE_BYTES = 16 << 20
+
+
+def _column_names(columns: Sequence[str] | None) -> Sequence[str]:
+    if isinstance(columns, str):
+        raise ArgumentTypeError(f"columns must be a list of names, such as [{columns!r}]")
+    return (WEIGHTS,) if columns is None else list(columns)
+
+
+class Variable:
+    """A name in a store. The handle follows the name through loads."""
+
+    def __init__(self, store: Store, name: str) -> None:
+        self.store = store
+        self.name = name
+
+    @property
+    def spec(self) -> Spec:
+        """The variable's present definition."""
+        return self.store._rows.fetch(self.name).spec
+
+    def configure(self, *, optimizer: Optimizer | None = None) -> None:
+        """Changes the optimizer. Its state and step count stay if its class does."""
+        if optimizer is not None:
+            self.store._native.configure(self.name, encode_optimizer(optimizer))
+            self.store._rows.forget()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Variable) and (other.store, other.name) == (self.store, self.name)
+
+    def __hash__(self) -> int:
+        return hash((self.store, self.name))
+
+    def __repr__(self) -> str:
+        try:
+            spec = self.store._rows.describe(self.name).spec
+        except Error:
+            return f"{type(self).__name__}({self.name!r}, unavailable)"
+        size = f"dim={spec.dim}" if spec.shape is None else f"shape={spec.shape}"
+        return f"{type(self).__name__}({self.name!r}, {size}, optimizer={spec.optimizer})"
+
+    def _pull(self, keys: Keys | None, columns: Sequence[str] | None, missing: str) -> Any:
+        [rows] = self.store._rows.read([Read(self.name, keys, _column_names(columns), missing)])
+        return rows[WEIGHTS] if columns is None else rows
+
+    def _write(
+        self, kind: WriteKind, keys: Keys | None, values: Any, lr: float | None = None
+    ) -> None:
+        columns = values if isinstance(values, Mapping) else {WEIGHTS: values}
+        self.store._rows.write([Write(kind, self.name, keys, columns, lr)])
+
+
+class SparseVariable(Variable):
+    """Rows of float32, addressed by 64-bit keys.
+
+    Keys are integers of any shape, and may repeat. Values have that shape plus (dim,).
+    """
+
+    @property
+    def dim(self) -> int:
+        """The weights in a row."""
+        return self.spec.dim
+
+    @overload
+    def pull(self, keys: ArrayLike, *, missing: Missing = ..., columns: None = ...) -> Floats: ...
+    @overload
+    def pull(
+        self, keys: ArrayLike, *, missing: Missing = ..., columns: Sequence[str]
+    ) -> Columns: ...
+    def pull(
+        self, keys: ArrayLike, *, missing: Missing = "init", columns: Sequence[str] | None = None
+    ) -> Any:
+        """Returns the keys' weights, or with `columns` a dict of those. It creates no row.
+
+        An unknown key reads as its first value, or with missing="zeros" as zeros.
+        """
+        return self._pull(as_keys(keys), columns, missing)
+
+    def push(self, keys: ArrayLike, grads: ArrayLike, *, lr: float | None = None) -> None:
+        """Takes one optimizer step, summing the gradients of repeated keys.
+
+        `lr` replaces the optimizer's rate for this step.
+        """
+        self._write(WriteKind.push, as_keys(keys), grads, lr)
+
+    def add(self, keys: ArrayLike, deltas: ArrayLike) -> None:
+        """Adds to the weights, bypassing the optimizer."""
+        self._write(WriteKind.add, as_keys(keys), deltas)
+
+    def assign(self, keys: ArrayLike, rows: ArrayLike | Mapping[str, ArrayLike]) -> None:
+        """Sets the weights, or a dict of columns. Setting weights resets the state not given."""
+        self._write(WriteKind.assign, as_keys(keys), rows)
+
+    def erase(self, keys: ArrayLike) -> None:
+        """Removes the keys' rows, where they have any."""
+        self._write(WriteKind.erase, as_keys(keys), {})
+
+    def contains(self, keys: ArrayLike) -> NDArray[np.bool_]:
+        """Returns which of the keys have rows."""
+        array = as_keys(keys)
+        found = np.empty(array.shape, np.uint8)
+        self.store._native.read([(self.name, array, [], False, found)])
+        return found.view(np.bool_)
+
+    def prefetch(self, keys: ArrayLike) -> None:
+        """Starts to bring the keys' rows in from disk, and returns."""
+        self.store._native.prefetch(self.name, as_keys(keys))
+
+    @overload
+    def scan(self, *, columns: None = ...) -> Iterator[tuple[Keys, Floats]]: ...
+    @overload
+    def scan(self, *, columns: Sequence[str]) -> Iterator[tuple[Keys, Columns]]: ...
+    def scan(self, *, columns: Sequence[str] | None = None) -> Iterator[tuple[Keys, Any]]:
+        """Yields batches of keys with their weights, or with `columns` a dict of those.
+
+        Writes may go on meanwhile. Each key that is present throughout appears once.
+        """
+        names = _column_names(columns)
+        variable = self.store._rows.fetch(self.name)
+        for name in names:
+            width_of(variable, name)
+        cursor: int | None = 0
+        while cursor is not None:
+            keys, arrays, cursor = self.store._native.scan(self.name, names, cursor)
+            if keys.size:
+                rows = {n: a.reshape(keys.size, -1) for n, a in zip(names, arrays, strict=True)}
+                yield keys, rows[WEIGHTS] if columns is None else rows
+
+    def __len__(self) -> int:
+        return self.store.size(self.name)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __contains__(self, key: int) -> bool:
+        return bool(self.contains(key))
+
+
+class DenseVariable(Variable):
+    """A float32 array that is pulled and pushed whole."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The array's shape."""
+        return self.spec.shape or ()
+
+    @overload
+    def pull(self, *, columns: None = ...) -> Floats: ...
+    @overload
+    def pull(self, *, columns: Sequence[str]) -> Columns: ...
+    def pull(self, *, columns: Sequence[str] | None = None) -> Any:
+        """Returns the array, or with `columns` a dict of those."""
+        # Another shape may have the same blocks, so the store would not refuse the old one.
+        self.store._rows.fetch(self.name)
+        return self._pull(None, columns, "init")
+
+    def push(self, grad: ArrayLike, *, lr: float | None = None) -> None:
+        """Takes one optimizer step. `lr` replaces the optimizer's rate for it."""
+        self._write(WriteKind.push, None, grad, lr)
+
+    def add(self, delta: ArrayLike) -> None:
+        """Adds to the array, bypassing the optimizer."""
+        self._write(WriteKind.add, None, delta)
+
+    def assign(self, value: ArrayLike | Mapping[str, ArrayLike]) -> None:
+        """Sets the array, or a dict of columns. Setting the array resets the state not given."""
+        self._write(WriteKind.assign, None, value)
+
+
+def assign_matrix(variable: SparseVariable, matrix: Any, keys: ArrayLike | None = None) -> None:
+    """Assigns rows of any number, in pieces. The keys default to 0, 1, 2..."""
+    rows = as_floats(matrix, "the matrix")
+    if rows.ndim != 2:
+        raise ArgumentError(f"the matrix must have two axes, and has the shape {rows.shape}")
+    all_keys = np.arange(len(rows)) if keys is None else as_keys(keys)
+    if all_keys.shape != rows.shape[:1]:
+        raise ArgumentError(f"got keys of shape {all_keys.shape} for {len(rows)} rows")
+    # A bad row in a later piece must not leave the earlier ones assigned.
+    if rows.size and not np.isfinite([rows.min(), rows.max()]).all():
+        raise ArgumentError(f'variable "{variable.name}": the matrix has a NaN or an infinity')
+    step = _PIECE_BYTES // (8 + 4 * rows.shape[1]) + 1
+    for start in range(0, len(rows), step):
+        variable.assign(all_keys[start : start + step], rows[start : start + step])

@@ -1,0 +1,28 @@
+"""PyTorch modules whose tables live in a store.
+
+bag = skt.EmbeddingBag(kv.create_sparse("emb", dim=16), mode="mean")
+sparse = skt.SparseOptimizer(model)
+loss.backward()
+sparse.step()
+"""
+
+try:
+    import torch  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError("sparsekv.torch needs PyTorch: pip install torch") from error
+
+from sparsekv.torch._checkpoint import load_checkpoint, save_checkpoint
+from sparsekv.torch._collection import EmbeddingBagCollection
+from sparsekv.torch._modules import Embedding, EmbeddingBag
+from sparsekv.torch._optimizer import SparseOptimizer
+from sparsekv.torch._prefetch import prefetch
+
+__all__ = [
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingBagCollection",
+    "SparseOptimizer",
+    "load_checkpoint",
+    "prefetch",
+    "save_checkpoint",
+]

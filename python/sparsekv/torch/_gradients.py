@@ -1,0 +1,164 @@
+"""Holds a variable's gradients from the backward pass until the step."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from sparsekv import _native
+from sparsekv._arrays import Floats, Keys
+from sparsekv._errors import FullError
+from sparsekv._variables import SparseVariable
+
+# Enough for an optimizer that is made after the first backward pass.
+_LOOKUPS_WITHOUT_OPTIMIZER = 8
+_LOOKUPS_BEFORE_MERGING = 64
+_LOOKUPS_BEFORE_WARNING = 10_000
+_MAX_PUSH_BYTES = 3 << 29
+
+
+class _MergedGradient(torch.Tensor):
+    """Shows the optimizer GradScaler's check for overflow, as DTensor does for sharded ones."""
+
+    owner: weakref.ref[Gradients]
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        checks_overflow = func is torch._amp_foreach_non_finite_check_and_unscale_
+        if checks_overflow and torch.cuda.is_initialized():
+            # GradScaler copies its scale to the CPU without waiting.
+            torch.cuda.synchronize()
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+        if checks_overflow:
+            owner = next(grad for grad in args[0] if isinstance(grad, cls)).owner()
+            if owner is not None and (optimizer := owner.optimizer()) is not None:
+                optimizer._agree_on_overflow(args[1])
+        return result
+
+
+class _Handle(torch.Tensor):
+    """Stands for a variable in a parameter group. Clipping and unscaling change its `grad`."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    gradients: Gradients
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        return self.gradients.merged()
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        if value is not None:
+            raise ValueError("a stored variable's gradient can only be changed in place")
+        self.gradients.clear()
+
+
+class Gradients:
+    """One for each variable, however many modules use it. Thread-safe."""
+
+    _all: weakref.WeakValueDictionary[tuple[int, str], Gradients] = weakref.WeakValueDictionary()
+    _all_lock = threading.Lock()
+
+    def __init__(self, variable: SparseVariable) -> None:
+        self.variable = variable
+        # Lookups take it as an input, so that autograd calls their backward.
+        self.anchor = torch.empty(0, device="cpu", requires_grad=True)
+        self._optimizers: list[weakref.ref[Any]] = []
+        self._lock = threading.Lock()
+        self._parts: list[tuple[Keys, Floats]] = []
+        self._merged: _MergedGradient | None = None  # Shares the memory of the only part.
+        self._lookups = 0
+
+    @classmethod
+    def of(cls, variable: SparseVariable) -> Gradients:
+        with cls._all_lock:
+            return cls._all.setdefault((id(variable.store), variable.name), cls(variable))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Gradients.of, (self.variable,)
+
+    def claim(self, optimizer: Any) -> None:
+        self._optimizers = [*(ref for ref in self._optimizers if ref()), weakref.ref(optimizer)]
+
+    def optimizer(self) -> Any:
+        """The newest SparseOptimizer of the variable that is alive, or None."""
+        return next(filter(None, (ref() for ref in reversed(self._optimizers))), None)
+
+    def new_handle(self) -> torch.Tensor:
+        handle = torch.empty(0, device="cpu").as_subclass(_Handle)
+        handle.gradients = self
+        return handle
+
+    def add(self, keys: Keys, rows: Floats) -> None:
+        """Takes over both arrays."""
+        with self._lock:
+            self._lookups += 1
+            lookups = self._lookups
+            unwanted = lookups > _LOOKUPS_WITHOUT_OPTIMIZER and self.optimizer() is None
+            self._parts = [] if unwanted else [*self._parts, (keys, rows)]
+            self._merged = None
+            if len(self._parts) >= _LOOKUPS_BEFORE_MERGING:
+                self._merge()
+        name = self.variable.name
+        if unwanted and lookups == _LOOKUPS_WITHOUT_OPTIMIZER + 1:
+            warnings.warn(
+                f'variable "{name}" is not being trained, and its gradients are dropped: step a'
+                " sparsekv.torch.SparseOptimizer(model), or pass freeze=True",
+                stacklevel=1,
+            )
+        elif lookups == _LOOKUPS_BEFORE_WARNING and not unwanted:
+            warnings.warn(
+                f'variable "{name}" has had {lookups} lookups and no SparseOptimizer.step()',
+                stacklevel=1,
+            )
+
+    def merged(self) -> torch.Tensor:
+        """Each key's summed gradient. Never empty, since every rank must check for overflow."""
+        with self._lock:
+            if self._merged is None:
+                rows = self._merge() if self._parts else None
+                tensor = torch.from_numpy(
+                    np.zeros(1, np.float32) if rows is None or not rows.size else rows
+                )
+                self._merged = tensor.as_subclass(_MergedGradient)
+                self._merged.owner = weakref.ref(self)
+            return self._merged
+
+    def take(self) -> tuple[Keys, Floats] | None:
+        """Returns the gradients, if there was a lookup, and forgets them."""
+        with self._lock:
+            if len(self._parts) > 1:
+                self._merge()
+            taken = self._parts[0] if self._parts else None
+            self._reset()
+            return taken
+
+    def clear(self) -> None:
+        with self._lock:
+            self._reset()
+
+    def _reset(self) -> None:
+        self._parts, self._merged, self._lookups = [], None, 0
+
+    def _merge(self) -> Floats:
+        dim = self._parts[0][1].shape[1]
+        keys, flat = _native.sum_repeats(self._parts, dim)
+        if keys.nbytes + flat.nbytes > _MAX_PUSH_BYTES:
+            self._reset()
+            raise FullError(
+                f'variable "{self.variable.name}" has more gradients than one push can hold;'
+                " call SparseOptimizer.step() more often"
+            )
+        rows = flat.reshape(-1, dim)
+        self._parts = [(keys, rows)]
+        return rows

@@ -1,0 +1,131 @@
+"""Sends the stored modules' gradients to their stores."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from sparsekv._errors import ArgumentError, ArgumentTypeError
+from sparsekv._native import WriteKind
+from sparsekv._rows import WEIGHTS, Write
+from sparsekv._spec import encode_spec
+from sparsekv._store import Store
+from sparsekv.torch._gradients import Gradients
+from sparsekv.torch._modules import StoredModule
+
+
+def _find_gradients(model: torch.nn.Module | Iterable[torch.nn.Module]) -> list[Gradients]:
+    found: dict[Gradients, None] = {}
+    for root in [model] if isinstance(model, torch.nn.Module) else model:
+        if not isinstance(root, torch.nn.Module):
+            raise ArgumentTypeError("SparseOptimizer takes the model itself, not its parameters")
+        for module in root.modules():
+            if isinstance(module, StoredModule):
+                found.update(dict.fromkeys(module._gradients.values()))
+    if not found:
+        raise ArgumentError("the model has no Embedding, EmbeddingBag or collection of sparsekv's")
+    return list(found)
+
+
+class SparseOptimizer(torch.optim.Optimizer):
+    """Pushes the gradients of a model's stored variables. The store applies each one's optimizer.
+
+    There is one parameter group for each variable, with its "name" and its "lr", so schedulers
+    work. A step uses the gradients up.
+
+    Args:
+        model: A module, or several.
+        process_group: The ranks that skip a step together when GradScaler finds an overflow. By
+            default all of them, if torch.distributed is in use.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module | Iterable[torch.nn.Module],
+        *,
+        process_group: "dist.ProcessGroup | None" = None,
+    ) -> None:
+        self._gradients = _find_gradients(model)
+        self._process_group = process_group
+        self._first_rates = [each.variable.spec.optimizer.lr for each in self._gradients]
+        groups = [
+            {"params": [each.new_handle()], "name": each.variable.name, "lr": lr}
+            for each, lr in zip(self._gradients, self._first_rates, strict=True)
+        ]
+        super().__init__(groups, {})
+        for each in self._gradients:
+            each.claim(self)
+
+    def parameters(self) -> list[torch.Tensor]:
+        """Returns a stand-in for each variable, whose `grad` has its distinct keys' gradients.
+
+        To clip both halves: clip_grad_norm_([*model.parameters(), *sparse.parameters()], 1.0).
+        """
+        return [group["params"][0] for group in self.param_groups]
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Takes one step on each variable that has gradients, in one write to each store."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._push()
+        return loss
+
+    @torch.compiler.disable
+    def _push(self) -> None:
+        writes: dict[Store, list[Write]] = defaultdict(list)
+        for each, group, first_rate in zip(
+            self._gradients, self.param_groups, self._first_rates, strict=True
+        ):
+            if (taken := each.take()) is None:
+                continue
+            # A rate that nobody has set here follows the variable through configure and load.
+            untouched = group["lr"] == first_rate and "initial_lr" not in group
+            lr = None if untouched else group["lr"]
+            write = Write(WriteKind.push, each.variable.name, taken[0], {WEIGHTS: taken[1]}, lr)
+            writes[each.variable.store].append(write)
+        for store, its_writes in writes.items():
+            store._rows.write(its_writes)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the gradients that no step has used."""
+        for each in self._gradients:
+            each.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the rates, specs and step counts. save_checkpoint saves the rows."""
+        saved = super().state_dict()
+        for index, each in enumerate(self._gradients):
+            variable = each.variable.store._rows.fetch(each.variable.name)
+            saved["state"][index] = {"step": variable.steps, "spec": encode_spec(variable.spec)}
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restores the rates, and warns if the store's variables are not those that were saved."""
+        names = [group["name"] for group in self.param_groups]
+        saved_names = [group.get("name") for group in state_dict["param_groups"]]
+        if saved_names != names:
+            raise ArgumentError(f"the state is of the variables {saved_names}, not {names}")
+        present = self.state_dict()["state"]
+        super().load_state_dict({**state_dict, "state": {}})
+        for index, saved in state_dict["state"].items():
+            if saved != present[index]:
+                warnings.warn(
+                    f'variable "{names[index]}" was saved as {saved}, and the store has'
+                    f" {present[index]}; load_checkpoint restores both halves together",
+                    stacklevel=2,
+                )
+
+    def _agree_on_overflow(self, found: torch.Tensor) -> None:
+        """Sets GradScaler's flag if any rank has, so that all skip the step and keep one scale."""
+        if dist.is_available() and dist.is_initialized():
+            on_gpu = dist.get_backend(self._process_group) == "nccl"
+            shared = found.to("cuda" if on_gpu else "cpu")
+            dist.all_reduce(shared, dist.ReduceOp.MAX, self._process_group)
+            found.copy_(shared)
+        if found.item():
+            self.zero_grad()

@@ -1,0 +1,53 @@
+"""Warms the rows of coming batches."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from sparsekv._arrays import as_integer
+from sparsekv._variables import SparseVariable
+
+_Batch = TypeVar("_Batch")
+
+
+@dataclass(frozen=True)
+class _Prefetching(Generic[_Batch]):
+    loader: Iterable[_Batch]
+    keys_of: Callable[[_Batch], Mapping[SparseVariable, Any]]
+    depth: int
+
+    def __iter__(self) -> Iterator[_Batch]:
+        ahead: deque[_Batch] = deque()
+        try:
+            for batch in self.loader:
+                for variable, keys in self.keys_of(batch).items():
+                    variable.prefetch(keys)
+                ahead.append(batch)
+                if len(ahead) > self.depth:
+                    yield ahead.popleft()
+        except Exception:
+            # The batches before a bad one are still good.
+            yield from ahead
+            raise
+        yield from ahead
+
+    def __len__(self) -> int:
+        return len(self.loader)  # type: ignore[arg-type]
+
+
+def prefetch(
+    loader: Iterable[_Batch],
+    keys: Callable[[_Batch], Mapping[SparseVariable, Any]],
+    depth: int = 2,
+) -> _Prefetching[_Batch]:
+    """Yields the loader's batches, while the store brings the next ones' rows in from disk.
+
+    No row is copied ahead of its lookup, so none is stale. The result can be iterated again.
+
+    Args:
+        loader: A DataLoader, or any iterable.
+        keys: Gives a batch's keys by variable, as in `lambda batch: {emb: batch["ids"]}`.
+        depth: How many batches to look ahead.
+    """
+    return _Prefetching(loader, keys, as_integer(depth, "depth", 1, 1024))

@@ -1,0 +1,176 @@
+// Opening a store, and the calls on its variables.
+#include "accessor/dense.h"
+#include "base/sizes.h"
+#include "python/bindings.h"
+
+namespace sparsekv::python {
+namespace {
+
+using Keys = Array<const int64_t>;
+template <typename Float>
+using Columns = std::vector<std::pair<std::string, Array<Float>>>;
+// The fields of ReadOp and WriteOp.
+using Read = std::tuple<std::string, Keys, Columns<float>, bool, std::optional<Array<uint8_t>>>;
+using Write = std::tuple<WriteKind, std::string, Keys, Columns<const float>, std::optional<double>>;
+
+StoreHandle Open(const nb::bytes& dir, const std::optional<std::string>& memory,
+                 Durability durability) {
+  LargeScaleKV::Options options{.dir = FromBytes(dir), .durability = durability};
+  return StoreHandle(Call([&]() -> StatusOr<std::unique_ptr<LargeScaleKV>> {
+    if (memory) {
+      ASSIGN_OR_RETURN(options.memory_bytes, ParseSize(*memory));
+    }
+    if (!options.dir.empty()) RETURN_IF_ERROR(Claim(Runtime::kRocksDb));
+    return LargeScaleKV::Open(options);
+  }));
+}
+
+StoreHandle Connect(const std::string& addresses, const Client::Options& options) {
+  return StoreHandle(Call([&]() -> StatusOr<std::unique_ptr<Client>> {
+    RETURN_IF_ERROR(Claim(Runtime::kGrpc));
+    return Client::Connect(addresses, options);
+  }));
+}
+
+void CreateSparse(const StoreHandle& self, const std::string& name, const std::string& json) {
+  self.With([&](Store& store) -> Status {
+    const StatusOr<VariableSpec> spec = SpecFromJson(json);
+    RETURN_IF_ERROR(WithContext(spec.status(), fmt::format("variable \"{}\"", name)));
+    return store.CreateSparse(name, *spec).status();
+  });
+}
+
+StatusOr<Optimizer> OptimizerFromJson(const std::string& json) {
+  ASSIGN_OR_RETURN(const VariableSpec spec,
+                   SpecFromJson(fmt::format(R"({{"dim": 1, "optimizer": {}}})", json)));
+  return spec.optimizer;
+}
+
+void CreateDense(const StoreHandle& self, const std::string& name, const Shape& shape,
+                 const Array<const float>& value, const std::string& json) {
+  self.With([&](Store& store) -> Status {
+    ASSIGN_OR_RETURN(const Optimizer optimizer, OptimizerFromJson(json));
+    return store.CreateDense(name, shape, View(value), optimizer).status();
+  });
+}
+
+void Configure(const StoreHandle& self, const std::string& name, const std::string& json) {
+  self.With([&](Store& store) -> Status {
+    ASSIGN_OR_RETURN(const Optimizer optimizer, OptimizerFromJson(json));
+    return store.Configure(name, {.optimizer = optimizer});
+  });
+}
+
+void ReadAll(const StoreHandle& self, const std::vector<Read>& reads) {
+  std::vector<ReadOp> ops;
+  for (const auto& [name, keys, columns, zeros, found] : reads) {
+    ReadOp& op = ops.emplace_back(
+        ReadOp{name, ViewKeys(keys), {}, zeros ? Missing::kZeros : Missing::kInit});
+    for (const auto& [column, values] : columns)
+      op.columns.push_back({column, std::as_writable_bytes(View(values))});
+    if (found) op.found = View(*found);
+  }
+  self.With([&](Store& store) { return store.Read(ops); });
+}
+
+void WriteAll(const StoreHandle& self, const std::vector<Write>& writes) {
+  std::vector<WriteOp> ops;
+  for (const auto& [kind, name, keys, columns, lr] : writes) {
+    WriteOp& op = ops.emplace_back(WriteOp{kind, name, ViewKeys(keys), {}, lr});
+    for (const auto& [column, values] : columns)
+      op.columns.push_back({column, std::as_bytes(View(values))});
+  }
+  self.With([&](Store& store) { return store.Write(ops); });
+}
+
+nb::tuple Scan(const StoreHandle& self, const std::string& name,
+               const std::vector<std::string>& columns, uint64_t position) {
+  ScanCursor cursor{position};
+  ScanBatch batch = self.With([&](Store& store) { return store.Scan(name, columns, cursor); });
+  nb::list arrays;
+  for (std::vector<std::byte>& column : batch.columns)
+    arrays.append(ToArray<float>(std::move(column)));
+  return nb::make_tuple(ToArray<int64_t>(std::move(batch.keys)), arrays,
+                        cursor.done ? std::nullopt : std::optional(cursor.position));
+}
+
+nb::dict Describe(const VariableStats& variable) {
+  nb::dict widths;
+  for (const Column& column : ColumnsOf(variable.spec)) widths[column.name.c_str()] = column.width;
+  nb::dict fields;
+  fields["name"] = variable.name;
+  fields["spec"] = ToJson(variable.spec);
+  fields["columns"] = widths;
+  fields["steps"] = variable.steps;
+  fields["rows"] = variable.rows;
+  fields["rows_in_memory"] = variable.rows_in_memory;
+  fields["memory_bytes"] = variable.memory_bytes;
+  fields["disk_lookups"] = variable.disk_lookups;
+  return fields;
+}
+
+nb::dict Stats(const StoreHandle& self, const std::optional<std::string>& name) {
+  const StoreStats stats = self.With([&](Store& store) { return store.Stats(name); });
+  nb::list variables;
+  for (const VariableStats& variable : stats.variables) variables.append(Describe(variable));
+  nb::dict fields;
+  fields["variables"] = variables;
+  fields["memory_bytes"] = stats.memory_bytes;
+  fields["budget_bytes"] = stats.budget_bytes;
+  fields["disk_bytes"] = stats.disk_bytes;
+  fields["log_bytes"] = stats.log_bytes;
+  return fields;
+}
+
+template <typename... Settings>
+std::vector<std::string> TypesOf(const std::variant<Settings...>& /*choice*/) {
+  return {std::string(Settings::kName)...};
+}
+
+}  // namespace
+
+nb::class_<StoreHandle> BindStore(nb::module_& module) {
+  nb::enum_<Durability>(module, "Durability")
+      .value("log", Durability::kLog)
+      .value("sync", Durability::kSync)
+      .value("none", Durability::kNone);
+  nb::enum_<WriteKind>(module, "WriteKind")
+      .value("push", WriteKind::kPush)
+      .value("add", WriteKind::kAdd)
+      .value("assign", WriteKind::kAssign)
+      .value("erase", WriteKind::kErase);
+  nb::class_<Client::Options>(module, "ClientOptions")
+      .def("__init__", [](Client::Options* self, double timeout) {
+        new (self) Client::Options{FromSeconds(timeout)};
+      });
+  module.attr("optimizer_types") = TypesOf(Optimizer());
+  module.attr("initializer_types") = TypesOf(Initializer());
+  module.def("open", Open, nb::arg(), nb::arg().none(), nb::arg());
+  module.def("connect", Connect);
+  module.def("first_block_key", [](const std::string& name) {
+    return static_cast<int64_t>(FirstBlockKey(name));
+  });
+
+  nb::class_<StoreHandle> store(module, "Store");
+  store.def("create_sparse", CreateSparse)
+      .def("create_dense", CreateDense)
+      .def("configure", Configure)
+      .def("read", ReadAll)
+      .def("write", WriteAll)
+      .def("scan", Scan)
+      .def("stats", Stats, nb::arg().none())
+      .def("drop",
+           [](const StoreHandle& self, const std::string& name) {
+             self.With([&](Store& store) { return store.Drop(name); });
+           })
+      .def("prefetch",
+           [](const StoreHandle& self, const std::string& name, const Keys& keys) {
+             self.With([&](Store& store) { return store.Prefetch(name, ViewKeys(keys)); });
+           })
+      .def("close", [](const StoreHandle& self) {
+        if (!self.inherited()) self.With([](Store& store) { return store.Close(); });
+      });
+  return store;
+}
+
+}  // namespace sparsekv::python

@@ -1,0 +1,120 @@
+"""Server processes and scripts, for the tests."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+import sparsekv as skv
+
+ROOT = Path(__file__).parents[2]
+COMMAND = Path(skv.__file__).parent / "_bin" / "sparsekv"
+# With it, pushing g subtracts g from a row that starts at 0.
+PLAIN_SGD = {"optimizer": skv.SGD(lr=1), "initializer": skv.Constant(0)}
+
+
+class Server:
+    """`sparsekv serve`, on a loopback port that it keeps across restarts."""
+
+    def __init__(self, *flags, command=COMMAND):
+        self.command = [command, "serve", *map(str, flags)]
+        # Clients connect from 127.0.0.1, so none of them takes this port while the server is down.
+        self.address = "127.0.0.2:0"
+        self.start()
+
+    def start(self):
+        self.process = subprocess.Popen(
+            [*self.command, "--listen", self.address], stdout=subprocess.PIPE, text=True
+        )
+        line = self.process.stdout.readline()
+        assert line.startswith("listening on "), line
+        self.address = line.split()[-1]
+
+    def kill(self):
+        self.process.kill()
+        self.process.communicate()
+
+
+class Servers(list):
+    """Servers with their data and their save root in one directory."""
+
+    def __init__(self, root, count, *flags):
+        super().__init__(
+            Server(
+                *("--dir", root / f"server-{index}", "--save-root", root, "--memory", "64MiB"),
+                *("--index", index, "--count", count, *flags),
+            )
+            for index in range(count)
+        )
+        self.addresses = ",".join(server.address for server in self)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for server in self:
+            if server.process.returncode is None:
+                server.kill()
+
+
+def python_command(code, *arguments):
+    return [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+
+
+def run(command, *, status=0, env=None, **options):
+    result = subprocess.run(
+        list(map(str, command)),
+        capture_output=True,
+        text=True,
+        timeout=options.pop("timeout", 300),
+        env=os.environ | (env or {}),
+        **options,
+    )
+    assert result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def run_python(code, *arguments, **options):
+    return run(python_command(code, *arguments), **options)
+
+
+@contextlib.contextmanager
+def started(command, env=None, **options):
+    """A process whose standard output is a pipe. It is killed at the end."""
+    with subprocess.Popen(
+        list(map(str, command)),
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | (env or {}),
+        **options,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def contents(variable):
+    """Every row's weights, by key."""
+    return {
+        int(key): row.tolist()
+        for keys, rows in variable.scan()
+        for key, row in zip(keys, rows, strict=True)
+    }
+
+
+def fill_beyond_memory(kv):
+    """Gives a store of 16 MiB rows that push its other variables' out."""
+    if "ballast" not in kv:
+        kv.create_sparse("ballast", 1024, **PLAIN_SGD)
+    for keys in np.arange(6000).reshape(-1, 500):
+        kv["ballast"].push(keys, np.ones((500, 1024)))
+
+
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -1,0 +1,56 @@
+"""The examples, and the code in the docs."""
+
+import random
+import re
+import sys
+
+import pytest
+
+from support import ROOT, python_blocks, run, run_python
+
+
+def figures(example, *arguments):
+    """The last number of each line that the example prints."""
+    output = run([sys.executable, ROOT / "examples" / example, *arguments]).stdout
+    return [float(number) for number in re.findall(r"([\d.]+)\n", output)]
+
+
+def test_dlrm_learns_what_two_categories_decide(servers, tmp_path):
+    rng = random.Random(0)
+    with open(tmp_path / "clicks.tsv", "w") as file:
+        for _ in range(20_000):
+            ids = [rng.randrange(20) for _ in range(26)]
+            integers = [rng.choice(["", "-1", "3", "250"]) for _ in range(13)]
+            label = int(ids[0] + ids[1] > 18)
+            print(label, *integers, *(f"{id:08x}" if id else "" for id in ids), sep="\t", file=file)
+    embedded = figures("dlrm.py", file.name)
+    assert embedded[0] < 0.4  # Guessing gives 0.69.
+    assert figures("dlrm.py", file.name, "--servers", servers.addresses) == embedded
+
+
+def test_two_tower_learns_tastes(tmp_path):
+    rng = random.Random(0)
+    with open(tmp_path / "ratings.csv", "w") as file:
+        print("userId,movieId,rating,timestamp", file=file)
+        for _ in range(20_000):
+            user = rng.randrange(200)
+            print(user, 20 * rng.randrange(40) + user % 20, 4.0, 0, sep=",", file=file)
+    recalls = figures("two_tower.py", file.name)
+    assert recalls[0] < 0.2 < 0.8 < recalls[-1]
+
+
+def test_two_tower_on_movielens(movielens):
+    recalls = figures("two_tower.py", movielens)
+    assert recalls[0] < 0.02 < 0.15 < recalls[-1]
+
+
+def test_the_readmes_example_learns(tmp_path):
+    [code] = python_blocks("README.md")
+    assert float(run_python(code, cwd=tmp_path).stdout.split()[-1]) < 0.3
+
+
+@pytest.mark.parametrize("page", ["docs/python.md", "docs/pytorch.md"])
+def test_a_pages_code_runs(page, tmp_path):
+    blocks = python_blocks(page)
+    assert blocks
+    assert run_python("\n".join(blocks), cwd=tmp_path).stderr == ""
