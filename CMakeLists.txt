@@ -41,7 +41,10 @@ add_custom_command(
 add_library(sparsekv_proto STATIC ${generated}/sparsekv/v1/sparsekv.pb.cc)
 target_include_directories(sparsekv_proto SYSTEM PUBLIC ${generated})
 target_link_libraries(sparsekv_proto PUBLIC protobuf::libprotobuf gRPC::grpc++)
-sparsekv_library(rpc PUBLIC sparsekv::engine PRIVATE sparsekv_proto absl::synchronization)
+sparsekv_library(rpc
+  PUBLIC sparsekv::engine
+  PRIVATE sparsekv_proto absl::synchronization gRPC::grpc++_reflection nlohmann_json::nlohmann_json
+          OpenSSL::Crypto prometheus-cpp::pull)
 
 sparsekv_library(tools
   PUBLIC sparsekv::rpc

@@ -64,7 +64,8 @@ Status CheckSizes(const Bags& bags, size_t row_floats, size_t pooled_floats) {
   const size_t rows = row_floats / bags.dim;
   if (bags.bounds.front() != 0 || !std::ranges::is_sorted(bags.bounds) ||
       static_cast<size_t>(bags.bounds.back()) != rows) {
-    return InvalidArgument("offsets must start at 0, never fall, and stay within the {} keys", rows);
+    return InvalidArgument("offsets must start at 0, never fall, and stay within the {} keys",
+                           rows);
   }
   if (bags.weights.empty() || bags.weights.size() == rows) return OkStatus();
   return InvalidArgument("got {} weights for {} keys", bags.weights.size(), rows);

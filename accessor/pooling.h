@@ -9,7 +9,8 @@
 namespace sparsekv {
 
 struct Bags {
-  // Bag i has the rows from bounds[i] up to bounds[i + 1]. They start at 0, and end at the last row.
+  // Bag i has the rows from bounds[i] up to bounds[i + 1]. They start at 0, and end at the last
+  // row.
   std::span<const int64_t> bounds;
   std::span<const float> weights;  // One for each row, or none.
   size_t dim = 0;

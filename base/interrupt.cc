@@ -23,4 +23,16 @@ Status CheckInterrupt() {
   return absl::CancelledError("interrupted");
 }
 
+Status WaitFor(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
+               std::chrono::milliseconds timeout, absl::FunctionRef<bool()> ready) {
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  while (!changed.wait_for(lock, std::min(timeout, kInterruptInterval), ready)) {
+    RETURN_IF_ERROR(CheckInterrupt());
+    if (std::chrono::steady_clock::now() < deadline) continue;
+    return absl::DeadlineExceededError(
+        fmt::format("gave up after {} s", std::chrono::duration<double>(timeout).count()));
+  }
+  return OkStatus();
+}
+
 }  // namespace sparsekv

@@ -4,6 +4,7 @@
 #include <absl/functional/function_ref.h>
 
 #include <chrono>
+#include <condition_variable>
 
 #include "base/status.h"
 
@@ -33,5 +34,9 @@ class InterruptScope {
 
 // Cancelled once for each interrupt, so that the clean-up that follows can make calls of its own.
 Status CheckInterrupt();
+
+// Waits until `ready`, unless the timeout or an interrupt comes first.
+Status WaitFor(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
+               std::chrono::milliseconds timeout, absl::FunctionRef<bool()> ready);
 
 }  // namespace sparsekv

@@ -171,6 +171,13 @@ Status Core::Install(std::span<const VariablePtr> built, const std::string& chan
   return journal_.Commit({.catalog_change = change}, check, install).status();
 }
 
+Status Core::RecordGroup(const std::string& name, const std::string& json) {
+  const std::string change = Json{{"group", name}, {"members", json}}.dump();
+  return journal_
+      .Commit({.catalog_change = change}, OkStatus, [&] { journal_.ledger().SetGroup(name, json); })
+      .status();
+}
+
 Status Core::Freeze(const VariablePtr& variable) {
   Status status;
   uint64_t turn = 0;
@@ -196,6 +203,7 @@ Status Core::Replay(Receipt place, const LogRecord& record, const Files& files, 
 Status Core::ReplayCatalogChange(const LogRecord& record, const Files& files, const Path& root) {
   ASSIGN_OR_RETURN(const Json change, ParseJson(record.catalog_change));
   if (change.contains("drop")) return Drop(record.origin, change["drop"].get<std::string>());
+  if (change.contains("group")) return RecordGroup(change["group"], change.at("members"));
   if (change.contains("load")) {
     const LoggedLoad load = DecodeLoad(change);
     std::vector<VariablePtr> built;

@@ -26,6 +26,8 @@ class Core {
   // Gives the variables that `load` built their names, all at once.
   Status InstallLoaded(std::span<const VariablePtr> built, const LoggedLoad& load);
 
+  Status RecordGroup(const std::string& name, const std::string& json);
+
   // Returns once the writes before it are applied. Later ones wait for Catalog::Thaw.
   Status Freeze(const VariablePtr& variable);
 
@@ -35,6 +37,9 @@ class Core {
   Tiers& tiers() { return *tiers_; }
   Catalog& catalog() { return catalog_; }
   Journal& journal() { return journal_; }
+
+  // When this store last committed a save, or the clock's epoch.
+  std::atomic<std::chrono::steady_clock::time_point> last_save;
 
  private:
   // Aborted with `stale` set if a variable was replaced or frozen meanwhile.

@@ -211,6 +211,35 @@ StatusOr<std::vector<Column>> Engine::Columns(std::string_view name) {
   return std::vector(variable->accessor.columns().begin(), variable->accessor.columns().end());
 }
 
+std::optional<std::chrono::duration<double>> Engine::AgeOfLastSave() {
+  const auto pass = gate_.Enter();
+  if (!pass.ok() || core_.last_save.load().time_since_epoch().count() == 0) return std::nullopt;
+  return std::chrono::steady_clock::now() - core_.last_save.load();
+}
+
+Status Engine::RecordGroup(const std::string& name, const std::string& json) {
+  return Change([&] { return core_.RecordGroup(name, json); }).status();
+}
+
+StatusOr<Ledger::Groups> Engine::Groups() {
+  ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+  return core_.journal().ledger().groups();
+}
+
+StatusOr<uint64_t> Engine::LastSequence(uint64_t writer) {
+  ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+  return core_.journal().ledger().LastSequence(writer);
+}
+
+StatusOr<std::shared_ptr<void>> Engine::Attachment(
+    absl::FunctionRef<StatusOr<std::shared_ptr<void>>()> make) {
+  const std::lock_guard lock(attachment_mutex_);
+  if (!attachment_) {
+    ASSIGN_OR_RETURN(attachment_, make());
+  }
+  return attachment_;
+}
+
 Status Engine::MakeRecoveryPoint() {
   ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
   return directory_ ? directory_->MakeRecoveryPoint() : OkStatus();

@@ -55,6 +55,15 @@ class Engine final : public LargeScaleKV, private Participants {
   // Jobs for a remote coordinator, confined to `save_root`. Close waits for them.
   std::unique_ptr<Jobs> NewJobs(const std::optional<Path>& save_root);
   Status MakeRecoveryPoint();
+  std::optional<std::chrono::duration<double>> AgeOfLastSave();
+
+  // What groups of trainers keep in the log. See Ledger.
+  Status RecordGroup(const std::string& name, const std::string& json);
+  StatusOr<Ledger::Groups> Groups();
+  StatusOr<uint64_t> LastSequence(uint64_t writer);
+  // The one object that a higher layer keeps with this store, which `make` makes on first use.
+  StatusOr<std::shared_ptr<void>> Attachment(
+      absl::FunctionRef<StatusOr<std::shared_ptr<void>>()> make);
 
   const Options& options() const { return options_; }
 
@@ -76,6 +85,8 @@ class Engine final : public LargeScaleKV, private Participants {
   std::unique_ptr<ThreadPool> prefetchers_;  // Null in a store that is memory only.
   const std::unique_ptr<Jobs> jobs_;
   Coordinator coordinator_{*this};
+  std::mutex attachment_mutex_;
+  std::shared_ptr<void> attachment_;  // Guarded by attachment_mutex_.
 };
 
 }  // namespace sparsekv

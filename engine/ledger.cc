@@ -59,6 +59,22 @@ Status Ledger::Honours(Receipt receipt) const {
       "the loss");
 }
 
+uint64_t Ledger::LastSequence(uint64_t writer) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = writers_.find(writer);
+  return found == writers_.end() ? 0 : found->second.sequence;
+}
+
+void Ledger::SetGroup(const std::string& name, const std::string& json) {
+  const std::lock_guard lock(mutex_);
+  groups_[name] = json;
+}
+
+Ledger::Groups Ledger::groups() const {
+  const std::lock_guard lock(mutex_);
+  return groups_;
+}
+
 Json Ledger::Export() const {
   const std::lock_guard lock(mutex_);
   Json runs = Json::array();
@@ -68,7 +84,8 @@ Json Ledger::Export() const {
     writers.push_back({Hex(writer), last.sequence, last.position});
   return {{"runs", std::move(runs)},
           {"writers", std::move(writers)},
-          {"forgotten_through", forgotten_through_}};
+          {"forgotten_through", forgotten_through_},
+          {"groups", groups_}};
 }
 
 void Ledger::Import(const Json& json) {
@@ -77,6 +94,7 @@ void Ledger::Import(const Json& json) {
   for (const Json& writer : json.at("writers"))
     writers_[FromHex(writer.at(0))] = {writer.at(1), writer.at(2)};
   forgotten_through_ = json.at("forgotten_through");
+  groups_ = json.value("groups", Groups());
 }
 
 }  // namespace sparsekv

@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <deque>
+#include <map>
 #include <mutex>
 #include <unordered_map>
 
@@ -40,6 +41,14 @@ class Ledger {
   // An error if the store no longer has the write that it gave `receipt` for.
   Status Honours(Receipt receipt) const;
 
+  // 0 for a writer that it does not know.
+  uint64_t LastSequence(uint64_t writer) const;
+
+  // Who is in each group of trainers, as JSON that only rpc/ reads.
+  using Groups = std::map<std::string, std::string>;
+  void SetGroup(const std::string& name, const std::string& json);
+  Groups groups() const;
+
   Json Export() const;
   // Throws what CatchBadJson catches.
   void Import(const Json& json);
@@ -53,6 +62,7 @@ class Ledger {
   mutable std::mutex mutex_;  // Guards the rest.
   std::deque<Receipt> runs_;  // The last write of each.
   std::unordered_map<uint64_t, LastWrite> writers_;
+  Groups groups_;
   uint64_t forgotten_through_ = 0;  // Writers last seen up to this position may be gone.
 };
 

@@ -93,6 +93,15 @@ StatusOr<std::vector<ColumnPlace>> PlaceRead(const ReadOp& op, Schema schema, Re
   return places;
 }
 
+StatusOr<std::vector<ColumnPlace>> PlaceWrite(const WriteOp& op, Schema schema, RequestSize& size) {
+  RETURN_IF_ERROR(CheckKind(op, schema.spec));
+  ASSIGN_OR_RETURN(auto places, PlaceColumns(std::span(op.columns), op.keys.size(), schema));
+  RETURN_IF_ERROR(
+      size.Add(op.keys.size(), std::max(BytesPerKey(places), schema.columns[0].row_bytes())));
+  RETURN_IF_ERROR(CheckDenseKeys(op.variable, op.keys, schema.spec));
+  return places;
+}
+
 }  // namespace
 
 Status CheckName(std::string_view name) {
@@ -137,6 +146,11 @@ StatusOr<std::vector<ColumnPlace>> CheckRead(const ReadOp& op, Schema schema, Re
   return places;
 }
 
+Status CheckWrite(const WriteOp& op, Schema schema, RequestSize& size) {
+  const Status placed = PlaceWrite(op, schema, size).status();
+  return InVariable(placed.ok() ? CheckFinite(op) : placed, op.variable);
+}
+
 StatusOr<MergedWrite> MergedWrite::From(const WriteOp& op, Schema schema, const Routes& routes,
                                         RequestSize& size, Values values) {
   MergedWrite write;
@@ -146,11 +160,7 @@ StatusOr<MergedWrite> MergedWrite::From(const WriteOp& op, Schema schema, const 
 
 Status MergedWrite::Merge(const WriteOp& op, Schema schema, const Routes& routes, RequestSize& size,
                           Values values) {
-  RETURN_IF_ERROR(CheckKind(op, schema.spec));
-  ASSIGN_OR_RETURN(places_, PlaceColumns(std::span(op.columns), op.keys.size(), schema));
-  RETURN_IF_ERROR(
-      size.Add(op.keys.size(), std::max(BytesPerKey(places_), schema.columns[0].row_bytes())));
-  RETURN_IF_ERROR(CheckDenseKeys(op.variable, op.keys, schema.spec));
+  ASSIGN_OR_RETURN(places_, PlaceWrite(op, schema, size));
   if (values == Values::kMustBeFinite) RETURN_IF_ERROR(CheckFinite(op));
   ASSIGN_OR_RETURN(batch_, KeyBatch::Group(op.keys, routes));
   batch_.MergeRepeats();

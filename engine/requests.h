@@ -35,6 +35,9 @@ struct Schema {
 // Returns where each of the op's columns lies.
 StatusOr<std::vector<ColumnPlace>> CheckRead(const ReadOp& op, Schema schema, RequestSize& size);
 
+// All but what only merging shows: a sum that overflows, or a key of another server.
+Status CheckWrite(const WriteOp& op, Schema schema, RequestSize& size);
+
 // A valid write, with each key once. It points into the op's arrays.
 class MergedWrite {
  public:

@@ -133,6 +133,7 @@ Status RunSave(const JobContext& context, Job& job, const Json& request, const s
   RETURN_IF_ERROR(pending->Commit(
       {DecodeVariables(variables), bases, !request.contains("name"), commit->attachment}));
   pending.reset();
+  context.core.last_save = std::chrono::steady_clock::now();
   job.Reply({});
   return OkStatus();
 }

@@ -59,12 +59,10 @@ void BindArrays(nb::module_& module) {
   module.def("row_gradients", [](const BagFields& bags, const In& pooled, const Out& rows) {
     Call([&] { return RowGradients(ToBags(bags), View(pooled), View(rows)); });
   });
-  module.def("weight_gradients",
-             [](const BagFields& bags, const In& rows, const In& pooled, const Out& weights) {
-               Call([&] {
-                 return WeightGradients(ToBags(bags), View(rows), View(pooled), View(weights));
-               });
-             });
+  module.def("weight_gradients", [](const BagFields& bags, const In& rows, const In& pooled,
+                                    const Out& weights) {
+    Call([&] { return WeightGradients(ToBags(bags), View(rows), View(pooled), View(weights)); });
+  });
 }
 
 }  // namespace sparsekv::python

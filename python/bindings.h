@@ -36,8 +36,8 @@ nb::object ToArray(std::vector<Item> items) {
   auto* owned = new std::vector<Item>(std::move(items));
   const nb::capsule owner(
       owned, [](void* vector) noexcept { delete static_cast<std::vector<Item>*>(vector); });
-  return nb::cast(nb::ndarray<nb::numpy, T>(owned->data(),
-                                            {owned->size() * sizeof(Item) / sizeof(T)}, owner));
+  return nb::cast(
+      nb::ndarray<nb::numpy, T>(owned->data(), {owned->size() * sizeof(Item) / sizeof(T)}, owner));
 }
 
 // Paths and payloads cross as bytes, since they need not be UTF-8.
@@ -53,5 +53,6 @@ inline std::chrono::milliseconds FromSeconds(double seconds) {
 nb::class_<StoreHandle> BindStore(nb::module_& module);
 void BindSaves(nb::module_& module, nb::class_<StoreHandle>& store);
 void BindArrays(nb::module_& module);
+void BindClusters(nb::module_& module);
 
 }  // namespace sparsekv::python

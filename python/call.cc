@@ -55,12 +55,18 @@ void RunUnlocked(absl::FunctionRef<Status()> body) {
     throw nb::python_error();
   }
   if (status.ok()) return;
-  const nb::object error = nb::module_::import_("sparsekv._errors")
-                               .attr("from_status")(absl::StatusCodeToString(status.code()).c_str(),
-                                                    nb::bytes(status.message().data(),
-                                                              status.message().size()));
+  const nb::object error =
+      nb::module_::import_("sparsekv._errors")
+          .attr("from_status")(absl::StatusCodeToString(status.code()).c_str(),
+                               nb::bytes(status.message().data(), status.message().size()));
   PyErr_SetObject(error.type().ptr(), error.ptr());
   throw nb::python_error();
+}
+
+void DropUnlocked(std::shared_ptr<void> object) noexcept {
+  PyThreadState* state = PyEval_SaveThread();
+  object.reset();
+  TakeGil(state);
 }
 
 unsigned ForkDepth() {

@@ -28,6 +28,9 @@ auto Call(const Body& body) {
   }
 }
 
+// Closing a store may take seconds.
+void DropUnlocked(std::shared_ptr<void> object) noexcept;
+
 // A library whose threads and locks do not survive a fork.
 enum class Runtime : uint8_t { kGrpc, kRocksDb };
 // Fails if an ancestor of this process used it before forking.
@@ -40,14 +43,17 @@ unsigned ForkDepth();
 template <typename T>
 class Owned {
  public:
-  explicit Owned(std::unique_ptr<T> object) : object_(std::move(object)) {}
+  explicit Owned(std::shared_ptr<T> object) : object_(std::move(object)) {}
   Owned(Owned&&) noexcept = default;
   Owned& operator=(Owned&&) = delete;
   ~Owned() {
-    if (inherited()) std::ignore = object_.release();
+    if (inherited()) std::ignore = new (std::nothrow) std::shared_ptr<T>(std::move(object_));
+    if (object_) DropUnlocked(std::move(object_));
   }
 
   bool inherited() const { return depth_ != ForkDepth(); }
+
+  const std::shared_ptr<T>& shared() const { return object_; }
 
   // Call, with the object as the argument of `body`.
   template <typename Body>
@@ -61,7 +67,7 @@ class Owned {
   }
 
  private:
-  std::unique_ptr<T> object_;
+  std::shared_ptr<T> object_;
   unsigned depth_ = ForkDepth();
 };
 

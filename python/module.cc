@@ -7,4 +7,5 @@ NB_MODULE(_native, module) {
   auto store = sparsekv::python::BindStore(module);
   sparsekv::python::BindSaves(module, store);
   sparsekv::python::BindArrays(module);
+  sparsekv::python::BindClusters(module);
 }

@@ -27,7 +27,7 @@ SaveHandle StartSave(const StoreHandle& self, const std::optional<std::string>& 
   const auto progress = std::make_shared<SaveProgress>();
   SaveOptions options{.incremental = incremental, .progress = [progress](uint64_t rows) {
                         progress->rows = rows;
-                        return !progress->cancelled ;
+                        return !progress->cancelled;
                       }};
   if (attachment) options.attachment = FromBytes(*attachment);
   const std::string path = FromBytes(directory);

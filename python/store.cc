@@ -13,13 +13,8 @@ using Columns = std::vector<std::pair<std::string, Array<Float>>>;
 using Read = std::tuple<std::string, Keys, Columns<float>, bool, std::optional<Array<uint8_t>>>;
 using Write = std::tuple<WriteKind, std::string, Keys, Columns<const float>, std::optional<double>>;
 
-StoreHandle Open(const nb::bytes& dir, const std::optional<std::string>& memory,
-                 Durability durability) {
-  LargeScaleKV::Options options{.dir = FromBytes(dir), .durability = durability};
+StoreHandle Open(const LargeScaleKV::Options& options) {
   return StoreHandle(Call([&]() -> StatusOr<std::unique_ptr<LargeScaleKV>> {
-    if (memory) {
-      ASSIGN_OR_RETURN(options.memory_bytes, ParseSize(*memory));
-    }
     if (!options.dir.empty()) RETURN_IF_ERROR(Claim(Runtime::kRocksDb));
     return LargeScaleKV::Open(options);
   }));
@@ -140,16 +135,25 @@ nb::class_<StoreHandle> BindStore(nb::module_& module) {
       .value("assign", WriteKind::kAssign)
       .value("erase", WriteKind::kErase);
   nb::class_<Client::Options>(module, "ClientOptions")
-      .def("__init__", [](Client::Options* self, double timeout) {
-        new (self) Client::Options{FromSeconds(timeout)};
+      .def("__init__",
+           [](Client::Options* self, double timeout, const std::string& token,
+              const nb::bytes& tls_ca, const nb::bytes& tls_cert, const nb::bytes& tls_key) {
+             new (self) Client::Options{FromSeconds(timeout), token, FromBytes(tls_ca),
+                                        FromBytes(tls_cert), FromBytes(tls_key)};
+           });
+  nb::class_<LargeScaleKV::Options>(module, "StoreOptions")
+      .def("__init__", [](LargeScaleKV::Options* self, const nb::bytes& dir, uint64_t memory_bytes,
+                          Durability durability) {
+        new (self) LargeScaleKV::Options{FromBytes(dir), memory_bytes, durability};
       });
+  module.def("parse_size",
+             [](const std::string& text) { return Call([&] { return ParseSize(text); }); });
   module.attr("optimizer_types") = TypesOf(Optimizer());
   module.attr("initializer_types") = TypesOf(Initializer());
-  module.def("open", Open, nb::arg(), nb::arg().none(), nb::arg());
+  module.def("open", Open);
   module.def("connect", Connect);
-  module.def("first_block_key", [](const std::string& name) {
-    return static_cast<int64_t>(FirstBlockKey(name));
-  });
+  module.def("first_block_key",
+             [](const std::string& name) { return static_cast<int64_t>(FirstBlockKey(name)); });
 
   nb::class_<StoreHandle> store(module, "Store");
   store.def("create_sparse", CreateSparse)

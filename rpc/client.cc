@@ -5,11 +5,12 @@
 
 #include "base/call_gate.h"
 #include "rpc/client_batches.h"
+#include "rpc/group_link.h"
+#include "rpc/member.h"
+#include "rpc/schema_cache.h"
 
 namespace sparsekv {
 namespace {
-
-constexpr std::chrono::hours kLongestTimeout{23};
 
 Status AddStats(const v1::StatsReply& reply, std::map<std::string, VariableStats>& variables,
                 StoreStats& total) {
@@ -48,17 +49,20 @@ StatusOr<ScanBatch> DecodeScan(const v1::ScanReply& reply, size_t columns, uint6
   return batch;
 }
 
-class GrpcClient final : public Client {
+class GrpcClient final : public Client, public GroupLink {
  public:
   explicit GrpcClient(std::unique_ptr<Cluster> cluster)
-      : cluster_(std::move(cluster)), coordinator_(*cluster_) {}
+      : cluster_(std::move(cluster)),
+        server_count_(cluster_->count()),
+        timeout_(cluster_->timeout()),
+        coordinator_(*cluster_) {}
   ~GrpcClient() override { GrpcClient::Close().IgnoreError(); }
 
   Status Create(std::string_view name, const VariableSpec& spec,
                 const WriteOp* first_rows) override {
     ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
     RETURN_IF_ERROR(CheckCreate(name, spec, first_rows));
-    ForgetSchemas();
+    schemas_.Forget();
     if (first_rows == nullptr) return SendCreate(*cluster_, name, spec, nullptr);
     RequestSize size;
     ASSIGN_OR_RETURN(const CheckedWrite write, Check(*first_rows, {spec, ColumnsOf(spec)}, size));
@@ -79,14 +83,14 @@ class GrpcClient final : public Client {
                          }});
     }
     const Status status = cluster_->RunChanges(changes);
-    ForgetSchemas();
+    schemas_.Forget();
     return status;
   }
 
   Status Configure(std::string_view name, const SpecChanges& changes) override {
     ASSIGN_OR_RETURN(VariableSpec spec, Spec(name));
     const Status status = coordinator_.Configure(name, std::move(spec), changes);
-    ForgetSchemas();
+    schemas_.Forget();
     return status;
   }
 
@@ -98,8 +102,32 @@ class GrpcClient final : public Client {
   Status Read(std::span<const ReadOp> ops) override {
     return CheckAndSend<CheckedRead>(ops, SendReads);
   }
-  Status Write(std::span<const WriteOp> ops) override {
-    return CheckAndSend<CheckedWrite>(ops, SendWrites);
+  Status Write(std::span<const WriteOp> ops) override { return WriteWith(nullptr, ops); }
+  Status WriteAs(const v1::Membership& who, std::span<const WriteOp> ops) override {
+    return WriteWith(&who, ops);
+  }
+
+  size_t server_count() const override { return server_count_; }
+  std::chrono::milliseconds timeout() const override { return timeout_; }
+
+  StatusOr<std::vector<v1::GroupReply>> Ask(Servers servers, const v1::GroupRequest& request,
+                                            std::chrono::milliseconds timeout,
+                                            bool* refused) override {
+    ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+    v1::GroupRequest addressed = request;
+    std::vector<v1::GroupReply> replies(servers.end - servers.begin);
+    std::vector<Call> calls;
+    for (size_t i = 0; i < replies.size(); ++i) {
+      calls.push_back(cluster_->Plain(servers.begin + i, IsMeeting(request) ? "Meet" : "Await",
+                                      addressed, replies[i]));
+    }
+    const Status status = RunCalls(calls, timeout);
+    if (refused != nullptr) *refused = std::ranges::any_of(calls, &Call::refused);
+    RETURN_IF_ERROR(status);
+    for (size_t i = 0; i < replies.size(); ++i) {
+      if (replies[i].has_receipt()) calls[i].server->Keep(FromProto(replies[i].receipt()));
+    }
+    return replies;
   }
 
   Status Prefetch(std::string_view name, std::span<const Key> keys) override {
@@ -154,24 +182,19 @@ class GrpcClient final : public Client {
                                                 const std::string& directory,
                                                 const LoadOptions& options) override {
     auto attachment = coordinator_.Load(name, directory, options);
-    ForgetSchemas();
+    schemas_.Forget();
     return attachment;
   }
 
   Status Close() override {
     coordinator_.Close();
     gate_.Close();
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(close_mutex_);
     cluster_.reset();
     return OkStatus();
   }
 
  private:
-  struct KnownSchema {
-    VariableSpec spec;
-    std::vector<Column> columns;
-  };
-
   StatusOr<StoreStats> FetchStats(std::optional<std::string_view> name, size_t servers) const {
     v1::StatsRequest request;
     if (name) {
@@ -193,22 +216,9 @@ class GrpcClient final : public Client {
     return stats;
   }
 
-  StatusOr<std::shared_ptr<const KnownSchema>> SchemaOf(std::string_view name) {
-    {
-      const std::lock_guard lock(mutex_);
-      if (const auto known = schemas_.find(name); known != schemas_.end()) return known->second;
-    }
+  StatusOr<VariableSpec> FetchSpec(std::string_view name) const {
     ASSIGN_OR_RETURN(const StoreStats stats, FetchStats(name, 1));
-    const VariableSpec& spec = stats.variables[0].spec;
-    const std::lock_guard lock(mutex_);
-    if (schemas_.size() >= kMaxVariables) schemas_.clear();
-    return schemas_[std::string(name)] =
-               std::make_shared<KnownSchema>(KnownSchema{spec, ColumnsOf(spec)});
-  }
-
-  void ForgetSchemas() {
-    const std::lock_guard lock(mutex_);
-    schemas_.clear();
+    return stats.variables[0].spec;
   }
 
   StatusOr<CheckedRead> Check(const ReadOp& op, Schema schema, RequestSize& size) const {
@@ -224,49 +234,46 @@ class GrpcClient final : public Client {
     return CheckedWrite{&op, schema.spec.dim, std::move(merged)};
   }
 
-  template <typename Checked, typename Op>
-  StatusOr<std::vector<Checked>> CheckAll(std::span<const Op> ops) {
-    std::vector<Checked> checked;
-    RequestSize size;
-    for (const Op& op : ops) {
-      ASSIGN_OR_RETURN(const auto schema, SchemaOf(op.variable));
-      ASSIGN_OR_RETURN(checked.emplace_back(), Check(op, {schema->spec, schema->columns}, size));
-    }
-    return checked;
-  }
-
-  // Another client may have replaced a variable, so a refusal makes us ask for the specs again.
-  template <typename Checked, typename Op>
-  Status CheckAndSend(std::span<const Op> ops, Status (*send)(Cluster&, std::span<const Checked>)) {
+  template <typename Checked, typename Op, typename Send>
+  Status CheckAndSend(std::span<const Op> ops, const Send& send) {
     ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-    StatusOr<std::vector<Checked>> checked = CheckAll<Checked>(ops);
-    if (absl::IsInvalidArgument(checked.status())) {
-      ForgetSchemas();
-      checked = CheckAll<Checked>(ops);
-    }
-    RETURN_IF_ERROR(checked.status());
-    const Status status = send(*cluster_, *checked);
-    if (absl::IsInvalidArgument(status) || absl::IsNotFound(status)) ForgetSchemas();
+    std::vector<Checked> checked;
+    RETURN_IF_ERROR(schemas_.CheckAfresh([&]() -> Status {
+      checked.clear();
+      RequestSize size;
+      for (const Op& op : ops) {
+        ASSIGN_OR_RETURN(const auto schema, schemas_.Get(op.variable));
+        ASSIGN_OR_RETURN(checked.emplace_back(), Check(op, schema->view(), size));
+      }
+      return OkStatus();
+    }));
+    const Status status = send(*cluster_, checked);
+    if (absl::IsInvalidArgument(status) || absl::IsNotFound(status)) schemas_.Forget();
     return status;
   }
 
+  Status WriteWith(const v1::Membership* who, std::span<const WriteOp> ops) {
+    return CheckAndSend<CheckedWrite>(ops,
+                                      [&](Cluster& cluster, std::span<const CheckedWrite> writes) {
+                                        return SendWrites(cluster, writes, who);
+                                      });
+  }
+
   std::unique_ptr<Cluster> cluster_;  // Valid while the gate or the coordinator is open.
+  const size_t server_count_;
+  const std::chrono::milliseconds timeout_;
   Coordinator coordinator_;
   CallGate gate_;
-  std::mutex mutex_;
-  std::map<std::string, std::shared_ptr<const KnownSchema>, std::less<>>
-      schemas_;  // Guarded by mutex_.
+  std::mutex close_mutex_;
+  SchemaCache schemas_{[this](std::string_view name) { return FetchSpec(name); }};
 };
 
 }  // namespace
 
 StatusOr<std::unique_ptr<Client>> Client::Connect(std::string_view addresses,
                                                   const Options& options) {
-  if (options.timeout.count() <= 0 || options.timeout > kLongestTimeout) {
-    return InvalidArgument("the timeout must be above zero, and {} hours at most",
-                           kLongestTimeout.count());
-  }
-  ASSIGN_OR_RETURN(auto cluster, Cluster::Connect(addresses, options.timeout));
+  RETURN_IF_ERROR(CheckTimeout(options.timeout));
+  ASSIGN_OR_RETURN(auto cluster, Cluster::Connect(addresses, options));
   return std::make_unique<GrpcClient>(std::move(cluster));
 }
 

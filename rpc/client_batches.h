@@ -24,7 +24,9 @@ struct CheckedWrite {
 };
 
 Status SendReads(Cluster& cluster, std::span<const CheckedRead> reads);
-Status SendWrites(Cluster& cluster, std::span<const CheckedWrite> writes);
+// `who` may be null.
+Status SendWrites(Cluster& cluster, std::span<const CheckedWrite> writes,
+                  const v1::Membership* who);
 Status SendCreate(Cluster& cluster, std::string_view name, const VariableSpec& spec,
                   const CheckedWrite* first_rows);
 

@@ -100,7 +100,8 @@ Outgoing PackKeys(std::span<const Entries> runs) {
   return keys;
 }
 
-Status SendWrites(Cluster& cluster, std::span<const CheckedWrite> writes) {
+Status SendWrites(Cluster& cluster, std::span<const CheckedWrite> writes,
+                  const v1::Membership* who) {
   std::vector<Cluster::Change> changes;
   for (size_t server = 0; server < cluster.count(); ++server) {
     Share share(server, kPieceBytes);
@@ -111,12 +112,13 @@ Status SendWrites(Cluster& cluster, std::span<const CheckedWrite> writes) {
       if (has_keys || write.op->kind == WriteKind::kPush || (server == 0 && write.op->keys.empty()))
         share.Add(write);
     }
-    if (share.empty()) continue;
+    if (share.empty() && (who == nullptr || who->step() == 0)) continue;
     const size_t pieces = share.pieces();
-    const auto message = [share = std::move(share)](size_t index, const v1::Session& session) {
+    const auto message = [who, share = std::move(share)](size_t index, const v1::Session& session) {
       v1::WriteRequest request;
       if (index == 0) {
         *request.mutable_session() = session;
+        if (who != nullptr) *request.mutable_session()->mutable_membership() = *who;
         share.Describe(request);
       }
       return share.PackPiece(index, request);

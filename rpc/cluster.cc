@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "base/hash.h"
+#include "rpc/addresses.h"
+#include "rpc/security.h"
 
 namespace sparsekv {
 namespace {
@@ -12,20 +14,12 @@ using Connections = std::vector<std::unique_ptr<Connection>>;
 // Ending a job is a courtesy, and must not double the wait for a server that is gone.
 constexpr std::chrono::milliseconds kEndJobTimeout{2000};
 
-StatusOr<Connections> OpenAll(std::string_view addresses) {
-  constexpr std::string_view kScheme = "grpc://";
-  if (addresses.starts_with(kScheme)) addresses.remove_prefix(kScheme.size());
+StatusOr<Connections> OpenAll(std::string_view addresses, const Client::Options& options) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> each, SplitAddresses(addresses));
+  ASSIGN_OR_RETURN(const auto credentials, CredentialsFor(options));
   Connections servers;
-  for (size_t begin = 0; begin <= addresses.size();) {
-    std::string_view address = addresses.substr(begin, addresses.find(',', begin) - begin);
-    begin += address.size() + 1;
-    while (address.starts_with(' ')) address.remove_prefix(1);
-    while (address.ends_with(' ')) address.remove_suffix(1);
-    if (!PortOf(address).has_value()) return InvalidArgument("\"{}\" is not HOST:PORT", address);
-    if (servers.size() == kPartitions)
-      return InvalidArgument("there may be {} servers at most", kPartitions);
-    servers.push_back(std::make_unique<Connection>(std::string(address)));
-  }
+  for (const std::string& address : each)
+    servers.push_back(std::make_unique<Connection>(address, credentials, options.token));
   return servers;
 }
 
@@ -43,15 +37,15 @@ Status TakeHello(Connection& server, const grpc::ByteBuffer& message) {
 }  // namespace
 
 StatusOr<std::unique_ptr<Cluster>> Cluster::Connect(std::string_view addresses,
-                                                    std::chrono::milliseconds timeout) {
-  ASSIGN_OR_RETURN(Connections servers, OpenAll(addresses));
+                                                    const Client::Options& options) {
+  ASSIGN_OR_RETURN(Connections servers, OpenAll(addresses, options));
   std::vector<Call> calls;
   for (const auto& server : servers) {
     calls.push_back(
         {server.get(), "Hello", [](size_t, bool) { return Pack(v1::HelloRequest()); },
          [&server](const grpc::ByteBuffer& message) { return TakeHello(*server, message); }});
   }
-  RETURN_IF_ERROR(RunCalls(calls, timeout));
+  RETURN_IF_ERROR(RunCalls(calls, options.timeout));
 
   std::ranges::sort(servers, {}, [](const auto& server) { return server->index(); });
   for (size_t i = 0; i < servers.size(); ++i) {
@@ -66,7 +60,7 @@ StatusOr<std::unique_ptr<Cluster>> Cluster::Connect(std::string_view addresses,
                              server.address(), server.index());
     }
   }
-  return std::make_unique<Cluster>(std::move(servers), timeout);
+  return std::make_unique<Cluster>(std::move(servers), options.timeout);
 }
 
 Cluster::Writer Cluster::TakeWriter() {

@@ -3,6 +3,7 @@
 
 #include "engine/coordinator.h"
 #include "rpc/fanout.h"
+#include "sparsekv/client.h"
 #include "table/key_batch.h"
 
 namespace sparsekv {
@@ -19,7 +20,7 @@ class Cluster final : public Participants {
   };
 
   static StatusOr<std::unique_ptr<Cluster>> Connect(std::string_view addresses,
-                                                    std::chrono::milliseconds timeout);
+                                                    const Client::Options& options);
   Cluster(std::vector<std::unique_ptr<Connection>> servers, std::chrono::milliseconds timeout)
       : servers_(std::move(servers)),
         routes_(PartitionRange(), servers_.size()),
@@ -28,6 +29,7 @@ class Cluster final : public Participants {
   size_t count() const override { return servers_.size(); }
   Connection& server(size_t index) const { return *servers_[index]; }
   const Routes& routes() const { return routes_; }
+  std::chrono::milliseconds timeout() const { return timeout_; }
 
   Status Run(std::span<Call> calls) const { return RunCalls(calls, timeout_); }
   // Applies each change once. At most one may go to each server.

@@ -4,13 +4,16 @@
 
 #include <algorithm>
 
+#include "rpc/security.h"
+
 namespace sparsekv {
 namespace {
 
 // A reply from before a restart can arrive after one from after it, so one receipt is not enough.
 constexpr size_t kKeptRuns = 3;
 
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
+std::shared_ptr<grpc::Channel> OpenChannel(
+    const std::string& address, const std::shared_ptr<grpc::ChannelCredentials>& credentials) {
   DisableDeadlockDetection();
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
@@ -25,14 +28,17 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address) {
   arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  return grpc::CreateCustomChannel("dns:///" + address, grpc::InsecureChannelCredentials(),
-                                   arguments);
+  return grpc::CreateCustomChannel("dns:///" + address, credentials, arguments);
 }
 
 }  // namespace
 
-Connection::Connection(std::string address)
-    : address_(std::move(address)), channel_(OpenChannel(address_)) {}
+Connection::Connection(std::string address,
+                       const std::shared_ptr<grpc::ChannelCredentials>& credentials,
+                       std::string_view token)
+    : address_(std::move(address)),
+      authorization_(token.empty() ? "" : TokenHeaderValue(token)),
+      channel_(OpenChannel(address_, credentials)) {}
 
 void Connection::Place(const v1::HelloReply& hello) {
   index_ = hello.server_index();

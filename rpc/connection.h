@@ -9,14 +9,16 @@
 
 namespace grpc {
 class Channel;
-}
+class ChannelCredentials;
+}  // namespace grpc
 
 namespace sparsekv {
 
 // Thread-safe once placed.
 class Connection {
  public:
-  explicit Connection(std::string address);
+  Connection(std::string address, const std::shared_ptr<grpc::ChannelCredentials>& credentials,
+             std::string_view token);
 
   // Records what the server said of itself.
   void Place(const v1::HelloReply& hello);
@@ -30,12 +32,15 @@ class Connection {
   uint64_t known_position() const;
 
   const std::string& address() const { return address_; }
+  // The value of the token's header, or empty.
+  const std::string& authorization() const { return authorization_; }
   // For error messages.
   std::string name() const;
   const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }
 
  private:
   const std::string address_;
+  const std::string authorization_;
   const std::shared_ptr<grpc::Channel> channel_;
   uint32_t index_ = 0;
   uint32_t count_ = 0;

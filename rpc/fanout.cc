@@ -8,6 +8,7 @@
 #include <map>
 
 #include "base/interrupt.h"
+#include "rpc/security.h"
 
 namespace sparsekv {
 namespace {
@@ -33,7 +34,10 @@ class Attempt {
           void* tag)
       : call_(call), retry_(retry), tag_(tag) {
     context_.set_deadline(ToGrpc(deadline));
-    context_.set_wait_for_ready(true);
+    // Only a call that does not wait learns why there is no connection.
+    context_.set_wait_for_ready(call.method != "Hello");
+    if (const std::string& token = call.server->authorization(); !token.empty())
+      context_.AddMetadata(kTokenHeader, token);
     grpc::GenericStub stub(call.server->channel());
     path_.append(kMethodPrefix).append(call.method);
     if (call.messages == 1) {
@@ -70,6 +74,12 @@ class Attempt {
 
   const grpc::ByteBuffer& reply() const { return reply_; }
   Status status() const {
+    if (Says("Ssl handshake failed") || Says("is not in peer certificate")) {
+      return absl::UnauthenticatedError(
+          "TLS failed, as it does if either side distrusts the other's certificate, or the server "
+          "has none: " +
+          status_.error_message());
+    }
     return {static_cast<absl::StatusCode>(status_.error_code()), status_.error_message()};
   }
   bool refused_by_server() const {
@@ -77,9 +87,11 @@ class Attempt {
   }
 
   bool worth_retrying() const {
-    switch (status_.error_code()) {
+    if (Says("larger than max")) return false;
+    switch (static_cast<grpc::StatusCode>(status().code())) {
+      // From Await itself, this is news of a member that has died.
       case grpc::UNAVAILABLE:
-        return true;
+        return call_.method != "Await" || !refused_by_server();
       // How gRPC reports some broken connections, and a server without a free thread.
       case grpc::CANCELLED:
       case grpc::UNKNOWN:
@@ -93,6 +105,12 @@ class Attempt {
 
  private:
   enum class Stage : uint8_t { kWriting, kReading, kFinishing };
+
+  // gRPC tells some causes apart only in words.
+  bool Says(std::string_view phrase) const {
+    return !status_.ok() && !refused_by_server() &&
+           status_.error_message().find(phrase) != std::string::npos;
+  }
 
   Call& call_;
   const bool retry_;
@@ -179,6 +197,7 @@ class Fanout {
     Call& call = *active.call;
     const std::unique_ptr<Attempt> attempt = std::move(active.attempt);
     Status status = attempt->status();
+    call.refused = attempt->refused_by_server() && !attempt->worth_retrying();
     call.may_have_run |= !attempt->refused_by_server() || absl::IsUnknown(status);
     if (attempt->worth_retrying() && Clock::now() < deadline_) {
       active.last_failure = status;
@@ -187,7 +206,7 @@ class Fanout {
       return;
     }
     if (status.ok()) status = call.take_reply(attempt->reply());
-    if (absl::IsDeadlineExceeded(status)) status = TimedOut(active);
+    if (absl::IsDeadlineExceeded(status) && !call.refused) status = TimedOut(active);
     failure_.Update(WithContext(status, call.server->name()));
     active_.remove_if([&](const Active& other) { return &other == &active; });
     StartNext(call.server);
@@ -199,7 +218,10 @@ class Fanout {
                                  ? ""
                                  : fmt::format(" (last error: {})", MessageOf(active.last_failure));
     if (active.call->server->channel()->GetState(false) != GRPC_CHANNEL_READY) {
-      return Unavailable("could not connect within {} s{}", seconds, last);
+      // A server that refuses TLS, or its absence, only hangs up.
+      const bool hung_up = last.find("Socket closed") != std::string::npos;
+      return Unavailable("could not connect within {} s{}{}", seconds, last,
+                         hung_up ? "; check that both sides' TLS settings agree" : "");
     }
     return absl::DeadlineExceededError(fmt::format("no answer within {} s{}", seconds, last));
   }

@@ -18,6 +18,8 @@ struct Call {
 
   // Set by RunCalls: the server may have done it, whatever the outcome.
   bool may_have_run = false;
+  // Set by RunCalls: the failure is the server's own answer, and final.
+  bool refused = false;
 };
 
 // Returns the first failure, with its server's name, once nothing is in flight. Calls to one server

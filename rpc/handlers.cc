@@ -1,11 +1,15 @@
 #include "rpc/handlers.h"
 
+#include "base/sizes.h"
+
 namespace sparsekv {
 namespace {
 
 // Of the fields beside keys and values, which grow many times over when parsed.
 constexpr size_t kMaxHeaderBytes = 2 * kMiB;
 constexpr size_t kMaxCommandBytes = 256 * kMiB;
+// A batch, its reply, and that reply as bytes.
+constexpr size_t kScanBytes = 24 * kMiB;
 
 Origin OriginOf(const v1::Session& session, const Incoming& message) {
   return {session.writer(), session.sequence(), session.retry(), session.known_position(),
@@ -62,30 +66,41 @@ class Assembly {
 
 }  // namespace
 
-// A request's share of kMaxBytesInFlight.
+// A request's share of the bytes in flight.
 class Handlers::Allowance {
  public:
-  explicit Allowance(Handlers& owner) : in_flight_(owner.bytes_in_flight_) {}
-  ~Allowance() { in_flight_ -= bytes_; }
+  explicit Allowance(Handlers& owner)
+      : in_flight_(owner.bytes_in_flight_), limit_(owner.max_bytes_in_flight_) {}
+  Allowance(const Allowance&) = delete;
+  Allowance& operator=(const Allowance&) = delete;
+  ~Allowance() { *in_flight_ -= bytes_; }
+
+  Status CheckEverFits(size_t bytes) const {
+    if (bytes <= limit_) return OkStatus();
+    return ResourceExhausted(
+        "the call has {}, and the server allows {} in flight; split it, or raise --in-flight",
+        FormatSize(bytes), FormatSize(limit_));
+  }
 
   Status Take(size_t bytes) {
+    RETURN_IF_ERROR(CheckEverFits(bytes_ + bytes));
     bytes_ += bytes;
-    if (in_flight_.fetch_add(bytes) + bytes <= kMaxBytesInFlight) return OkStatus();
-    return Unavailable("the server has more than {} GiB of requests in flight",
-                       kMaxBytesInFlight / kGiB);
+    if (in_flight_->fetch_add(bytes) + bytes <= limit_) return OkStatus();
+    return Unavailable("the server has more than {} of requests in flight", FormatSize(limit_));
   }
 
  private:
-  std::atomic<size_t>& in_flight_;
+  const std::shared_ptr<std::atomic<size_t>> in_flight_;
+  const size_t limit_;
   size_t bytes_ = 0;
 };
 
 template <typename Request>
 StatusOr<Payload> Handlers::Accept(const Incoming& message, Request& request) {
-  ASSIGN_OR_RETURN(
-      Payload payload,
-      Unpack(message.bytes, request,
-             std::is_same_v<Request, v1::StepRequest> ? kMaxMessageBytes : kMaxHeaderBytes));
+  constexpr size_t kLimit = std::is_same_v<Request, v1::StepRequest>    ? kMaxMessageBytes
+                            : std::is_same_v<Request, v1::GroupRequest> ? kMaxMailBytes + kKiB
+                                                                        : kMaxHeaderBytes;
+  ASSIGN_OR_RETURN(Payload payload, Unpack(message.bytes, request, kLimit));
   const v1::Session& session = request.session();
   const LargeScaleKV::Options& self = engine_.options();
   if (session.server_count() != 0 && (session.server_count() != self.server_count ||
@@ -132,6 +147,8 @@ Handlers::Reply Handlers::Create(const Incoming& message) {
   ASSIGN_OR_RETURN(Payload payload, Accept(message, request));
   const StatusOr<VariableSpec> spec = SpecFromJson(request.spec());
   RETURN_IF_ERROR(InVariable(spec.status(), request.variable()));
+  Allowance allowance(*this);
+  RETURN_IF_ERROR(allowance.Take(payload.keys.size() + payload.values.size()));
   const size_t key_count = payload.keys.size() / sizeof(Key);
   Assembly<Key> keys("keys", key_count);
   RETURN_IF_ERROR(keys.FillAll(payload.keys));
@@ -195,12 +212,13 @@ Handlers::Reply Handlers::Read(const Incoming& message) {
     key_count += section.key_count();
     found_count += section.report_found() ? section.key_count() : 0;
   }
-  Allowance allowance(*this);
-  RETURN_IF_ERROR(allowance.Take(size.bytes()));
+  const auto allowance = std::make_shared<Allowance>(*this);
+  RETURN_IF_ERROR(allowance->Take(size.bytes()));
+  key_counts_.read += key_count;
   Assembly<Key> keys("keys", key_count);
   RETURN_IF_ERROR(keys.FillAll(payload.keys));
 
-  const Outgoing values(size.bytes() - key_count * sizeof(Key) + found_count);
+  const Outgoing values(size.bytes() - key_count * sizeof(Key) + found_count, allowance);
   std::byte* next_value = values.bytes().data();
   auto* next_found = reinterpret_cast<uint8_t*>(values.bytes().last(found_count).data());
   std::vector<ReadOp> ops;
@@ -238,6 +256,7 @@ Handlers::Reply Handlers::WriteStream(const Incoming& first, NextMessage next) {
   }
   // Untouched memory costs nothing, so a stream pays only for what has arrived.
   Allowance allowance(*this);
+  RETURN_IF_ERROR(allowance.CheckEverFits(size.bytes()));
   Assembly<Key> keys("keys", key_count);
   Assembly<std::byte> values("values", size.bytes() - key_count * sizeof(Key));
   for (grpc::ByteBuffer message;;) {
@@ -262,12 +281,19 @@ Handlers::Reply Handlers::WriteStream(const Incoming& first, NextMessage next) {
       op.columns.push_back({section.columns(i), values.Cut(bytes[i])});
     if (section.has_lr()) op.lr = section.lr();
   }
-  return Acknowledgement(engine_.WriteFrom(OriginOf(request.session(), first), ops));
+  key_counts_.written += key_count;
+  const v1::Session& session = request.session();
+  const Origin origin = OriginOf(session, first);
+  return Acknowledgement(session.has_membership()
+                             ? groups_->Write(session.membership(), origin, ops)
+                             : engine_.WriteFrom(origin, ops));
 }
 
 Handlers::Reply Handlers::Prefetch(const Incoming& message) {
   v1::PrefetchRequest request;
   ASSIGN_OR_RETURN(Payload payload, Accept(message, request));
+  Allowance allowance(*this);
+  RETURN_IF_ERROR(allowance.Take(payload.keys.size()));
   const size_t count = payload.keys.size() / sizeof(Key);
   Assembly<Key> keys("keys", count);
   RETURN_IF_ERROR(keys.FillAll(payload.keys));
@@ -279,6 +305,8 @@ Handlers::Reply Handlers::Scan(const Incoming& message) {
   v1::ScanRequest request;
   RETURN_IF_ERROR(Accept(message, request).status());
   const std::vector<std::string> columns(request.columns().begin(), request.columns().end());
+  Allowance allowance(*this);
+  RETURN_IF_ERROR(allowance.Take(kScanBytes));
   ScanCursor cursor{request.cursor()};
   ASSIGN_OR_RETURN(const ScanBatch batch, engine_.Scan(request.variable(), columns, cursor));
   v1::ScanReply reply;
@@ -304,6 +332,22 @@ Handlers::Reply Handlers::Step(const Incoming& message) {
   if (result.message) ToProto(*result.message, *reply.mutable_message());
   reply.set_rows_done(result.rows_done);
   return Pack(reply);
+}
+
+Handlers::Reply Handlers::Meet(const Incoming& message) {
+  v1::GroupRequest request;
+  RETURN_IF_ERROR(Accept(message, request).status());
+  ASSIGN_OR_RETURN(const v1::GroupReply reply, groups_->Meet(request));
+  return Pack(reply);
+}
+
+void Handlers::Await(const Incoming& message, const std::function<void(const Reply&)>& answer) {
+  v1::GroupRequest request;
+  if (const Status accepted = Accept(message, request).status(); !accepted.ok())
+    return answer(accepted);
+  groups_->Await(std::move(request), [answer](const GroupHost::Reply& reply) {
+    answer(reply.ok() ? Reply(Pack(*reply)) : reply.status());
+  });
 }
 
 }  // namespace sparsekv

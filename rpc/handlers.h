@@ -1,7 +1,8 @@
 // What a server does for each method, apart from gRPC's threads and statuses.
 #pragma once
 
-#include "engine/engine.h"
+#include "rpc/group_host.h"
+#include "rpc/server_metrics.h"
 #include "rpc/wire.h"
 
 namespace sparsekv {
@@ -18,11 +19,12 @@ class Handlers {
   // Gives a stream's next message, or returns false at its end.
   using NextMessage = absl::FunctionRef<bool(grpc::ByteBuffer&)>;
 
-  // The keys and values of the reads and writes in progress. Past it, clients are told to retry.
-  static constexpr size_t kMaxBytesInFlight = 2 * kGiB;
-
-  Handlers(Engine& engine, const Path& save_root)
-      : engine_(engine), jobs_(engine.NewJobs(save_root)) {}
+  Handlers(Engine& engine, std::shared_ptr<GroupHost> groups, const Path& save_root,
+           size_t max_bytes_in_flight)
+      : engine_(engine),
+        groups_(std::move(groups)),
+        jobs_(engine.NewJobs(save_root)),
+        max_bytes_in_flight_(max_bytes_in_flight) {}
 
   Reply Hello(const Incoming& message);
   Reply Create(const Incoming& message);
@@ -34,6 +36,12 @@ class Handlers {
   Reply Prefetch(const Incoming& message);
   Reply Scan(const Incoming& message);
   Reply Step(const Incoming& message);
+  Reply Meet(const Incoming& message);
+  // Does not block. See GroupHost::Await.
+  void Await(const Incoming& message, const std::function<void(const Reply&)>& answer);
+
+  GroupHost& groups() { return *groups_; }
+  const KeyCounts& key_counts() const { return key_counts_; }
 
   // Cancels saves and loads, and refuses new ones.
   void StopJobs() { jobs_->Stop(); }
@@ -49,8 +57,13 @@ class Handlers {
   StatusOr<std::vector<size_t>> ColumnBytes(const Section& section, RequestSize& size);
 
   Engine& engine_;
+  const std::shared_ptr<GroupHost> groups_;
   const std::unique_ptr<Jobs> jobs_;
-  std::atomic<size_t> bytes_in_flight_ = 0;
+  const size_t max_bytes_in_flight_;
+  // Shared with the replies that gRPC has yet to send.
+  const std::shared_ptr<std::atomic<size_t>> bytes_in_flight_ =
+      std::make_shared<std::atomic<size_t>>();
+  KeyCounts key_counts_;
 };
 
 }  // namespace sparsekv

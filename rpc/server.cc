@@ -2,6 +2,7 @@
 // which has the least latency, and may block on the disk.
 #include "sparsekv/server.h"
 
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/support/method_handler.h>
 
@@ -9,7 +10,9 @@
 #include <list>
 #include <shared_mutex>
 
-#include "rpc/handlers.h"
+#include "rpc/addresses.h"
+#include "rpc/await_service.h"
+#include "rpc/security.h"
 
 namespace sparsekv {
 namespace {
@@ -22,8 +25,9 @@ constexpr int kMaxIdleThreads = 32;
 constexpr std::chrono::seconds kDrainTime{10};
 constexpr std::chrono::milliseconds kLastReplyTime{100};
 constexpr std::chrono::hours kLongestStream{24};
-// Clients refuse trailers above 8 KiB, and a byte may take three to send.
-constexpr size_t kMaxErrorBytes = 2500;
+constexpr size_t kMinBytesInFlight = 32 * kMiB;
+// For names and sections beside a message's keys and values.
+constexpr size_t kMessageSlackBytes = 4 * kMiB;
 
 // Registers its methods as generated code would, but on raw buffers.
 class Service final : public grpc::Service {
@@ -38,10 +42,14 @@ class Service final : public grpc::Service {
     AddUnary("Prefetch", &Handlers::Prefetch);
     AddUnary("Scan", &Handlers::Scan);
     AddUnary("Step", &Handlers::Step);
+    AddUnary("Meet", &Handlers::Meet);
     Add("WriteStream", grpc::internal::RpcMethod::CLIENT_STREAMING,
         new grpc::internal::ClientStreamingHandler<Service, ByteBuffer, ByteBuffer>(
             &Service::WriteStream, this));
   }
+
+  // Before the server starts. `metrics` must outlive the calls.
+  void ReportTo(ServerMetrics& metrics) { metrics_ = &metrics; }
 
   // Tells new calls to retry, and waits for those in progress. gRPC's own draining would also wait
   // for idle clients, which take seconds to notice.
@@ -60,16 +68,15 @@ class Service final : public grpc::Service {
     }
   }
 
-  grpc::Status Answer(ServerContext& context, ByteBuffer& out,
+  grpc::Status Answer(std::string_view method, ServerContext& context, ByteBuffer& out,
                       absl::FunctionRef<Handlers::Reply()> handle) {
+    const auto start = std::chrono::steady_clock::now();
     Handlers::Reply reply = draining_ ? Unavailable("the server is stopping") : Run(handle);
-    if (reply.ok()) {
-      out.Swap(&*reply);
-      return grpc::Status::OK;
-    }
-    context.AddTrailingMetadata(kOwnErrorTrailer, "1");
-    return {static_cast<grpc::StatusCode>(reply.status().code()),
-            std::string(MessageOf(reply.status()).substr(0, kMaxErrorBytes))};
+    if (metrics_ != nullptr)
+      metrics_->NoteCall(method, reply.status().code(), std::chrono::steady_clock::now() - start);
+    if (!reply.ok()) return Refusal(context, reply.status());
+    out.Swap(&*reply);
+    return grpc::Status::OK;
   }
 
   void Add(std::string_view name, grpc::internal::RpcMethod::RpcType type,
@@ -79,11 +86,12 @@ class Service final : public grpc::Service {
   }
 
   void AddUnary(std::string_view name, Handlers::Reply (Handlers::*method)(const Incoming&)) {
-    const auto run = [method](Service* self, ServerContext* context, const ByteBuffer* request,
-                              ByteBuffer* reply) {
+    const auto run = [name, method](Service* self, ServerContext* context,
+                                    const ByteBuffer* request, ByteBuffer* reply) {
       const Incoming message{*request, context->deadline()};
       Handlers& handlers = self->handlers_;
-      return self->Answer(*context, *reply, [&] { return std::invoke(method, handlers, message); });
+      return self->Answer(name, *context, *reply,
+                          [&] { return std::invoke(method, handlers, message); });
     };
     Add(name, grpc::internal::RpcMethod::NORMAL_RPC,
         new grpc::internal::RpcMethodHandler<Service, ByteBuffer, ByteBuffer>(run, this));
@@ -91,7 +99,7 @@ class Service final : public grpc::Service {
 
   grpc::Status WriteStream(ServerContext* context, grpc::ServerReader<ByteBuffer>* stream,
                            ByteBuffer* reply) {
-    return Answer(*context, *reply, [&]() -> Handlers::Reply {
+    return Answer("WriteStream", *context, *reply, [&]() -> Handlers::Reply {
       if (context->deadline() > std::chrono::system_clock::now() + kLongestStream) {
         return InvalidArgument("a stream needs a deadline within {} hours", kLongestStream.count());
       }
@@ -103,6 +111,7 @@ class Service final : public grpc::Service {
   }
 
   Handlers& handlers_;
+  ServerMetrics* metrics_ = nullptr;
   std::atomic<bool> draining_ = false;
   std::shared_timed_mutex calls_;  // Each call in progress shares it.
   std::list<std::string> paths_;   // gRPC keeps pointers to them.
@@ -110,26 +119,40 @@ class Service final : public grpc::Service {
 
 class GrpcServer final : public Server {
  public:
-  GrpcServer(Engine& engine, const Path& save_root) : handlers_(engine, save_root) {}
+  GrpcServer(Engine& engine, std::shared_ptr<GroupHost> groups, const Path& save_root,
+             size_t in_flight_bytes)
+      : engine_(engine), handlers_(engine, std::move(groups), save_root, in_flight_bytes) {}
 
   ~GrpcServer() override {
+    if (server_) server_->GetHealthCheckService()->Shutdown();
     // A write may be waiting for a job.
     handlers_.StopJobs();
     service_.Drain();
+    if (await_service_) await_service_->Drain();
     if (server_) server_->Shutdown(std::chrono::system_clock::now() + kLastReplyTime);
+    if (await_service_) await_service_->Stop();
+    server_.reset();
   }
 
-  Status Listen(const std::string& address) {
-    if (!PortOf(address).has_value())
-      return InvalidArgument("cannot listen on \"{}\": it is not HOST:PORT", address);
+  Status Listen(const Options& options) {
+    const std::string& address = options.listen;
+    ASSIGN_OR_RETURN(const auto credentials, CredentialsFor(options));
+    if (!options.metrics.empty()) {
+      ASSIGN_OR_RETURN(metrics_, ServerMetrics::Start(engine_, handlers_.key_counts(), options));
+      service_.ReportTo(*metrics_);
+    }
+    const size_t message_bytes =
+        std::min<size_t>(kMaxMessageBytes, options.in_flight_bytes + kMessageSlackBytes);
+    // gRPC buffers a message before we see it. Past its quota it cancels calls, and clients retry.
     grpc::ResourceQuota quota;
-    quota.SetMaxThreads(kMaxThreads);
+    quota.SetMaxThreads(kMaxThreads).Resize(2 * options.in_flight_bytes);
     int port = 0;
     grpc::ServerBuilder builder;
-    builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &port)
+    await_service_ = AwaitService::Add(builder, handlers_);
+    builder.AddListeningPort(address, credentials, &port)
         .RegisterService(&service_)
         .SetResourceQuota(quota)
-        .SetMaxReceiveMessageSize(kMaxMessageBytes)
+        .SetMaxReceiveMessageSize(static_cast<int>(message_bytes))
         .SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, kMaxIdleThreads)
         // By default a second server would share the port, and take half of the clients.
         .AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0)
@@ -141,15 +164,22 @@ class GrpcServer final : public Server {
     if (!server_ || port == 0)
       return Unavailable(
           "cannot listen on {}: the port is in use, or the address is not this machine's", address);
-    address_ = fmt::format("{}:{}", address.substr(0, address.rfind(':')), port);
+    await_service_->Start();
+    server_->GetHealthCheckService()->SetServingStatus(
+        v1::GroupRequest::descriptor()->file()->service(0)->full_name(), true);
+    address_ = fmt::format("{}:{}", HostOf(address), port);
     return OkStatus();
   }
 
   const std::string& address() const override { return address_; }
+  std::string metrics_address() const override { return metrics_ ? metrics_->address() : ""; }
 
  private:
+  Engine& engine_;
   Handlers handlers_;
+  std::unique_ptr<ServerMetrics> metrics_;
   Service service_{handlers_};
+  std::unique_ptr<AwaitService> await_service_;
   std::unique_ptr<grpc::Server> server_;
   std::string address_;
 };
@@ -157,13 +187,26 @@ class GrpcServer final : public Server {
 }  // namespace
 
 StatusOr<std::unique_ptr<Server>> Server::Start(LargeScaleKV& store, const Options& options) {
+  RETURN_IF_ERROR(CheckExposure(options.listen, options));
+  if (options.in_flight_bytes < kMinBytesInFlight || options.in_flight_bytes > 1024 * kGiB)
+    return InvalidArgument("the bytes in flight must be from {} MiB to 1 TiB",
+                           kMinBytesInFlight / kMiB);
   std::error_code error;
   const Path save_root =
       std::filesystem::weakly_canonical(std::filesystem::absolute(options.save_root, error), error);
   if (error) return IoError("the save root {}: {}", options.save_root, error.message());
   DisableDeadlockDetection();
-  auto server = std::make_unique<GrpcServer>(static_cast<Engine&>(store), save_root);
-  RETURN_IF_ERROR(server->Listen(options.listen));
+  // gRPC keeps both settings for the whole process.
+  static std::once_flag once;
+  std::call_once(once, [] {
+    grpc::EnableDefaultHealthCheckService(true);
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  });
+  auto& engine = static_cast<Engine&>(store);
+  ASSIGN_OR_RETURN(auto groups, GroupHost::Of(engine));
+  auto server =
+      std::make_unique<GrpcServer>(engine, std::move(groups), save_root, options.in_flight_bytes);
+  RETURN_IF_ERROR(server->Listen(options));
   return server;
 }
 

@@ -3,7 +3,6 @@
 #include <absl/synchronization/mutex.h>
 
 #include <algorithm>
-#include <charconv>
 
 namespace sparsekv {
 namespace {
@@ -60,16 +59,6 @@ bool SplitField(Chain& chain, Payload& payload, std::string& others) {
 
 }  // namespace
 
-std::optional<uint16_t> PortOf(std::string_view address) {
-  const size_t colon = address.rfind(':');
-  if (colon == std::string_view::npos || colon == 0 || address.find('/') != std::string_view::npos)
-    return std::nullopt;
-  uint16_t port = 0;
-  const auto parsed = std::from_chars(address.begin() + colon + 1, address.end(), port);
-  return parsed.ec == std::errc() && parsed.ptr == address.end() ? std::optional(port)
-                                                                 : std::nullopt;
-}
-
 void DisableDeadlockDetection() {
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
 }
@@ -120,9 +109,11 @@ StatusOr<Payload> Unpack(const grpc::ByteBuffer& buffer, google::protobuf::Messa
 }
 
 // gRPC's own allocation keeps short slices inline, where they are neither aligned nor still.
-Outgoing::Outgoing(size_t bytes)
-    : bytes_(new std::byte[bytes], bytes),
-      slice_(bytes_.data(), bytes, [](void* memory) { delete[] static_cast<std::byte*>(memory); }) {
+Outgoing::Outgoing(size_t bytes, std::shared_ptr<void> kept) {
+  using Memory = std::pair<Buffer<std::byte>, std::shared_ptr<void>>;
+  auto* memory = new Memory(Buffer<std::byte>(bytes), std::move(kept));
+  bytes_ = memory->first.span();
+  slice_ = {bytes_.data(), bytes, [](void* owned) { delete static_cast<Memory*>(owned); }, memory};
 }
 
 grpc::ByteBuffer Pack(const google::protobuf::MessageLite& message, const Outgoing& keys,

@@ -22,9 +22,6 @@ inline constexpr int kMaxMessageBytes = 1600 << 20;
 inline constexpr int kKeepaliveMs = 10'000;
 inline constexpr int kMaxFrameBytes = 4 << 20;
 
-// Nothing unless `address` is HOST:PORT.
-std::optional<uint16_t> PortOf(std::string_view address);
-
 // Debian's Abseil tracks every lock that gRPC takes, and aborts on what it thinks is a cycle.
 void DisableDeadlockDetection();
 
@@ -71,7 +68,8 @@ StatusOr<Payload> Unpack(const grpc::ByteBuffer& buffer, google::protobuf::Messa
 class Outgoing {
  public:
   Outgoing() = default;
-  explicit Outgoing(size_t bytes);
+  // `kept` lives until the memory is freed.
+  explicit Outgoing(size_t bytes, std::shared_ptr<void> kept = nullptr);
 
   MutableBytes bytes() const { return bytes_; }
   const grpc::Slice& slice() const { return slice_; }

@@ -1,35 +1,18 @@
 #!/usr/bin/env bash
-# demo.sh SPARSEKV [FILE [train options]]: trains on two small servers, saves, loads the save on
-# three, and checks that the model is the same.
+# demo.sh SPARSEKV [FILE [train options]]: trains with two trainers on two small servers, saves,
+# loads the save on three, and checks that the model is the same.
 set -euo pipefail
 
 sparsekv=$1
 shift
 memory=${SPARSEKV_DEMO_MEMORY:-16MiB}
 work=$(mktemp -d)
-servers=()
+trap 'rm -rf "$work"' EXIT
 
-stop_servers() {
-  ((${#servers[@]} > 0)) || return 0
-  kill "${servers[@]}" 2>/dev/null || true
-  wait "${servers[@]}" || true
-  servers=()
-}
-trap 'stop_servers; rm -rf "$work"' EXIT
-
-# Sets $store.
-start_servers() {
-  local count=$1 index name line addresses=()
-  for ((index = 0; index < count; index++)); do
-    name=$work/server-$index-of-$count
-    mkfifo "$name.out"
-    "$sparsekv" serve --dir "$name" --memory "$memory" --listen 127.0.0.1:0 --index "$index" \
-      --count "$count" --save-root "$work" >"$name.out" 2>"$name.log" &
-    servers+=($!)
-    read -r -t 60 line <"$name.out" || { cat "$name.log" >&2 && exit 1; }
-    addresses+=("${line#listening on }")
-  done
-  store=grpc://$(IFS=, && echo "${addresses[*]}")
+# train SERVERS [train options]
+train() {
+  "$sparsekv" launch --servers "$1" --trainers 2 --dir "$work/data-$1" --memory "$memory" \
+    --save-root "$work" -- "$sparsekv" train "${@:2}"
 }
 
 # A few ids are common and most are rare, as in a real log. Each has a hidden effect on the click.
@@ -55,19 +38,13 @@ if (($# == 0)); then
   set -- "$work/clicks.csv" --dim 16 --epochs 1 --batch 1024 --lr 0.05
 fi
 
-step "Training on two servers, each with a memory budget of $memory"
-start_servers 2
-"$sparsekv" train "$@" --store "$store" | tee "$work/trained"
-
-step "Saving"
-"$sparsekv" save "$store" checkpoint
-stop_servers
+step "Training with two trainers on two servers, each with a memory budget of $memory, and saving"
+train 2 "$@" --save checkpoint | tee "$work/trained"
 
 step "Loading the save on three new servers, and evaluating again"
-start_servers 3
-"$sparsekv" train "$@" --store "$store" --load checkpoint --epochs 0 | tee "$work/loaded"
+train 3 "$@" --load checkpoint --epochs 0 | tee "$work/loaded"
 
-scores() { grep -Eo '^(AUC|logloss) .*|"(auc|logloss)":[^,]*' "$1"; }
+scores() { grep -Eo ' (AUC|logloss) .*|"(auc|logloss)":[^,]*' "$1"; }
 if ! trained=$(scores "$work/trained") || [[ $trained != "$(scores "$work/loaded")" ]]; then
   echo "The scores differ after the load, or there are too few examples to have any." >&2
   exit 1

@@ -9,11 +9,12 @@
     libabsl-dev libcli11-dev libfast-float-dev libfmt-dev libhwy-dev libjemalloc-dev libspdlog-dev
     libxxhash-dev nlohmann-json3-dev
     libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc libssl-dev
+    prometheus-cpp-dev
     # RocksDB's CMake package asks for the others on this line.
     librocksdb-dev libbz2-dev libgflags-dev liblz4-dev libsnappy-dev libzstd-dev zlib1g-dev
   )
   PYTHON_PACKAGES=(python3 python3-dev python3-pip-whl)
-  TEST_PACKAGES=(libgtest-dev libgmock-dev)
+  TEST_PACKAGES=(libgtest-dev libgmock-dev iproute2 openssl)
   # redis-tools has the server's binary, without the service that redis-server would start.
   BENCH_PACKAGES=(libbenchmark-dev libhiredis-dev redis-tools)
   LINT_PACKAGES=(clang-format-19 clang-tidy-19 shellcheck)

@@ -28,17 +28,19 @@ void AddChoice(CLI::App& command, const std::string& flag, Value& value,
       ->check(CLI::IsMember(names));
 }
 
-void AddMemory(CLI::App& command, uint64_t& bytes) {
-  const auto parse = [&bytes](const std::string& text) {
+void AddSize(CLI::App& command, const std::string& flag, uint64_t& bytes, const std::string& help) {
+  const auto parse = [flag, &bytes](const std::string& text) {
     const StatusOr<uint64_t> size = ParseSize(text);
-    if (!size.ok()) throw CLI::ValidationError("--memory", std::string(MessageOf(size.status())));
+    if (!size.ok()) throw CLI::ValidationError(flag, std::string(MessageOf(size.status())));
     bytes = *size;
   };
-  command
-      .add_option_function<std::string>("--memory", parse,
-                                        "Memory budget, such as 8GiB (default: half of the "
-                                        "machine's, or three quarters without a directory)")
-      ->type_name("SIZE");
+  command.add_option_function<std::string>(flag, parse, help)->type_name("SIZE");
+}
+
+void AddMemory(CLI::App& command, uint64_t& bytes) {
+  AddSize(command, "--memory", bytes,
+          "Memory budget, such as 8GiB (default: half of the machine's, or three quarters without "
+          "a directory)");
 }
 
 // CLI::Range lets NaN through.
@@ -52,10 +54,21 @@ CLI::Validator Between(double low, double high) {
           ""};
 }
 
-void AddTimeout(CLI::App& command, StoreArgument& store) {
+template <typename Options>
+void AddSecurity(CLI::App& command, std::string& token_file, Options& options,
+                 const std::string& ca_help) {
+  command.add_option("--token-file", token_file, "Holds the token (default: SPARSEKV_TOKEN)");
+  command.add_option("--tls-cert", options.tls_cert, "This side's PEM certificate");
+  command.add_option("--tls-key", options.tls_key, "Its key");
+  command.add_option("--tls-ca", options.tls_ca, ca_help);
+}
+
+void AddConnection(CLI::App& command, StoreArgument& store) {
   command.add_option("--timeout", store.timeout_seconds, "Seconds to wait for a server")
       ->check(Between(0.001, 80000))
       ->capture_default_str();
+  AddSecurity(command, store.token_file, store.client,
+              "Use TLS, and trust servers' certificates from this authority");
 }
 
 void AddServe(CLI::App& app, Action& action) {
@@ -79,6 +92,14 @@ void AddServe(CLI::App& app, Action& action) {
       .add_option("--save-root", arguments->server.save_root,
                   "Clients save and load only below this directory")
       ->capture_default_str();
+  AddSecurity(command, arguments->token_file, arguments->server,
+              "Require clients' certificates, from this authority");
+  command.add_flag("--insecure", arguments->server.insecure,
+                   "Allow an address beyond loopback without a token");
+  command.add_option("--metrics", arguments->server.metrics,
+                     "Serve Prometheus metrics on this HOST:PORT");
+  AddSize(command, "--in-flight", arguments->server.in_flight_bytes,
+          "For the keys and values of calls in progress (default: 2GiB)");
   // Hidden, and not public: they let tests spill and make recovery points with little data.
   command.add_option("--test-resident-rows", arguments->tuning.max_resident_rows)->group("");
   command.add_option("--test-log-bytes", arguments->tuning.log_bytes_per_point)->group("");
@@ -89,17 +110,58 @@ void AddServe(CLI::App& app, Action& action) {
   });
 }
 
+void AddLaunch(CLI::App& app, Action& action, const std::vector<std::string>& trainer) {
+  const auto arguments = std::make_shared<LaunchArguments>();
+  CLI::App& command = *app.add_subcommand("launch", "Run servers and trainers on this machine");
+  command.add_option("--servers", arguments->servers, "How many servers")
+      ->check(Between(1, 256))
+      ->capture_default_str();
+  command.add_option("--trainers", arguments->trainers, "How many copies of COMMAND")
+      ->check(Between(1, 256))
+      ->capture_default_str();
+  command.add_option("--dir", arguments->dir,
+                     "Server N keeps its data in DIR/server-N (default: memory only)");
+  for (const std::string flag : {"--memory", "--durability", "--save-root"}) {
+    command.add_option_function<std::string>(
+        flag,
+        [arguments, flag](const std::string& value) {
+          arguments->server_flags.push_back(fmt::format("{}={}", flag, value));
+        },
+        "For each server, as in serve");
+  }
+  command.footer(
+      "After the options come -- and COMMAND, the trainers' program with its arguments.");
+  command.callback([&action, arguments, trainer] {
+    if (trainer.empty()) throw CLI::RequiredError("-- COMMAND");
+    arguments->command = trainer;
+    action = [arguments] { return Launch(*arguments); };
+  });
+}
+
 void AddTrain(CLI::App& app, Action& action) {
   const auto arguments = std::make_shared<TrainArguments>();
   DataOptions& data = arguments->data;
   CLI::App& command =
       *app.add_subcommand("train", "Fit a click model to CSV or Criteo-format files");
   command.add_option("FILE", data.files, "Every tenth example is held out")->required()->take_all();
-  command.add_option(
-      "--store", arguments->store.location,
-      "grpc://host:port,..., a data directory, or a save to start from (default: memory only)");
+  command.add_option("--store", arguments->store.location,
+                     "grpc://host:port,..., a data directory, or a save to start from (default: "
+                     "SPARSEKV_SERVERS, or memory only)");
   AddMemory(command, arguments->store.memory_bytes);
-  AddTimeout(command, arguments->store);
+  AddConnection(command, arguments->store);
+  AddChoice<std::optional<Communicator::Mode>>(
+      command, "--mode", arguments->mode,
+      {{"sync", Communicator::Mode::kSync},
+       {"async", Communicator::Mode::kAsync},
+       {"half_async", Communicator::Mode::kHalfAsync},
+       {"geo", Communicator::Mode::kGeo}},
+      "How trainers work together (default: sync, if there are several)");
+  command.add_option("--threads", arguments->threads, "Training threads in each trainer")
+      ->check(Between(1, 256))
+      ->capture_default_str();
+  command.add_option("--geo-steps", arguments->geo_steps, "Steps between exchanges in geo mode")
+      ->check(Between(1, 1e9))
+      ->capture_default_str();
   AddChoice(command, "--format", data.format,
             {{"csv", DataFormat::kCsv}, {"criteo", DataFormat::kCriteo}},
             "Default: told from the content");
@@ -143,16 +205,29 @@ struct StoreCommand {
   StoreArgument store;
   std::string directory;
   bool flag = false;
+  double watch_seconds = 0;
 };
 
 void AddInspect(CLI::App& app, Action& action) {
   const auto arguments = std::make_shared<StoreCommand>();
   CLI::App& command = *app.add_subcommand("inspect", "Show a store's variables and sizes");
   command.add_option("STORE", arguments->store.location, kStoreHelp)->required();
-  AddTimeout(command, arguments->store);
+  AddConnection(command, arguments->store);
   command.add_flag("--json", arguments->flag, "Print JSON");
+  auto* watch = command.add_flag_callback(
+      "--watch",
+      [arguments] {
+        if (arguments->watch_seconds == 0) arguments->watch_seconds = 2;
+      },
+      "Repeat, with rates, until interrupted");
+  command
+      .add_option("--interval", arguments->watch_seconds, "Seconds between repeats (default: 2)")
+      ->check(Between(0.01, 86400))
+      ->needs(watch);
   command.callback([&action, arguments] {
-    action = [arguments] { return Inspect(arguments->store, arguments->flag); };
+    action = [arguments] {
+      return Inspect(arguments->store, arguments->flag, arguments->watch_seconds);
+    };
   });
 }
 
@@ -165,7 +240,7 @@ void AddSave(CLI::App& app, Action& action) {
   command.add_flag("--incremental", arguments->flag,
                    "Write only what changed since DIR's last save");
   AddMemory(command, arguments->store.memory_bytes);
-  AddTimeout(command, arguments->store);
+  AddConnection(command, arguments->store);
   command.callback([&action, arguments] {
     action = [arguments] {
       return SaveStore(arguments->store, arguments->directory, arguments->flag);
@@ -189,8 +264,16 @@ int RunCommandLine(int argc, const char* const* argv) {
   app.set_version_flag("--version", "sparsekv " SPARSEKV_VERSION);
   app.require_subcommand(1);
   app.option_defaults()->take_last();
+  // A trainer's command stays away from the parser, which would take a word such as [1,2] apart.
+  std::vector<std::string> trainer;
+  if (argc > 1 && std::string_view(argv[1]) == "launch") {
+    const char* const* dashes = std::find(argv, argv + argc, std::string_view("--"));
+    if (dashes != argv + argc) trainer.assign(dashes + 1, argv + argc);
+    argc = static_cast<int>(dashes - argv);
+  }
   Action action;
   for (const auto add : {AddServe, AddTrain, AddInspect, AddSave, AddVerify}) add(app, action);
+  AddLaunch(app, action, trainer);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/engine.h"
+#include "sparsekv/communicator.h"
 #include "sparsekv/server.h"
 #include "tools/examples.h"
 #include "tools/open_store.h"
@@ -12,13 +13,27 @@ struct ServeArguments {
   LargeScaleKV::Options store;
   Tuning tuning;
   Server::Options server;
+  std::string token_file;
 };
 // Returns after SIGTERM or SIGINT. Call it before starting any thread.
 Status Serve(const ServeArguments& arguments);
 
+struct LaunchArguments {
+  uint32_t servers = 1;
+  uint32_t trainers = 1;
+  std::string dir;
+  std::vector<std::string> server_flags;
+  std::vector<std::string> command;
+};
+// Call it before starting any thread. It returns in another process, whose exit is passed on.
+Status Launch(const LaunchArguments& arguments);
+
 struct TrainArguments {
   DataOptions data;
   StoreArgument store;
+  std::optional<Communicator::Mode> mode;
+  uint32_t threads = 1;
+  uint32_t geo_steps = Communicator::Options().geo_steps;
   bool factorize = true;
   uint32_t dim = 8;
   double lr = 0.1;
@@ -32,7 +47,8 @@ struct TrainArguments {
 };
 Status Train(const TrainArguments& arguments);
 
-Status Inspect(const StoreArgument& store, bool json);
+// With `watch_seconds` above 0, it repeats until it fails.
+Status Inspect(const StoreArgument& store, bool json, double watch_seconds);
 Status SaveStore(const StoreArgument& store, const std::string& directory, bool incremental);
 Status VerifyDirectory(const std::string& directory);
 

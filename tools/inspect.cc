@@ -1,5 +1,7 @@
 #include <nlohmann/json.hpp>
 
+#include <unistd.h>
+
 #include "base/sizes.h"
 #include "engine/offline.h"
 #include "tools/commands.h"
@@ -15,9 +17,8 @@ Report DescribeVariable(const std::string& name, const VariableSpec& spec, uint6
   return {{"name", name}, {"spec", Report::parse(ToJson(spec))}, {"steps", steps}, {"rows", rows}};
 }
 
-Status DescribeServers(const StoreArgument& argument, Report& report) {
-  ASSIGN_OR_RETURN(const std::unique_ptr<Store> store, OpenStore(argument, IfMissing::kFail));
-  ASSIGN_OR_RETURN(const StoreStats stats, store->Stats());
+Status DescribeServers(Store& store, Report& report) {
+  ASSIGN_OR_RETURN(const StoreStats stats, store.Stats());
   report = {{"kind", "servers"},
             {"memory_bytes", stats.memory_bytes},
             {"budget_bytes", stats.budget_bytes},
@@ -77,16 +78,8 @@ void PrintFields(const Report& fields, std::string_view indent) {
   }
 }
 
-}  // namespace
-
-Status Inspect(const StoreArgument& store, bool json) {
-  Report report;
-  RETURN_IF_ERROR(store.remote() ? DescribeServers(store, report)
-                                 : DescribeDirectory(store.location, report));
-  if (json) {
-    fmt::print("{}\n", report.dump());
-    return OkStatus();
-  }
+void Print(const Report& report, bool json) {
+  if (json) return fmt::print("{}\n", report.dump());
   PrintFields(report, "");
   if (report["variables"].empty()) fmt::print("\nno variables\n");
   for (const Report& variable : report["variables"]) {
@@ -94,7 +87,41 @@ Status Inspect(const StoreArgument& store, bool json) {
     PrintFields(variable, "  ");
     PrintFields(variable["spec"], "  ");
   }
-  return OkStatus();
+}
+
+void AddRates(const Report& before, double seconds, Report& report) {
+  for (Report& variable : report["variables"]) {
+    for (const Report& old : before["variables"]) {
+      if (old["name"] != variable["name"]) continue;
+      const double steps = variable["steps"].get<double>() - old["steps"].get<double>();
+      variable["steps_a_second"] = std::round(10 * std::max(steps, 0.0) / seconds) / 10;
+    }
+  }
+}
+
+}  // namespace
+
+Status Inspect(const StoreArgument& store, bool json, double watch_seconds) {
+  using Clock = std::chrono::steady_clock;
+  std::unique_ptr<Store> servers;
+  if (store.remote()) {
+    ASSIGN_OR_RETURN(servers, OpenStore(store, IfMissing::kFail));
+  }
+  Report before;
+  for (Clock::time_point last;;) {
+    Report report;
+    RETURN_IF_ERROR(servers ? DescribeServers(*servers, report)
+                            : DescribeDirectory(store.location, report));
+    const std::chrono::duration<double> since = Clock::now() - std::exchange(last, Clock::now());
+    if (!before.is_null()) AddRates(before, since.count(), report);
+    if (watch_seconds > 0 && !json)
+      fmt::print("{}", isatty(STDOUT_FILENO) != 0 ? "\x1b[H\x1b[2J" : "\n");
+    Print(report, json);
+    if (watch_seconds == 0) return OkStatus();
+    if (std::fflush(stdout) != 0) return IoError("cannot write to standard output");
+    before = std::move(report);
+    std::this_thread::sleep_for(std::chrono::duration<double>(watch_seconds));
+  }
 }
 
 }  // namespace sparsekv

@@ -4,6 +4,8 @@
 #include <bit>
 #include <cmath>
 
+#include "base/bytes.h"
+
 namespace sparsekv {
 
 double LogLoss(float logit, bool positive) {
@@ -18,6 +20,30 @@ void Metrics::Add(float logit, bool positive) {
   const auto bits = std::bit_cast<uint32_t>(logit + 0.0F);
   const uint32_t rank = logit < 0 ? ~bits : bits | 1U << 31;
   ++buckets_[rank >> (32 - kBucketBits)][positive ? 1 : 0];
+}
+
+// The loss, and then the index and both counts of each bucket in use.
+std::string Metrics::Encode() const {
+  std::string encoded(AsText(BytesOf(loss_)));
+  for (uint64_t i = 0; i < buckets_.size(); ++i) {
+    if (buckets_[i][0] + buckets_[i][1] != 0)
+      encoded.append(AsText(BytesOf(i))).append(AsText(BytesOf(buckets_[i])));
+  }
+  return encoded;
+}
+
+Status Metrics::Merge(std::string_view encoded) {
+  using Entry = std::array<uint64_t, 3>;
+  if (encoded.size() % sizeof(Entry) != sizeof loss_)
+    return DataLoss("a trainer's scores are malformed");
+  loss_ += LoadUnaligned<double>(encoded.data());
+  for (size_t at = sizeof loss_; at < encoded.size(); at += sizeof(Entry)) {
+    const auto [index, negatives, positives] = LoadUnaligned<Entry>(&encoded[at]);
+    buckets_[index % buckets_.size()][0] += negatives;
+    buckets_[index % buckets_.size()][1] += positives;
+    examples_ += negatives + positives;
+  }
+  return OkStatus();
 }
 
 std::optional<double> Metrics::logloss() const {

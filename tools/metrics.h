@@ -6,6 +6,8 @@
 #include <optional>
 #include <vector>
 
+#include "base/status.h"
+
 namespace sparsekv {
 
 double LogLoss(float logit, bool positive);
@@ -14,6 +16,10 @@ class Metrics {
  public:
   // `logit` must be finite.
   void Add(float logit, bool positive);
+
+  // For adding up several trainers'.
+  std::string Encode() const;
+  Status Merge(std::string_view encoded);
 
   uint64_t examples() const { return examples_; }
   // Nothing without examples.

@@ -1,6 +1,7 @@
 #include "tools/open_store.h"
 
 #include "engine/recovery_point.h"
+#include "rpc/security.h"
 #include "sparsekv/sparsekv.h"
 #include "tools/progress_bar.h"
 
@@ -16,11 +17,20 @@ ProgressCallback Drawing(ProgressBar& bar) {
 
 }  // namespace
 
+StatusOr<std::string> FindToken(const std::string& token_file) {
+  if (!token_file.empty()) return ReadTokenFile(token_file);
+  const char* token = std::getenv("SPARSEKV_TOKEN");
+  return token != nullptr ? token : "";
+}
+
 StatusOr<std::unique_ptr<Store>> OpenStore(const StoreArgument& argument, IfMissing if_missing) {
   const std::string& location = argument.location;
   if (argument.remote()) {
-    return Client::Connect(location, {std::chrono::ceil<std::chrono::milliseconds>(
-                                         std::chrono::duration<double>(argument.timeout_seconds))});
+    Client::Options options = argument.client;
+    options.timeout = std::chrono::ceil<std::chrono::milliseconds>(
+        std::chrono::duration<double>(argument.timeout_seconds));
+    ASSIGN_OR_RETURN(options.token, FindToken(argument.token_file));
+    return Client::Connect(location, options);
   }
   const auto has = [&](std::string_view file) {
     return !location.empty() && Files().Exists(Path(location) / file).value_or(false);

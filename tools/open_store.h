@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/status.h"
-#include "sparsekv/store.h"
+#include "sparsekv/client.h"
 
 namespace sparsekv {
 
@@ -10,9 +10,14 @@ struct StoreArgument {
   std::string location;  // Empty for a new store that is memory only.
   uint64_t memory_bytes = 0;
   double timeout_seconds = 60;
+  std::string token_file;
+  Client::Options client;  // But for its timeout and token.
 
   bool remote() const { return location.starts_with("grpc://"); }
 };
+
+// From the file if there is one, and otherwise from SPARSEKV_TOKEN.
+StatusOr<std::string> FindToken(const std::string& token_file);
 
 enum class IfMissing : uint8_t { kCreate, kFail };
 

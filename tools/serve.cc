@@ -4,6 +4,7 @@
 #include <csignal>
 
 #include "base/sizes.h"
+#include "rpc/security.h"
 #include "tools/commands.h"
 
 namespace sparsekv {
@@ -19,17 +20,23 @@ Status Serve(const ServeArguments& arguments) {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
 
+  Server::Options serving = arguments.server;
+  ASSIGN_OR_RETURN(serving.token, FindToken(arguments.token_file));
+  // Before a recovery that may take minutes.
+  RETURN_IF_ERROR(CheckExposure(serving.listen, serving));
+
   spdlog::logger log("sparsekv", std::make_shared<spdlog::sinks::stderr_sink_mt>());
   ASSIGN_OR_RETURN(const std::unique_ptr<Engine> store,
                    Engine::Open(arguments.store, arguments.tuning));
   ASSIGN_OR_RETURN(const StoreStats stats, store->Stats());
-  ASSIGN_OR_RETURN(std::unique_ptr<Server> server, Server::Start(*store, arguments.server));
+  ASSIGN_OR_RETURN(std::unique_ptr<Server> server, Server::Start(*store, serving));
   const LargeScaleKV::Options& options = store->options();
   log.info(
       "server {} of {}, with {} variables, a budget of {} and {}", options.server_index,
       options.server_count, stats.variables.size(), FormatSize(options.memory_bytes),
       options.dir.empty() ? "no directory, so nothing persists" : "the directory " + options.dir);
   fmt::print("listening on {}\n", server->address());
+  if (!serving.metrics.empty()) fmt::print("metrics on {}\n", server->metrics_address());
   std::fflush(stdout);
 
   int signal = 0;

@@ -1,9 +1,11 @@
 #include <nlohmann/json.hpp>
 
-#include <algorithm>
-#include <random>
+#include <fmt/format.h>
 
 #include "base/sizes.h"
+#include "rpc/member.h"
+#include "sparsekv/fleet.h"
+#include "tools/batches.h"
 #include "tools/commands.h"
 #include "tools/metrics.h"
 #include "tools/model.h"
@@ -15,56 +17,6 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr uint64_t kHoldOutEvery = 10;
-constexpr size_t kMaxShuffledFeatures = size_t{1} << 26;
-
-// Hands examples on in random order, holding a bounded number back.
-class ShuffleBuffer {
- public:
-  using Sink = absl::FunctionRef<Status(Example&)>;
-
-  ShuffleBuffer(size_t capacity, uint64_t seed) : capacity_(capacity), random_(seed) {}
-
-  Status Add(Example& example, Sink sink) {
-    if (held_.size() < capacity_ && features_ < kMaxShuffledFeatures) {
-      features_ += held_.emplace_back(example).features.size();
-      return OkStatus();
-    }
-    if (!held_.empty()) std::swap(example, held_[random_() % held_.size()]);
-    return sink(example);
-  }
-
-  Status Drain(Sink sink) {
-    std::ranges::shuffle(held_, random_);
-    for (Example& example : held_) RETURN_IF_ERROR(sink(example));
-    return OkStatus();
-  }
-
- private:
-  size_t capacity_;
-  std::mt19937_64 random_;
-  std::vector<Example> held_;
-  size_t features_ = 0;
-};
-
-// Collects examples, and calls `use` on each full batch and on the last.
-class Batcher {
- public:
-  Batcher(size_t size, std::function<Status(std::span<const Example>)> use)
-      : batch_(size), use_(std::move(use)) {}
-
-  Status Add(Example& example) {
-    std::swap(batch_[filled_++], example);
-    return filled_ == batch_.size() ? Flush() : OkStatus();
-  }
-  Status Flush() {
-    return filled_ == 0 ? OkStatus() : use_(std::span(batch_).first(std::exchange(filled_, 0)));
-  }
-
- private:
-  std::vector<Example> batch_;
-  size_t filled_ = 0;
-  std::function<Status(std::span<const Example>)> use_;
-};
 
 struct Census {
   uint64_t examples = 0;
@@ -90,46 +42,114 @@ StatusOr<Census> CheckData(const DataOptions& data) {
   return census;
 }
 
+// One process's share of the work. It has every n-th example of n trainers.
 class Trainer {
  public:
-  Trainer(const TrainArguments& arguments, Census census, FactorizationMachine model)
-      : arguments_(arguments), census_(census), model_(std::move(model)) {}
+  // `team` is null for a trainer that is alone.
+  Trainer(const TrainArguments& arguments, Census census, Role role, Store& store, Group* team)
+      : arguments_(arguments),
+        census_(census),
+        role_(std::move(role)),
+        store_(store),
+        team_(team) {}
 
-  Status RunEpoch(uint32_t epoch) {
+  Status Run() {
+    if (!arguments_.load.empty())
+      RETURN_IF_ERROR(OnFirst([&] { return LoadWithProgress(store_, arguments_.load); }));
+    const Clock::time_point start = Clock::now();
+    RETURN_IF_ERROR(team_ != nullptr || arguments_.mode ? FitTogether() : Fit(nullptr));
+    if (team_ != nullptr) RETURN_IF_ERROR(team_->Barrier(kLongestTimeout));
+    if (arguments_.epochs != 0)
+      seconds_ = std::chrono::duration<double>(Clock::now() - start).count();
+    ASSIGN_OR_RETURN(const Metrics metrics, Evaluate());
+    return OnFirst([&]() -> Status {
+      if (!arguments_.save.empty())
+        RETURN_IF_ERROR(SaveWithProgress(store_, arguments_.save, /*incremental=*/false).status());
+      ASSIGN_OR_RETURN(const StoreStats stats, store_.Stats(FactorizationMachine::kFeatures));
+      Report(metrics, stats.variables[0]);
+      return OkStatus();
+    });
+  }
+
+ private:
+  uint64_t training_examples() const { return census_.examples - census_.examples / kHoldOutEvery; }
+
+  Status OnFirst(absl::FunctionRef<Status()> work) {
+    return team_ != nullptr ? OnFirstRank(*team_, role_.index == 0, work) : work();
+  }
+
+  StatusOr<FactorizationMachine> OpenModel(Store& store) const {
+    return FactorizationMachine::Open(store, arguments_.factorize ? arguments_.dim : 0,
+                                      arguments_.lr, arguments_.seed);
+  }
+
+  Status FitTogether() {
+    ASSIGN_OR_RETURN(
+        const auto communicator,
+        Communicator::Open(store_, {.mode = arguments_.mode.value_or(Communicator::Mode::kSync),
+                                    .threads = arguments_.threads,
+                                    .geo_steps = arguments_.geo_steps}));
+    RETURN_IF_ERROR(communicator->Start());
+    const Status status = Fit(communicator.get());
+    if (!status.ok()) communicator->Abort(MessageOf(status));
+    return status.ok() ? communicator->Stop() : status;
+  }
+
+  Status Fit(Communicator* communicator) {
+    ASSIGN_OR_RETURN(const auto model, OpenModel(communicator != nullptr ? *communicator : store_));
+    std::vector models(arguments_.threads, model);
+    const auto train = [&](size_t worker, Batch batch) -> Status {
+      ASSIGN_OR_RETURN(const std::span<const float> logits, models[worker].Predict(batch));
+      double loss = 0;
+      for (size_t i = 0; i < batch.size(); ++i) loss += LogLoss(logits[i], batch[i].positive);
+      loss_ += loss;
+      trained_ += batch.size();
+      RETURN_IF_ERROR(models[worker].Update(batch));
+      return communicator != nullptr ? communicator->Step() : OkStatus();
+    };
+    BatchWorkers workers(arguments_.threads, train, [&](const Status& failure) {
+      if (communicator == nullptr) return OkStatus();
+      if (!failure.ok()) communicator->Abort(MessageOf(failure));
+      return communicator->FinishThread();
+    });
+    Status status;
+    for (uint32_t epoch = 1; status.ok() && epoch <= arguments_.epochs; ++epoch)
+      status = FeedEpoch(epoch, workers);
+    return workers.Finish(status);
+  }
+
+  // With threads, the last few batches of an epoch count toward the next one's loss.
+  Status FeedEpoch(uint32_t epoch, BatchWorkers& workers) {
     const std::string label = fmt::format("epoch {}/{}", epoch, arguments_.epochs);
     const Clock::time_point start = Clock::now();
-    double loss = 0;
-    uint64_t examples = 0;
     std::optional<ProgressBar> bar(std::in_place, label, "examples",
-                                   census_.examples - census_.examples / kHoldOutEvery);
-    Batcher batcher(arguments_.batch, [&](std::span<const Example> batch) -> Status {
-      ASSIGN_OR_RETURN(const std::span<const float> logits, model_.Predict(batch));
-      for (size_t i = 0; i < batch.size(); ++i) loss += LogLoss(logits[i], batch[i].positive);
-      examples += batch.size();
-      bar->Update(examples, examples);
-      return model_.Update(batch);
+                                   training_examples() / role_.workers);
+    Batcher batcher(arguments_.batch, [&](Batch batch) {
+      bar->Update(trained_, trained_);
+      return workers.Add(batch);
     });
     const auto train = [&](Example& example) { return batcher.Add(example); };
-    ShuffleBuffer shuffle(arguments_.shuffle, HashBytes(BytesOf(epoch), arguments_.seed));
+    ShuffleBuffer shuffle(arguments_.shuffle,
+                          HashBytes(BytesOf(epoch), arguments_.seed + role_.index));
     RETURN_IF_ERROR(
         ForEach(/*held_out=*/false, [&](Example& example) { return shuffle.Add(example, train); }));
     RETURN_IF_ERROR(shuffle.Drain(train));
     RETURN_IF_ERROR(batcher.Flush());
     bar.reset();
-
-    const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
+    const auto examples = static_cast<double>(std::max<uint64_t>(trained_.exchange(0), 1));
     fmt::print(stderr, "{}: training logloss {:.4f}, {:.1f} s\n", label,
-               loss / static_cast<double>(examples), seconds);
-    trained_ += examples;
-    seconds_ += seconds;
+               loss_.exchange(0) / examples,
+               std::chrono::duration<double>(Clock::now() - start).count());
     return OkStatus();
   }
 
+  // Over all trainers' examples.
   StatusOr<Metrics> Evaluate() {
+    ASSIGN_OR_RETURN(FactorizationMachine model, OpenModel(store_));
     Metrics metrics;
-    ProgressBar bar("evaluating", "examples", census_.examples / kHoldOutEvery);
-    Batcher batcher(arguments_.batch, [&](std::span<const Example> batch) -> Status {
-      ASSIGN_OR_RETURN(const std::span<const float> logits, model_.Predict(batch));
+    ProgressBar bar("evaluating", "examples", census_.examples / kHoldOutEvery / role_.workers);
+    Batcher batcher(arguments_.batch, [&](Batch batch) -> Status {
+      ASSIGN_OR_RETURN(const std::span<const float> logits, model.Predict(batch));
       for (size_t i = 0; i < batch.size(); ++i) metrics.Add(logits[i], batch[i].positive);
       bar.Update(metrics.examples(), metrics.examples());
       return OkStatus();
@@ -137,12 +157,17 @@ class Trainer {
     RETURN_IF_ERROR(
         ForEach(/*held_out=*/true, [&](Example& example) { return batcher.Add(example); }));
     RETURN_IF_ERROR(batcher.Flush());
+    if (team_ == nullptr) return metrics;
+    ASSIGN_OR_RETURN(const auto shares, team_->AllGather(metrics.Encode(), kLongestTimeout));
+    metrics = {};
+    for (const std::optional<std::string>& share : shares)
+      RETURN_IF_ERROR(metrics.Merge(share.value_or("")));
     return metrics;
   }
 
   void Report(const Metrics& metrics, const VariableStats& table) const {
-    const auto rate =
-        static_cast<uint64_t>(trained_ == 0 ? 0 : static_cast<double>(trained_) / seconds_);
+    const auto trained = static_cast<double>(training_examples() * arguments_.epochs);
+    const auto rate = static_cast<uint64_t>(trained == 0 ? 0 : trained / seconds_);
     const std::optional<double> auc = metrics.auc();
     const std::optional<double> logloss = metrics.logloss();
     if (!auc)
@@ -156,6 +181,7 @@ class Trainer {
                               {"examples", census_.examples},
                               {"held_out", metrics.examples()},
                               {"epochs", arguments_.epochs},
+                              {"trainers", role_.workers},
                               {"seconds", seconds_},
                               {"examples_per_second", rate},
                               {"rows", table.rows},
@@ -168,45 +194,62 @@ class Trainer {
                FormatCount(metrics.examples()));
     if (auc) fmt::print("AUC         {:.6f}\n", *auc);
     if (logloss) fmt::print("logloss     {:.6f}\n", *logloss);
-    if (trained_ != 0) fmt::print("throughput  {} examples/s\n", FormatCount(rate));
+    if (trained != 0) fmt::print("throughput  {} examples/s\n", FormatCount(rate));
     fmt::print("rows        {}: {} in memory, {} on disk\n", FormatCount(table.rows),
                FormatCount(table.rows_in_memory), FormatCount(table.rows - table.rows_in_memory));
   }
 
- private:
   Status ForEach(bool held_out, absl::FunctionRef<Status(Example&)> visit) const {
     uint64_t number = 0;
+    uint64_t of_this_kind = 0;
     return ForEachExample(arguments_.data, [&](Example& example, uint64_t) {
-      return (++number % kHoldOutEvery == 0) == held_out ? visit(example) : OkStatus();
+      const bool own = (++number % kHoldOutEvery == 0) == held_out &&
+                       of_this_kind++ % role_.workers == role_.index;
+      return own ? visit(example) : OkStatus();
     });
   }
 
   const TrainArguments& arguments_;
   const Census census_;
-  FactorizationMachine model_;
-  uint64_t trained_ = 0;
+  const Role role_;
+  Store& store_;
+  Group* const team_;
+  // Of this epoch.
+  std::atomic<uint64_t> trained_ = 0;
+  std::atomic<double> loss_ = 0;
   double seconds_ = 0;
 };
 
 }  // namespace
 
 Status Train(const TrainArguments& arguments) {
-  ASSIGN_OR_RETURN(const Census census, CheckData(arguments.data));
-  ASSIGN_OR_RETURN(const std::unique_ptr<Store> store,
-                   OpenStore(arguments.store, IfMissing::kCreate));
-  if (!arguments.load.empty()) RETURN_IF_ERROR(LoadWithProgress(*store, arguments.load));
-  ASSIGN_OR_RETURN(FactorizationMachine model,
-                   FactorizationMachine::Open(*store, arguments.factorize ? arguments.dim : 0,
-                                              arguments.lr, arguments.seed));
-  Trainer trainer(arguments, census, std::move(model));
-  for (uint32_t epoch = 1; epoch <= arguments.epochs; ++epoch)
-    RETURN_IF_ERROR(trainer.RunEpoch(epoch));
-  ASSIGN_OR_RETURN(const Metrics metrics, trainer.Evaluate());
-  if (!arguments.save.empty())
-    RETURN_IF_ERROR(SaveWithProgress(*store, arguments.save, /*incremental=*/false).status());
-  ASSIGN_OR_RETURN(const StoreStats stats, store->Stats(FactorizationMachine::kFeatures));
-  trainer.Report(metrics, stats.variables[0]);
-  return store->Close();
+  ASSIGN_OR_RETURN(const Role role, Role::FromEnvironment());
+  StoreArgument where = arguments.store;
+  if (where.location.empty() && !role.servers.empty())
+    where.location = fmt::format("grpc://{}", fmt::join(role.servers, ","));
+  if (role.is_server) return InvalidArgument("the environment makes this process a server");
+  if (role.workers > 1 && !where.remote())
+    return InvalidArgument("the environment has {} trainers, and they need servers to share",
+                           role.workers);
+
+  // One trainer checks the files before it makes a directory. Several join first, since the check
+  // may take longer than the others wait for that.
+  StatusOr<Census> census = role.workers == 1 ? CheckData(arguments.data) : Census();
+  RETURN_IF_ERROR(census.status());
+  ASSIGN_OR_RETURN(const std::unique_ptr<Store> store, OpenStore(where, IfMissing::kCreate));
+  std::unique_ptr<Group> team;
+  if (role.workers > 1) {
+    ASSIGN_OR_RETURN(const auto timeout, TimeoutOf(*store));
+    ASSIGN_OR_RETURN(team, Group::Join(*store, {"train", role.job + role.attempt, role.index,
+                                                role.workers, timeout}));
+    census = CheckData(arguments.data);
+    if (census.ok()) RETURN_IF_ERROR(team->Barrier(kLongestTimeout));
+  }
+  const Status status =
+      census.ok() ? Trainer(arguments, *census, role, *store, team.get()).Run() : census.status();
+  if (team && !status.ok()) team->Abort(MessageOf(status));
+  team.reset();
+  return status.ok() ? store->Close() : status;
 }
 
 }  // namespace sparsekv

@@ -17,6 +17,12 @@ class Client : public Store {
   struct Options {
     // For each call. Saves and loads may take longer, as long as the servers keep answering.
     std::chrono::milliseconds timeout = std::chrono::seconds(60);
+    std::string token = {};
+    // Paths of PEM files. `tls_ca` turns TLS on, and names whom the servers' certificates must come
+    // from. The other two are for servers that check their clients'.
+    std::string tls_ca = {};
+    std::string tls_cert = {};
+    std::string tls_key = {};
   };
 
   // `addresses` is "host:port,host:port", every server once, in any order. Waits for them to start.

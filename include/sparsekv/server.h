@@ -12,6 +12,16 @@ class Server {
   struct Options {
     std::string listen = "127.0.0.1:7070";  // Port 0 picks a free one.
     std::string save_root = ".";            // Clients save and load only below this directory.
+    // Every call must carry it. An address beyond loopback needs a token, or `insecure`.
+    std::string token = {};
+    bool insecure = false;
+    // Paths of PEM files. With `tls_ca`, clients too need a certificate, from that authority.
+    std::string tls_cert = {};
+    std::string tls_key = {};
+    std::string tls_ca = {};
+    std::string metrics = {};  // HOST:PORT for Prometheus.
+    // For the keys and values of calls in progress. Past it, clients are told to retry.
+    uint64_t in_flight_bytes = uint64_t{2} << 30;
   };
 
   // `store` must outlive the server.
@@ -22,6 +32,8 @@ class Server {
 
   // "host:port", with the port that it got.
   virtual const std::string& address() const = 0;
+  // The same for the metrics, or empty.
+  virtual std::string metrics_address() const = 0;
 };
 
 }  // namespace sparsekv

@@ -7,11 +7,12 @@
     rows = emb.pull(keys)
     emb.push(keys, grads)
 
-sparsekv.torch has the PyTorch modules.
+sparsekv.torch has the PyTorch modules, and sparsekv.ray runs servers on Ray.
 """
 
-from sparsekv import _native
+from sparsekv import _native, fleet
 from sparsekv._arrays import hash_keys
+from sparsekv._communicator import Communicator, Message
 from sparsekv._errors import (
     AccessError,
     ArgumentError,
@@ -50,6 +51,7 @@ __all__ = [
     "Adam",
     "ArgumentError",
     "Client",
+    "Communicator",
     "Constant",
     "DataLossError",
     "DeadlineError",
@@ -59,6 +61,7 @@ __all__ = [
     "FullError",
     "Initializer",
     "LargeScaleKV",
+    "Message",
     "Normal",
     "Optimizer",
     "RowwiseAdagrad",
@@ -74,5 +77,6 @@ __all__ = [
     "Variable",
     "VariableStats",
     "connect",
+    "fleet",
     "hash_keys",
 ]

@@ -18,11 +18,11 @@ PathLike: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 _T = TypeVar("_T")
 
 
-def _as_array(values: Any, what: str) -> NDArray[Any]:
+def as_array(values: Any, what: str) -> NDArray[Any]:
     if hasattr(values, "detach"):
         # A PyTorch tensor. NumPy has no bfloat16.
         values = values.detach().cpu()
-        values = values.float() if values.is_floating_point() else values
+        values = values.float() if values.is_floating_point() and values.itemsize < 4 else values
     try:
         return np.asarray(values)
     except (TypeError, ValueError) as error:
@@ -44,7 +44,7 @@ def _mixed_keys(keys: Any) -> Keys | None:
 
 
 def as_keys(keys: Any) -> Keys:
-    array = _as_array(keys, "keys")
+    array = as_array(keys, "keys")
     if array.dtype == np.uint64:
         array = array.view(np.int64)
     if array.dtype.kind in "iu" or array.size == 0:
@@ -56,7 +56,7 @@ def as_keys(keys: Any) -> Keys:
 
 
 def as_floats(values: Any, what: str) -> Floats:
-    array = _as_array(values, what)
+    array = as_array(values, what)
     if array.dtype.kind not in "fiub":
         raise ArgumentTypeError(f"{what} must be real numbers, not {array.dtype}")
     return _plain(array, np.float32)

@@ -2,14 +2,39 @@
 
 import os
 from collections.abc import Iterable
-from functools import partial
 from typing import Any, Literal, TypeAlias
 
 from sparsekv import _native
 from sparsekv._arrays import PathLike, as_number, as_path, as_text, choose
+from sparsekv._errors import ArgumentError
 from sparsekv._store import Store
 
 Durability: TypeAlias = Literal["log", "sync", "none"]
+
+
+def optional_path(path: PathLike | None) -> bytes:
+    """Absolute, so that a later chdir does not move it."""
+    return b"" if path is None else os.path.abspath(as_path(path))
+
+
+def store_options(
+    dir: PathLike | None, memory: int | str | None, durability: Durability
+) -> _native.StoreOptions:
+    return _native.StoreOptions(
+        optional_path(dir),
+        0 if memory is None else _native.parse_size(str(memory)),
+        choose(durability, "durability", _native.Durability.__members__),
+    )
+
+
+def client_options(
+    timeout: float, token: str | None, *tls_files: PathLike | None
+) -> _native.ClientOptions:
+    secret = os.environ.get("SPARSEKV_TOKEN", "") if token is None else token
+    ca, cert, key = map(optional_path, tls_files)
+    return _native.ClientOptions(
+        as_number(timeout, "timeout"), as_text(secret, "the token"), ca, cert, key
+    )
 
 
 class LargeScaleKV(Store):
@@ -30,10 +55,8 @@ class LargeScaleKV(Store):
         memory: int | str | None = None,
         durability: Durability = "log",
     ) -> None:
-        # A later chdir must not move the store's files.
-        self._dir = b"" if dir is None else os.path.abspath(as_path(dir))
-        level = choose(durability, "durability", _native.Durability.__members__)
-        super().__init__(_native.open(self._dir, None if memory is None else str(memory), level))
+        self._dir = optional_path(dir)
+        super().__init__(_native.open(store_options(dir, memory, durability)))
 
     def __repr__(self) -> str:
         return f"LargeScaleKV({os.fsdecode(self._dir)!r})" if self._dir else "LargeScaleKV()"
@@ -42,26 +65,42 @@ class LargeScaleKV(Store):
 class Client(Store):
     """A store on servers. See connect."""
 
-    def __init__(self, addresses: str | Iterable[str], *, timeout: float = 60) -> None:
-        each = [addresses] if isinstance(addresses, str) else addresses
-        self._addresses = ",".join(as_text(address, "an address") for address in each)
-        self._options = {"timeout": timeout}
-        options = _native.ClientOptions(as_number(timeout, "timeout"))
-        super().__init__(_native.connect(self._addresses, options))
+    def __init__(self, addresses: str, *options: Any) -> None:
+        self._addresses, self._options = addresses, options
+        super().__init__(_native.connect(addresses, client_options(*options)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(Client, **self._options), (self._addresses,)
+        return Client, (self._addresses, *self._options)
 
     def __repr__(self) -> str:
         return f"Client({self._addresses!r})"
 
 
-def connect(addresses: str | Iterable[str], *, timeout: float = 60) -> Client:
-    """Returns a client of the servers, waiting for them to start. It can be pickled.
+def connect(
+    addresses: str | Iterable[str] | None = None,
+    *,
+    timeout: float = 60,
+    token: str | None = None,
+    tls_ca: PathLike | None = None,
+    tls_cert: PathLike | None = None,
+    tls_key: PathLike | None = None,
+) -> Client:
+    """Returns a client of the servers, waiting for them to start.
+
+    It can be pickled, and its pickle holds `token`.
 
     Args:
-        addresses: "host:port,host:port" or a list, with every server once, in any order.
+        addresses: "host:port,host:port" or a list, with every server once, in any order. The
+            default is SPARSEKV_SERVERS.
         timeout: Seconds for each call, which is retried meanwhile, across a server's restart too.
             Saves and loads may take longer.
+        token: The servers' token. The default is SPARSEKV_TOKEN.
+        tls_ca: Turns TLS on. A PEM file of the authority behind the servers' certificates.
+        tls_cert: A PEM certificate, for servers that check their clients'.
+        tls_key: Its key.
     """
-    return Client(addresses, timeout=timeout)
+    if addresses is None and not (addresses := _native.Role().servers):
+        raise ArgumentError("give the servers' addresses, or set SPARSEKV_SERVERS")
+    each = [addresses] if isinstance(addresses, str) else addresses
+    joined = ",".join(as_text(address, "an address") for address in each)
+    return Client(joined, timeout, token, tls_ca, tls_cert, tls_key)

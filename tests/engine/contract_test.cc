@@ -13,6 +13,14 @@ using testing::Each;
 using testing::ElementsAre;
 using Contract = StoreTest;
 ON_EVERY_TOPOLOGY(Contract);
+INSTANTIATE_TEST_SUITE_P(
+    Behind, Contract,
+    testing::Values(
+        Topology{.name = "Sync", .servers = 2, .mode = Communicator::Mode::kSync},
+        Topology{.name = "Async", .memory_bytes = kGiB, .mode = Communicator::Mode::kAsync},
+        Topology{.name = "HalfAsync", .memory_bytes = kGiB, .mode = Communicator::Mode::kHalfAsync},
+        Topology{.name = "Geo", .servers = 2, .mode = Communicator::Mode::kGeo}),
+    testing::PrintToStringParamName());
 
 TEST_P(Contract, ExtremeKeysAreDistinctRows) {
   const Keys keys{0,
@@ -212,6 +220,7 @@ TEST_P(Contract, AScanSeesEachLastingKeyOnceDespiteWrites) {
 }
 
 TEST_P(Contract, AnotherClientsChangesAreNoticed) {
+  if (GetParam().mode) GTEST_SKIP() << "a communicator stops at a push that it cannot deliver";
   const SparseVariable emb = Create("emb", PlainSgd(2));
   Must(emb.Push(Keys{1}, Floats(2, 1)));
   Must(deployment_.other_store().Drop("emb"));

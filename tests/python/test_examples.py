@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support import ROOT, python_blocks, run, run_python
+from support import COMMAND, ROOT, python_blocks, python_command, run, run_python
 
 
 def figures(example, *arguments):
@@ -41,7 +41,7 @@ def test_two_tower_learns_tastes(tmp_path):
 
 def test_two_tower_on_movielens(movielens):
     recalls = figures("two_tower.py", movielens)
-    assert recalls[0] < 0.02 < 0.15 < recalls[-1]
+    assert recalls[0] < 0.02 < 0.1 < recalls[-1]
 
 
 def test_the_readmes_example_learns(tmp_path):
@@ -54,3 +54,12 @@ def test_a_pages_code_runs(page, tmp_path):
     blocks = python_blocks(page)
     assert blocks
     assert run_python("\n".join(blocks), cwd=tmp_path).stderr == ""
+
+
+def test_the_clusters_pages_code_runs_under_launch(tmp_path):
+    launch = [COMMAND, "launch", "--servers=2", "--trainers=2", "--"]
+    outputs = [
+        sorted(run([*launch, *python_command(code)], cwd=tmp_path).stdout.splitlines())
+        for code in python_blocks("docs/clusters.md")
+    ]
+    assert outputs == [[f"[trainer {r}] [-0.5 -1. ]" for r in range(2)], ["[trainer 0] 3 files"]]

@@ -19,7 +19,8 @@ def test_the_package_needs_only_numpy():
         import sys
         before = set(sys.modules)
         import sparsekv
-        print(*sorted({m.split(".")[0] for m in set(sys.modules) - before} - sys.stdlib_module_names))
+        added = {name.split(".")[0] for name in set(sys.modules) - before}
+        print(*sorted(added - sys.stdlib_module_names))
     """
     assert run_python(code).stdout.split() == ["numpy", "sparsekv"]
 
@@ -165,7 +166,8 @@ def test_a_stock_grpc_client_creates_pushes_and_pulls(tmp_path):
             "optimizer": {"type": "sgd", "lr": 0.5}, "initializer": {"type": "constant"}}'''))
         section = dict(variable="emb", key_count=2, columns=["weights"])
         keys = struct.pack("<2Q", 7, 9)
-        stub.Write(pb.WriteRequest(sections=[section], keys=keys, values=struct.pack("<4f", 1, 2, 3, 4)))
+        grads = struct.pack("<4f", 1, 2, 3, 4)
+        stub.Write(pb.WriteRequest(sections=[section], keys=keys, values=grads))
         print(struct.unpack("<4f", stub.Read(pb.ReadRequest(sections=[section], keys=keys)).values))
         assert "sparsekv" not in sys.modules
     """

@@ -185,7 +185,7 @@ class KeyedJagged:
     [
         {
             "seen": (tensor([1, 2, 2]), tensor([0, 2]), tensor([1.0, 1, 2])),
-            "bought": (tensor([2]), tensor([0, 0])),
+            "bought": [tensor([2]), tensor([0, 0])],
             "user": tensor([[1], [2]]),
         },
         KeyedJagged(
@@ -246,7 +246,7 @@ def test_prefetching_looks_ahead_and_serves_no_stale_row(spilling):
             seen.append((len(asked), output.item()))
             output.sum().backward()
             optimizer.step()
-    assert len(loader) == 5
+    assert (len(loader), loader.batch_size) == (5, 1)
     assert seen == list(zip([3, 4, 5, 5, 5, 8, 9, 10, 10, 10], range(0, -10, -1), strict=True))
 
 

@@ -56,6 +56,25 @@ def test_lookups_through_two_modules_make_one_step(kv):
     assert emb.pull(2) == pytest.approx(-0.1)
 
 
+def test_separate_models_keep_their_gradients_apart(emb):
+    models = [skt.Embedding(emb), skt.Embedding(emb)]
+    optimizers = [skt.SparseOptimizer(model) for model in models]
+    for key, model in enumerate(models):
+        model(tensor([key])).sum().backward()
+    optimizers[1].zero_grad()
+    optimizers[0].parameters()[0].grad /= 4
+    optimizers[0].step()
+    assert contents(emb) == {0: [-0.25]}
+
+
+def test_asking_for_another_gradient_trains_nothing(emb):
+    bag, weights = skt.EmbeddingBag(emb, "sum"), torch.ones(1, 1, requires_grad=True)
+    optimizer = skt.SparseOptimizer(bag)
+    torch.autograd.grad(bag(tensor([[1]]), per_sample_weights=weights).sum(), weights)
+    optimizer.step()
+    assert len(emb) == 0
+
+
 def test_gradients_accumulate_until_a_step_or_zero_grad(emb):
     module = skt.Embedding(emb)
     optimizer = skt.SparseOptimizer(module)
@@ -203,6 +222,8 @@ def test_the_state_has_specs_and_steps_and_notices_other_rows(emb, tmp_path):
     emb.store.save_all(tmp_path)
     with pytest.raises(OSError, match="save_checkpoint"):
         skt.load_checkpoint(emb.store, tmp_path)
+    with pytest.warns(UserWarning, match="weights_only=False"):
+        skt.save_checkpoint(emb.store, tmp_path, {"path": tmp_path})
 
 
 def test_under_ddp_an_overflow_on_one_rank_skips_the_step_on_all(servers, client, tmp_path):

@@ -1,6 +1,7 @@
 // A server as a client that has only the .proto file sees it.
 
 #include "rpc/fanout.h"
+#include "rpc/security.h"
 #include "table/partition.h"
 #include "tests/support/testing.h"
 
@@ -58,7 +59,7 @@ class Protocol : public testing::Test {
   }
 
   ServerProcess server_{{"--index", "0", "--count", "2"}};
-  Connection connection_{server_.address()};
+  Connection connection_{server_.address(), Must(CredentialsFor(Client::Options())), ""};
   Key own_key_ = 0;
   Key foreign_key_ = 0;
 };

@@ -4,6 +4,56 @@
 
 namespace sparsekv {
 
+namespace {
+
+class Flushing final : public Store {
+ public:
+  Flushing(Store& store, Communicator::Mode mode)
+      : inner_(Must(Communicator::Open(store, {mode}))) {
+    Must(inner_->Start());
+  }
+
+  Status Write(std::span<const WriteOp> ops) override {
+    RETURN_IF_ERROR(inner_->Write(ops));
+    return inner_->Flush();
+  }
+
+  Status Create(std::string_view name, const VariableSpec& spec, const WriteOp* rows) override {
+    return inner_->Create(name, spec, rows);
+  }
+  Status Drop(std::string_view name) override { return inner_->Drop(name); }
+  Status Configure(std::string_view name, const SpecChanges& changes) override {
+    return inner_->Configure(name, changes);
+  }
+  StatusOr<StoreStats> Stats(std::optional<std::string_view> name) override {
+    return inner_->Stats(name);
+  }
+  Status Read(std::span<const ReadOp> ops) override { return inner_->Read(ops); }
+  Status Prefetch(std::string_view name, std::span<const Key> keys) override {
+    return inner_->Prefetch(name, keys);
+  }
+  StatusOr<ScanBatch> Scan(std::string_view name, std::span<const std::string> columns,
+                           ScanCursor& cursor) override {
+    return inner_->Scan(name, columns, cursor);
+  }
+  StatusOr<PendingSave> StartSave(std::optional<std::string_view> name,
+                                  const std::string& directory,
+                                  const SaveOptions& options) override {
+    return inner_->StartSave(name, directory, options);
+  }
+  StatusOr<std::optional<std::string>> LoadSave(std::optional<std::string_view> name,
+                                                const std::string& directory,
+                                                const LoadOptions& options) override {
+    return inner_->LoadSave(name, directory, options);
+  }
+  Status Close() override { return inner_->Close(); }
+
+ private:
+  const std::unique_ptr<Communicator> inner_;
+};
+
+}  // namespace
+
 std::vector<Topology> AllTopologies() {
   return {{.name = "Memory", .memory_bytes = 4 * kGiB},
           {.name = "Spilling", .resident_rows = 100, .shards = 3},
@@ -20,9 +70,11 @@ Deployment::Deployment(Topology topology, Path root)
                   std::to_string(topology_.resident_rows)});
   }
   Open();
+  if (topology_.mode) front_ = std::make_unique<Flushing>(*store_, *topology_.mode);
 }
 
 Deployment::~Deployment() {
+  front_.reset();
   EXPECT_EQ(store_->Close(), OkStatus());
   other_store_.reset();
   try {

@@ -11,6 +11,8 @@ struct Topology {
   size_t resident_rows = 0;  // For each server. With 0, a store in this process is memory only.
   uint32_t shards = 0;
   uint64_t memory_bytes = 64 * kMiB;
+  // Puts a communicator in front, which is flushed after each write.
+  std::optional<Communicator::Mode> mode = std::nullopt;
 };
 
 inline void PrintTo(const Topology& topology, std::ostream* out) { *out << topology.name; }
@@ -23,7 +25,7 @@ class Deployment {
   Deployment(Topology topology, Path root);
   ~Deployment();
 
-  Store& store() { return *store_; }
+  Store& store() { return front_ ? *front_ : *store_; }
   // A second client of the servers, or the same store in this process.
   Store& other_store();
   // Closes and reopens a store that persists. Handles do not survive it.
@@ -37,6 +39,7 @@ class Deployment {
   std::unique_ptr<ServerGroup> servers_;
   std::unique_ptr<Store> store_;
   std::unique_ptr<Store> other_store_;
+  std::unique_ptr<Store> front_;
 };
 
 class StoreTest : public testing::TestWithParam<Topology> {

@@ -1,6 +1,7 @@
 """Checkpoints that hold a model's dense half and its tables together."""
 
 import io
+import warnings
 from concurrent.futures import Future
 from typing import Any
 
@@ -22,6 +23,12 @@ def save_checkpoint(
     """
     buffer = io.BytesIO()
     torch.save(state, buffer)
+    buffer.seek(0)
+    if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(buffer):
+        warnings.warn(
+            f"the state has {', '.join(unsafe)}, so load_checkpoint will need weights_only=False",
+            stacklevel=2,
+        )
     if wait:
         return store.save_all(directory, incremental=incremental, attachment=buffer.getvalue())
     return store.save_all(

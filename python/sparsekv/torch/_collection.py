@@ -1,7 +1,7 @@
 """Many features' bags in one round trip."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -36,6 +36,12 @@ def _split_jagged(jagged: Any) -> dict[str, tuple[Any, ...]]:
         features[name] = values[span], starts, None if weights is None else weights[span]
         first += stride
     return features
+
+
+def _as_arguments(feature: Any) -> Sequence[Any]:
+    """A DataLoader turns a tuple of tensors into a list, which is not a 2-D input."""
+    of_arrays = isinstance(feature, list) and feature and hasattr(feature[0], "shape")
+    return feature if of_arrays or isinstance(feature, tuple) else (feature,)
 
 
 class EmbeddingBagCollection(StoredModule):
@@ -83,7 +89,7 @@ class EmbeddingBagCollection(StoredModule):
         for name, variable in self.variables.items():
             if name not in given:
                 raise ArgumentError(f'the feature "{name}" is not among {list(given)}')
-            arguments = given[name] if isinstance(given[name], tuple) else (given[name],)
+            arguments = _as_arguments(given[name])
             by_store[variable.store][name] = Bags.parse(*arguments).without(self.padding_idx)
             inputs[name] = features.values() if jagged else arguments[0]
 

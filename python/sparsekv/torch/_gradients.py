@@ -54,38 +54,42 @@ class _Handle(torch.Tensor):
 
     @property
     def grad(self) -> torch.Tensor | None:
-        return self.gradients.merged()
+        return self.gradients.resolve().merged()
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
-        if value is not None:
+        if value is None:
+            self.gradients.resolve().clear()
+        elif value is not self.grad:
             raise ValueError("a stored variable's gradient can only be changed in place")
-        self.gradients.clear()
 
 
 class Gradients:
-    """One for each variable, however many modules use it. Thread-safe."""
-
-    _all: weakref.WeakValueDictionary[tuple[int, str], Gradients] = weakref.WeakValueDictionary()
-    _all_lock = threading.Lock()
+    """Of one variable, for one module or for all that an optimizer has joined. Thread-safe."""
 
     def __init__(self, variable: SparseVariable) -> None:
         self.variable = variable
         # Lookups take it as an input, so that autograd calls their backward.
         self.anchor = torch.empty(0, device="cpu", requires_grad=True)
         self._optimizers: list[weakref.ref[Any]] = []
+        self._joined: Gradients | None = None
         self._lock = threading.Lock()
         self._parts: list[tuple[Keys, Floats]] = []
         self._merged: _MergedGradient | None = None  # Shares the memory of the only part.
         self._lookups = 0
 
-    @classmethod
-    def of(cls, variable: SparseVariable) -> Gradients:
-        with cls._all_lock:
-            return cls._all.setdefault((id(variable.store), variable.name), cls(variable))
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return Gradients.of, (self.variable,)
+        return Gradients, (self.variable,)
+
+    def resolve(self) -> Gradients:
+        return self if self._joined is None else self._joined.resolve()
+
+    def join(self, other: Gradients) -> None:
+        """From now on `other` holds these gradients too."""
+        if other is not self:
+            self._joined = other
+            if (taken := self.take()) is not None:
+                other.add(*taken)
 
     def claim(self, optimizer: Any) -> None:
         self._optimizers = [*(ref for ref in self._optimizers if ref()), weakref.ref(optimizer)]

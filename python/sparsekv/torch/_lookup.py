@@ -29,7 +29,7 @@ class Lookup:
         if self.gradients is None:
             return
         kept = slice(None) if self.padding is None else self.keys != self.padding
-        self.gradients.add(self.keys[kept], rows[kept])
+        self.gradients.resolve().add(self.keys[kept], rows[kept])
 
 
 @dataclass
@@ -96,7 +96,7 @@ class _Pooled(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        anchor: torch.Tensor | None,
+        source: torch.Tensor | None,
         weights: torch.Tensor | None,
         lookup: Lookup,
         rows: Floats,
@@ -113,15 +113,18 @@ class _Pooled(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         pooled = as_floats(grad, "the gradient")
         count = len(ctx.lookup.keys)
+        of_rows = of_weights = None
         if ctx.needs_input_grad[0]:
             rows = np.empty((count, pooled.shape[1]), np.float32)
             _native.row_gradients(ctx.bags, pooled, rows)
-            ctx.lookup.record(rows)
-        of_weights = None
+            if ctx.needs_input_grad[1]:
+                of_rows = torch.from_numpy(rows)
+            else:
+                ctx.lookup.record(rows)
         if ctx.needs_input_grad[1]:
             of_weights = torch.empty(count, dtype=torch.float32, device="cpu")
             _native.weight_gradients(ctx.bags, ctx.rows, pooled, of_weights.numpy())
-        return None, of_weights, None, None, None
+        return of_rows, of_weights, None, None, None
 
 
 def track(lookup: Lookup, rows: Floats) -> torch.Tensor:
@@ -145,5 +148,7 @@ def pool(bags: Bags, rows: Floats, mode: str, gradients: Gradients | None) -> to
     weights = None if bags.weights is None else bags.weights.to("cpu", torch.float32)
     factors = None if weights is None else weights.detach().numpy().copy()
     fields = (bags.bounds, factors, rows.shape[1], mode == "mean")
-    pooled: torch.Tensor = _Pooled.apply(lookup.anchor, weights, lookup, rows, fields)
+    # autograd.grad may ask for the weights' gradient alone, so then the rows need their own node.
+    source = track(lookup, rows) if weights is not None and weights.requires_grad else lookup.anchor
+    pooled: torch.Tensor = _Pooled.apply(source, weights, lookup, rows, fields)
     return pooled

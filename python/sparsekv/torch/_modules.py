@@ -38,7 +38,7 @@ class StoredModule(torch.nn.Module):
                 raise ArgumentTypeError(
                     f"{type(self).__name__} takes a variable from create_sparse, not {variable!r}"
                 )
-            self._gradients[variable] = Gradients.of(variable)
+            self._gradients[variable] = Gradients(variable)
         reads_zeros(missing)
         self.missing = missing
         self.freeze = freeze
@@ -93,7 +93,7 @@ class _OneTable(StoredModule):
         keys: ArrayLike | None = None,
         **options: Any,
     ) -> Self:
-        """Assigns a matrix's rows to `keys`, by default 0, 1, 2..., and returns a module on them."""
+        """Assigns a matrix's rows to `keys`, by default 0, 1, 2..., and returns a module."""
         if keys is None and (options.get("padding_idx") or 0) < 0:
             options["padding_idx"] += np.shape(embeddings)[0]
         module = cls(variable, freeze=freeze, **options)

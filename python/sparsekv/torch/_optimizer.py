@@ -1,5 +1,6 @@
 """Sends the stored modules' gradients to their stores."""
 
+import os
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -8,38 +9,57 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from sparsekv._collectives import all_reduce
+from sparsekv._communicator import Communicator
 from sparsekv._errors import ArgumentError, ArgumentTypeError
 from sparsekv._native import WriteKind
 from sparsekv._rows import WEIGHTS, Write
 from sparsekv._spec import encode_spec
 from sparsekv._store import Store
+from sparsekv._variables import SparseVariable
 from sparsekv.torch._gradients import Gradients
 from sparsekv.torch._modules import StoredModule
 
 
 def _find_gradients(model: torch.nn.Module | Iterable[torch.nn.Module]) -> list[Gradients]:
-    found: dict[Gradients, None] = {}
+    """Returns one for each variable, joining those of modules that share it."""
+    found: dict[SparseVariable, Gradients] = {}
     for root in [model] if isinstance(model, torch.nn.Module) else model:
         if not isinstance(root, torch.nn.Module):
             raise ArgumentTypeError("SparseOptimizer takes the model itself, not its parameters")
         for module in root.modules():
             if isinstance(module, StoredModule):
-                found.update(dict.fromkeys(module._gradients.values()))
+                for variable, own in module._gradients.items():
+                    own.resolve().join(found.setdefault(variable, own.resolve()))
     if not found:
         raise ArgumentError("the model has no Embedding, EmbeddingBag or collection of sparsekv's")
-    return list(found)
+    return list(found.values())
+
+
+def _distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _warn_if_several_ranks(group: "dist.ProcessGroup | None") -> None:
+    ranks = str(dist.get_world_size(group)) if _distributed() else os.environ.get("WORLD_SIZE")
+    if ranks and ranks != "1":
+        warnings.warn(
+            f"{ranks} ranks train without a Communicator, so their steps are not averaged; create"
+            ' the variables on sparsekv.Communicator(kv, mode="sync")',
+            stacklevel=1,
+        )
 
 
 class SparseOptimizer(torch.optim.Optimizer):
     """Pushes the gradients of a model's stored variables. The store applies each one's optimizer.
 
     There is one parameter group for each variable, with its "name" and its "lr", so schedulers
-    work. A step uses the gradients up.
+    work. A step uses the gradients up. On a Communicator, it also ends that one's step.
 
     Args:
         model: A module, or several.
         process_group: The ranks that skip a step together when GradScaler finds an overflow. By
-            default all of them, if torch.distributed is in use.
+            default all of them, if torch.distributed or a "sync" Communicator is in use.
     """
 
     def __init__(
@@ -50,6 +70,9 @@ class SparseOptimizer(torch.optim.Optimizer):
     ) -> None:
         self._gradients = _find_gradients(model)
         self._process_group = process_group
+        stores = dict.fromkeys(each.variable.store for each in self._gradients)
+        self._communicators = [store for store in stores if isinstance(store, Communicator)]
+        self._may_warn = len(self._communicators) < len(stores)
         self._first_rates = [each.variable.spec.optimizer.lr for each in self._gradients]
         groups = [
             {"params": [each.new_handle()], "name": each.variable.name, "lr": lr}
@@ -81,7 +104,7 @@ class SparseOptimizer(torch.optim.Optimizer):
         for each, group, first_rate in zip(
             self._gradients, self.param_groups, self._first_rates, strict=True
         ):
-            if (taken := each.take()) is None:
+            if (taken := each.resolve().take()) is None:
                 continue
             # A rate that nobody has set here follows the variable through configure and load.
             untouched = group["lr"] == first_rate and "initial_lr" not in group
@@ -90,11 +113,16 @@ class SparseOptimizer(torch.optim.Optimizer):
             writes[each.variable.store].append(write)
         for store, its_writes in writes.items():
             store._rows.write(its_writes)
+        for communicator in self._communicators:
+            communicator.step()
+        if self._may_warn and any(not isinstance(store, Communicator) for store in writes):
+            self._may_warn = False
+            _warn_if_several_ranks(self._process_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the gradients that no step has used."""
         for each in self._gradients:
-            each.clear()
+            each.resolve().clear()
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the rates, specs and step counts. save_checkpoint saves the rows."""
@@ -122,10 +150,14 @@ class SparseOptimizer(torch.optim.Optimizer):
 
     def _agree_on_overflow(self, found: torch.Tensor) -> None:
         """Sets GradScaler's flag if any rank has, so that all skip the step and keep one scale."""
-        if dist.is_available() and dist.is_initialized():
-            on_gpu = dist.get_backend(self._process_group) == "nccl"
+        if _distributed():
+            on_gpu = "cpu:" not in dist.get_backend_config(self._process_group)
             shared = found.to("cuda" if on_gpu else "cpu")
             dist.all_reduce(shared, dist.ReduceOp.MAX, self._process_group)
             found.copy_(shared)
+        else:
+            for each in self._communicators:
+                if each.mode == "sync" and each.world_size > 1:
+                    found.fill_(all_reduce(each._communicator.trainers(), found, "max", None))
         if found.item():
             self.zero_grad()

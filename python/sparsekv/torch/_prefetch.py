@@ -32,6 +32,12 @@ class _Prefetching(Generic[_Batch]):
             raise
         yield from ahead
 
+    def __getattr__(self, name: str) -> Any:
+        """The loader's, such as `sampler`."""
+        if name == "loader":
+            raise AttributeError(name)
+        return getattr(self.loader, name)
+
     def __len__(self) -> int:
         return len(self.loader)  # type: ignore[arg-type]
 

@@ -1,0 +1,69 @@
+// One program for all of a job's servers and trainers, which learn their roles from the
+// environment. docs/clusters.md lists the variables. Link sparsekv::rpc.
+#pragma once
+
+#include <iosfwd>
+
+#include "sparsekv/client.h"
+#include "sparsekv/communicator.h"
+#include "sparsekv/server.h"
+
+namespace sparsekv {
+
+struct Role {
+  bool is_server = false;
+  uint32_t index = 0;  // Among the servers, or among the workers.
+  uint32_t workers = 1;
+  std::vector<std::string> servers;
+  // Whether the servers run this program too, and not `sparsekv serve`.
+  bool servers_take_part = false;
+  std::string job;
+  std::string attempt;  // Which of torchrun's restarts this is, where all workers agree on it.
+  std::string token;
+
+  // With none of the variables set, it is the only worker.
+  static absl::StatusOr<Role> FromEnvironment();
+
+  bool is_first_worker() const { return !is_server && index == 0; }
+  // This worker's contiguous share. The first workers get one more if they do not divide evenly.
+  std::vector<std::string> FileShard(std::span<const std::string> files) const;
+  // The same for `count` things of any kind: where the share begins and ends.
+  std::pair<size_t, size_t> Shard(size_t count) const;
+  void PrintOnRank(std::ostream& out, std::string_view message, uint32_t rank) const;
+};
+
+// Thread-safe.
+class Fleet {
+ public:
+  enum class World : uint8_t { kWorkers, kServers, kAll };
+
+  // The role's token is the default for `client`, and for InitServer.
+  static std::unique_ptr<Fleet> Init(Role role, Client::Options client);
+  // Stops.
+  virtual ~Fleet() = default;
+
+  // Opens this server's share of the store, and serves it on its port. An empty `listen` means the
+  // role's address.
+  virtual absl::Status InitServer(LargeScaleKV::Options store, Server::Options server) = 0;
+  // Returns once every worker has stopped. It fails if they have failed, and none has restarted.
+  virtual absl::Status RunServer() = 0;
+
+  // Returns a communicator that has started. Without servers, the only worker gets a store in
+  // memory.
+  virtual absl::StatusOr<std::shared_ptr<Communicator>> InitWorker(
+      Communicator::Options options) = 0;
+  // Every worker calls these. They flush and meet, and the first worker loads or saves for all.
+  // A kSync communicator stops meanwhile, and then starts again.
+  virtual absl::Status InitModel(const std::string& directory) = 0;
+  virtual absl::Status SaveModel(const std::string& directory, bool incremental) = 0;
+
+  // For barriers, reductions and gathers. In kAll, the servers' ranks follow the workers'.
+  virtual absl::StatusOr<std::shared_ptr<Group>> Members(World world) = 0;
+
+  // A worker flushes and leaves. A server closes its store.
+  virtual absl::Status Stop() = 0;
+  // Stops, and gives the others an error with this reason.
+  virtual void Abort(std::string_view reason) = 0;
+};
+
+}  // namespace sparsekv

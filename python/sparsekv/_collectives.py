@@ -1,0 +1,61 @@
+"""Small values that all of a group's members share. Nothing is pickled."""
+
+import functools
+import io
+import json
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from sparsekv import _native
+from sparsekv._arrays import as_array, as_number, choose
+from sparsekv._errors import ArgumentError, ArgumentTypeError
+
+Reduction: TypeAlias = Literal["sum", "min", "max"]
+
+_JSON, _ARRAY, _BYTES = b"j", b"a", b"b"
+
+
+def _encode(value: Any) -> bytes:
+    if isinstance(value, bytes):
+        return _BYTES + value
+    buffer = io.BytesIO()
+    try:
+        if not hasattr(value, "__array__"):
+            return _JSON + json.dumps(value).encode()
+        np.save(buffer, as_array(value, "the value"), allow_pickle=False)
+    except (TypeError, ValueError) as error:
+        raise ArgumentTypeError(f"a value must be an array, bytes or JSON: {error}") from None
+    return _ARRAY + buffer.getvalue()
+
+
+def _decode(data: bytes | None) -> Any:
+    if not data:
+        return None
+    kind, body = data[:1], data[1:]
+    if kind == _ARRAY:
+        return np.load(io.BytesIO(body), allow_pickle=False)[()]
+    return json.loads(body) if kind == _JSON else body
+
+
+def as_timeout(timeout: float | None) -> float | None:
+    return None if timeout is None else as_number(timeout, "timeout")
+
+
+def all_gather(group: _native.Group, value: Any, timeout: float | None) -> list[Any]:
+    """A member that has left gives None."""
+    return [_decode(data) for data in group.all_gather(_encode(value), as_timeout(timeout))]
+
+
+def all_reduce(group: _native.Group, value: Any, mode: Reduction, timeout: float | None) -> Any:
+    """In rank order, so that every member gets the same bits."""
+    combine: Any = choose(mode, "mode", {"sum": np.add, "min": np.minimum, "max": np.maximum})
+    own = as_array(value, "the value")
+    if own.dtype.kind not in "fiub":
+        raise ArgumentTypeError(f"the value must be numbers, not {own.dtype}")
+    if mode == "sum" and own.dtype.kind != "f" and own.itemsize < 8:
+        own = own.astype(np.int64)
+    arrays = [each for each in all_gather(group, own, timeout) if each is not None]
+    if any(np.shape(each) != own.shape for each in arrays):
+        raise ArgumentError(f"the members' shapes differ: {[np.shape(each) for each in arrays]}")
+    return functools.reduce(combine, arrays)

@@ -1,0 +1,200 @@
+"""Servers as Ray actors.
+
+servers = sparsekv.ray.start(4, dir="/mnt/ssd/job", memory="32GiB")
+kv = servers.connect()  # Here, or in any task or Ray Train worker that is given `servers`.
+"""
+
+import contextlib
+import ctypes
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+try:
+    import ray
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError("sparsekv.ray needs Ray: pip install ray") from error
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from sparsekv.__main__ import COMMAND
+from sparsekv._arrays import PathLike, as_integer, as_path
+from sparsekv._errors import ArgumentError, DeadlineError, Error
+from sparsekv._open import Client, Durability, connect
+
+__all__ = ["Servers", "start"]
+
+_PR_SET_PDEATHSIG = 1
+# The server that an actor replaces may hold the port and the directory a moment longer.
+_RESTART_SECONDS = 30
+
+
+class _ServerActor:
+    """Runs `sparsekv serve`. Either dies with the other, so that Ray restarts both."""
+
+    def __init__(self, flags: list[str], token: str) -> None:
+        self._stopping = False
+        restarted = ray.get_runtime_context().was_current_actor_reconstructed
+        deadline = time.monotonic() + (_RESTART_SECONDS if restarted else 0)
+        while (problem := self._start(flags, token)) is not None:
+            if time.monotonic() >= deadline:
+                raise Error(problem)
+            time.sleep(0.1)
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def _start(self, flags: list[str], token: str) -> str | None:
+        prctl = ctypes.CDLL(None).prctl
+        self._process = subprocess.Popen(
+            [COMMAND, "serve", *flags],
+            env=os.environ | {"SPARSEKV_TOKEN": token},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+        )
+        line = "the server ended as it started"
+        for line in self._process.stdout or ():
+            if line.startswith("listening on "):
+                return None
+        self._process.communicate()
+        return line.strip()
+
+    def _watch(self) -> None:
+        for line in self._process.stdout or ():
+            print(line, end="", file=sys.stderr, flush=True)
+        if not self._stopping:
+            os._exit(1)
+
+    def pid(self) -> int:
+        return self._process.pid
+
+    def stop(self) -> int:
+        self._stopping = True
+        self._process.terminate()
+        return self._process.wait()
+
+
+def _free_ports(host: str, count: int) -> list[int]:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with contextlib.ExitStack() as stack:
+        held = [
+            stack.enter_context(socket.create_server((host, 0), family=family))
+            for _ in range(count)
+        ]
+        return [each.getsockname()[1] for each in held]
+
+
+@dataclass(frozen=True)
+class Servers:
+    """Running servers. It can be passed to tasks and actors, and holds the job's token."""
+
+    addresses: tuple[str, ...]
+    actors: tuple[Any, ...] = field(repr=False)
+    token: str = field(repr=False)
+
+    def connect(self, *, timeout: float = 60) -> Client:
+        """Returns a client. A server's restart must fit in `timeout`."""
+        client = connect(self.addresses, token=self.token, timeout=timeout)
+        vars(client)["_servers"] = self  # Ray ends actors to which no handle is left.
+        return client
+
+    def shutdown(self, *, timeout: float = 600) -> None:
+        """Closes the servers' stores, and ends the actors."""
+        stops = [actor.stop.remote() for actor in self.actors]
+        _, late = ray.wait(stops, num_returns=len(stops), timeout=timeout)
+        for actor in self.actors:
+            ray.kill(actor)
+        if late:
+            raise DeadlineError(f"the servers did not close within {timeout} s")
+        # An actor that is dead was shut down before, or has lost its node.
+        for index, stop in enumerate(stops):
+            with contextlib.suppress(ray.exceptions.RayActorError):
+                if status := ray.get(stop):
+                    raise Error(f"server {index} exited with status {status}")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+
+def start(
+    num_servers: int | None = None,
+    *,
+    dir: PathLike | None = None,
+    memory: int | str | None = None,
+    durability: Durability = "log",
+    save_root: PathLike = ".",
+    nodes: Sequence[str] | None = None,
+    num_cpus: float = 0,
+    timeout: float = 600,
+) -> Servers:
+    """Starts servers on the cluster's nodes in turn, and returns once they listen.
+
+    Ray restarts a dead server on the same node, port and directory. The servers end with the
+    driver, or when no copy of the result is left.
+
+    Args:
+        num_servers: By default, one for each node.
+        dir: Server N keeps its data in `dir`/server-N on its node. Without it, a server that
+            restarts has lost its rows, and clients raise.
+        memory: Each server's budget.
+        durability: As for LargeScaleKV.
+        save_root: Saves go below it, and every node must share it.
+        nodes: The ids of the nodes to use. By default all, in the order of their addresses.
+        num_cpus: What each server reserves of Ray's.
+        timeout: Seconds to wait for the servers to start.
+    """
+    if not ray.is_initialized():
+        ray.init()
+    hosts = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
+    chosen = sorted(hosts, key=hosts.__getitem__) if nodes is None else list(nodes)
+    if not chosen or not set(chosen) <= set(hosts):
+        raise ArgumentError(f"nodes must be some of {list(hosts)}")
+    count = len(chosen) if num_servers is None else as_integer(num_servers, "num_servers", 1, 1024)
+    placement = [chosen[index % len(chosen)] for index in range(count)]
+
+    def on(node: str, cpus: float = 0) -> dict[str, Any]:
+        strategy = NodeAffinitySchedulingStrategy(node, soft=False)
+        return {"scheduling_strategy": strategy, "num_cpus": cpus}
+
+    def absolute(path: PathLike) -> str:
+        return os.fsdecode(os.path.abspath(as_path(path)))
+
+    shared = [
+        f"--count={count}",
+        f"--durability={durability}",
+        f"--save-root={absolute(save_root)}",
+    ]
+    shared += [] if memory is None else [f"--memory={memory}"]
+    token = secrets.token_hex(32)
+    addresses: list[str] = []
+    actors: list[Any] = []
+    try:
+        probe = ray.remote(_free_ports)
+        asked = {
+            node: probe.options(**on(node)).remote(hosts[node], placement.count(node))
+            for node in set(placement)
+        }
+        ports = {node: ray.get(answer, timeout=timeout) for node, answer in asked.items()}
+        actor = ray.remote(max_restarts=-1, max_task_retries=3)(_ServerActor)
+        for index, node in enumerate(placement):
+            host = f"[{hosts[node]}]" if ":" in hosts[node] else hosts[node]
+            addresses.append(f"{host}:{ports[node].pop()}")
+            flags = [*shared, f"--index={index}", f"--listen={addresses[-1]}"]
+            flags += [] if dir is None else [f"--dir={absolute(dir)}/server-{index}"]
+            actors.append(actor.options(**on(node, num_cpus)).remote(flags, token))
+        ray.get([each.pid.remote() for each in actors], timeout=timeout)
+    except ray.exceptions.RayError as error:
+        for each in actors:
+            ray.kill(each)
+        raise Error(f"the servers did not start: {error}") from None
+    return Servers(tuple(addresses), tuple(actors), token)

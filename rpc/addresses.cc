@@ -1,0 +1,57 @@
+#include "rpc/addresses.h"
+
+#include <netdb.h>
+#include <netinet/in.h>
+
+#include <charconv>
+
+#include "table/partition.h"
+
+namespace sparsekv {
+
+std::optional<uint16_t> PortOf(std::string_view address) {
+  const size_t colon = address.rfind(':');
+  if (colon == std::string_view::npos || colon == 0 || address.find('/') != std::string_view::npos)
+    return std::nullopt;
+  uint16_t port = 0;
+  const auto parsed = std::from_chars(address.begin() + colon + 1, address.end(), port);
+  return parsed.ec == std::errc() && parsed.ptr == address.end() ? std::optional(port)
+                                                                 : std::nullopt;
+}
+
+std::string_view HostOf(std::string_view address) { return address.substr(0, address.rfind(':')); }
+
+StatusOr<std::vector<std::string>> SplitAddresses(std::string_view addresses) {
+  constexpr std::string_view kScheme = "grpc://";
+  if (addresses.starts_with(kScheme)) addresses.remove_prefix(kScheme.size());
+  std::vector<std::string> each;
+  for (size_t begin = 0; begin <= addresses.size();) {
+    std::string_view address = addresses.substr(begin, addresses.find(',', begin) - begin);
+    begin += address.size() + 1;
+    while (address.starts_with(' ')) address.remove_prefix(1);
+    while (address.ends_with(' ')) address.remove_suffix(1);
+    if (!PortOf(address).has_value()) return InvalidArgument("\"{}\" is not HOST:PORT", address);
+    if (each.size() == kPartitions)
+      return InvalidArgument("there may be {} servers at most", kPartitions);
+    each.emplace_back(address);
+  }
+  return each;
+}
+
+bool IsLoopback(std::string_view address) {
+  std::string_view host = HostOf(address);
+  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
+  // Another name might resolve differently by the time that it is bound.
+  if (host == "localhost") return true;
+  const addrinfo numeric{.ai_flags = AI_NUMERICHOST};
+  addrinfo* found = nullptr;
+  if (getaddrinfo(std::string(host).c_str(), nullptr, &numeric, &found) != 0) return false;
+  const bool loopback =
+      found->ai_family == AF_INET
+          ? ntohl(reinterpret_cast<sockaddr_in*>(found->ai_addr)->sin_addr.s_addr) >> 24 == 127
+          : IN6_IS_ADDR_LOOPBACK(&reinterpret_cast<sockaddr_in6*>(found->ai_addr)->sin6_addr);
+  freeaddrinfo(found);
+  return loopback;
+}
+
+}  // namespace sparsekv

@@ -1,0 +1,115 @@
+#include "rpc/await_service.h"
+
+#include <grpcpp/grpcpp.h>
+#include <grpcpp/support/async_unary_call.h>
+
+#include "base/interrupt.h"
+
+namespace sparsekv {
+namespace {
+
+// Clients refuse trailers above 8 KiB, and a byte may take three to send.
+constexpr size_t kMaxErrorBytes = 2500;
+
+class AsyncService final : public AwaitService, public grpc::Service {
+ public:
+  AsyncService(grpc::ServerBuilder& builder, Handlers& handlers)
+      // A queue that counts as polled would stop the synchronous threads from polling for their
+      // own.
+      : handlers_(handlers), queue_(builder.AddCompletionQueue(/*is_frequently_polled=*/false)) {
+    AddMethod(new grpc::internal::RpcServiceMethod(path_.c_str(),
+                                                   grpc::internal::RpcMethod::NORMAL_RPC, nullptr));
+    MarkMethodRaw(0);
+    builder.RegisterService(this);
+  }
+
+  void Stop() override {
+    {
+      const std::lock_guard lock(mutex_);
+      shut_down_ = true;
+      queue_->Shutdown();
+    }
+    thread_.joinable() ? thread_.join() : Work();
+  }
+
+  void Start() override {
+    Accept();
+    thread_ = std::thread([this] { Work(); });
+  }
+
+  void Drain() override {
+    const std::lock_guard lock(mutex_);
+    draining_ = true;
+    handlers_.groups().EndWaits(/*all=*/true);
+  }
+
+ private:
+  // It is its own tag on the queue: once when it arrives, and once when it has been answered.
+  struct Call {
+    grpc::ServerContext context;
+    grpc::ByteBuffer request;
+    grpc::ServerAsyncResponseWriter<grpc::ByteBuffer> writer{&context};
+    bool arrived = false;
+
+    void Answer(const Handlers::Reply& reply) {
+      if (reply.ok()) return writer.Finish(*reply, grpc::Status::OK, this);
+      writer.FinishWithError(Refusal(context, reply.status()), this);
+    }
+  };
+
+  void Accept() {
+    auto* call = new Call;
+    RequestAsyncUnary(0, &call->context, &call->request, &call->writer, queue_.get(), queue_.get(),
+                      call);
+  }
+
+  void Work() {
+    for (auto due = std::chrono::system_clock::now();;) {
+      if (std::chrono::system_clock::now() >= due) {
+        handlers_.groups().EndWaits();
+        due = std::chrono::system_clock::now() + kInterruptInterval;
+      }
+      void* tag = nullptr;
+      bool ok = false;
+      const auto event = queue_->AsyncNext(&tag, &ok, due);
+      if (event == grpc::CompletionQueue::SHUTDOWN) return;
+      if (event == grpc::CompletionQueue::GOT_EVENT) Advance(static_cast<Call*>(tag), ok);
+    }
+  }
+
+  void Advance(Call* call, bool ok) {
+    const std::lock_guard lock(mutex_);
+    if (!ok || shut_down_ || std::exchange(call->arrived, true)) {
+      delete call;
+      return;
+    }
+    Accept();
+    if (draining_)
+      return call->writer.FinishWithError({grpc::UNAVAILABLE, "the server is stopping"}, call);
+    const grpc::ByteBuffer request = std::exchange(call->request, {});
+    handlers_.Await({request, call->context.deadline()},
+                    [call](const Handlers::Reply& reply) { call->Answer(reply); });
+  }
+
+  Handlers& handlers_;
+  const std::string path_ = fmt::format("{}Await", kMethodPrefix);
+  const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  std::mutex mutex_;
+  bool draining_ = false;   // Guarded by mutex_.
+  bool shut_down_ = false;  // Guarded by mutex_.
+  std::thread thread_;
+};
+
+}  // namespace
+
+grpc::Status Refusal(grpc::ServerContext& context, const Status& status) {
+  context.AddTrailingMetadata(kOwnErrorTrailer, "1");
+  return {static_cast<grpc::StatusCode>(status.code()),
+          std::string(MessageOf(status).substr(0, kMaxErrorBytes))};
+}
+
+std::unique_ptr<AwaitService> AwaitService::Add(grpc::ServerBuilder& builder, Handlers& handlers) {
+  return std::make_unique<AsyncService>(builder, handlers);
+}
+
+}  // namespace sparsekv

@@ -1,0 +1,32 @@
+// Serves the method Await asynchronously, so that a waiting trainer holds no thread.
+#pragma once
+
+#include <memory>
+
+#include "rpc/handlers.h"
+
+namespace grpc {
+class ServerBuilder;
+class ServerContext;
+}  // namespace grpc
+
+namespace sparsekv {
+
+class AwaitService {
+ public:
+  // Registers the method. `handlers` must outlive this, and this the server.
+  static std::unique_ptr<AwaitService> Add(grpc::ServerBuilder& builder, Handlers& handlers);
+  virtual ~AwaitService() = default;
+
+  // Once the server has started.
+  virtual void Start() = 0;
+  // Answers the calls that wait, and tells later ones to retry.
+  virtual void Drain() = 0;
+  // Between the server's shutdown and its destruction, even if it never started.
+  virtual void Stop() = 0;
+};
+
+// The status for one of the server's own errors.
+grpc::Status Refusal(grpc::ServerContext& context, const Status& status);
+
+}  // namespace sparsekv

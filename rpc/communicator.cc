@@ -1,0 +1,296 @@
+#include "sparsekv/communicator.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "accessor/dense.h"
+#include "accessor/vectors.h"
+#include "base/call_gate.h"
+#include "rpc/push_policy.h"
+#include "sparsekv/fleet.h"
+
+namespace sparsekv {
+namespace {
+
+constexpr uint64_t kMaxGeoBytes = kGiB;
+constexpr size_t kMatrixPieceBytes = 16 * kMiB;
+
+Status FillIn(Store& store, Communicator::Options& options) {
+  if (!options.rank || !options.world_size || !options.job) {
+    ASSIGN_OR_RETURN(const Role role, Role::FromEnvironment());
+    options.rank = options.rank.value_or(role.index);
+    options.world_size = options.world_size.value_or(role.workers);
+    options.job = options.job.value_or(role.job + role.attempt);
+  }
+  ASSIGN_OR_RETURN(const auto timeout, TimeoutOf(store));
+  options.timeout = options.timeout.value_or(timeout);
+  RETURN_IF_ERROR(CheckTimeout(*options.timeout));
+  if (*options.rank >= *options.world_size || *options.world_size > kMaxGroupSize) {
+    return InvalidArgument("rank {} of {} is impossible: ranks count from 0, and there may be {}",
+                           *options.rank, *options.world_size, kMaxGroupSize);
+  }
+  if (options.threads == 0 || options.queue_size == 0 || options.geo_steps == 0)
+    return InvalidArgument("threads, queue_size and geo_steps must be at least 1");
+  if (options.geo_memory_bytes > kMaxGeoBytes)
+    return InvalidArgument("the local copy may take {} GiB at most", kMaxGeoBytes / kGiB);
+  return OkStatus();
+}
+
+StatusOr<std::unique_ptr<PushPolicy>> MakePolicy(const PushPolicy::Context& context) {
+  if (context.options.mode == Communicator::Mode::kGeo) return PushToLocalCopy(context);
+  if (context.options.mode == Communicator::Mode::kAsync) return PushInBackground(context);
+  return PushInSteps(context);
+}
+
+class TrainerStore final : public Communicator {
+ public:
+  TrainerStore(Store& store, Options options) : store_(store), options_(std::move(options)) {}
+  ~TrainerStore() override { TrainerStore::Close().IgnoreError(); }
+
+  Status Start() override {
+    ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+    const std::lock_guard lifecycle(lifecycle_mutex_);
+    if (IsRunning()) return OkStatus();
+    const auto run = std::make_shared<Run>();
+    // Starting again must not replace the group while a slower trainer is still in it.
+    ASSIGN_OR_RETURN(run->member, Member::Join(store_,
+                                               {"trainers", *options_.job, *options_.rank,
+                                                *options_.world_size, *options_.timeout},
+                                               {.on_all_servers = true, .after = last_group_}));
+    last_group_ = run->member->id();
+    ASSIGN_OR_RETURN(run->policy, MakePolicy({store_, *run->member, schemas_, options_}));
+    const std::lock_guard lock(mutex_);
+    run_ = run;
+    return OkStatus();
+  }
+
+  Status Stop() override {
+    const std::lock_guard lifecycle(lifecycle_mutex_);
+    const std::shared_ptr<Run> run = Current();
+    if (!run) return OkStatus();
+    Status status = run->member->Fail(run->policy->Finish());
+    status.Update(run->member->failure());
+    status.Update(run->member->Leave());
+    const std::lock_guard lock(mutex_);
+    run_.reset();
+    return run->member->FailureWasTold() ? OkStatus() : status;
+  }
+
+  void Abort(std::string_view reason) override {
+    if (const std::shared_ptr<Run> run = Current()) run->member->Abort(reason);
+    Stop().IgnoreError();
+  }
+
+  bool IsRunning() const override { return Current() != nullptr; }
+  const Options& options() const override { return options_; }
+
+  Status Step() override { return WhileRunning(&PushPolicy::Step); }
+  Status FinishThread() override { return WhileRunning(&PushPolicy::FinishThread); }
+  Status Flush() override {
+    return With([](Run* run) { return run != nullptr ? run->policy->Flush() : OkStatus(); });
+  }
+
+  StatusOr<std::shared_ptr<Group>> Trainers() override {
+    const std::shared_ptr<Run> run = Current();
+    if (!run) return NotRunning();
+    return std::shared_ptr<Group>(run, run->member.get());
+  }
+
+  Status Read(std::span<const ReadOp> ops) override {
+    return With([&](Run* run) {
+      if (run == nullptr || options_.mode != Mode::kGeo) return store_.Read(ops);
+      return schemas_.CheckAfresh([&] { return run->policy->Read(ops); });
+    });
+  }
+
+  Status Write(std::span<const WriteOp> ops) override {
+    const size_t pushes = std::ranges::count(ops, WriteKind::kPush, &WriteOp::kind);
+    return With([&](Run* run) -> Status {
+      if (run == nullptr) return pushes == 0 ? store_.Write(ops) : NotRunning();
+      if (pushes == ops.size()) {
+        RETURN_IF_ERROR(schemas_.CheckAfresh([&] { return CheckPushes(ops); }));
+        return run->policy->Push(ops);
+      }
+      if (pushes != 0 && options_.mode == Mode::kSync)
+        return InvalidArgument("in sync mode, pushes cannot share a call with other writes");
+      RETURN_IF_ERROR(run->policy->Settle());
+      return run->member->Write(ops);
+    });
+  }
+
+  Status Create(std::string_view name, const VariableSpec& spec,
+                const WriteOp* first_rows) override {
+    return With([&](Run*) { return store_.Create(name, spec, first_rows); });
+  }
+  Status Prefetch(std::string_view name, std::span<const Key> keys) override {
+    return With([&](Run*) { return store_.Prefetch(name, keys); });
+  }
+  StatusOr<StoreStats> Stats(std::optional<std::string_view> name) override {
+    StatusOr<StoreStats> stats;
+    RETURN_IF_ERROR(With([&](Run*) { return (stats = store_.Stats(name)).status(); }));
+    return stats;
+  }
+
+  Status Drop(std::string_view name) override {
+    return Settled([&] { return store_.Drop(name); });
+  }
+  Status Configure(std::string_view name, const SpecChanges& changes) override {
+    return Settled([&] { return store_.Configure(name, changes); });
+  }
+  StatusOr<ScanBatch> Scan(std::string_view name, std::span<const std::string> columns,
+                           ScanCursor& cursor) override {
+    return Settled([&] { return store_.Scan(name, columns, cursor); });
+  }
+  StatusOr<PendingSave> StartSave(std::optional<std::string_view> name,
+                                  const std::string& directory,
+                                  const SaveOptions& options) override {
+    return Settled([&] { return store_.StartSave(name, directory, options); });
+  }
+  StatusOr<std::optional<std::string>> LoadSave(std::optional<std::string_view> name,
+                                                const std::string& directory,
+                                                const LoadOptions& options) override {
+    return Settled([&] { return store_.LoadSave(name, directory, options); });
+  }
+
+  // Stopping first ends the calls that wait, and a Start may slip in before the gate closes.
+  Status Close() override {
+    closing_ = true;
+    Status status = Stop();
+    gate_.Close();
+    status.Update(Stop());
+    return status;
+  }
+
+ private:
+  // From Start to Stop.
+  struct Run {
+    std::unique_ptr<Member> member;
+    std::unique_ptr<PushPolicy> policy;
+  };
+
+  std::shared_ptr<Run> Current() const {
+    const std::lock_guard lock(mutex_);
+    return run_;
+  }
+
+  // Gives `call` the run, or null if there is none.
+  Status With(absl::FunctionRef<Status(Run*)> call) {
+    ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+    const std::shared_ptr<Run> run = Current();
+    Status status = run ? run->member->failure() : OkStatus();
+    if (status.ok()) status = call(run.get());
+    if (run) status = run->member->Told(status);
+    return closing_ && absl::IsFailedPrecondition(status)
+               ? FailedPrecondition("the store is closed")
+               : status;
+  }
+
+  Status WhileRunning(Status (PushPolicy::*method)()) {
+    return With([&](Run* run) {
+      return run != nullptr ? std::invoke(method, *run->policy) : NotRunning();
+    });
+  }
+
+  template <typename Call>
+  auto Settled(const Call& call) -> decltype(call()) {
+    RETURN_IF_ERROR(
+        With([](Run* run) { return run != nullptr ? run->policy->Settle() : OkStatus(); }));
+    auto result = call();
+    schemas_.Forget();
+    return result;
+  }
+
+  // Now, since later the error would cost other pushes too.
+  Status CheckPushes(std::span<const WriteOp> ops) {
+    RequestSize size;
+    for (const WriteOp& op : ops) {
+      ASSIGN_OR_RETURN(const auto schema, schemas_.Get(op.variable));
+      RETURN_IF_ERROR(CheckWrite(op, schema->view(), size));
+    }
+    return OkStatus();
+  }
+
+  Store& store_;
+  const Options options_;
+  SchemaCache schemas_{[this](std::string_view name) { return store_.Spec(name); }};
+  CallGate gate_;
+  std::atomic<bool> closing_ = false;
+  std::mutex lifecycle_mutex_;  // Keeps Start and Stop apart, and guards last_group_.
+  uint64_t last_group_ = 0;
+  mutable std::mutex mutex_;
+  std::shared_ptr<Run> run_;  // Guarded by mutex_.
+};
+
+}  // namespace
+
+StatusOr<std::unique_ptr<Communicator>> Communicator::Open(Store& store, const Options& options) {
+  Options filled = options;
+  RETURN_IF_ERROR(FillIn(store, filled));
+  return std::make_unique<TrainerStore>(store, std::move(filled));
+}
+
+Status Communicator::InitParams(DenseValues& values) {
+  ASSIGN_OR_RETURN(const auto trainers, Trainers());
+  RETURN_IF_ERROR(OnFirstRank(*trainers, options().rank == 0U, [&]() -> Status {
+    for (const auto& [name, value] : values) {
+      ASSIGN_OR_RETURN(const DenseVariable variable, Dense(name));
+      RETURN_IF_ERROR(variable.Assign(value));
+    }
+    return OkStatus();
+  }));
+  if (options().mode == Mode::kGeo) RETURN_IF_ERROR(Flush());
+  Status status;
+  for (auto& [name, value] : values) {
+    const StatusOr<DenseVariable> variable = Dense(name);
+    if (variable.ok()) value.resize(ElementCount(variable->shape()));
+    status.Update(variable.ok() ? variable->Pull(value) : variable.status());
+  }
+  // No trainer may push before all have pulled.
+  status.Update(trainers->Barrier());
+  return status;
+}
+
+StatusOr<Communicator::DenseValues> Communicator::PullDense() {
+  ASSIGN_OR_RETURN(const StoreStats stats, Stats());
+  DenseValues values;
+  std::vector<std::vector<Key>> keys;
+  std::vector<ReadOp> reads;
+  for (const VariableStats& variable : stats.variables) {
+    if (!variable.spec.shape) continue;
+    std::vector<Key>& blocks =
+        keys.emplace_back(DivideRoundingUp(ElementCount(*variable.spec.shape), variable.spec.dim));
+    std::iota(blocks.begin(), blocks.end(), FirstBlockKey(variable.name));
+    std::vector<float>& value = values[variable.name];
+    value.resize(blocks.size() * variable.spec.dim);
+    reads.push_back(
+        {variable.name, blocks, {{kWeights, std::as_writable_bytes(std::span(value))}}});
+  }
+  RETURN_IF_ERROR(Read(reads));
+  for (const VariableStats& variable : stats.variables) {
+    if (variable.spec.shape) values[variable.name].resize(ElementCount(*variable.spec.shape));
+  }
+  return values;
+}
+
+StatusOr<Communicator::DenseValues> Communicator::Recv() {
+  RETURN_IF_ERROR(Flush());
+  return PullDense();
+}
+
+Status Communicator::PushSparseParam(std::string_view name, std::span<const float> matrix) {
+  ASSIGN_OR_RETURN(const SparseVariable variable, Sparse(name));
+  ASSIGN_OR_RETURN(const VariableSpec spec, Spec(name));
+  if (matrix.size() % spec.dim != 0 || !AllFinite(matrix))
+    return InVariable(InvalidArgument("the matrix must have finite rows of {}", spec.dim), name);
+  const size_t piece = kMatrixPieceBytes / (sizeof(Key) + spec.dim * sizeof(float));
+  std::vector<Key> keys;
+  for (size_t first = 0; first < matrix.size() / spec.dim; first += piece) {
+    keys.resize(std::min(piece, matrix.size() / spec.dim - first));
+    std::iota(keys.begin(), keys.end(), first);
+    RETURN_IF_ERROR(
+        variable.Assign(keys, matrix.subspan(first * spec.dim, keys.size() * spec.dim)));
+  }
+  return OkStatus();
+}
+
+}  // namespace sparsekv

@@ -1,0 +1,201 @@
+#include "sparsekv/fleet.h"
+
+#include <fmt/format.h>
+
+#include "base/interrupt.h"
+#include "base/keeping.h"
+#include "rpc/group_host.h"
+#include "rpc/member.h"
+
+namespace sparsekv {
+namespace {
+
+std::string NameOf(Fleet::World world) {
+  return world == Fleet::World::kWorkers   ? "workers"
+         : world == Fleet::World::kServers ? "servers"
+                                           : "all";
+}
+
+class FleetProcess final : public Fleet {
+ public:
+  FleetProcess(Role role, Client::Options client)
+      : role_(std::move(role)), client_options_(std::move(client)) {
+    if (client_options_.token.empty()) client_options_.token = role_.token;
+  }
+  ~FleetProcess() override { FleetProcess::Stop().IgnoreError(); }
+
+  Status InitServer(LargeScaleKV::Options store, Server::Options server) override {
+    const std::lock_guard lock(mutex_);
+    if (!role_.is_server) return FailedPrecondition("this process is a worker, not a server");
+    if (served_ || stopped_) return FailedPrecondition("this server has already been started");
+    store.server_index = role_.index;
+    store.server_count = role_.servers.size();
+    if (server.listen.empty()) server.listen = role_.servers[role_.index];
+    if (server.token.empty()) server.token = client_options_.token;
+    const auto served = std::make_shared<Served>();
+    ASSIGN_OR_RETURN(served->engine, Engine::Open(store, {}));
+    ASSIGN_OR_RETURN(served->groups, GroupHost::Of(*served->engine));
+    ASSIGN_OR_RETURN(served->server, Server::Start(*served->engine, server));
+    served_ = served;
+    return OkStatus();
+  }
+
+  Status RunServer() override {
+    for (;;) {
+      {
+        const std::lock_guard lock(mutex_);
+        if (stopped_) return OkStatus();
+        if (!served_) return NoServer();
+        ASSIGN_OR_RETURN(const bool ended, served_->groups->Ended(NameOf(World::kWorkers)));
+        if (ended) return OkStatus();
+      }
+      std::this_thread::sleep_for(kInterruptInterval);
+      RETURN_IF_ERROR(CheckInterrupt());
+    }
+  }
+
+  StatusOr<std::shared_ptr<Communicator>> InitWorker(Communicator::Options options) override {
+    const std::lock_guard lock(mutex_);
+    if (communicator_) return FailedPrecondition("this worker has already been started");
+    RETURN_IF_ERROR(Enter(World::kWorkers).status());
+    options.rank = role_.index;
+    options.world_size = role_.workers;
+    options.job = role_.job + role_.attempt;
+    ASSIGN_OR_RETURN(auto communicator, Communicator::Open(*store_, options));
+    RETURN_IF_ERROR(communicator->Start());
+    return communicator_ = Keeping(store_, std::move(communicator));
+  }
+
+  Status InitModel(const std::string& directory) override {
+    return OnFirstWorker([&](Store& store) { return store.LoadAll(directory).status(); });
+  }
+
+  Status SaveModel(const std::string& directory, bool incremental) override {
+    return OnFirstWorker([&](Store& store) {
+      return store.SaveAll(directory, {.incremental = incremental}).status();
+    });
+  }
+
+  StatusOr<std::shared_ptr<Group>> Members(World world) override {
+    const std::lock_guard lock(mutex_);
+    return Enter(world == World::kAll && !role_.servers_take_part ? World::kWorkers : world);
+  }
+
+  Status Stop() override {
+    const std::lock_guard lock(mutex_);
+    if (stopped_) return OkStatus();
+    // Stop alone keeps quiet about a failure that it has reported, and the others must hear of it.
+    const auto trainers = communicator_ ? communicator_->Trainers().value_or(nullptr) : nullptr;
+    Status status = communicator_ ? communicator_->Stop() : OkStatus();
+    const Status failure = trainers ? trainers->failure() : OkStatus();
+    // The servers wait for every worker, even one that had nothing to do.
+    if (!role_.is_server && role_.servers_take_part && !aborted_)
+      status.Update(Enter(World::kWorkers).status());
+    stopped_ = true;
+    // The workers' group comes last, since its end lets the servers go.
+    for (auto group = groups_.rbegin(); group != groups_.rend(); ++group) {
+      if (!failure.ok()) group->second->Abort(MessageOf(failure));
+      status.Update(group->second->Leave());
+    }
+    if (served_) status.Update(StopServing());
+    return status;
+  }
+
+  void Abort(std::string_view reason) override {
+    {
+      const std::lock_guard lock(mutex_);
+      aborted_ = true;
+      if (communicator_) communicator_->Abort(reason);
+      for (const auto& [world, group] : groups_) group->Abort(reason);
+    }
+    Stop().IgnoreError();
+  }
+
+ private:
+  struct Served {
+    std::unique_ptr<Engine> engine;
+    std::shared_ptr<GroupHost> groups;
+    std::unique_ptr<Server> server;
+  };
+
+  static Status NoServer() { return FailedPrecondition("the server must be initialized first"); }
+
+  Status Connect() {
+    if (store_) return OkStatus();
+    if (!role_.servers.empty()) {
+      ASSIGN_OR_RETURN(store_, Client::Connect(fmt::format("{}", fmt::join(role_.servers, ",")),
+                                               client_options_));
+    } else if (role_.workers == 1) {
+      ASSIGN_OR_RETURN(store_, LargeScaleKV::Open({}));
+    } else {
+      return InvalidArgument("{} workers need servers; set SPARSEKV_SERVERS", role_.workers);
+    }
+    return OkStatus();
+  }
+
+  StatusOr<std::shared_ptr<Group>> Enter(World world) {
+    if (stopped_) return FailedPrecondition("the fleet has stopped");
+    if (groups_.contains(world)) return groups_[world];
+    if (world != World::kAll && role_.is_server != (world == World::kServers))
+      return InvalidArgument("this process is not one of the {}", NameOf(world));
+    if (role_.is_server && !served_) return NoServer();
+    RETURN_IF_ERROR(Connect());
+    const bool workers = world == World::kWorkers;
+    const uint32_t before_servers = world == World::kServers ? 0 : role_.workers;
+    const Group::Options options{
+        .name = NameOf(world),
+        .job = workers ? role_.job + role_.attempt : role_.job,
+        .rank = role_.index + (role_.is_server ? before_servers : 0),
+        .size = before_servers + static_cast<uint32_t>(workers ? 0 : role_.servers.size()),
+        .timeout = client_options_.timeout};
+    ASSIGN_OR_RETURN(auto member, Member::Join(*store_, options, {.on_all_servers = workers}));
+    return groups_[world] = Keeping<Group>(store_, std::move(member));
+  }
+
+  Status OnFirstWorker(absl::FunctionRef<Status(Store&)> work) {
+    std::unique_lock lock(mutex_);
+    ASSIGN_OR_RETURN(const auto workers, Enter(World::kWorkers));
+    const std::shared_ptr<Communicator> communicator = communicator_;
+    const std::shared_ptr<Store> store = store_;
+    lock.unlock();
+    if (communicator) RETURN_IF_ERROR(communicator->Flush());
+    // A worker with more batches must be able to take its last steps without this one.
+    const bool steps_aside = communicator && communicator->IsRunning() &&
+                             communicator->options().mode == Communicator::Mode::kSync;
+    if (steps_aside) RETURN_IF_ERROR(communicator->Stop());
+    RETURN_IF_ERROR(workers->Barrier(kLongestTimeout));
+    Status status = OnFirstRank(*workers, role_.index == 0, [&] { return work(*store); });
+    if (steps_aside) status.Update(communicator->Start());
+    return status;
+  }
+
+  // The other servers meet at the first, so it goes last.
+  Status StopServing() {
+    const auto deadline = std::chrono::steady_clock::now() + client_options_.timeout;
+    while (!aborted_ && std::chrono::steady_clock::now() < deadline && CheckInterrupt().ok() &&
+           (served_->groups->HasLiveMember(NameOf(World::kServers)) ||
+            served_->groups->HasLiveMember(NameOf(World::kAll)))) {
+      std::this_thread::sleep_for(kInterruptInterval);
+    }
+    served_->server.reset();
+    return served_->engine->Close();
+  }
+
+  const Role role_;
+  Client::Options client_options_;
+  std::mutex mutex_;  // Guards the rest.
+  std::shared_ptr<Served> served_;
+  std::shared_ptr<Store> store_;
+  std::map<World, std::shared_ptr<Group>> groups_;
+  std::shared_ptr<Communicator> communicator_;
+  bool aborted_ = false;
+  bool stopped_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Fleet> Fleet::Init(Role role, Client::Options client) {
+  return std::make_unique<FleetProcess>(std::move(role), std::move(client));
+}
+
+}  // namespace sparsekv

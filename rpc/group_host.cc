@@ -1,0 +1,345 @@
+#include "rpc/group_host.h"
+
+#include <absl/cleanup/cleanup.h>
+
+#include <algorithm>
+
+#include "engine/requests.h"
+#include "rpc/wire.h"
+
+namespace sparsekv {
+namespace {
+
+using Clock = GroupState::Clock;
+using Request = v1::GroupRequest;
+using std::chrono::milliseconds;
+
+constexpr size_t kMaxGroups = 64;
+constexpr size_t kMaxWaiters = 16 * kMaxGroupSize;
+constexpr milliseconds kLongestAwait{1000};
+constexpr size_t kMaxReasonBytes = 1000;
+
+Status CheckJoin(const v1::Membership& who, const Request::Join& join) {
+  if (!CheckName(who.group()).ok() || join.job().size() > kMaxNameBytes || who.member() == 0) {
+    return InvalidArgument("a group needs a name, and it and the job's may have {} bytes at most",
+                           kMaxNameBytes);
+  }
+  if (join.size() <= kMaxGroupSize && who.rank() < join.size()) return OkStatus();
+  return InvalidArgument("rank {} of {} is impossible: ranks count from 0, and there may be {}",
+                         who.rank(), join.size(), kMaxGroupSize);
+}
+
+v1::GroupReply Pending(std::span<const uint32_t> missing = {}) {
+  v1::GroupReply reply;
+  reply.set_pending(true);
+  reply.mutable_missing()->Assign(missing.begin(), missing.end());
+  return reply;
+}
+
+std::vector<uint32_t> LackingGradients(const GroupState& group) {
+  return group.Lacking([&](uint32_t rank) { return group.seats[rank].gradients.has_value(); });
+}
+
+GroupHost::Reply ServeGather(GroupState& group, uint32_t rank, const Request::Gather& gather) {
+  ASSIGN_OR_RETURN(
+      const GroupState::Round* round,
+      group.Gather(rank, gather.round(), gather.has_data() ? &gather.data() : nullptr));
+  if (round == nullptr) {
+    const auto& data = group.rounds[gather.round()].data;
+    return Pending(group.Lacking([&](uint32_t other) { return data[other].has_value(); }));
+  }
+  v1::GroupReply reply;
+  for (const std::optional<std::string>& data : round->data) {
+    v1::GroupReply::Gathered& gathered = *reply.add_gathered();
+    if (data) gathered.set_data(*data);
+  }
+  return reply;
+}
+
+v1::GroupReply ServeReceive(GroupState& group, uint32_t rank, uint64_t after) {
+  const GroupState::Mail* mail = group.Collect(rank, after);
+  if (mail == nullptr) return Pending();
+  v1::GroupReply reply;
+  v1::Mail& out = *reply.mutable_mail();
+  out.set_rank(mail->message.sender);
+  out.set_number(mail->number);
+  out.set_sequence(mail->sequence);
+  out.set_tag(mail->message.tag);
+  out.set_data(mail->message.data);
+  return reply;
+}
+
+}  // namespace
+
+StatusOr<std::shared_ptr<GroupHost>> GroupHost::Of(Engine& engine) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<void> attached,
+                   engine.Attachment([&]() -> StatusOr<std::shared_ptr<void>> {
+                     const auto host = std::make_shared<GroupHost>(engine);
+                     ASSIGN_OR_RETURN(const auto records, engine.Groups());
+                     for (const auto& [name, json] : records) {
+                       ASSIGN_OR_RETURN(GroupState group, GroupState::Decode(name, json));
+                       ASSIGN_OR_RETURN(group.steps, engine.LastSequence(group.writer));
+                       host->groups_[name] = std::make_shared<GroupState>(std::move(group));
+                     }
+                     return host;
+                   }));
+  return std::static_pointer_cast<GroupHost>(attached);
+}
+
+StatusOr<GroupHost::GroupPtr> GroupHost::Find(const v1::Membership& who) {
+  const auto found = groups_.find(who.group());
+  if (found == groups_.end() || found->second->id < who.id())
+    return DataLoss("it restarted without its data, and does not know the group \"{}\"",
+                    who.group());
+  const GroupPtr& group = found->second;
+  if (group->id != who.id() || who.rank() >= group->seats.size() ||
+      group->seats[who.rank()].member != who.member() || who.member() == 0) {
+    return Aborted("a new group of \"{}\" has replaced this one", who.group());
+  }
+  return group;
+}
+
+GroupHost::Reply GroupHost::WithReceipt(v1::GroupReply reply) {
+  ASSIGN_OR_RETURN(const Receipt receipt, engine_.LatestReceipt());
+  ToProto(receipt, *reply.mutable_receipt());
+  return reply;
+}
+
+GroupHost::Reply GroupHost::Meet(const Request& request) {
+  const v1::Membership& who = request.session().membership();
+  Lock lock(mutex_);
+  if (request.has_join()) return Join(who, request.join(), lock);
+  if (request.has_leave()) return Leave(who, request.leave().rounds(), lock);
+  return InvalidArgument("Meet takes a join or a leave");
+}
+
+// The first server chooses the group, and the member then tells the others its id.
+GroupHost::Reply GroupHost::Join(const v1::Membership& who, const Request::Join& join, Lock& lock) {
+  RETURN_IF_ERROR(CheckJoin(who, join));
+  const auto found = groups_.find(who.group());
+  const GroupPtr old = found == groups_.end() ? nullptr : found->second;
+  if (!old && groups_.size() >= kMaxGroups)
+    return ResourceExhausted("a store may have groups of {} names at most", kMaxGroups);
+  if (old && who.id() != 0 && who.id() < old->id) return Find(who).status();
+
+  const bool alike = old && old->seats.size() == join.size();
+  const bool seated = alike && old->seats[who.rank()].member == who.member();
+  const bool stays = alike && (who.id() != 0 ? who.id() == old->id
+                                             : seated || old->Admits(join.job(), join.size()));
+  if (old && !stays && join.after() == old->id && old->HasLiveMember())
+    return Pending(old->Lacking([](uint32_t) { return false; }));
+
+  GroupPtr group = old;
+  if (!stays) {
+    const uint64_t id =
+        who.id() != 0 ? who.id() : std::max(MicrosecondsNow(), old ? old->id + 1 : 0);
+    group = std::make_shared<GroupState>(GroupState{who.group(), id, RandomId(), join.job(),
+                                                    std::vector<GroupState::Seat>(join.size())});
+  }
+  if (!stays || !seated) {
+    GroupState::Seat& seat = group->seats[who.rank()];
+    GroupState::Seat before = std::exchange(seat, {who.member(), milliseconds(join.timeout_ms())});
+    if (const Status logged = engine_.RecordGroup(group->name, group->Encode()); !logged.ok()) {
+      seat = std::move(before);
+      return logged;
+    }
+    seat.inbox = std::move(before.inbox);
+    group->deserted = false;
+    if (old && old != group && old->writes_in_progress != 0) replaced_.push_back(old);
+    for (auto& [number, round] : group->rounds) round.data[who.rank()].reset();
+    groups_[who.group()] = group;
+    AnswerWaiters(Clock::now(), true);
+  }
+  // The newcomer may load a save next, and no old write may land on top of that.
+  const auto old_writes_ended = [&] {
+    std::erase_if(replaced_, [](const GroupPtr& each) { return each->writes_in_progress == 0; });
+    return replaced_.empty();
+  };
+  if (!write_ended_.wait_for(lock, kLongestWait, old_writes_ended)) {
+    return Aborted("the old group's writes did not end within {} s", kLongestWait.count());
+  }
+  v1::GroupReply reply;
+  reply.set_id(group->id);
+  return WithReceipt(std::move(reply));
+}
+
+GroupHost::Reply GroupHost::Leave(const v1::Membership& who, uint64_t rounds, Lock& lock) {
+  const StatusOr<GroupPtr> found = Find(who);
+  // Whoever has replaced the group has nothing to wait for.
+  if (absl::IsAborted(found.status())) return v1::GroupReply();
+  ASSIGN_OR_RETURN(const GroupPtr group, found);
+  GroupState::Seat& seat = group->seats[who.rank()];
+  const bool had_left = std::exchange(seat.left, true);
+  seat.rounds = rounds;
+  if (const Status logged = engine_.RecordGroup(group->name, group->Encode()); !logged.ok()) {
+    seat.left = had_left;
+    return logged;
+  }
+  group->Collect(who.rank(), UINT64_MAX);
+  group->ended = std::ranges::all_of(group->seats, &GroupState::Seat::left);
+  group->deserted = !group->HasLiveMember();
+  ApplyStepIfReady(group, lock);
+  AnswerWaiters(Clock::now(), true);
+  return WithReceipt({});
+}
+
+StatusOr<Receipt> GroupHost::Write(const v1::Membership& who, const Origin& origin,
+                                   std::span<const WriteOp> ops) {
+  std::vector<HeldPush> pushes;
+  for (const WriteOp& op : who.step() == 0 ? ops.first(0) : ops) {
+    if (op.kind != WriteKind::kPush || op.columns.size() != 1 || op.columns[0].name != kWeights)
+      return InvalidArgument("a step may hold only pushes");
+    pushes.push_back(HeldPush::Copy(op));
+  }
+  Lock lock(mutex_);
+  ASSIGN_OR_RETURN(const GroupPtr group, Find(who));
+  if (who.step() == 0) return WriteUnlocked(origin, ops, *group, lock);
+  // The member learns of a failure when it waits for the step.
+  if (group->failure.ok() && who.step() > group->steps + (group->applying ? 1 : 0)) {
+    RETURN_IF_ERROR(Hold(*group, who, std::move(pushes)));
+    ApplyStepIfReady(group, lock);
+  }
+  return engine_.LatestReceipt();
+}
+
+Status GroupHost::Hold(GroupState& group, const v1::Membership& who, std::vector<HeldPush> pushes) {
+  if (who.step() != group.steps + 1)
+    return DataLoss("it has applied {} steps of the trainers, not {}", group.steps, who.step() - 1);
+  GroupState::Seat& seat = group.seats[who.rank()];
+  if (seat.gradients || seat.left) return OkStatus();
+  const size_t bytes = group.gradient_bytes + BytesOfPushes(OpsOf(pushes));
+  if (bytes > kMaxRequestBytes) {
+    return ResourceExhausted("all trainers' gradients for a step may take {} MiB on one server",
+                             kMaxRequestBytes / kMiB);
+  }
+  group.gradient_bytes = bytes;
+  seat.gradients = std::move(pushes);
+  return OkStatus();
+}
+
+void GroupHost::ApplyStepIfReady(const GroupPtr& group, Lock& lock) {
+  if (group->applying || !group->failure.ok() || !LackingGradients(*group).empty()) return;
+  std::vector<std::vector<HeldPush>> trainers;
+  for (GroupState::Seat& seat : group->seats) {
+    if (seat.gradients) trainers.push_back(*std::exchange(seat.gradients, std::nullopt));
+  }
+  if (trainers.empty()) return;
+  group->applying = true;
+  const std::vector<HeldPush> pushes = Average(std::move(trainers));
+  const Status applied =
+      WriteUnlocked({group->writer, group->steps + 1}, OpsOf(pushes), *group, lock).status();
+  group->applying = false;
+  group->gradient_bytes = 0;
+  if (applied.ok()) ++group->steps;
+  if (!applied.ok())
+    group->failure.Update(WithContext(applied, fmt::format("step {}", group->steps + 1)));
+  AnswerWaiters(Clock::now(), true);
+}
+
+StatusOr<Receipt> GroupHost::WriteUnlocked(const Origin& origin, std::span<const WriteOp> ops,
+                                           GroupState& group, Lock& lock) {
+  ++group.writes_in_progress;
+  lock.unlock();
+  const absl::Cleanup relock = [&] {
+    lock.lock();
+    --group.writes_in_progress;
+    write_ended_.notify_all();
+  };
+  return engine_.WriteFrom(origin, ops);
+}
+
+GroupHost::Reply GroupHost::Serve(const Request& request, bool& news) {
+  const v1::Membership& who = request.session().membership();
+  ASSIGN_OR_RETURN(const GroupPtr group, Find(who));
+  const uint32_t rank = who.rank();
+  const bool sound = group->failure.ok();
+  if (request.has_heartbeat()) {
+    group->Hear(rank, engine_.options().server_index == 0);
+    group->Collect(rank, request.heartbeat().after());
+  }
+  if (request.has_abort()) {
+    group->failure.Update(Aborted("{} failed: {}", NameRanks(group->name, {&rank, 1}),
+                                  std::string_view(request.abort()).substr(0, kMaxReasonBytes)));
+  }
+  news = sound && !group->failure.ok();
+
+  // What was done before a failure still counts.
+  if (request.has_step() && who.step() <= group->steps) return WithReceipt({});
+  Reply reply = v1::GroupReply();
+  if (request.has_gather()) {
+    reply = ServeGather(*group, rank, request.gather());
+    news = request.gather().has_data() && reply.ok() && !reply->pending();
+  } else if (request.has_receive()) {
+    reply = ServeReceive(*group, rank, request.receive().after());
+  } else if (!group->failure.ok()) {
+    return group->failure;
+  } else if (request.has_send()) {
+    const v1::Mail& mail = request.send();
+    ASSIGN_OR_RETURN(news,
+                     group->Post(mail.rank(), mail.sequence(), {rank, mail.tag(), mail.data()}));
+    reply->set_pending(!news);
+  } else if (request.has_step()) {
+    reply = Pending(group->applying ? std::vector<uint32_t>() : LackingGradients(*group));
+    reply->set_resend(!group->applying && !group->seats[rank].gradients);
+  }
+  if (reply.ok() && reply->pending()) RETURN_IF_ERROR(group->failure);
+  return reply;
+}
+
+void GroupHost::Await(Request request, Answer answer) {
+  const Lock lock(mutex_);
+  bool news = false;
+  Reply reply = Serve(request, news);
+  if (news) AnswerWaiters(Clock::now(), true);
+  // A message that does not fit in the mailbox is not kept here either.
+  if (!reply.ok() || !reply->pending() || reply->resend() || request.has_send() ||
+      request.wait_ms() == 0 || waiters_.size() >= kMaxWaiters) {
+    return answer(std::move(reply));
+  }
+  if (request.has_gather()) delete request.mutable_gather()->release_data();
+  const auto until = Clock::now() + std::min(milliseconds(request.wait_ms()), kLongestAwait);
+  waiters_.push_back({std::move(request), until, std::move(answer)});
+}
+
+void GroupHost::AnswerWaiters(Clock::time_point over, bool news) {
+  waiters_.remove_if([&](const Waiter& waiter) {
+    if (!news && waiter.until > over) return false;
+    bool unused = false;
+    Reply reply = Serve(waiter.request, unused);
+    if (reply.ok() && reply->pending() && waiter.until > over) return false;
+    waiter.answer(std::move(reply));
+    return true;
+  });
+}
+
+void GroupHost::EndWaits(bool all) {
+  const Lock lock(mutex_);
+  AnswerWaiters(all ? Clock::time_point::max() : Clock::now(), false);
+}
+
+StatusOr<bool> GroupHost::Ended(const std::string& name) {
+  const Lock lock(mutex_);
+  const auto found = groups_.find(name);
+  if (found == groups_.end()) return false;
+  const GroupState& group = *found->second;
+  // Whoever restarts the members has as long as their timeout to do it.
+  const auto now = Clock::now();
+  const auto gone = group.Lacking(
+      [&](uint32_t rank) { return !group.seats[rank].SilentAt(now - group.seats[rank].timeout); });
+  if (gone.empty()) {
+    const auto& last = *std::ranges::max_element(
+        group.seats, {}, [](const GroupState::Seat& seat) { return seat.heard + seat.timeout; });
+    const bool stranded = group.deserted && !group.ended && now > last.heard + last.timeout;
+    return stranded ? StatusOr<bool>(group.NeverJoined(last.timeout)) : group.ended;
+  }
+  return group.failure.ok() ? Unavailable("{} died or froze", NameRanks(name, gone))
+                            : group.failure;
+}
+
+bool GroupHost::HasLiveMember(const std::string& name) {
+  const Lock lock(mutex_);
+  const auto found = groups_.find(name);
+  return found != groups_.end() && found->second->HasLiveMember();
+}
+
+}  // namespace sparsekv

@@ -1,0 +1,159 @@
+#include "rpc/group_state.h"
+
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+
+#include "base/hash.h"
+#include "engine/json.h"
+
+namespace sparsekv {
+namespace {
+
+// Every member gets its own copy of every member's part.
+constexpr size_t kMaxRoundReplyBytes = kGiB;
+constexpr size_t kMaxWaitingMailBytes = 64 * kMiB;
+constexpr size_t kMaxNamedRanks = 16;
+
+size_t BytesOfMail(const Message& message) {
+  return sizeof(GroupState::Mail) + message.data.size();
+}
+
+}  // namespace
+
+uint64_t MicrosecondsNow() {
+  return std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
+}
+
+std::string NameRanks(std::string_view group, std::span<const uint32_t> ranks) {
+  const bool trainers = group == "trainers";
+  return fmt::format("{}{} {}{}{}", trainers ? "trainer" : "rank", ranks.size() == 1 ? "" : "s",
+                     fmt::join(ranks.first(std::min(ranks.size(), kMaxNamedRanks)), ", "),
+                     ranks.size() > kMaxNamedRanks ? " and more" : "",
+                     trainers ? "" : fmt::format(" of \"{}\"", group));
+}
+
+std::string GroupState::Encode() const {
+  Json list = Json::array();
+  for (const Seat& seat : seats)
+    list.push_back({Hex(seat.member), seat.timeout.count(), seat.left, seat.rounds});
+  return Json{{"id", Hex(id)}, {"writer", Hex(writer)}, {"job", job}, {"seats", std::move(list)}}
+      .dump();
+}
+
+StatusOr<GroupState> GroupState::Decode(std::string name, std::string_view text) {
+  ASSIGN_OR_RETURN(const Json json, ParseJson(text));
+  GroupState group{.name = std::move(name)};
+  RETURN_IF_ERROR(CatchBadJson([&] {
+    group.id = FromHex(json.at("id"));
+    group.writer = FromHex(json.at("writer"));
+    group.job = json.at("job");
+    for (const Json& seat : json.at("seats")) {
+      group.seats.push_back({FromHex(seat.at(0)),
+                             std::chrono::milliseconds(seat.at(1).get<int64_t>()), seat.at(2),
+                             seat.at(3)});
+    }
+    return OkStatus();
+  }));
+  return group;
+}
+
+std::vector<uint32_t> GroupState::Lacking(absl::FunctionRef<bool(uint32_t rank)> has) const {
+  std::vector<uint32_t> ranks;
+  for (uint32_t rank = 0; rank < seats.size(); ++rank) {
+    if (!seats[rank].left && !has(rank)) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+// A group that some rank has yet to join has applied no step, so a newcomer may even replace a
+// member. That way a new job's trainers end up together, in whatever order they come.
+bool GroupState::Admits(std::string_view joiners_job, uint32_t size) const {
+  const auto silent = [now = Clock::now()](const Seat& seat) { return seat.SilentAt(now); };
+  return failure.ok() && joiners_job == job && size == seats.size() &&
+         std::ranges::count(seats, 0, &Seat::member) != 0 && std::ranges::none_of(seats, silent);
+}
+
+bool GroupState::HasLiveMember() const {
+  return failure.ok() && std::ranges::any_of(seats, [now = Clock::now()](const Seat& seat) {
+           return seat.member != 0 && !seat.left && !seat.SilentAt(now);
+         });
+}
+
+Status GroupState::NeverJoined(std::chrono::milliseconds timeout) const {
+  const auto absent = Lacking([&](uint32_t rank) { return seats[rank].member != 0; });
+  return absl::DeadlineExceededError(fmt::format("{} did not join within {} s",
+                                                 NameRanks(name, absent),
+                                                 std::chrono::duration<double>(timeout).count()));
+}
+
+void GroupState::Hear(uint32_t rank, bool judge) {
+  const Clock::time_point now = Clock::now();
+  // If even this member has not been heard, the pause was the server's own.
+  if (now - std::exchange(seats[rank].heard, now) > seats[rank].timeout / 2) {
+    for (Seat& seat : seats) seat.heard = now;
+  }
+  if (!judge) return;
+  const auto silent = Lacking([&](uint32_t other) { return !seats[other].SilentAt(now); });
+  if (silent.empty()) return;
+  failure.Update(Unavailable("{} died or froze: nothing was heard for {:.1f} s",
+                             NameRanks(name, silent),
+                             std::chrono::duration<double>(now - seats[silent[0]].heard).count()));
+}
+
+StatusOr<const GroupState::Round*> GroupState::Gather(uint32_t rank, uint64_t number,
+                                                      const std::string* data) {
+  Round& round = rounds[number];
+  round.data.resize(seats.size());
+  if (data != nullptr && !round.data[rank]) {
+    round.bytes += data->size();
+    if (round.bytes * seats.size() > kMaxRoundReplyBytes) {
+      return ResourceExhausted("a collective of {} members may carry {} bytes in all", seats.size(),
+                               kMaxRoundReplyBytes / seats.size());
+    }
+    seats[rank].rounds = number - 1;
+    round.data[rank] = *data;
+  }
+  // Nobody begins a round before all have begun the one before.
+  std::erase_if(rounds, [&](const auto& other) {
+    return other.first + 1 < number || other.first > number + 1;
+  });
+  bool complete = true;
+  for (uint32_t other = 0; other < seats.size(); ++other) {
+    if (round.data[other]) continue;
+    if (seats[other].rounds >= number) {
+      return DataLoss("the server restarted, and lost the part of {} in a collective",
+                      NameRanks(name, {&other, 1}));
+    }
+    // A call may wait longer than the timeout only for members whose heartbeats we watch.
+    if (seats[other].member == 0 && Clock::now() - round.began > seats[rank].timeout)
+      return NeverJoined(seats[rank].timeout);
+    complete &= seats[other].left;
+  }
+  if (!complete) return nullptr;
+  return &round;
+}
+
+StatusOr<bool> GroupState::Post(uint32_t to, uint64_t sequence, Message message) {
+  if (to >= seats.size())
+    return InvalidArgument("there is no rank {} in a group of {}", to, seats.size());
+  uint64_t& sent = seats[message.sender].messages_sent;
+  if (sequence <= sent) return true;
+  if (seats[to].left) return FailedPrecondition("{} has left", NameRanks(name, {&to, 1}));
+  if (mail_bytes + BytesOfMail(message) > kMaxWaitingMailBytes) return false;
+  sent = sequence;
+  mail_bytes += BytesOfMail(message);
+  last_mail = std::max(last_mail + 1, MicrosecondsNow());
+  seats[to].inbox.push_back({last_mail, sequence, std::move(message)});
+  return true;
+}
+
+const GroupState::Mail* GroupState::Collect(uint32_t rank, uint64_t after) {
+  std::deque<Mail>& inbox = seats[rank].inbox;
+  for (; !inbox.empty() && inbox.front().number <= after; inbox.pop_front())
+    mail_bytes -= BytesOfMail(inbox.front().message);
+  return inbox.empty() ? nullptr : &inbox.front();
+}
+
+}  // namespace sparsekv

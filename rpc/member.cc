@@ -1,0 +1,309 @@
+#include "rpc/member.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/hash.h"
+#include "base/interrupt.h"
+#include "engine/json.h"
+#include "rpc/group_link.h"
+#include "rpc/group_state.h"
+
+namespace sparsekv {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using std::chrono::milliseconds;
+
+// A waiting member asks again this often, and so notices what its heartbeat has learnt.
+constexpr milliseconds kPollTime{400};
+constexpr milliseconds kRetryPause{20};
+// Heartbeats and aborts must not wait long for a server that is gone.
+constexpr milliseconds kBriefTimeout{1000};
+
+milliseconds BeatInterval(milliseconds timeout) {
+  return std::clamp(timeout / 16, milliseconds(10), milliseconds(1000));
+}
+
+}  // namespace
+
+Status CheckTimeout(milliseconds timeout) {
+  if (timeout.count() > 0 && timeout <= kLongestTimeout) return OkStatus();
+  return InvalidArgument("the timeout must be above zero, and {} hours at most",
+                         kLongestTimeout.count());
+}
+
+StatusOr<milliseconds> TimeoutOf(Store& store) {
+  ASSIGN_OR_RETURN(const auto link, GroupLink::To(store));
+  return link->timeout();
+}
+
+StatusOr<std::unique_ptr<Group>> Group::Join(Store& store, const Options& options) {
+  return Member::Join(store, options, {});
+}
+
+StatusOr<std::unique_ptr<Member>> Member::Join(Store& store, const Options& options,
+                                               Extras extras) {
+  RETURN_IF_ERROR(CheckTimeout(options.timeout));
+  if (!IsUtf8(options.name) || !IsUtf8(options.job))
+    return InvalidArgument("the names of a group and a job must be UTF-8");
+  ASSIGN_OR_RETURN(const auto link, GroupLink::To(store));
+  auto member =
+      std::make_unique<Member>(link, options, extras.on_all_servers ? link->server_count() : 1);
+  RETURN_IF_ERROR(member->Enter(extras.after));
+  return member;
+}
+
+Member::Member(std::shared_ptr<GroupLink> link, Options options, size_t servers)
+    : link_(std::move(link)),
+      options_(std::move(options)),
+      servers_(servers),
+      member_(RandomId()) {}
+
+Member::~Member() { Member::Leave().IgnoreError(); }
+
+v1::Membership Member::Who() const {
+  v1::Membership who;
+  who.set_group(options_.name);
+  who.set_id(id_);
+  who.set_rank(options_.rank);
+  who.set_member(member_);
+  return who;
+}
+
+v1::GroupRequest Member::NewRequest() const {
+  v1::GroupRequest request;
+  *request.mutable_session()->mutable_membership() = Who();
+  return request;
+}
+
+Status Member::Enter(uint64_t after) {
+  v1::GroupRequest request = NewRequest();
+  v1::GroupRequest::Join& join = *request.mutable_join();
+  join.set_job(options_.job);
+  join.set_size(options_.size);
+  join.set_timeout_ms(options_.timeout.count());
+  join.set_after(after);
+  ASSIGN_OR_RETURN(const v1::GroupReply first, Poll(1, request, options_.timeout, "stop"));
+  id_ = first.id();
+  // The first server is already listening for us, and another may be slow to answer.
+  heartbeat_.emplace(BeatInterval(options_.timeout), [this] { Beat(); });
+  request.mutable_session()->mutable_membership()->set_id(id_);
+  join.clear_after();
+  RETURN_IF_ERROR(link_->Ask({1, servers_}, request, link_->timeout(), nullptr).status());
+  const std::lock_guard lock(mutex_);
+  gone_ = false;
+  return OkStatus();
+}
+
+void Member::Beat() {
+  v1::GroupRequest request = NewRequest();
+  request.mutable_heartbeat()->set_after(received_);
+  bool refused = false;
+  const Status status = link_->Ask({0, 1}, request, kBriefTimeout, &refused).status();
+  // The others only need to know that we live. They have no verdict that the first lacks.
+  link_->Ask({1, servers_}, request, BeatInterval(options_.timeout), nullptr).IgnoreError();
+  const std::lock_guard lock(mutex_);
+  if (refused) failure_.Update(status);
+}
+
+StatusOr<v1::GroupReply> Member::Poll(size_t servers, v1::GroupRequest request,
+                                      milliseconds timeout, std::string_view awaited,
+                                      const std::function<Status()>& resend) {
+  const Clock::time_point start = Clock::now();
+  Clock::time_point deadline = start + timeout;
+  for (;;) {
+    const Clock::time_point asked = Clock::now();
+    const auto left = std::chrono::ceil<milliseconds>(deadline - asked);
+    request.set_wait_ms(std::clamp(left, milliseconds(0), kPollTime).count());
+    ASSIGN_OR_RETURN(std::vector<v1::GroupReply> replies,
+                     link_->Ask({0, servers}, request, link_->timeout() + kPollTime, nullptr));
+    const auto pending = std::ranges::find_if(replies, &v1::GroupReply::pending);
+    if (pending == replies.end()) return std::move(replies[0]);
+    RETURN_IF_ERROR(request.has_join() ? OkStatus() : CheckPresent());
+    RETURN_IF_ERROR(CheckInterrupt());
+    // Time spent waiting for a server to come back is not the other members' fault.
+    if (const auto spent = Clock::now() - asked;
+        spent > 2 * kPollTime && deadline - start < timeout + link_->timeout())
+      deadline += spent;
+    if (resend && std::ranges::any_of(replies, &v1::GroupReply::resend)) {
+      RETURN_IF_ERROR(resend());
+    } else if (Clock::now() < deadline) {
+      std::this_thread::sleep_until(asked + kRetryPause);
+      continue;
+    }
+    if (Clock::now() < deadline) continue;
+    const std::span missing(pending->missing().data(), pending->missing().size());
+    return absl::DeadlineExceededError(
+        fmt::format("{} did not {} within {} s",
+                    missing.empty() ? "the group" : NameRanks(options_.name, missing), awaited,
+                    std::chrono::duration<double>(timeout).count()));
+  }
+}
+
+Status Member::failure() const {
+  const std::lock_guard lock(mutex_);
+  return failure_;
+}
+
+Status Member::Told(const Status& status) {
+  if (status.ok()) return status;
+  const std::lock_guard lock(mutex_);
+  if (failure_.ok() || told_ != failure_) told_ = status;
+  return status;
+}
+
+bool Member::FailureWasTold() const {
+  const std::lock_guard lock(mutex_);
+  return !failure_.ok() && told_ == failure_;
+}
+
+Status Member::CheckPresent() const {
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(failure_);
+  return gone_ ? FailedPrecondition("this member has left \"{}\"", options_.name) : OkStatus();
+}
+
+Status Member::Fail(const Status& status) {
+  if (status.ok()) return status;
+  {
+    const std::lock_guard lock(mutex_);
+    if (!failure_.ok()) return failure_;
+    if (gone_) return status;
+    failure_ = status;
+  }
+  v1::GroupRequest request = NewRequest();
+  request.set_abort(std::string(MessageOf(status)));
+  link_->Ask({0, servers_}, request, kBriefTimeout, nullptr).IgnoreError();
+  return status;
+}
+
+StatusOr<std::vector<std::optional<std::string>>> Member::AllGather(std::string_view data,
+                                                                    Timeout timeout) {
+  RETURN_IF_ERROR(CheckTimeout(timeout.value_or(options_.timeout)));
+  if (data.size() > kMaxMailBytes)
+    return InvalidArgument("a collective takes {} MiB from a member at most", kMaxMailBytes / kMiB);
+  const std::lock_guard one_at_a_time(gather_mutex_);
+  RETURN_IF_ERROR(Told(CheckPresent()));
+  v1::GroupRequest request = NewRequest();
+  request.mutable_gather()->set_round(rounds_ + 1);
+  request.mutable_gather()->set_data(std::string(data));
+  StatusOr<v1::GroupReply> reply =
+      Poll(1, std::move(request), timeout.value_or(options_.timeout), "reach the collective");
+  RETURN_IF_ERROR(Told(Fail(reply.status())));
+  ++rounds_;
+  std::vector<std::optional<std::string>> all;
+  for (v1::GroupReply::Gathered& each : *reply->mutable_gathered())
+    all.push_back(each.has_data() ? std::optional(std::move(*each.mutable_data())) : std::nullopt);
+  if (all.size() != options_.size) return DataLoss("the reply to a collective is malformed");
+  return all;
+}
+
+Status Group::AllReduce(std::span<double> values, Reduction reduction, Timeout timeout) {
+  ASSIGN_OR_RETURN(const auto all, AllGather(AsText(std::as_bytes(values)), timeout));
+  std::vector<double> reduced;
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    if (!all[rank]) continue;
+    if (all[rank]->size() != values.size_bytes()) {
+      return InvalidArgument("rank {} has {} values to reduce, and this one {}", rank,
+                             all[rank]->size() / sizeof(double), values.size());
+    }
+    for (size_t i = 0; i < values.size(); ++i) {
+      const auto value = LoadUnaligned<double>(all[rank]->data() + i * sizeof(double));
+      if (i == reduced.size()) {
+        reduced.push_back(value);
+      } else if (reduction == Reduction::kSum) {
+        reduced[i] += value;
+      } else if (std::isnan(value) || (value < reduced[i]) == (reduction == Reduction::kMin)) {
+        reduced[i] = std::isnan(reduced[i]) ? reduced[i] : value;
+      }
+    }
+  }
+  std::ranges::copy(reduced, values.begin());
+  return OkStatus();
+}
+
+Status Member::Send(uint32_t rank, int64_t tag, std::string_view data) {
+  if (data.size() > kMaxMailBytes)
+    return InvalidArgument("a message may have {} MiB at most", kMaxMailBytes / kMiB);
+  const std::lock_guard one_at_a_time(send_mutex_);
+  RETURN_IF_ERROR(Told(CheckPresent()));
+  v1::GroupRequest request = NewRequest();
+  v1::Mail& mail = *request.mutable_send();
+  mail.set_rank(rank);
+  // From the clock, so that it also rises when another member takes over this rank.
+  sent_ = std::max(sent_ + 1, MicrosecondsNow());
+  mail.set_sequence(sent_);
+  mail.set_tag(tag);
+  mail.set_data(std::string(data));
+  return Told(
+      Poll(1, std::move(request), options_.timeout, "make room in its full mailbox").status());
+}
+
+StatusOr<Message> Member::Receive(Timeout timeout) {
+  if (timeout != milliseconds(0)) RETURN_IF_ERROR(CheckTimeout(timeout.value_or(options_.timeout)));
+  const std::lock_guard one_at_a_time(receive_mutex_);
+  RETURN_IF_ERROR(Told(CheckPresent()));
+  for (;;) {
+    v1::GroupRequest request = NewRequest();
+    request.mutable_receive()->set_after(received_);
+    StatusOr<v1::GroupReply> reply =
+        Poll(1, std::move(request), timeout.value_or(options_.timeout), "send a message");
+    RETURN_IF_ERROR(Told(reply.status()));
+    v1::Mail& mail = *reply->mutable_mail();
+    received_ = mail.number();
+    if (std::exchange(last_sequences_[mail.rank()], mail.sequence()) != mail.sequence())
+      return Message{mail.rank(), mail.tag(), std::move(*mail.mutable_data())};
+  }
+}
+
+Status Member::Write(std::span<const WriteOp> ops) {
+  RETURN_IF_ERROR(CheckPresent());
+  return link_->WriteAs(Who(), ops);
+}
+
+Status Member::Step(std::span<const WriteOp> pushes) {
+  RETURN_IF_ERROR(CheckPresent());
+  v1::GroupRequest request = NewRequest();
+  request.mutable_step();
+  request.mutable_session()->mutable_membership()->set_step(++steps_);
+  // A server that restarts forgets the gradients that it held, and asks for them again.
+  const auto send = [&] { return link_->WriteAs(request.session().membership(), pushes); };
+  RETURN_IF_ERROR(Fail(send()));
+  return Fail(Poll(servers_, request, options_.timeout, fmt::format("reach step {}", steps_), send)
+                  .status());
+}
+
+Status Member::Leave() {
+  {
+    const std::lock_guard lock(mutex_);
+    if (std::exchange(gone_, true)) return OkStatus();
+  }
+  v1::GroupRequest request = NewRequest();
+  request.mutable_leave()->set_rounds(rounds_);
+  // One that has failed must not look as if it had finished.
+  const Status status = failure().ok()
+                            ? link_->Ask({0, servers_}, request, link_->timeout(), nullptr).status()
+                            : OkStatus();
+  heartbeat_.reset();
+  // Calls that still wait end at their next poll, and then the store may go.
+  const std::scoped_lock idle(gather_mutex_, send_mutex_, receive_mutex_);
+  return status;
+}
+
+void Member::Abort(std::string_view reason) {
+  if (CheckPresent().ok()) Fail(Aborted("{}", reason)).IgnoreError();
+  Leave().IgnoreError();
+}
+
+Status OnFirstRank(Group& group, bool is_first, absl::FunctionRef<Status()> work) {
+  const Status own = is_first ? work() : OkStatus();
+  if (absl::IsCancelled(own)) group.Abort(MessageOf(own));
+  const std::string outcome = static_cast<char>(own.code()) + std::string(MessageOf(own));
+  ASSIGN_OR_RETURN(const auto all, group.AllGather(outcome, kLongestTimeout));
+  if (!all[0] || all[0]->empty())
+    return FailedPrecondition("rank 0 has left, or made another call");
+  return {static_cast<absl::StatusCode>(all[0]->front()), all[0]->substr(1)};
+}
+
+}  // namespace sparsekv

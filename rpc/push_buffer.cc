@@ -1,0 +1,89 @@
+#include "rpc/push_buffer.h"
+
+#include "base/bytes.h"
+
+namespace sparsekv {
+
+HeldPush HeldPush::Copy(const WriteOp& op) {
+  const std::span<const float> gradients = SpanOf<float>(op.columns[0].bytes);
+  return {std::string(op.variable),
+          op.lr,
+          {op.keys.begin(), op.keys.end()},
+          {gradients.begin(), gradients.end()}};
+}
+
+WriteOp HeldPush::op() const {
+  return {WriteKind::kPush, variable, keys, {{kWeights, std::as_bytes(std::span(gradients))}}, lr};
+}
+
+size_t BytesOfPushes(std::span<const WriteOp> ops) {
+  size_t bytes = 0;
+  for (const WriteOp& op : ops) bytes += op.keys.size_bytes() + op.columns[0].bytes.size();
+  return bytes;
+}
+
+std::vector<WriteOp> OpsOf(std::span<const HeldPush> pushes) {
+  std::vector<WriteOp> ops;
+  ops.reserve(pushes.size());
+  for (const HeldPush& push : pushes) ops.push_back(push.op());
+  return ops;
+}
+
+std::vector<HeldPush> Average(std::vector<std::vector<HeldPush>> trainers) {
+  const auto count = static_cast<float>(trainers.size());
+  std::vector<HeldPush> joined;
+  std::map<std::pair<std::string, std::optional<double>>, size_t> places;
+  for (std::vector<HeldPush>& pushes : trainers) {
+    for (HeldPush& push : std::exchange(pushes, {})) {
+      for (float& gradient : push.gradients) gradient /= count;
+      const auto [place, added] = places.try_emplace({push.variable, push.lr}, joined.size());
+      if (added) {
+        joined.push_back(std::move(push));
+        continue;
+      }
+      HeldPush& all = joined[place->second];
+      all.keys.insert(all.keys.end(), push.keys.begin(), push.keys.end());
+      all.gradients.insert(all.gradients.end(), push.gradients.begin(), push.gradients.end());
+    }
+  }
+  return joined;
+}
+
+Status PushBuffer::Add(std::span<const WriteOp> ops) {
+  if (bytes_ + BytesOfPushes(ops) > kMaxRequestBytes ||
+      runs_.size() + ops.size() > 4 * kMaxVariables) {
+    return ResourceExhausted("more pushes are waiting than one write can carry; end a step sooner");
+  }
+  for (const WriteOp& op : ops) {
+    const std::span<const float> gradients = SpanOf<float>(op.columns[0].bytes);
+    const size_t dim = op.keys.empty() ? 0 : gradients.size() / op.keys.size();
+    Latest& latest = latest_[std::string(op.variable)];
+    Run* run = latest.pushes++ == 0 || runs_[latest.run].lr != op.lr ? nullptr : &runs_[latest.run];
+    // A push without keys shows no width, and fits any.
+    if (run != nullptr && run->sums.dim() == 0) run->sums = RowSums(dim);
+    if (run == nullptr || (dim != 0 && run->sums.dim() != dim)) {
+      latest.run = runs_.size();
+      run = &runs_.emplace_back(Run{std::string(op.variable), op.lr, RowSums(dim)});
+    }
+    const size_t before = run->sums.keys().size();
+    run->sums.Add(op.keys, gradients);
+    bytes_ += (run->sums.keys().size() - before) * (sizeof(Key) + dim * sizeof(float));
+  }
+  return OkStatus();
+}
+
+std::vector<HeldPush> PushBuffer::Take() {
+  std::vector<HeldPush> pushes;
+  for (Run& run : std::exchange(*this, {}).runs_) {
+    auto [keys, gradients] = std::move(run.sums).Release();
+    pushes.push_back({std::move(run.variable), run.lr, std::move(keys), std::move(gradients)});
+  }
+  return pushes;
+}
+
+size_t PushBuffer::PushesTo(std::string_view variable) const {
+  const auto latest = latest_.find(variable);
+  return latest == latest_.end() ? 0 : latest->second.pushes;
+}
+
+}  // namespace sparsekv

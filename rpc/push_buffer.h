@@ -1,0 +1,58 @@
+// Pushes that are kept to be applied later, together.
+#pragma once
+
+#include <map>
+
+#include "base/status.h"
+#include "engine/row_sums.h"
+#include "sparsekv/operations.h"
+
+namespace sparsekv {
+
+// A push that owns its arrays.
+struct HeldPush {
+  std::string variable;
+  std::optional<double> lr;
+  std::vector<Key> keys;
+  std::vector<float> gradients;
+
+  // Of a push with the one column "weights".
+  static HeldPush Copy(const WriteOp& op);
+  WriteOp op() const;
+};
+
+size_t BytesOfPushes(std::span<const WriteOp> ops);
+std::vector<WriteOp> OpsOf(std::span<const HeldPush> pushes);
+
+// One push for each variable and rate, of every trainer's gradients in turn, divided by the number
+// of trainers. The store sums repeated keys in that order.
+std::vector<HeldPush> Average(std::vector<std::vector<HeldPush>> trainers);
+
+// Sums each variable's pushes by key, until their rate changes. Not thread-safe.
+class PushBuffer {
+ public:
+  // The pushes must be valid. It takes all or none.
+  Status Add(std::span<const WriteOp> ops);
+  std::vector<HeldPush> Take();
+
+  bool empty() const { return runs_.empty(); }
+  size_t bytes() const { return bytes_; }
+  size_t PushesTo(std::string_view variable) const;
+
+ private:
+  struct Run {
+    std::string variable;
+    std::optional<double> lr;
+    RowSums sums;
+  };
+  struct Latest {
+    size_t run = 0;
+    size_t pushes = 0;
+  };
+
+  std::vector<Run> runs_;
+  std::map<std::string, Latest, std::less<>> latest_;
+  size_t bytes_ = 0;
+};
+
+}  // namespace sparsekv

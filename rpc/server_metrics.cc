@@ -1,0 +1,132 @@
+#include "rpc/server_metrics.h"
+
+#include <prometheus/counter.h>
+#include <prometheus/exposer.h>
+#include <prometheus/histogram.h>
+#include <prometheus/registry.h>
+
+#include "rpc/addresses.h"
+#include "rpc/security.h"
+
+namespace sparsekv {
+namespace {
+
+using prometheus::MetricType;
+
+bool NeedsPassword(const Server::Options& options) {
+  return !options.insecure && !IsLoopback(options.metrics);
+}
+
+// Reads the store at each scrape.
+class StoreFigures final : public prometheus::Collectable {
+ public:
+  StoreFigures(Engine& engine, const KeyCounts& keys) : engine_(engine), keys_(keys) {}
+
+  std::vector<prometheus::MetricFamily> Collect() const override {
+    const StatusOr<StoreStats> stats = engine_.Stats();
+    if (!stats.ok()) return {};
+    std::map<std::string, prometheus::MetricFamily> families;
+    const auto add = [&](const std::string& name, const char* help, double value,
+                         std::vector<prometheus::ClientMetric::Label> labels = {}) {
+      const MetricType type = name.ends_with("_total") ? MetricType::Counter : MetricType::Gauge;
+      auto& family =
+          families.try_emplace(name, prometheus::MetricFamily{"sparsekv_" + name, help, type})
+              .first->second;
+      family.metric.push_back({.label = std::move(labels), .counter = {value}, .gauge = {value}});
+    };
+
+    double disk_lookups = 0;
+    for (const VariableStats& each : stats->variables) {
+      const prometheus::ClientMetric::Label name{"variable", each.name};
+      add("rows", "Rows in each tier", each.rows_in_memory, {name, {"tier", "memory"}});
+      add("rows", "", each.rows - each.rows_in_memory, {name, {"tier", "disk"}});
+      add("steps_total", "Optimizer steps", each.steps, {name});
+      add("disk_lookups_total", "Keys sought on disk", each.disk_lookups, {name});
+      disk_lookups += each.disk_lookups;
+    }
+    add("keys_total", "Keys in clients' calls", keys_.read, {{"call", "read"}});
+    add("keys_total", "", keys_.written, {{"call", "write"}});
+    if (const double keys = keys_.read + keys_.written; keys != 0)
+      add("hit_ratio", "Share of keys not sought on disk", std::max(0.0, 1 - disk_lookups / keys));
+    add("bytes", "Bytes in each tier", stats->memory_bytes, {{"tier", "memory"}});
+    add("bytes", "", stats->disk_bytes, {{"tier", "disk"}});
+    add("budget_bytes", "The memory budget", stats->budget_bytes);
+    add("log_bytes", "Bytes of log since the last recovery point", stats->log_bytes);
+    if (const auto age = engine_.AgeOfLastSave())
+      add("last_save_age_seconds", "Time since this server committed a save", age->count());
+
+    std::vector<prometheus::MetricFamily> list;
+    list.reserve(families.size());
+    for (auto& entry : families) list.push_back(std::move(entry.second));
+    return list;
+  }
+
+ private:
+  Engine& engine_;
+  const KeyCounts& keys_;
+};
+
+class PrometheusMetrics final : public ServerMetrics {
+ public:
+  // Throws if it cannot listen.
+  PrometheusMetrics(Engine& engine, const KeyCounts& keys, const Server::Options& options)
+      : figures_(std::make_shared<StoreFigures>(engine, keys)), exposer_(options.metrics) {
+    if (NeedsPassword(options)) {
+      exposer_.RegisterAuth(
+          [token = options.token](const std::string&, const std::string& password) {
+            return SameSecret(password, token);
+          });
+    }
+    exposer_.RegisterCollectable(figures_);
+    exposer_.RegisterCollectable(registry_);
+    address_ = fmt::format("{}:{}", HostOf(options.metrics), exposer_.GetListeningPorts().at(0));
+  }
+
+  void NoteCall(std::string_view method, absl::StatusCode code,
+                std::chrono::duration<double> time) override {
+    static const prometheus::Histogram::BucketBoundaries seconds{
+        1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60};
+    const std::string name(method);
+    calls_.Add({{"method", name}, {"code", absl::StatusCodeToString(code)}}).Increment();
+    latencies_.Add({{"method", name}}, seconds).Observe(time.count());
+  }
+
+  const std::string& address() const override { return address_; }
+
+ private:
+  const std::shared_ptr<StoreFigures> figures_;
+  const std::shared_ptr<prometheus::Registry> registry_ = std::make_shared<prometheus::Registry>();
+  prometheus::Family<prometheus::Counter>& calls_ =
+      prometheus::BuildCounter().Name("sparsekv_calls_total").Help("Calls").Register(*registry_);
+  prometheus::Family<prometheus::Histogram>& latencies_ = prometheus::BuildHistogram()
+                                                              .Name("sparsekv_call_seconds")
+                                                              .Help("Time in the server")
+                                                              .Register(*registry_);
+  prometheus::Exposer exposer_;
+  std::string address_;
+};
+
+}  // namespace
+
+StatusOr<std::unique_ptr<ServerMetrics>> ServerMetrics::Start(Engine& engine, const KeyCounts& keys,
+                                                              const Server::Options& options) {
+  // The HTTP server would take a list, whose other addresses nothing has checked.
+  if (options.metrics.find(',') != std::string::npos)
+    return InvalidArgument("metrics take one address, not {}", options.metrics);
+  RETURN_IF_ERROR(CheckExposure(options.metrics, options));
+  if (NeedsPassword(options) && !options.tls_cert.empty()) {
+    return InvalidArgument(
+        "scrapes of {} would send the token without TLS; serve metrics on loopback, or openly with "
+        "--insecure",
+        options.metrics);
+  }
+  try {
+    return std::make_unique<PrometheusMetrics>(engine, keys, options);
+  } catch (const std::exception&) {
+    return Unavailable(
+        "cannot serve metrics on {}: the port is in use, or the address is not this machine's",
+        options.metrics);
+  }
+}
+
+}  // namespace sparsekv

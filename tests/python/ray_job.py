@@ -1,0 +1,85 @@
+"""A job on a Ray cluster of two local nodes. test_clusters.py runs it in a network of its own."""
+
+import os
+import signal
+import sys
+import tempfile
+
+os.environ.update(
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Its switch for staying on 127.0.0.1.
+    RAY_memory_monitor_refresh_ms="0",
+)
+
+import numpy as np
+import ray
+import ray.train
+from ray.cluster_utils import Cluster
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+import sparsekv as skv
+import sparsekv.ray
+
+KEYS = np.arange(100)
+PUSHES = 300
+
+
+@ray.remote(num_cpus=0, max_retries=0)
+def push(servers, rank):
+    with servers.connect(timeout=200) as kv:
+        for number in range(PUSHES):
+            kv["emb"].push(KEYS, np.ones(100))
+            if (rank, number) == (0, 100):
+                ray.kill(servers.actors[0], no_restart=False)
+            if (rank, number) == (1, 200):
+                os.kill(ray.get(servers.actors[1].pid.remote()), signal.SIGKILL)
+
+
+def train(config):
+    context = ray.train.get_context()
+    ranks = {"rank": context.get_world_rank(), "world_size": context.get_world_size()}
+    with skv.Communicator(config["servers"].connect(), "sync", **ranks) as comm:
+        for _ in range(10):
+            comm["emb"].push(KEYS, np.full(100, 1 + 2 * comm.rank))
+            comm.step()
+
+
+def node_of(actor):
+    return ray.get(actor.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id()))
+
+
+def main(directory):
+    node = {"num_cpus": 1, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}
+    cluster = Cluster(True, head_node_args=node | {"include_dashboard": False})
+    try:
+        cluster.add_node(**node)
+        ray.init(cluster.address, _node_ip_address="127.0.0.1", log_to_driver=False)
+        with sparsekv.ray.start(dir=directory, memory="32MiB") as servers:
+            assert servers.token not in repr(servers)
+            assert len(set(map(node_of, servers.actors))) == 2
+            before = ray.get([actor.pid.remote() for actor in servers.actors])
+            emb = servers.connect().create_sparse(
+                "emb", 1, optimizer=skv.SGD(1), initializer=skv.Constant(0)
+            )
+            ray.get([push.remote(servers, rank) for rank in range(2)])
+            DataParallelTrainer(
+                train,
+                train_loop_config={"servers": servers},
+                scaling_config=ray.train.ScalingConfig(num_workers=2),
+                run_config=ray.train.RunConfig(storage_path=f"{directory}/results"),
+            ).fit()
+            assert (emb.pull(KEYS) == -2 * PUSHES - 20).all()
+            after = ray.get([actor.pid.remote() for actor in servers.actors])
+            assert not set(before) & set(after)
+        assert not any(os.path.exists(f"/proc/{pid}") for pid in after)
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+    print("no push was lost")
+
+
+if __name__ == "__main__":
+    # Ray's sockets need a short path.
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["RAY_TMPDIR"] = scratch
+        main(sys.argv[1])

@@ -1,0 +1,84 @@
+#include "tools/batches.h"
+
+#include <algorithm>
+
+namespace sparsekv {
+namespace {
+
+constexpr size_t kMaxShuffledFeatures = size_t{1} << 26;
+
+}  // namespace
+
+Status ShuffleBuffer::Add(Example& example, Sink sink) {
+  if (held_.size() < capacity_ && features_ < kMaxShuffledFeatures) {
+    features_ += held_.emplace_back(example).features.size();
+    return OkStatus();
+  }
+  if (!held_.empty()) std::swap(example, held_[random_() % held_.size()]);
+  return sink(example);
+}
+
+Status ShuffleBuffer::Drain(Sink sink) {
+  std::ranges::shuffle(held_, random_);
+  for (Example& example : held_) RETURN_IF_ERROR(sink(example));
+  return OkStatus();
+}
+
+Status Batcher::Add(Example& example) {
+  std::swap(batch_[filled_++], example);
+  return filled_ == batch_.size() ? Flush() : OkStatus();
+}
+
+Status Batcher::Flush() {
+  return filled_ == 0 ? OkStatus() : use_(std::span(batch_).first(std::exchange(filled_, 0)));
+}
+
+BatchWorkers::BatchWorkers(size_t count, std::function<Status(size_t, Batch)> work,
+                           std::function<Status(const Status&)> done)
+    : work_(std::move(work)), done_(std::move(done)) {
+  for (size_t worker = 0; count > 1 && worker < count; ++worker)
+    threads_.emplace_back([this, worker] { Work(worker); });
+}
+
+Status BatchWorkers::Add(Batch batch) {
+  if (threads_.empty()) return work_(0, batch);
+  std::vector<Example> copy(batch.begin(), batch.end());
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return queue_.size() < 2 * threads_.size() || !failure_.ok(); });
+  queue_.push_back(std::move(copy));
+  changed_.notify_all();
+  return failure_;
+}
+
+void BatchWorkers::Work(size_t worker) {
+  std::unique_lock lock(mutex_);
+  const auto unlocked = [&](const auto& call) {
+    lock.unlock();
+    const Status status = call();
+    lock.lock();
+    failure_.Update(status);
+    changed_.notify_all();
+  };
+  for (;;) {
+    changed_.wait(lock, [&] { return !queue_.empty() || finished_ || !failure_.ok(); });
+    if (queue_.empty() || !failure_.ok()) break;
+    const std::vector<Example> batch = std::move(queue_.front());
+    queue_.pop_front();
+    changed_.notify_all();
+    unlocked([&] { return work_(worker, batch); });
+  }
+  unlocked([this, failure = failure_] { return done_(failure); });
+}
+
+Status BatchWorkers::Finish(const Status& feeding) {
+  {
+    const std::lock_guard lock(mutex_);
+    finished_ = true;
+    failure_.Update(feeding);
+    changed_.notify_all();
+  }
+  for (std::thread& thread : std::exchange(threads_, {})) thread.join();
+  return failure_;
+}
+
+}  // namespace sparsekv
