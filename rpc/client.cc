@@ -117,6 +117,7 @@ class GrpcClient final : public Client, public GroupLink {
     v1::GroupRequest addressed = request;
     std::vector<v1::GroupReply> replies(servers.end - servers.begin);
     std::vector<Call> calls;
+    calls.reserve(replies.size());
     for (size_t i = 0; i < replies.size(); ++i) {
       calls.push_back(cluster_->Plain(servers.begin + i, IsMeeting(request) ? "Meet" : "Await",
                                       addressed, replies[i]));

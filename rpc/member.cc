@@ -99,6 +99,9 @@ Status Member::Enter(uint64_t after) {
 void Member::Beat() {
   v1::GroupRequest request = NewRequest();
   request.mutable_heartbeat()->set_after(received_);
+  // The first try to tell the others may not have got through.
+  if (const Status failed = failure(); !failed.ok())
+    request.set_abort(std::string(MessageOf(failed)));
   bool refused = false;
   const Status status = link_->Ask({0, 1}, request, kBriefTimeout, &refused).status();
   // The others only need to know that we live. They have no verdict that the first lacks.

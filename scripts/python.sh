@@ -28,6 +28,13 @@ make_venv() {
   echo "$root" >"$venv/made-for"
 }
 
+# Python does not know of headers that were unpacked into .deps.
+python_headers() {
+  local headers
+  headers=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
+  [[ -e $headers/Python.h ]] && echo "$headers" || echo "$sysroot$headers"
+}
+
 # need_python GROUP...
 need_python() {
   need "${PYTHON_PACKAGES[@]}"

@@ -9,6 +9,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import sparsekv as skv
 
@@ -77,6 +78,15 @@ def run(command, *, status=0, env=None, **options):
     )
     assert result.returncode == status, result.stdout + result.stderr
     return result
+
+
+def isolated(command):
+    """The command, in a network of its own that has only loopback."""
+    unshare = ["unshare", "--map-root-user", "--net"]
+    if subprocess.run([*unshare, "true"]).returncode != 0:
+        pytest.skip("this user cannot make a network namespace")
+    script = 'PATH="$PATH:/sbin" ip link set lo up && exec "$@"'
+    return [*unshare, "sh", "-c", script, "sh", *command]
 
 
 def run_python(code, *arguments, **options):

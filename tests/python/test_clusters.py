@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import signal
 import sys
 import time
@@ -21,6 +20,7 @@ from support import (
     Server,
     Servers,
     contents,
+    isolated,
     python_command,
     run,
     started,
@@ -284,15 +284,5 @@ def test_a_client_may_idle_for_longer_than_its_deadline(servers):
 
 
 def test_ray_restarts_a_killed_server_and_no_push_is_lost(tmp_path):
-    # Ray looks for other addresses by itself, so it gets a network that has none.
-    isolated = ["unshare", "--map-root-user", "--net"]
-    try:
-        run([*isolated, "true"])
-    except AssertionError:
-        pytest.skip("this user cannot make a network namespace")
-    script = 'ip link set lo up && exec "$@"'
-    job = [sys.executable, ROOT / "tests/python/ray_job.py", tmp_path]
-    env = {"HOME": str(tmp_path), "PATH": os.environ["PATH"] + ":/usr/sbin"}
-    assert run([*isolated, "sh", "-c", script, "sh", *job], env=env).stdout.endswith(
-        "no push was lost\n"
-    )
+    job = isolated([sys.executable, ROOT / "tests/python/ray_job.py", tmp_path])
+    assert run(job, env={"HOME": str(tmp_path)}).stdout.endswith("no push was lost\n")

@@ -19,7 +19,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from prometheus_client.parser import text_string_to_metric_families
 
 import sparsekv as skv
-from support import COMMAND, PLAIN_SGD, ROOT, Server, run, started
+from support import COMMAND, PLAIN_SGD, ROOT, Server, isolated, python_command, run, started
 
 SERVICE = "sparsekv.v1.ParameterServer"
 TOKEN = "correct-horse"
@@ -139,6 +139,34 @@ def test_every_method_needs_a_trusted_certificate(serve, pki):
 )
 def test_a_server_refuses_unsafe_or_broken_settings(flags, phrase):
     assert phrase in run([COMMAND, "serve", *flags], status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("flag", "statuses"), [("--token-file={}", "401 401 200"), ("--insecure", "200 200 200")]
+)
+def test_beyond_loopback_the_token_also_guards_the_metrics(flag, statuses, token_file):
+    code = """
+        import base64, http.client, subprocess, sys, sparsekv as skv
+        token, *command = sys.argv[1:]
+        server = subprocess.Popen(command, stdout=subprocess.PIPE)
+        try:
+            assert skv.connect("127.0.0.1:7070", token=token).variables() == []
+            for password in ("", "wrong", token):
+                secret = base64.b64encode(f"anyone:{password}".encode()).decode()
+                scrape = http.client.HTTPConnection("127.0.0.1:9090")
+                scrape.request("GET", "/metrics", headers={"Authorization": f"Basic {secret}"})
+                print(scrape.getresponse().status)
+        finally:
+            server.kill()
+    """
+    serve = [
+        COMMAND,
+        "serve",
+        "--listen=0.0.0.0:7070",
+        "--metrics=0.0.0.0:9090",
+        flag.format(token_file),
+    ]
+    assert run(isolated(python_command(code, TOKEN, *serve))).stdout.split() == statuses.split()
 
 
 def test_health_and_reflection(serve):

@@ -8,7 +8,7 @@ namespace {
 
 using testing::Each;
 
-constexpr Client::Options kImpatient{std::chrono::milliseconds(1500)};
+Client::Options Impatient() { return {std::chrono::milliseconds(1500)}; }
 
 TEST(Client, PutsAddressesRightOrRefusesThem) {
   const TempDir dir;
@@ -29,7 +29,7 @@ TEST(Client, PutsAddressesRightOrRefusesThem) {
 TEST(Client, NamesAServerThatIsFrozenOrGone) {
   const TempDir dir;
   ServerGroup servers(dir.path(), 2, {});
-  const auto client = Must(Client::Connect(servers.addresses(), kImpatient));
+  const auto client = Must(Client::Connect(servers.addresses(), Impatient()));
   const SparseVariable emb = Must(client->CreateSparse("emb", PlainSgd(1)));
   const std::string name = "server 1 at " + servers[1].address();
   Floats rows(50);
@@ -44,7 +44,7 @@ TEST(Client, NamesAServerThatIsFrozenOrGone) {
   EXPECT_ERROR(emb.Pull(KeyRange(0, 50), rows), kUnavailable, name,
                "could not connect within 1.5 s");
   EXPECT_ERROR(client->SaveAll("save"), kUnavailable, name);
-  EXPECT_ERROR(Client::Connect(servers.addresses(), kImpatient), kUnavailable,
+  EXPECT_ERROR(Client::Connect(servers.addresses(), Impatient()), kUnavailable,
                servers[1].address());
   servers[1].Start();
   EXPECT_TRUE(Eventually([&] { return emb.Pull(KeyRange(0, 50), rows).ok(); }));
