@@ -4,6 +4,7 @@
 #include <grpcpp/generic/generic_stub.h>
 
 #include <algorithm>
+#include <array>
 #include <list>
 #include <map>
 
@@ -219,7 +220,9 @@ class Fanout {
                                  : fmt::format(" (last error: {})", MessageOf(active.last_failure));
     if (active.call->server->channel()->GetState(false) != GRPC_CHANNEL_READY) {
       // A server that refuses TLS, or its absence, only hangs up.
-      const bool hung_up = last.find("Socket closed") != std::string::npos;
+      const bool hung_up = std::ranges::any_of(
+          std::array{"closed", "reset", "Broken pipe", "write failed"},
+          [&](const char* phrase) { return last.find(phrase) != std::string::npos; });
       return Unavailable("could not connect within {} s{}{}", seconds, last,
                          hung_up ? "; check that both sides' TLS settings agree" : "");
     }

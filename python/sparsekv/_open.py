@@ -14,7 +14,7 @@ Durability: TypeAlias = Literal["log", "sync", "none"]
 
 def optional_path(path: PathLike | None) -> bytes:
     """Absolute, so that a later chdir does not move it."""
-    return b"" if path is None else os.path.abspath(as_path(path))
+    return b"" if path is None or path == "" else os.path.abspath(as_path(path))
 
 
 def store_options(

@@ -34,6 +34,8 @@ __all__ = ["Servers", "start"]
 _PR_SET_PDEATHSIG = 1
 # The server that an actor replaces may hold the port and the directory a moment longer.
 _RESTART_SECONDS = 30
+# Above Ray's workers, and below outgoing connections, so none takes a restarting server's port.
+_PORTS = range(20000, 32768)
 
 
 class _ServerActor:
@@ -83,12 +85,13 @@ class _ServerActor:
 
 def _free_ports(host: str, count: int) -> list[int]:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with contextlib.ExitStack() as stack:
-        held = [
-            stack.enter_context(socket.create_server((host, 0), family=family))
-            for _ in range(count)
-        ]
-        return [each.getsockname()[1] for each in held]
+    free: list[int] = []
+    for port in secrets.SystemRandom().sample(_PORTS, len(_PORTS)):
+        with contextlib.suppress(OSError), socket.create_server((host, port), family=family):
+            free.append(port)
+        if len(free) == count:
+            return free
+    raise Error(f"{host} does not have {count} free ports from {_PORTS[0]} to {_PORTS[-1]}")
 
 
 @dataclass(frozen=True)

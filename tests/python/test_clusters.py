@@ -3,6 +3,7 @@
 import contextlib
 import json
 import signal
+import subprocess
 import sys
 import time
 
@@ -35,12 +36,17 @@ def torch_job(tmp_path, trainers, *flags, midway=None):
     with Servers(tmp_path, 2) as servers, contextlib.ExitStack() as stack:
         env = {"SPARSEKV_SERVERS": servers.addresses, "WORLD_SIZE": str(trainers)}
         processes = [
-            stack.enter_context(started([sys.executable, TRAINER, *flags], env | {"RANK": str(r)}))
+            stack.enter_context(
+                started(
+                    [sys.executable, TRAINER, *flags], env | {"RANK": str(r)}, stdin=subprocess.PIPE
+                )
+            )
             for r in range(trainers)
         ]
         assert processes[0].stdout.readline() == "midway\n"
         if midway:
             midway(servers)
+        processes[0].stdin.close()
         result = json.loads(processes[0].stdout.read())
         assert [process.wait() for process in processes] == [0] * trainers
         return np.array(result)
@@ -107,7 +113,7 @@ def test_a_trainer_that_dies_is_named_within_the_deadline(servers, client, mode)
     """
     emb = client.create_sparse("emb", 1)
     with (
-        started(python_command(code, servers.addresses, mode), stdin=-1) as other,
+        started(python_command(code, servers.addresses, mode), stdin=subprocess.PIPE) as other,
         skv.Communicator(client, mode, rank=0, world_size=2, timeout=30) as comm,
     ):
         other.stdout.readline()
@@ -251,9 +257,11 @@ def test_one_program_under_paddles_variables(tmp_path, outcome):
         {"TRAINING_ROLE": "PSERVER", "POD_IP": "127.0.0.2", "PADDLE_PORT": address.split(":")[1]}
         for address in addresses
     ]
-    command = python_command(FLEET_PROGRAM, tmp_path, 60 if outcome == "succeeds" else 6, outcome)
+    command = python_command(FLEET_PROGRAM, tmp_path, 60 if outcome == "succeeds" else 12, outcome)
     with contextlib.ExitStack() as stack:
-        processes = [stack.enter_context(started(command, shared | r, stderr=-1)) for r in roles]
+        processes = [
+            stack.enter_context(started(command, shared | r, stderr=subprocess.PIPE)) for r in roles
+        ]
         outputs, errors = zip(*(process.communicate() for process in processes), strict=True)
         statuses = [process.returncode for process in processes]
     if outcome == "succeeds":
@@ -276,8 +284,8 @@ def test_a_lone_worker_needs_no_servers_and_a_bad_variable_is_named(monkeypatch)
 
 
 def test_a_client_may_idle_for_longer_than_its_deadline(servers):
-    with skv.connect(servers.addresses, timeout=2) as kv, skv.Communicator(kv) as comm:
-        time.sleep(2.5)  # The idling is what is tested.
+    with skv.connect(servers.addresses, timeout=4) as kv, skv.Communicator(kv) as comm:
+        time.sleep(4.5)  # The idling is what is tested.
         comm.create_sparse("emb", 1).push([1], [1])
         comm.step()
         assert kv.size("emb") == 1

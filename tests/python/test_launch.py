@@ -5,6 +5,7 @@ import os
 import random
 import select
 import signal
+import subprocess
 
 import pytest
 
@@ -59,7 +60,9 @@ def test_no_process_is_left_behind(ending, tmp_path):
     """
     for rank in range(2):
         os.mkfifo(tmp_path / f"exit{rank}")
-    with started(launch(*python_command(code, tmp_path / "exit")), stderr=-1) as launcher:
+    with started(
+        launch(*python_command(code, tmp_path / "exit")), stderr=subprocess.PIPE
+    ) as launcher:
         pids = {int(pid) for _ in range(2) for pid in launcher.stdout.readline().split()[2:]}
         assert len(pids) == 7
         handles = [os.pidfd_open(pid) for pid in pids]

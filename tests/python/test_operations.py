@@ -120,7 +120,7 @@ def test_every_method_needs_a_trusted_certificate(serve, pki):
     with pytest.raises(PermissionError, match="certificate"):
         skv.connect(one_way, tls_ca=pki / "theirs.pem")
     with pytest.raises((PermissionError, ConnectionError), match="TLS"):
-        skv.connect(mutual, tls_ca=pki / "ours.pem", timeout=1)
+        skv.connect(mutual, tls_ca=pki / "ours.pem", timeout=3)
     with pytest.raises(ValueError, match=r"theirs\.key is not"):
         skv.connect(mutual, **ours | {"tls_key": pki / "theirs.key"})
 

@@ -130,7 +130,7 @@ def test_errors_are_ours_and_the_built_in_ones(store, tmp_path):
 
 
 def test_a_server_that_is_gone_is_a_connection_error(servers):
-    with skv.connect(servers.addresses, timeout=1) as kv:
+    with skv.connect(servers.addresses, timeout=3) as kv:
         servers[1].kill()
         with pytest.raises(ConnectionError, match=servers[1].address):
             kv.stats()

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import signal
+import sys
 
 import numpy as np
 import torch
@@ -54,6 +55,8 @@ def train_with_a_stored_head(comm, name, model, sparse):
         sparse.step()
         if step == STEPS // 4 and comm.rank == 0:
             print("midway", flush=True)
+        if step == STEPS - 20 and comm.rank == 0:
+            sys.stdin.read()  # The job must not end before the test has done its damage.
     return head.pull()
 
 

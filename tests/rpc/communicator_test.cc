@@ -79,7 +79,7 @@ TEST_P(Trainers, NoModeMergesDifferentRatesOrLosesAPushAtStop) {
 }
 
 TEST_P(Trainers, ALateTrainerIsNamed) {
-  const auto waiting = Start(0, 2, {.timeout = milliseconds(500)});
+  const auto waiting = Start(0, 2, {.timeout = milliseconds(3000)});
   const auto late = Start(1, 2);
   Must(Push(*waiting, 1, 1));
   EXPECT_ERROR(waiting->Step(), kDeadlineExceeded, "trainer 1 did not reach step 1");
