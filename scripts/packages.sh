@@ -14,7 +14,7 @@
     librocksdb-dev libbz2-dev libgflags-dev liblz4-dev libsnappy-dev libzstd-dev zlib1g-dev
   )
   PYTHON_PACKAGES=(python3 python3-dev python3-pip-whl)
-  TEST_PACKAGES=(libgtest-dev libgmock-dev iproute2 openssl)
+  TEST_PACKAGES=(libgtest-dev libgmock-dev openssl)
   # redis-tools has the server's binary, without the service that redis-server would start.
   BENCH_PACKAGES=(libbenchmark-dev libhiredis-dev redis-tools)
   LINT_PACKAGES=(clang-format-19 clang-tidy-19 shellcheck)

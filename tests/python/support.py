@@ -85,8 +85,13 @@ def isolated(command):
     unshare = ["unshare", "--map-root-user", "--net"]
     if subprocess.run([*unshare, "true"]).returncode != 0:
         pytest.skip("this user cannot make a network namespace")
-    script = 'PATH="$PATH:/sbin" ip link set lo up && exec "$@"'
-    return [*unshare, "sh", "-c", script, "sh", *command]
+    code = """
+        import fcntl, os, socket, struct, sys
+        SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+        fcntl.ioctl(socket.socket(), SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+        os.execv(sys.argv[1], sys.argv[1:])
+    """
+    return [*unshare, *python_command(code, *command)]
 
 
 def run_python(code, *arguments, **options):

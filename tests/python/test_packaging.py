@@ -1,6 +1,7 @@
 """Installs the package as users do. `./dev package --check` runs these."""
 
 import sys
+import tempfile
 
 import pytest
 
@@ -16,7 +17,9 @@ def test_an_installed_package_runs_the_readme_and_serves(source, tmp_path):
     python = tmp_path / "venv/bin/python"
     run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"])
     install = [sys.executable, "-m", "pip", "--python", python, "install", "--no-compile"]
-    run([*install, wheel if source == "wheel" else f"git+{ROOT.as_uri()}"], timeout=2000)
+    # With these, the build in pip's own clone can reuse what ccache has from the wheel's.
+    env = {"CCACHE_BASEDIR": tempfile.gettempdir(), "SKBUILD_BUILD_DIR": "build-package"}
+    run([*install, wheel if source == "wheel" else f"git+{ROOT.as_uri()}"], env=env, timeout=2000)
     found = run([python, "-c", "import sparsekv; print(sparsekv.__file__)"], cwd=tmp_path).stdout
     assert found.startswith(str(tmp_path))
 
