@@ -120,6 +120,9 @@ StatusOr<std::unique_ptr<ServerMetrics>> ServerMetrics::Start(Engine& engine, co
         "--insecure",
         options.metrics);
   }
+  // The HTTP server's library sets itself up on first use, without a lock.
+  static std::mutex starting;
+  const std::lock_guard lock(starting);
   try {
     return std::make_unique<PrometheusMetrics>(engine, keys, options);
   } catch (const std::exception&) {
