@@ -1,50 +1,106 @@
-// What a row's bytes mean.
+// What a row's bytes mean, and what each kind of write does to them.
 #pragma once
 
-#include <span>
-#include <string_view>
-#include <vector>
-
-#include "accessor/rule.h"
-#include "base/status.h"
-#include "sparsekv/spec.h"
+#include "accessor/layout.h"
+#include "accessor/updater.h"
 
 namespace sparsekv {
-
-// Where a column lies in a row's payload.
-struct ColumnPlace {
-  size_t offset = 0;
-  size_t bytes = 0;
-};
-
-// An error lists the columns that there are.
-StatusOr<ColumnPlace> FindColumn(std::span<const Column> columns, std::string_view name);
 
 // The seed that a new variable stores, so that two variables of one spec start differently.
 uint64_t StoredSeed(const VariableSpec& spec, std::string_view name);
 
-// Immutable. A row's payload is its columns, end to end.
+// Far enough from overflow that an age can be taken from a clock.
+inline constexpr int64_t kMaxClock = int64_t{1} << 61;
+
+// How far a variable has come.
+struct Counters {
+  uint64_t steps = 0;   // Pushes.
+  uint64_t writes = 0;  // Pushes and adds, if they round at random.
+  int64_t clock = 0;    // Of expiry.
+};
+
+// What a push brings for one key, beside its gradient.
+struct Tallies {
+  double count = 1;
+  double show = 1;
+  double click = 0;
+};
+
+struct TallyColumn {
+  std::string_view name;
+  double Tallies::* member;
+};
+
+// Those that the variable's rows keep.
+std::span<const TallyColumn> TalliesOf(const VariableSpec& spec);
+
+struct ColumnValue {
+  size_t column = 0;
+  const std::byte* value = nullptr;
+};
+
+// Immutable. Every payload here has room for a full row.
 class Accessor {
  public:
+  // What is the same for every row of one write.
+  struct Moment {
+    Counters counters;  // With this write.
+    Updater::Step step;
+    Updater::Step embed_step;
+  };
+
   // `spec` must be valid.
   Accessor(const VariableSpec& spec, uint64_t stored_seed);
 
   const VariableSpec& spec() const { return spec_; }
   uint64_t stored_seed() const { return stored_seed_; }
-  std::span<const Column> columns() const { return columns_; }
-  size_t payload_bytes() const { return (spec_.dim + first_state_.size()) * sizeof(float); }
-  const Rule& rule() const { return rule_; }
+  const Layout& layout() const { return layout_; }
+  std::span<const Column> columns() const { return layout_.columns; }
+  // Whether a push is no more than Start for a new row, and then the kernel.
+  bool bare() const { return layout_.weights == 0 && !spec_.admission && updater_.bare(); }
+  Kernel kernel() const { return updater_.rule().kernel; }
 
-  // Gives a payload the first value of the row `key`.
-  void Initialize(Key key, std::byte* payload) const;
-  void ResetState(std::byte* payload) const;
+  // `lr` replaces the optimizer's rate.
+  Moment MomentOfPush(Counters counters, std::optional<double> lr) const;
+
+  // The row of a key that has just been admitted, which is also what a missing key reads as.
+  Form Start(Key key, int64_t clock, std::byte* payload) const;
+  // A short row with nothing in it.
+  void Clear(int64_t clock, std::byte* payload) const;
+  void ResetState(Form form, std::byte* payload) const;
+
+  // Each takes the row's form, and returns its new one. Only a push may leave a key absent.
+  Form Push(const Moment& moment, Key key, const float* gradient, Tallies tallies, Form form,
+            std::byte* payload) const;
+  Form Add(const Moment& moment, Key key, const float* delta, Form form, std::byte* payload) const;
+  Form Assign(const Moment& moment, Key key, std::span<const ColumnValue> values, Form form,
+              std::byte* payload) const;
+
+  // But for the weights and their state, it reads no further than layout().weights.
+  void Read(size_t column, int64_t clock, Form form, const std::byte* payload,
+            std::byte* out) const;
+
+  // For a variable with a click-through accessor.
+  double Score(int64_t clock, const std::byte* payload) const;
+  // Whether a shrink drops the row.
+  bool Expired(int64_t clock, double min_norm, Form form, const std::byte* payload) const;
 
  private:
+  bool Admits(Key key, uint64_t step) const;
+  // Gives a short row the first value of the rest of its weights.
+  void Extend(Key key, std::byte* payload) const;
+  void Touch(int64_t clock, std::byte* payload) const;
+  double DecaySince(int64_t clock, const std::byte* payload) const;
+  Dither DitherOf(Key key, uint64_t writes, uint32_t first_column) const;
+  size_t rest_offset() const {
+    return layout_.weights + layout_.short_weights * SizeOf(spec_.dtype);
+  }
+
   VariableSpec spec_;
   uint64_t stored_seed_;
-  Rule rule_;
-  std::vector<Column> columns_;
-  std::vector<float> first_state_;
+  Layout layout_;
+  Updater updater_;
+  Updater embed_updater_;  // Unused without a click-through accessor.
 };
 
 }  // namespace sparsekv

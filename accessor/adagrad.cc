@@ -1,4 +1,4 @@
-// Adagrad, by weight and by row.
+// Adagrad, by weight and by row, as PyTorch and as PaddlePaddle have it.
 #include <cmath>
 
 #include "accessor/rule.h"
@@ -12,50 +12,52 @@
 HWY_BEFORE_NAMESPACE();
 namespace sparsekv::HWY_NAMESPACE {
 
-void AdagradKernel(const Coefficients& coefficients, size_t dim, float* const* rows,
-                   const float* const* gradients, size_t count) {
+void AdagradKernel(const Coefficients& coefficients, size_t dim, std::span<const RowUpdate> rows) {
   const float rate = coefficients[0];
   const float eps = coefficients[1];
-  for (size_t r = 0; r < count; ++r) {
-    float* weights = rows[r];
-    float* sums = weights + dim;
-    const float* gradient = gradients[r];
+  for (const RowUpdate row : rows) {
     ForEachVector(dim, [&](auto d, size_t i) HWY_ATTR {
-      const auto g = hn::LoadU(d, gradient + i);
-      const auto sum = hn::MulAdd(g, g, hn::LoadU(d, sums + i));
-      const auto step = hn::Div(g, hn::Add(hn::Sqrt(sum), hn::Set(d, eps)));
-      hn::StoreU(sum, d, sums + i);
-      hn::StoreU(hn::NegMulAdd(hn::Set(d, rate), step, hn::LoadU(d, weights + i)), d, weights + i);
+      const auto g = hn::LoadU(d, row.gradient + i);
+      const auto sum = hn::MulAdd(g, g, hn::LoadU(d, row.state + i));
+      hn::StoreU(sum, d, row.state + i);
+      Descend(d, rate, hn::Div(g, hn::Add(hn::Sqrt(sum), hn::Set(d, eps))), row.weights + i);
     });
   }
 }
 
-HWY_INLINE float SumOfSquares(const float* values, size_t count) {
-  const hn::ScalableTag<float> d;
-  auto sums = hn::Zero(d);
-  size_t i = 0;
-  for (; i + hn::Lanes(d) <= count; i += hn::Lanes(d)) {
-    const auto value = hn::LoadU(d, values + i);
-    sums = hn::MulAdd(value, value, sums);
-  }
-  float sum = hn::GetLane(hn::SumOfLanes(d, sums));
-  for (; i < count; ++i) sum += values[i] * values[i];
-  return sum;
-}
-
-void RowwiseAdagradKernel(const Coefficients& coefficients, size_t dim, float* const* rows,
-                          const float* const* gradients, size_t count) {
+void RowwiseAdagradKernel(const Coefficients& coefficients, size_t dim,
+                          std::span<const RowUpdate> rows) {
   const float rate = coefficients[0];
   const float eps = coefficients[1];
-  for (size_t r = 0; r < count; ++r) {
-    float* weights = rows[r];
-    const float* gradient = gradients[r];
-    const float sum = weights[dim] + SumOfSquares(gradient, dim) / static_cast<float>(dim);
-    const float scale = rate / (std::sqrt(sum) + eps);
-    weights[dim] = sum;
+  for (const RowUpdate row : rows) {
+    const float sum = *row.state += MeanSquare(row.gradient, dim);
+    DescendAll(rate / (std::sqrt(sum) + eps), row.gradient, row.weights, dim);
+  }
+}
+
+// These two step by the sum as it was before the push.
+
+void PaddleAdagradKernel(const Coefficients& coefficients, size_t dim,
+                         std::span<const RowUpdate> rows) {
+  const float rate = coefficients[0];
+  const float initial = coefficients[1];
+  for (const RowUpdate row : rows) {
+    DescendAll(rate * std::sqrt(initial / (initial + *row.state)), row.gradient, row.weights, dim);
+    *row.state += MeanSquare(row.gradient, dim);
+  }
+}
+
+void PaddleStdAdagradKernel(const Coefficients& coefficients, size_t dim,
+                            std::span<const RowUpdate> rows) {
+  const float rate = coefficients[0];
+  const float initial = coefficients[1];
+  for (const RowUpdate row : rows) {
     ForEachVector(dim, [&](auto d, size_t i) HWY_ATTR {
-      const auto g = hn::LoadU(d, gradient + i);
-      hn::StoreU(hn::NegMulAdd(hn::Set(d, scale), g, hn::LoadU(d, weights + i)), d, weights + i);
+      const auto g = hn::LoadU(d, row.gradient + i);
+      const auto sum = hn::LoadU(d, row.state + i);
+      const auto ratio = hn::Div(hn::Set(d, initial), hn::Add(hn::Set(d, initial), sum));
+      Descend(d, rate, hn::Mul(g, hn::Sqrt(ratio)), row.weights + i);
+      hn::StoreU(hn::MulAdd(g, g, sum), d, row.state + i);
     });
   }
 }
@@ -65,34 +67,54 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace sparsekv {
-
 namespace {
 
 HWY_EXPORT(AdagradKernel);
 HWY_EXPORT(RowwiseAdagradKernel);
+HWY_EXPORT(PaddleAdagradKernel);
+HWY_EXPORT(PaddleStdAdagradKernel);
 
 template <typename Settings>
-Rule AdagradRule(const Settings& adagrad, uint32_t sums, Kernel kernel) {
+Rule AdagradRule(const Settings& adagrad, uint32_t sums, Kernel kernel, Rule::Suits suits) {
   return {.state = {{"sum", sums, static_cast<float>(adagrad.initial_accumulator_value)}},
           .kernel = kernel,
-          .coefficients = [adagrad](uint64_t step, std::optional<double> lr) {
-            const double decay = 1 + static_cast<double>(step - 1) * adagrad.lr_decay;
-            return Coefficients{static_cast<float>(lr.value_or(adagrad.lr) / decay),
-                                static_cast<float>(adagrad.eps)};
-          }};
+          .coefficients =
+              [adagrad](uint64_t step, double lr) {
+                const double decay = 1 + static_cast<double>(step - 1) * adagrad.lr_decay;
+                return CoefficientsOf(lr / decay, adagrad.eps);
+              },
+          .suits = suits};
+}
+
+Rule PaddleRule(uint32_t sums, Kernel kernel, double constant) {
+  return {.state = {{"g2sum", sums}},
+          .kernel = kernel,
+          .coefficients = [constant](uint64_t, double lr) { return CoefficientsOf(lr, constant); },
+          .suits = Rule::Suits::kSparse,
+          .divides_by_show = true};
 }
 
 }  // namespace
 
-Rule MakeRule(const Adagrad& adagrad, const VariableSpec& spec) {
-  return AdagradRule(adagrad, spec.dim,
-                     [](auto... arguments) { HWY_DYNAMIC_DISPATCH(AdagradKernel)(arguments...); });
+Rule MakeRule(const Adagrad& adagrad, RuleShape shape) {
+  return AdagradRule(adagrad, shape.dim, SPARSEKV_KERNEL(AdagradKernel), Rule::Suits::kAny);
 }
 
-Rule MakeRule(const RowwiseAdagrad& adagrad, const VariableSpec& /*spec*/) {
-  return AdagradRule(adagrad, 1, [](auto... arguments) {
-    HWY_DYNAMIC_DISPATCH(RowwiseAdagradKernel)(arguments...);
-  });
+Rule MakeRule(const RowwiseAdagrad& adagrad, RuleShape /*shape*/) {
+  return AdagradRule(adagrad, 1, SPARSEKV_KERNEL(RowwiseAdagradKernel), Rule::Suits::kSparse);
+}
+
+Rule MakeRule(const PaddleAdagrad& adagrad, RuleShape /*shape*/) {
+  return PaddleRule(1, SPARSEKV_KERNEL(PaddleAdagradKernel), adagrad.initial_g2sum);
+}
+
+Rule MakeRule(const PaddleStdAdagrad& adagrad, RuleShape shape) {
+  return PaddleRule(shape.dim, SPARSEKV_KERNEL(PaddleStdAdagradKernel), adagrad.initial_g2sum);
+}
+
+Rule MakeRule(const PaddleAdagradV2& /*adagrad*/, RuleShape /*shape*/) {
+  constexpr double kEps = 1e-8;
+  return PaddleRule(1, SPARSEKV_KERNEL(RowwiseAdagradKernel), kEps);
 }
 
 }  // namespace sparsekv

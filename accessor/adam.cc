@@ -1,3 +1,4 @@
+// Adam and its relatives.
 #include <cmath>
 
 #include "accessor/rule.h"
@@ -11,29 +12,98 @@
 HWY_BEFORE_NAMESPACE();
 namespace sparsekv::HWY_NAMESPACE {
 
-void AdamKernel(const Coefficients& coefficients, size_t dim, float* const* rows,
-                const float* const* gradients, size_t count) {
+struct AdamSettings {
+  explicit AdamSettings(const Coefficients& coefficients)
+      : rate(coefficients[0]),
+        eps(coefficients[1]),
+        mean_gain(coefficients[2]),
+        square_gain(coefficients[3]) {}
+
+  float rate;
+  float eps;
+  float mean_gain;
+  float square_gain;
+};
+
+// Moves the moments of the weights from `i` on, and steps those weights.
+template <typename D>
+HWY_INLINE void AdamStep(D d, const AdamSettings& adam, RowUpdate row, size_t i, hn::Vec<D>& mean,
+                         hn::Vec<D>& square) {
+  const auto g = hn::LoadU(d, row.gradient + i);
+  mean = Approach(d, mean, g, adam.mean_gain);
+  square = Approach(d, square, Capped(d, hn::Mul(g, g)), adam.square_gain);
+  Descend(d, adam.rate, hn::Div(mean, hn::Add(hn::Sqrt(square), hn::Set(d, adam.eps))),
+          row.weights + i);
+}
+
+HWY_INLINE void AdamRow(const AdamSettings& adam, size_t dim, RowUpdate row) {
+  ForEachVector(dim, [&](auto d, size_t i) HWY_ATTR {
+    auto mean = hn::LoadU(d, row.state + i);
+    auto square = hn::LoadU(d, row.state + dim + i);
+    AdamStep(d, adam, row, i, mean, square);
+    hn::StoreU(mean, d, row.state + i);
+    hn::StoreU(square, d, row.state + dim + i);
+  });
+}
+
+void AdamKernel(const Coefficients& coefficients, size_t dim, std::span<const RowUpdate> rows) {
+  const AdamSettings adam(coefficients);
+  for (const RowUpdate row : rows) AdamRow(adam, dim, row);
+}
+
+// Corrects the rate by a row's own powers of the two betas, and advances those.
+HWY_INLINE AdamSettings CorrectedFor(float* powers, AdamSettings adam) {
+  constexpr float kLeastBias = 0x1p-24F;  // For a power that was assigned or rounded to 1.
+  adam.rate *= std::sqrt(std::max(1 - powers[1], kLeastBias)) / std::max(1 - powers[0], kLeastBias);
+  powers[0] *= 1 - adam.mean_gain;
+  powers[1] *= 1 - adam.square_gain;
+  return adam;
+}
+
+void PaddleAdamKernel(const Coefficients& coefficients, size_t dim,
+                      std::span<const RowUpdate> rows) {
+  const AdamSettings adam(coefficients);
+  for (const RowUpdate row : rows) AdamRow(CorrectedFor(row.state + 2 * dim, adam), dim, row);
+}
+
+void PaddleSharedAdamKernel(const Coefficients& coefficients, size_t dim,
+                            std::span<const RowUpdate> rows) {
+  for (const RowUpdate row : rows) {
+    const AdamSettings adam = CorrectedFor(row.state + 2, AdamSettings(coefficients));
+    const float share = 1 / static_cast<float>(dim);
+    float means = 0;
+    float squares = 0;
+    ForEachVector(dim, [&](auto d, size_t i) HWY_ATTR {
+      auto mean = hn::Set(d, row.state[0]);
+      auto square = hn::Set(d, row.state[1]);
+      AdamStep(d, adam, row, i, mean, square);
+      means += hn::GetLane(hn::SumOfLanes(d, hn::Mul(mean, hn::Set(d, share))));
+      squares += hn::GetLane(hn::SumOfLanes(d, hn::Mul(square, hn::Set(d, share))));
+    });
+    row.state[0] = means;
+    row.state[1] = squares;
+  }
+}
+
+void AdamD2SumKernel(const Coefficients& coefficients, size_t dim,
+                     std::span<const RowUpdate> rows) {
   const float rate = coefficients[0];
   const float eps = coefficients[1];
-  const float mean_gain = coefficients[2];
-  const float square_gain = coefficients[3];
-  for (size_t r = 0; r < count; ++r) {
-    float* weights = rows[r];
-    float* means = weights + dim;
-    float* squares = means + dim;
-    const float* gradient = gradients[r];
+  const float gain = coefficients[2];
+  const float decay = coefficients[3];
+  for (const RowUpdate row : rows) {
     ForEachVector(dim, [&](auto d, size_t i) HWY_ATTR {
-      const auto g = hn::LoadU(d, gradient + i);
-      auto mean = hn::LoadU(d, means + i);
-      auto square = hn::LoadU(d, squares + i);
-      mean = hn::MulAdd(hn::Sub(g, mean), hn::Set(d, mean_gain), mean);
-      // Capped, since an infinite square would turn into NaN at the next step.
-      const auto g_squared = hn::Min(hn::Mul(g, g), hn::Set(d, hwy::HighestValue<float>()));
-      square = hn::MulAdd(hn::Sub(g_squared, square), hn::Set(d, square_gain), square);
-      const auto step = hn::Div(mean, hn::Add(hn::Sqrt(square), hn::Set(d, eps)));
-      hn::StoreU(mean, d, means + i);
-      hn::StoreU(square, d, squares + i);
-      hn::StoreU(hn::NegMulAdd(hn::Set(d, rate), step, hn::LoadU(d, weights + i)), d, weights + i);
+      const auto g = hn::LoadU(d, row.gradient + i);
+      const auto steps = hn::MulAdd(hn::Set(d, decay), hn::LoadU(d, row.state + i), hn::Set(d, 1));
+      const auto squares = Capped(
+          d, hn::MulAdd(hn::Set(d, decay), hn::LoadU(d, row.state + dim + i), hn::Mul(g, g)));
+      const auto moment = Approach(d, hn::LoadU(d, row.state + 2 * dim + i), g, gain);
+      const auto floor = hn::Mul(steps, hn::Set(d, eps));
+      const auto scale = hn::Sqrt(hn::Div(hn::Add(steps, floor), hn::Add(squares, floor)));
+      hn::StoreU(steps, d, row.state + i);
+      hn::StoreU(squares, d, row.state + dim + i);
+      hn::StoreU(moment, d, row.state + 2 * dim + i);
+      Descend(d, rate, hn::Mul(moment, scale), row.weights + i);
     });
   }
 }
@@ -43,22 +113,65 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace sparsekv {
+namespace {
 
 HWY_EXPORT(AdamKernel);
+HWY_EXPORT(PaddleAdamKernel);
+HWY_EXPORT(PaddleSharedAdamKernel);
+HWY_EXPORT(AdamD2SumKernel);
 
-Rule MakeRule(const Adam& adam, const VariableSpec& spec) {
-  return {.state = {{"exp_avg", spec.dim}, {"exp_avg_sq", spec.dim}},
-          .kernel = [](auto... arguments) { HWY_DYNAMIC_DISPATCH(AdamKernel)(arguments...); },
+// SparseAdam adds epsilon before the bias correction, and the others after it.
+template <typename Settings>
+Rule AdamRule(const Settings& adam, uint32_t dim, bool eps_after_correction) {
+  return {.state = {{"exp_avg", dim}, {"exp_avg_sq", dim}},
+          .kernel = SPARSEKV_KERNEL(AdamKernel),
           .coefficients =
-              [adam, dense = spec.shape.has_value()](uint64_t step, std::optional<double> lr) {
+              [adam, eps_after_correction](uint64_t step, double lr) {
                 const double mean_bias = 1 - std::pow(adam.beta1, step);
                 const double root_bias = std::sqrt(1 - std::pow(adam.beta2, step));
-                // Dense Adam adds epsilon after the bias correction, and SparseAdam before it.
-                return Coefficients{
-                    static_cast<float>(lr.value_or(adam.lr) * root_bias / mean_bias),
-                    static_cast<float>(dense ? adam.eps * root_bias : adam.eps),
-                    static_cast<float>(1 - adam.beta1), static_cast<float>(1 - adam.beta2)};
-              }};
+                return CoefficientsOf(lr * root_bias / mean_bias,
+                                      eps_after_correction ? adam.eps * root_bias : adam.eps,
+                                      1 - adam.beta1, 1 - adam.beta2);
+              },
+          .decouples_decay = std::is_same_v<Settings, AdamW>};
+}
+
+template <typename Settings>
+Rule PaddleRule(const Settings& adam, uint32_t moments, Kernel kernel) {
+  return {.state = {{"exp_avg", moments},
+                    {"exp_avg_sq", moments},
+                    {"beta1_pow", 1, static_cast<float>(adam.beta1)},
+                    {"beta2_pow", 1, static_cast<float>(adam.beta2)}},
+          .kernel = kernel,
+          .coefficients =
+              [adam](uint64_t, double lr) {
+                return CoefficientsOf(lr, adam.eps, 1 - adam.beta1, 1 - adam.beta2);
+              },
+          .suits = Rule::Suits::kSparse};
+}
+
+}  // namespace
+
+Rule MakeRule(const Adam& adam, RuleShape shape) { return AdamRule(adam, shape.dim, shape.dense); }
+
+Rule MakeRule(const AdamW& adam, RuleShape shape) { return AdamRule(adam, shape.dim, true); }
+
+Rule MakeRule(const PaddleAdam& adam, RuleShape shape) {
+  return PaddleRule(adam, shape.dim, SPARSEKV_KERNEL(PaddleAdamKernel));
+}
+
+Rule MakeRule(const PaddleSharedAdam& adam, RuleShape /*shape*/) {
+  return PaddleRule(adam, 1, SPARSEKV_KERNEL(PaddleSharedAdamKernel));
+}
+
+Rule MakeRule(const AdamD2Sum& adam, RuleShape shape) {
+  return {.state = {{"d2sum", shape.dim}, {"g2sum", shape.dim}, {"moment", shape.dim}},
+          .kernel = SPARSEKV_KERNEL(AdamD2SumKernel),
+          .coefficients =
+              [adam](uint64_t, double lr) {
+                return CoefficientsOf(lr, adam.eps, 1 - adam.mom_decay, adam.ada_decay);
+              },
+          .suits = Rule::Suits::kDense};
 }
 
 }  // namespace sparsekv

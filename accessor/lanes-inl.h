@@ -1,4 +1,4 @@
-// The loop that every kernel shares. Highway includes this once for each vector target.
+// What the kernels share. Highway includes this once for each vector target.
 #if defined(SPARSEKV_LANES_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef SPARSEKV_LANES_INL_H
 #undef SPARSEKV_LANES_INL_H
@@ -20,6 +20,49 @@ HWY_INLINE void ForEachVector(size_t count, const Body& body) {
   size_t i = 0;
   for (; i + hn::Lanes(wide) <= count; i += hn::Lanes(wide)) body(wide, i);
   for (; i < count; ++i) body(hn::CappedTag<float, 1>(), i);
+}
+
+// weights -= rate * step
+template <typename D>
+HWY_INLINE void Descend(D d, float rate, hn::Vec<D> step, float* weights) {
+  hn::StoreU(hn::NegMulAdd(hn::Set(d, rate), step, hn::LoadU(d, weights)), d, weights);
+}
+
+HWY_INLINE void DescendAll(float rate, const float* steps, float* weights, size_t count) {
+  ForEachVector(count, [&](auto d, size_t i)
+                           HWY_ATTR { Descend(d, rate, hn::LoadU(d, steps + i), weights + i); });
+}
+
+// NaN becomes `low`.
+template <typename D>
+HWY_INLINE hn::Vec<D> Within(D d, hn::Vec<D> value, float low, float high) {
+  return hn::Min(hn::IfThenElse(hn::Ge(value, hn::Set(d, low)), value, hn::Set(d, low)),
+                 hn::Set(d, high));
+}
+
+// An infinite square would turn into NaN at the next step.
+template <typename D>
+HWY_INLINE hn::Vec<D> Capped(D d, hn::Vec<D> square) {
+  return hn::Min(square, hn::Set(d, hwy::HighestValue<float>()));
+}
+
+// A moving average, moved by the share `gain` of the way to `value`.
+template <typename D>
+HWY_INLINE hn::Vec<D> Approach(D d, hn::Vec<D> average, hn::Vec<D> value, float gain) {
+  return hn::MulAdd(hn::Sub(value, average), hn::Set(d, gain), average);
+}
+
+HWY_INLINE float MeanSquare(const float* values, size_t count) {
+  const hn::ScalableTag<float> d;
+  auto sums = hn::Zero(d);
+  size_t i = 0;
+  for (; i + hn::Lanes(d) <= count; i += hn::Lanes(d)) {
+    const auto value = hn::LoadU(d, values + i);
+    sums = hn::MulAdd(value, value, sums);
+  }
+  float sum = hn::GetLane(hn::SumOfLanes(d, sums));
+  for (; i < count; ++i) sum += values[i] * values[i];
+  return sum / static_cast<float>(count);
 }
 
 }  // namespace sparsekv::HWY_NAMESPACE

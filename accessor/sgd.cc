@@ -1,3 +1,4 @@
+// Gradient descent, plain and with momentum.
 #include "accessor/rule.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -9,15 +10,24 @@
 HWY_BEFORE_NAMESPACE();
 namespace sparsekv::HWY_NAMESPACE {
 
-void SgdKernel(const Coefficients& coefficients, size_t dim, float* const* rows,
-               const float* const* gradients, size_t count) {
+void SgdKernel(const Coefficients& coefficients, size_t dim, std::span<const RowUpdate> rows) {
   const float rate = coefficients[0];
-  for (size_t r = 0; r < count; ++r) {
-    float* weights = rows[r];
-    const float* gradient = gradients[r];
+  for (const RowUpdate row : rows) DescendAll(rate, row.gradient, row.weights, dim);
+}
+
+void MomentumKernel(const Coefficients& coefficients, size_t dim, std::span<const RowUpdate> rows) {
+  const float rate = coefficients[0];
+  const float momentum = coefficients[1];
+  const float gain = coefficients[2];
+  const bool nesterov = coefficients[3] != 0;
+  for (const RowUpdate row : rows) {
     ForEachVector(dim, [&](auto d, size_t i) HWY_ATTR {
-      const auto g = hn::LoadU(d, gradient + i);
-      hn::StoreU(hn::NegMulAdd(hn::Set(d, rate), g, hn::LoadU(d, weights + i)), d, weights + i);
+      const auto g = hn::LoadU(d, row.gradient + i);
+      const auto buffer = hn::MulAdd(hn::Set(d, momentum), hn::LoadU(d, row.state + i),
+                                     hn::Mul(hn::Set(d, gain), g));
+      hn::StoreU(buffer, d, row.state + i);
+      Descend(d, rate, nesterov ? hn::MulAdd(hn::Set(d, momentum), buffer, g) : buffer,
+              row.weights + i);
     });
   }
 }
@@ -29,13 +39,16 @@ HWY_AFTER_NAMESPACE();
 namespace sparsekv {
 
 HWY_EXPORT(SgdKernel);
+HWY_EXPORT(MomentumKernel);
 
-Rule MakeRule(const SGD& sgd, const VariableSpec& /*spec*/) {
-  return {.kernel = [](auto... arguments) { HWY_DYNAMIC_DISPATCH(SgdKernel)(arguments...); },
-          .coefficients =
-              [sgd](uint64_t, std::optional<double> lr) {
-                return Coefficients{static_cast<float>(lr.value_or(sgd.lr))};
-              }};
+Rule MakeRule(const SGD& sgd, RuleShape shape) {
+  const auto coefficients = [sgd](uint64_t step, double lr) {
+    // PyTorch does not dampen the first step.
+    return CoefficientsOf(lr, sgd.momentum, step == 1 ? 1 : 1 - sgd.dampening, sgd.nesterov);
+  };
+  if (sgd.momentum == 0)
+    return {.kernel = SPARSEKV_KERNEL(SgdKernel), .coefficients = coefficients};
+  return {{{"momentum_buffer", shape.dim}}, SPARSEKV_KERNEL(MomentumKernel), coefficients};
 }
 
 }  // namespace sparsekv

@@ -1,102 +1,71 @@
+// Which specs are valid.
 #include "sparsekv/spec.h"
-
-#include <nlohmann/json.hpp>
 
 #include <cmath>
 #include <limits>
 
 #include "accessor/dense.h"
-#include "accessor/rule.h"
-#include "base/status.h"
+#include "accessor/layout.h"
 
 namespace sparsekv {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
-constexpr size_t kMaxSpecBytes = 4096;
 constexpr size_t kMaxDimensions = 32;
+constexpr std::array<std::string_view, 3> kDTypeNames{"float32", "float16", "bfloat16"};
 
-Status CheckRange(std::string_view owner, std::string_view name, double value, Range range) {
+Status CheckField(std::string_view name, double value, Range range) {
   const auto refuse = [&](std::string_view wanted) {
-    return InvalidArgument("{}: {} must be {}, not {}", owner, name, wanted, value);
+    return InvalidArgument("{} must be {}, not {}", name, wanted, value);
   };
   if (!(std::abs(value) <= std::numeric_limits<float>::max())) return refuse("finite");
   if (range != Range::kAny && value < 0) return refuse("zero or more");
   if (range == Range::kPositive && static_cast<float>(value) == 0) return refuse("above zero");
   if (range == Range::kBelowOne && value >= 1) return refuse("below one");
+  if (range == Range::kUpToOne && value > 1) return refuse("one or less");
   return OkStatus();
 }
 
-template <typename Choice>
-Status CheckSettings(const Choice& choice) {
+Status CheckField(std::string_view name, const std::optional<Bounds>& bounds, Range range) {
+  if (!bounds) return OkStatus();
+  RETURN_IF_ERROR(CheckField(name, bounds->low, range));
+  RETURN_IF_ERROR(CheckField(name, bounds->high, range));
+  if (bounds->low <= bounds->high) return OkStatus();
+  return InvalidArgument("{}: the low one ({}) is above the high one ({})", name, bounds->low,
+                         bounds->high);
+}
+
+// Validate checks it with the variable's own.
+Status CheckField(std::string_view, const std::optional<Optimizer>&, Range) { return OkStatus(); }
+
+template <typename T>
+Status CheckSettings(const T& settings) {
   Status status;
-  std::visit(
-      [&]<typename T>(const T& settings) {
-        T::Fields(settings, [&](std::string_view name, double value, Range range) {
-          status.Update(CheckRange(T::kName, name, value, range));
-        });
-      },
-      choice);
-  return status;
+  T::Fields(settings, [&](std::string_view name, const auto& value, Range range) {
+    status.Update(CheckField(name, value, range));
+  });
+  return WithContext(status, T::kName);
 }
 
-template <typename Choice>
-Json SettingsToJson(const Choice& choice) {
-  return std::visit(
-      []<typename T>(const T& settings) {
-        Json json{{"type", T::kName}};
-        T::Fields(settings, [&](const char* name, double value, Range) { json[name] = value; });
-        return json;
-      },
-      choice);
+template <typename... Choices>
+Status CheckSettings(const std::variant<Choices...>& choice) {
+  return std::visit([](const auto& settings) { return CheckSettings(settings); }, choice);
 }
 
-// Tries each alternative of Choice from kIndex on.
-template <typename Choice, size_t kIndex = 0>
-StatusOr<Choice> SettingsFromJson(Json json) {
-  if constexpr (kIndex == std::variant_size_v<Choice>) {
-    return InvalidArgument("unknown type {}", json.at("type").dump());
-  } else {
-    using T = std::variant_alternative_t<kIndex, Choice>;
-    if (json.at("type").get<std::string>() != T::kName) {
-      return SettingsFromJson<Choice, kIndex + 1>(std::move(json));
-    }
-    T settings;
-    json.erase("type");
-    T::Fields(settings, [&](const char* name, double& value, Range) {
-      value = json.value(name, value);
-      json.erase(name);
-    });
-    if (!json.empty()) return InvalidArgument("{} has no setting {}", T::kName, json.begin().key());
-    return Choice(settings);
-  }
+template <typename T>
+Status CheckSettings(const std::optional<T>& settings) {
+  return settings ? CheckSettings(*settings) : OkStatus();
 }
 
-StatusOr<uint64_t> WholeNumber(const Json& json, std::string_view name) {
-  if (json.is_number_unsigned()) return json.get<uint64_t>();
-  return InvalidArgument("{} must be a whole number, not {}", name, json.dump());
-}
-
-Status SetField(const std::string& name, const Json& value, VariableSpec& spec) {
-  if (name == "dim") {
-    ASSIGN_OR_RETURN(const uint64_t dim, WholeNumber(value, name));
-    spec.dim = std::min<uint64_t>(dim, UINT32_MAX);
-  } else if (name == "optimizer") {
-    ASSIGN_OR_RETURN(spec.optimizer, SettingsFromJson<Optimizer>(value));
-  } else if (name == "initializer") {
-    ASSIGN_OR_RETURN(spec.initializer, SettingsFromJson<Initializer>(value));
-  } else if (name == "seed") {
-    ASSIGN_OR_RETURN(spec.seed, WholeNumber(value, name));
-  } else if (name == "shape") {
-    spec.shape.emplace();
-    for (const Json& item : value) {
-      ASSIGN_OR_RETURN(spec.shape->emplace_back(), WholeNumber(item, name));
-    }
-  } else {
-    return InvalidArgument("a spec has no field {}", name);
-  }
-  return OkStatus();
+Status CheckOptimizer(const Optimizer& optimizer, bool dense) {
+  RETURN_IF_ERROR(CheckSettings(optimizer));
+  const auto* sgd = std::get_if<SGD>(&optimizer);
+  if (sgd != nullptr && sgd->nesterov && (sgd->momentum == 0 || sgd->dampening != 0))
+    return InvalidArgument("sgd: nesterov needs momentum, and no dampening");
+  if (RuleOf(optimizer, {1, dense}).suits != (dense ? Rule::Suits::kSparse : Rule::Suits::kDense))
+    return OkStatus();
+  return InvalidArgument("{} is for {} variables",
+                         std::visit([](const auto& chosen) { return chosen.kName; }, optimizer),
+                         dense ? "sparse" : "dense");
 }
 
 Status CheckDense(const VariableSpec& spec, const Shape& shape) {
@@ -108,59 +77,39 @@ Status CheckDense(const VariableSpec& spec, const Shape& shape) {
     return InvalidArgument("a dense variable of this shape has dim {}, not {}",
                            DenseBlockElements(ElementCount(shape)), spec.dim);
   }
-  if (std::holds_alternative<RowwiseAdagrad>(spec.optimizer)) {
-    return InvalidArgument("rowwise_adagrad is for sparse variables; use adagrad");
-  }
+  if (spec.dtype != DType::kFloat32 || spec.admission || spec.expiry || spec.accessor)
+    return InvalidArgument("a dense variable has no dtype, admission, expiry or accessor");
   return OkStatus();
 }
 
 }  // namespace
 
+std::string_view NameOf(DType dtype) { return kDTypeNames.at(static_cast<size_t>(dtype)); }
+
+StatusOr<DType> DTypeFromName(std::string_view name) {
+  const auto* found = std::ranges::find(kDTypeNames, name);
+  if (found != kDTypeNames.end()) return static_cast<DType>(found - kDTypeNames.begin());
+  return InvalidArgument("a dtype is float32, float16 or bfloat16, not \"{}\"", name);
+}
+
 Status Validate(const VariableSpec& spec) {
   if (spec.dim < 1 || spec.dim > kMaxDim) {
     return InvalidArgument("dim must be from 1 to {}, not {}", kMaxDim, spec.dim);
   }
-  RETURN_IF_ERROR(CheckSettings(spec.optimizer));
+  if (spec.dtype > DType::kBFloat16) return InvalidArgument("unknown dtype");
+  if (spec.accessor && spec.dim < 2)
+    return InvalidArgument("click_through needs a dim of 2 or more: one weight, and its embedding");
+  RETURN_IF_ERROR(CheckOptimizer(spec.optimizer, spec.shape.has_value()));
+  if (spec.accessor) RETURN_IF_ERROR(CheckOptimizer(EmbedOptimizerOf(spec), /*dense=*/false));
   RETURN_IF_ERROR(CheckSettings(spec.initializer));
+  RETURN_IF_ERROR(CheckSettings(spec.admission));
+  RETURN_IF_ERROR(CheckSettings(spec.expiry));
+  RETURN_IF_ERROR(CheckSettings(spec.accessor));
   const auto* uniform = std::get_if<Uniform>(&spec.initializer);
   if (uniform != nullptr && uniform->low > uniform->high) {
     return InvalidArgument("uniform: low ({}) is above high ({})", uniform->low, uniform->high);
   }
   return spec.shape ? CheckDense(spec, *spec.shape) : OkStatus();
-}
-
-std::vector<Column> ColumnsOf(const VariableSpec& spec) {
-  std::vector<Column> columns{{.name = std::string(kWeights), .width = spec.dim}};
-  for (StateColumn& state : RuleOf(spec).state) {
-    columns.push_back({.name = std::move(state.name), .width = state.width});
-  }
-  return columns;
-}
-
-std::string ToJson(const VariableSpec& spec) {
-  Json json{{"dim", spec.dim},
-            {"optimizer", SettingsToJson(spec.optimizer)},
-            {"initializer", SettingsToJson(spec.initializer)},
-            {"seed", spec.seed}};
-  if (spec.shape) json["shape"] = *spec.shape;
-  return json.dump();
-}
-
-StatusOr<VariableSpec> SpecFromJson(std::string_view json) {
-  if (json.size() > kMaxSpecBytes) {
-    return InvalidArgument("a spec may have {} bytes at most", kMaxSpecBytes);
-  }
-  VariableSpec spec;
-  try {
-    const Json parsed = Json::parse(json);
-    for (const auto& field : parsed.items()) {
-      RETURN_IF_ERROR(SetField(field.key(), field.value(), spec));
-    }
-  } catch (const Json::exception& error) {
-    return InvalidArgument("bad spec: {}", error.what());
-  }
-  RETURN_IF_ERROR(Validate(spec));
-  return spec;
 }
 
 }  // namespace sparsekv

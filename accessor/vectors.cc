@@ -32,6 +32,19 @@ void AddToKernel(float* sums, const float* terms, size_t count) {
   });
 }
 
+void CombineKernel(float a, const float* x, float b, const float* y, float* out, size_t count) {
+  ForEachVector(count, [&](auto d, size_t i) HWY_ATTR {
+    const auto second = hn::Mul(hn::Set(d, b), hn::LoadU(d, y + i));
+    hn::StoreU(hn::MulAdd(hn::Set(d, a), hn::LoadU(d, x + i), second), d, out + i);
+  });
+}
+
+void ClampKernel(float* values, size_t count, float low, float high) {
+  ForEachVector(count, [&](auto d, size_t i) HWY_ATTR {
+    hn::StoreU(Within(d, hn::LoadU(d, values + i), low, high), d, values + i);
+  });
+}
+
 }  // namespace sparsekv::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -40,6 +53,8 @@ namespace sparsekv {
 
 HWY_EXPORT(AllFiniteKernel);
 HWY_EXPORT(AddToKernel);
+HWY_EXPORT(CombineKernel);
+HWY_EXPORT(ClampKernel);
 
 bool AllFinite(std::span<const float> values) {
   return HWY_DYNAMIC_DISPATCH(AllFiniteKernel)(values.data(), values.size());
@@ -47,6 +62,14 @@ bool AllFinite(std::span<const float> values) {
 
 void AddTo(float* sums, const float* terms, size_t count) {
   HWY_DYNAMIC_DISPATCH(AddToKernel)(sums, terms, count);
+}
+
+void Combine(float a, const float* x, float b, const float* y, std::span<float> out) {
+  HWY_DYNAMIC_DISPATCH(CombineKernel)(a, x, b, y, out.data(), out.size());
+}
+
+void Clamp(std::span<float> values, float low, float high) {
+  HWY_DYNAMIC_DISPATCH(ClampKernel)(values.data(), values.size(), low, high);
 }
 
 }  // namespace sparsekv

@@ -11,4 +11,9 @@ bool AllFinite(std::span<const float> values);
 // sums[i] += terms[i]
 void AddTo(float* sums, const float* terms, size_t count);
 
+// out[i] = a * x[i] + b * y[i]. `out` may be either input.
+void Combine(float a, const float* x, float b, const float* y, std::span<float> out);
+
+void Clamp(std::span<float> values, float low, float high);
+
 }  // namespace sparsekv

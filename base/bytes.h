@@ -43,6 +43,11 @@ T LoadUnaligned(const void* from) {
   return value;
 }
 
+template <typename T>
+void StoreUnaligned(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
 inline void PrefetchLine(const void* address) {
   __builtin_prefetch(address);
   // GCC takes a function that only prefetches for one without effects, and deletes calls to it.

@@ -14,14 +14,14 @@ class MapOverSlab {
   explicit MapOverSlab(uint32_t dim)
       : accessor_(BenchSpec(dim), StoredSeed(BenchSpec(dim), "emb")),
         dim_(dim),
-        width_(accessor_.payload_bytes() / sizeof(float)),
+        width_(accessor_.layout().payload_bytes / sizeof(float)),
         slab_(kRows * width_) {
     rows_.reserve(kRows);
     const Floats gradients = Gradients(dim);
     ForEachBatchOfRows(kRows, [&](KeySpan keys) {
       for (const Key key : keys) {
         rows_.emplace(key, rows_.size());
-        accessor_.Initialize(key, reinterpret_cast<std::byte*>(RowOf(key)));
+        accessor_.Start(key, 0, reinterpret_cast<std::byte*>(RowOf(key)));
       }
       Push(keys, gradients);
     });
@@ -33,11 +33,11 @@ class MapOverSlab {
   }
 
   void Push(KeySpan keys, const Floats& gradients) {
-    const Coefficients coefficients = accessor_.rule().coefficients(1, std::nullopt);
+    const Coefficients coefficients = accessor_.MomentOfPush({1}, std::nullopt).step.coefficients;
     for (size_t i = 0; i < keys.size(); ++i) {
       float* row = RowOf(keys[i]);
-      const float* gradient = &gradients[i * dim_];
-      accessor_.rule().kernel(coefficients, dim_, &row, &gradient, 1);
+      const RowUpdate update{row, row + dim_, &gradients[i * dim_]};
+      accessor_.kernel()(coefficients, dim_, {&update, 1});
     }
   }
 

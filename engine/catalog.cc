@@ -7,7 +7,7 @@ namespace sparsekv {
 VariablePtr NewVariable(Tiers& tiers, std::string_view name, const VariableSpec& spec,
                         uint64_t stored_seed) {
   auto variable = std::make_shared<Variable>(name, spec, stored_seed);
-  variable->table = tiers.NewTable(variable->accessor.payload_bytes());
+  variable->table = tiers.NewTable(variable->record_sizes());
   return variable;
 }
 
@@ -19,9 +19,8 @@ VariablePtr Catalog::Find(std::string_view name) const {
 
 StatusOr<VariablePtr> Catalog::Get(std::string_view name) const {
   if (VariablePtr variable = Find(name)) return variable;
-  RETURN_IF_ERROR(CheckName(name));
   const std::shared_lock lock(mutex_);
-  return NotFound("no variable \"{}\"; the store has: {}", name, ListNames(variables_));
+  return NoSuchVariable(name, variables_);
 }
 
 std::vector<VariablePtr> Catalog::All() const {
@@ -62,7 +61,7 @@ Status Catalog::WaitUntilThawed(const Variable& variable) const {
   if (!variable.frozen) return OkStatus();
   std::shared_lock lock(mutex_);
   if (thawed_.wait_for(lock, kLongestWait, [&] { return !variable.frozen; })) return OkStatus();
-  return Unavailable("variable \"{}\" is being rewritten for a new optimizer", variable.name);
+  return Unavailable("variable \"{}\" is being rewritten for a new spec", variable.name);
 }
 
 }  // namespace sparsekv

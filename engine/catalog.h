@@ -15,6 +15,7 @@ namespace sparsekv {
 struct SaveMark {
   uint64_t id;
   uint32_t epoch;
+  std::string settings;  // What it left out. An increment must leave out the same.
 };
 
 // A name with one spec and one table. Loading or configuring replaces the whole object, so a call
@@ -24,6 +25,15 @@ struct Variable {
       : name(name), accessor(spec, stored_seed) {}
 
   Schema schema() const { return {accessor.spec(), accessor.columns()}; }
+  RecordSizes record_sizes() const {
+    return RecordSizes::OfPayloads(accessor.layout().payload_bytes, accessor.layout().short_bytes);
+  }
+  Counters counters() const { return {steps, writes, clock}; }
+  void SetCounters(Counters counters) {
+    steps = counters.steps;
+    writes = counters.writes;
+    clock = counters.clock;
+  }
 
   const std::string name;
   const Accessor accessor;
@@ -31,6 +41,8 @@ struct Variable {
 
   // These change only under the journal's lock.
   std::atomic<uint64_t> steps = 0;
+  std::atomic<uint64_t> writes = 0;
+  std::atomic<int64_t> clock = 0;
   std::deque<SaveMark> saves;        // The last few.
   bool retired = false;              // It has left the catalog, and takes no more writes.
   std::atomic<bool> frozen = false;  // Its rows are being rewritten. Writes wait.
@@ -77,6 +89,12 @@ std::string ListNames(const Map& map) {
     list += fmt::format("{}\"{}\"", list.empty() ? "" : ", ", entry.first);
   }
   return list.empty() ? "none" : list;
+}
+
+template <typename Map>
+Status NoSuchVariable(std::string_view name, const Map& variables) {
+  RETURN_IF_ERROR(CheckName(name));
+  return NotFound("no variable \"{}\"; the store has: {}", name, ListNames(variables));
 }
 
 }  // namespace sparsekv

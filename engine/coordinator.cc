@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/hash.h"
 #include "base/interrupt.h"
@@ -40,8 +41,12 @@ StatusOr<SavedVariables> JoinShares(const Messages& replies) {
           server);
     }
     for (auto& [name, variable] : joined) {
-      variable.steps = std::max(variable.steps, share[name].steps);
+      const Counters theirs = share[name].counters;
+      Counters& ours = variable.counters;
+      ours = {std::max(ours.steps, theirs.steps), std::max(ours.writes, theirs.writes),
+              std::max(ours.clock, theirs.clock)};
       variable.rows += share[name].rows;
+      variable.waiting_keys += share[name].waiting_keys;
       std::ranges::move(share[name].layers[0].parts, std::back_inserter(variable.layers[0].parts));
     }
   }
@@ -62,7 +67,7 @@ Status CheckStaged(const Messages& replies) {
       }
       rows += report[entry.key()].at("rows").get<uint64_t>();
     }
-    const uint64_t saved_rows = entry.value().at("saved_rows");
+    const uint64_t saved_rows = entry.value().value("saved_rows", rows);
     if (rows != saved_rows) {
       return InVariable(
           DataLoss("its parts hold {} rows, and {} says {}", rows, kManifestFile, saved_rows),
@@ -171,7 +176,8 @@ void Coordinator::Close() {
 
 // Leaves `cut` unset if a server could not write an increment, and notes why for the next try.
 Status Coordinator::CutSave(Save& save, const std::string& directory) {
-  Json request{{"job", "save"}};
+  Json request{{"job", "save"}, {"weights_only", save.options.weights_only}};
+  if (save.options.min_score) request["min_score"] = *save.options.min_score;
   if (save.name) request["name"] = *save.name;
   ASSIGN_OR_RETURN(const Messages opened, save.dialogue->Start(std::move(request), directory));
   save.bases = Json::object();
@@ -200,7 +206,7 @@ StatusOr<SaveResult> Coordinator::FinishSave(Save& save) {
   SaveResult result{.bytes_written = save.options.attachment ? save.options.attachment->size() : 0};
   for (const auto& [name, variable] : variables) {
     for (const Part& part : variable.layers[0].parts) {
-      result.rows_written += part.erased ? 0 : part.rows;
+      result.rows_written += part.erased() ? 0 : part.rows;
       result.bytes_written += part.file.bytes;
     }
     if (!save.options.incremental || save.bases.contains(name)) continue;
@@ -221,6 +227,8 @@ StatusOr<Store::PendingSave> Coordinator::StartSave(std::optional<std::string_vi
   if (options.attachment && options.attachment->size() > kMaxAttachmentBytes) {
     return InvalidArgument("an attachment may have {} MiB at most", kMaxAttachmentBytes / kMiB);
   }
+  if (options.min_score && !(options.weights_only && std::isfinite(*options.min_score)))
+    return InvalidArgument("min_score must be finite, and goes only with weights_only");
   auto save =
       std::make_unique<Save>(Save{.name = std::optional<std::string>(name), .options = options});
   // Each further try has fewer increments.
@@ -259,12 +267,37 @@ StatusOr<std::optional<std::string>> Coordinator::Load(std::optional<std::string
 Status Coordinator::Configure(std::string_view name, VariableSpec spec,
                               const SpecChanges& changes) {
   if (changes.optimizer) spec.optimizer = *changes.optimizer;
+  if (changes.admission) spec.admission = *changes.admission;
+  if (changes.expiry) spec.expiry = *changes.expiry;
   RETURN_IF_ERROR(InVariable(Validate(spec), name));
   ASSIGN_OR_RETURN(const auto dialogue, Open(nullptr));
   RETURN_IF_ERROR(
       dialogue->Start({{"job", "configure"}, {"name", name}, {"spec", Json::parse(ToJson(spec))}})
           .status());
   return dialogue->CommitEverywhere();
+}
+
+StatusOr<uint64_t> Coordinator::Shrink(std::string_view name, const ShrinkOptions& options) {
+  RETURN_IF_ERROR(CheckName(name));
+  RETURN_IF_ERROR(InVariable(CheckShrink(options), name));
+  ASSIGN_OR_RETURN(const auto dialogue, Open(nullptr));
+  ASSIGN_OR_RETURN(const Messages clocks, dialogue->Start({{"job", "shrink"}, {"name", name}}));
+  uint64_t dropped = 0;
+  RETURN_IF_ERROR(CatchBadJson([&]() -> Status {
+    int64_t clock = 0;
+    for (const JobMessage& reply : clocks)
+      clock = std::clamp<int64_t>(Parse(reply.json).at("clock"), clock, kMaxClock);
+    const int64_t now = std::max(clock, options.now.value_or(clock + 1));
+    const StatusOr<Messages> replies = dialogue->Next(
+        JobMessage{Json{{"now", now}, {"min_norm", options.min_norm}}.dump()}, dialogue->count());
+    RETURN_IF_ERROR(
+        WithContext(replies.status(),
+                    fmt::format("the shrink may be partly done; repeat it with now={}", now)));
+    for (const JobMessage& reply : *replies)
+      dropped += Parse(reply.json).at("dropped").get<uint64_t>();
+    return OkStatus();
+  }));
+  return dropped;
 }
 
 }  // namespace sparsekv

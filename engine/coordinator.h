@@ -1,5 +1,5 @@
-// Takes every server through the steps of a save, a load or a change of spec. A store in this
-// process is a cluster of one, so it and a client share all of this.
+// Takes every server through the steps of a save, a load, a change of spec or a shrink. A store in
+// this process is a cluster of one, so it and a client share all of this.
 #pragma once
 
 #include "engine/jobs.h"
@@ -29,6 +29,7 @@ class Coordinator {
                                             const std::string& directory,
                                             const LoadOptions& options);
   Status Configure(std::string_view name, VariableSpec spec, const SpecChanges& changes);
+  StatusOr<uint64_t> Shrink(std::string_view name, const ShrinkOptions& options);
 
   // Waits for the calls in progress and the saves that they started. Later calls fail.
   void Close();

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <list>
 
-#include "engine/row_write.h"
+#include "accessor/row_converter.h"
 
 namespace sparsekv {
 namespace {
@@ -34,22 +34,28 @@ std::string ConfigureChange(const Variable& variable) {
 
 Status Core::Write(const Origin& origin, std::span<const WriteOp> ops, MergedWrite::Values values) {
   if (ops.size() > kMaxOps) return InvalidArgument("one write may have {} parts at most", kMaxOps);
-  Status status;
-  bool stale = true;
-  for (int attempt = 0; stale && attempt < kMaxWriteAttempts; ++attempt) {
-    stale = false;
-    status = TryWrite(origin, ops, values, stale);
-  }
-  return status;
+  return WriteUntilCurrent({origin, ops, values}).status();
 }
 
-Status Core::TryWrite(const Origin& origin, std::span<const WriteOp> ops,
-                      MergedWrite::Values values, bool& stale) {
+StatusOr<size_t> Core::Shrink(const WriteOp& erase, Shrinkage shrinkage, const Table* table) {
+  return WriteUntilCurrent({.ops = {&erase, 1}, .shrinkage = shrinkage, .table = table});
+}
+
+StatusOr<size_t> Core::WriteUntilCurrent(const Writing& writing) {
+  for (int attempt = 1;; ++attempt) {
+    bool stale = false;
+    StatusOr<size_t> erased = TryWrite(writing, stale);
+    if (!stale || attempt == kMaxWriteAttempts) return erased;
+  }
+}
+
+StatusOr<size_t> Core::TryWrite(const Writing& writing, bool& stale) {
+  const auto& [origin, ops, values, shrinkage, table] = writing;
   // Asked again under the lock. Asking first spares a retry the work, and the failures, below.
   ASSIGN_OR_RETURN(const bool applied, journal_.ledger().Applied(origin));
   if (applied) {
     AwaitEarlierWrites(ops);
-    return OkStatus();
+    return 0;
   }
 
   std::list<RowWrite> writes;
@@ -57,9 +63,11 @@ Status Core::TryWrite(const Origin& origin, std::span<const WriteOp> ops,
   for (const WriteOp& op : ops) {
     ASSIGN_OR_RETURN(VariablePtr variable, catalog_.Get(op.variable));
     RETURN_IF_ERROR(catalog_.WaitUntilThawed(*variable));
+    if (table != nullptr && table != variable->table.get())
+      return Aborted("variable \"{}\" was replaced during the shrink", variable->name);
     ASSIGN_OR_RETURN(MergedWrite merged,
                      MergedWrite::From(op, variable->schema(), tiers_->routes(), size, values));
-    writes.emplace_back(std::move(variable), op, std::move(merged));
+    writes.emplace_back(std::move(variable), op, std::move(merged), shrinkage);
   }
   RETURN_IF_ERROR(tiers_->WaitForRoom());
   for (RowWrite& write : writes) RETURN_IF_ERROR(write.Prepare());
@@ -73,14 +81,16 @@ Status Core::TryWrite(const Origin& origin, std::span<const WriteOp> ops,
   const auto sequence = [&] {
     for (RowWrite& write : writes) write.Sequence();
   };
-  ASSIGN_OR_RETURN(const bool committed,
-                   journal_.Commit({.origin = origin, .ops = ops}, check, sequence));
+  const std::string change =
+      shrinkage ? Json{{"shrink", shrinkage->now}, {"min_norm", shrinkage->min_norm}}.dump() : "";
+  ASSIGN_OR_RETURN(const bool committed, journal_.Commit({origin, change, ops}, check, sequence));
   if (!committed) {
     AwaitEarlierWrites(ops);
-    return OkStatus();
+    return 0;
   }
-  for (RowWrite& write : writes) write.Apply();
-  return OkStatus();
+  size_t erased = 0;
+  for (RowWrite& write : writes) erased += write.Apply();
+  return erased;
 }
 
 void Core::AwaitEarlierWrites(std::span<const WriteOp> ops) {
@@ -100,8 +110,7 @@ Status Core::Create(const Origin& origin, std::string_view name, const VariableS
   if (existing) return CheckSameSpec(*existing, spec);
 
   const VariablePtr variable = NewVariable(*tiers_, name, spec, StoredSeed(spec, name));
-  if (first_rows != nullptr)
-    RETURN_IF_ERROR(WriteUnlogged(variable, *first_rows, MergedWrite::Values::kMustBeFinite));
+  if (first_rows != nullptr) RETURN_IF_ERROR(WriteUnlogged(variable, *first_rows));
   const std::string change = Json{{"create", name}, {"spec", Json::parse(ToJson(spec))}}.dump();
   const auto check = [&] {
     existing = catalog_.Find(name);
@@ -129,13 +138,10 @@ Status Core::Drop(const Origin& origin, std::string_view name) {
 Status Core::Respecify(const VariablePtr& variable, const VariableSpec& spec) {
   const auto next =
       std::make_shared<Variable>(variable->name, spec, variable->accessor.stored_seed());
-  if (!std::ranges::equal(next->accessor.columns(), variable->accessor.columns())) {
-    return InVariable(InvalidArgument("the new spec has other columns"), variable->name);
-  }
   next->table = variable->table;
   const std::string change = ConfigureChange(*next);
   const auto replace = [&] {
-    next->steps = variable->steps.load();
+    next->SetCounters(variable->counters());
     next->saves = variable->saves;
     std::ignore = catalog_.Put(next);
   };
@@ -204,6 +210,13 @@ Status Core::ReplayCatalogChange(const LogRecord& record, const Files& files, co
   ASSIGN_OR_RETURN(const Json change, ParseJson(record.catalog_change));
   if (change.contains("drop")) return Drop(record.origin, change["drop"].get<std::string>());
   if (change.contains("group")) return RecordGroup(change["group"], change.at("members"));
+  if (change.contains("shrink")) {
+    const Shrinkage shrinkage{change["shrink"], change.at("min_norm")};
+    if (record.ops.size() != 1 || record.ops[0].kind != WriteKind::kErase ||
+        shrinkage.now > kMaxClock)
+      return DataLoss("a shrink's record is malformed");
+    return Shrink(record.ops[0], shrinkage, nullptr).status();
+  }
   if (change.contains("load")) {
     const LoggedLoad load = DecodeLoad(change);
     std::vector<VariablePtr> built;
@@ -220,9 +233,9 @@ Status Core::ReplayCatalogChange(const LogRecord& record, const Files& files, co
   }
   ASSIGN_OR_RETURN(const VariablePtr variable,
                    catalog_.Get(change.at("configure").get<std::string>()));
-  if (KeepsState(variable->accessor.spec(), spec)) return Respecify(variable, spec);
+  if (KeepsRows(variable->accessor.spec(), spec)) return Respecify(variable, spec);
   ASSIGN_OR_RETURN(const VariablePtr rewritten,
-                   BuildFromWeights(*variable, spec, [](uint64_t) { return OkStatus(); }));
+                   BuildFromRows(*variable, spec, [](uint64_t) { return OkStatus(); }));
   return InstallRewritten(rewritten, *variable);
 }
 

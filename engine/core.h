@@ -5,6 +5,7 @@
 #include "engine/catalog.h"
 #include "engine/journal.h"
 #include "engine/rebuild.h"
+#include "engine/row_write.h"
 
 namespace sparsekv {
 
@@ -19,7 +20,10 @@ class Core {
   Status Create(const Origin& origin, std::string_view name, const VariableSpec& spec,
                 const WriteOp* first_rows);
   Status Drop(const Origin& origin, std::string_view name);
-  // Changes a spec in a way that keeps its columns.
+  // One batch of a shrink, which returns once the writes before it are applied. Fails if `table`
+  // is not null, and no longer the variable's. Returns how many rows went.
+  StatusOr<size_t> Shrink(const WriteOp& erase, Shrinkage shrinkage, const Table* table);
+  // Changes a spec in a way that keeps its rows.
   Status Respecify(const VariablePtr& variable, const VariableSpec& spec);
   // Puts `rewritten` in the place of `old`, which the caller has frozen.
   Status InstallRewritten(const VariablePtr& rewritten, const Variable& old);
@@ -42,9 +46,18 @@ class Core {
   std::atomic<std::chrono::steady_clock::time_point> last_save;
 
  private:
+  struct Writing {
+    Origin origin;
+    std::span<const WriteOp> ops;
+    MergedWrite::Values values = MergedWrite::Values::kMustBeFinite;
+    std::optional<Shrinkage> shrinkage = std::nullopt;
+    const Table* table = nullptr;
+  };
+
+  // Both return how many rows were erased.
+  StatusOr<size_t> WriteUntilCurrent(const Writing& writing);
   // Aborted with `stale` set if a variable was replaced or frozen meanwhile.
-  Status TryWrite(const Origin& origin, std::span<const WriteOp> ops, MergedWrite::Values values,
-                  bool& stale);
+  StatusOr<size_t> TryWrite(const Writing& writing, bool& stale);
   // Waits until the writes that are already in order have been applied.
   void AwaitEarlierWrites(std::span<const WriteOp> ops);
   Status Install(std::span<const VariablePtr> built, const std::string& change,

@@ -46,7 +46,8 @@ StatusOr<std::unique_ptr<LargeScaleKV>> LargeScaleKV::Open(const Options& option
 
 StatusOr<std::unique_ptr<Engine>> Engine::Open(Options options, const Tuning& tuning) {
   if (options.memory_bytes == 0)
-    options.memory_bytes = MachineMemoryBytes() / 4 * (options.dir.empty() ? 3 : 2);
+    options.memory_bytes =
+        MachineMemoryBytes() / 4 * (options.dir.empty() && !options.source ? 3 : 2);
   RETURN_IF_ERROR(CheckOptions(options));
   const TierOptions tiers{
       .range = PartitionRange().Piece(options.server_index, options.server_count),
@@ -54,25 +55,27 @@ StatusOr<std::unique_ptr<Engine>> Engine::Open(Options options, const Tuning& tu
       .files = tuning.files,
       .shards = tuning.shards,
       .max_resident_rows = tuning.max_resident_rows};
-  if (options.dir.empty()) {
-    return std::make_unique<Engine>(
-        options, tuning.files, nullptr,
-        std::make_unique<Core>(std::make_unique<Tiers>(tiers, nullptr)));
+  Backing backing;
+  if (options.source) {
+    ASSIGN_OR_RETURN(backing, CopySource(options, tiers));
+  } else if (options.dir.empty()) {
+    backing.own_core = std::make_unique<Core>(std::make_unique<Tiers>(tiers, nullptr));
+  } else {
+    ASSIGN_OR_RETURN(backing.directory,
+                     DataDirectory::Open({options, tiers, tuning.log_bytes_per_point}));
   }
-  ASSIGN_OR_RETURN(auto directory,
-                   DataDirectory::Open({options, tiers, tuning.log_bytes_per_point}));
-  return std::make_unique<Engine>(options, tuning.files, std::move(directory), nullptr);
+  return std::make_unique<Engine>(options, tuning.files, std::move(backing));
 }
 
-Engine::Engine(Options options, Files files, std::unique_ptr<DataDirectory> directory,
-               std::unique_ptr<Core> memory_only)
+Engine::Engine(Options options, Files files, Backing backing)
     : options_(std::move(options)),
       files_(std::move(files)),
-      directory_(std::move(directory)),
-      memory_only_(std::move(memory_only)),
-      core_(directory_ ? directory_->core() : *memory_only_),
-      prefetchers_(directory_ ? std::make_unique<ThreadPool>(kPrefetchThreads, kMaxQueuedPrefetches)
-                              : nullptr),
+      backing_(std::move(backing)),
+      directory_(backing_.directory.get()),
+      core_(backing_.core()),
+      prefetchers_(core_.tiers().disk() != nullptr
+                       ? std::make_unique<ThreadPool>(kPrefetchThreads, kMaxQueuedPrefetches)
+                       : nullptr),
       jobs_(NewJobs(std::nullopt)) {}
 
 Status Engine::Close() {
@@ -81,13 +84,14 @@ Status Engine::Close() {
   coordinator_.Close();
   gate_.Close();
   prefetchers_.reset();
-  memory_only_.reset();
-  return directory_ ? directory_->Close() : OkStatus();
+  const Backing closing = std::move(backing_);
+  return closing.directory ? closing.directory->Close() : OkStatus();
 }
 
 StatusOr<Receipt> Engine::Change(absl::FunctionRef<Status()> change) {
   ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-  if (directory_) RETURN_IF_ERROR(directory_->WaitForLogRoom());
+  if (options_.source) return ReadOnly();
+  if (directory_ != nullptr) RETURN_IF_ERROR(directory_->WaitForLogRoom());
   RETURN_IF_ERROR(change());
   return core_.journal().Acknowledge();
 }
@@ -100,7 +104,7 @@ StatusOr<Receipt> Engine::CreateFrom(const Origin& origin, std::string_view name
 StatusOr<Receipt> Engine::DropFrom(const Origin& origin, std::string_view name) {
   return Change([&] {
     RETURN_IF_ERROR(core_.Drop(origin, name));
-    if (directory_) directory_->RequestRecoveryPoint();
+    if (directory_ != nullptr) directory_->RequestRecoveryPoint();
     return OkStatus();
   });
 }
@@ -111,6 +115,7 @@ StatusOr<Receipt> Engine::WriteFrom(const Origin& origin, std::span<const WriteO
 
 Status Engine::Read(std::span<const ReadOp> ops) {
   ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+  if (backing_.follower) return backing_.follower->Read(ops);
   RequestSize size;
   for (const ReadOp& op : ops) {
     ASSIGN_OR_RETURN(const VariablePtr variable, core_.catalog().Get(op.variable));
@@ -135,12 +140,14 @@ Status Engine::Prefetch(std::string_view name, std::span<const Key> keys) {
 StatusOr<ScanBatch> Engine::Scan(std::string_view name, std::span<const std::string> columns,
                                  ScanCursor& cursor) {
   ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+  if (backing_.follower) backing_.follower->AwaitMerge();
   ASSIGN_OR_RETURN(const VariablePtr variable, core_.catalog().Get(name));
   return ScanRows(*variable, columns, cursor);
 }
 
 StatusOr<StoreStats> Engine::Stats(std::optional<std::string_view> name) {
   ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+  if (backing_.follower) backing_.follower->AwaitMerge();
   std::vector<VariablePtr> variables;
   if (name) {
     ASSIGN_OR_RETURN(variables.emplace_back(), core_.catalog().Get(*name));
@@ -152,14 +159,15 @@ StatusOr<StoreStats> Engine::Stats(std::optional<std::string_view> name) {
   for (const VariablePtr& variable : variables) {
     const TableStats table = variable->table->stats();
     stats.variables.push_back({variable->name, variable->accessor.spec(), variable->steps,
-                               table.rows, table.rows_in_memory, table.memory_bytes,
-                               table.disk_lookups});
+                               static_cast<uint64_t>(table.keys.rows), table.rows_in_memory,
+                               table.memory_bytes, table.disk_lookups,
+                               static_cast<uint64_t>(table.keys.waiting), variable->clock});
   }
-  if (directory_) {
-    stats.memory_bytes += core_.tiers().disk()->memory_bytes();
-    stats.disk_bytes = core_.tiers().disk()->file_bytes();
-    stats.log_bytes = directory_->log_bytes();
+  if (const DiskTier* disk = core_.tiers().disk()) {
+    stats.memory_bytes += disk->memory_bytes();
+    stats.disk_bytes = disk->file_bytes();
   }
+  if (directory_ != nullptr) stats.log_bytes = directory_->log_bytes();
   return stats;
 }
 
@@ -189,9 +197,9 @@ StatusOr<std::vector<StepReply>> Engine::Step(std::vector<StepRequest> requests,
 std::unique_ptr<Jobs> Engine::NewJobs(const std::optional<Path>& save_root) {
   return std::make_unique<Jobs>([this, save_root](Job& job) -> Status {
     ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-    return RunJob(
-        {core_, directory_.get(), files_, options_.server_index, options_.server_count, save_root},
-        job);
+    return RunJob({core_, directory_, files_, options_.server_index, options_.server_count,
+                   save_root, options_.source},
+                  job);
   });
 }
 
@@ -242,7 +250,7 @@ StatusOr<std::shared_ptr<void>> Engine::Attachment(
 
 Status Engine::MakeRecoveryPoint() {
   ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-  return directory_ ? directory_->MakeRecoveryPoint() : OkStatus();
+  return directory_ != nullptr ? directory_->MakeRecoveryPoint() : OkStatus();
 }
 
 }  // namespace sparsekv

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "base/call_gate.h"
+#include "engine/backing.h"
 #include "engine/coordinator.h"
-#include "engine/data_directory.h"
 
 namespace sparsekv {
 
@@ -18,8 +18,7 @@ struct Tuning {
 class Engine final : public LargeScaleKV, private Participants {
  public:
   static StatusOr<std::unique_ptr<Engine>> Open(Options options, const Tuning& tuning);
-  Engine(Options options, Files files, std::unique_ptr<DataDirectory> directory,
-         std::unique_ptr<Core> memory_only);
+  Engine(Options options, Files files, Backing backing);
   ~Engine() override { Engine::Close().IgnoreError(); }
 
   using Store::Stats;
@@ -30,6 +29,9 @@ class Engine final : public LargeScaleKV, private Participants {
   Status Drop(std::string_view name) override { return DropFrom({}, name).status(); }
   Status Write(std::span<const WriteOp> ops) override { return WriteFrom({}, ops).status(); }
   Status Configure(std::string_view name, const SpecChanges& changes) override;
+  StatusOr<uint64_t> Shrink(std::string_view name, const ShrinkOptions& options) override {
+    return coordinator_.Shrink(name, options);
+  }
   StatusOr<StoreStats> Stats(std::optional<std::string_view> name) override;
   Status Read(std::span<const ReadOp> ops) override;
   Status Prefetch(std::string_view name, std::span<const Key> keys) override;
@@ -75,9 +77,9 @@ class Engine final : public LargeScaleKV, private Participants {
 
   const Options options_;
   const Files files_;
-  // One of these two owns core_, which is valid while the gate is open.
-  const std::unique_ptr<DataDirectory> directory_;
-  std::unique_ptr<Core> memory_only_;
+  // These three are valid while the gate is open.
+  Backing backing_;
+  DataDirectory* const directory_;
   Core& core_;
 
   CallGate gate_;

@@ -20,7 +20,10 @@ Status RunJob(const JobContext& context, Job& job) {
                            context.server_count);
   }
   const std::string kind = request.at("job");
+  if (context.source && context.source->follow) return ReadOnly();
   if (kind == "save") return RunSave(context, job, request, command->path);
+  if (context.source) return ReadOnly();
+  if (kind == "shrink") return RunShrink(context, job, request);
   if (kind == "load") return RunLoad(context, job, request, command->path);
   if (kind == "configure") return RunConfigure(context, job, request);
   return InvalidArgument("unknown job \"{}\"", kind);

@@ -1,4 +1,5 @@
-// What one server does for a save, a load and a change of spec. coordinator.cc has the other side.
+// What one server does for a save, a load, a change of spec and a shrink. coordinator.cc has the
+// other side.
 #pragma once
 
 #include "engine/data_directory.h"
@@ -7,6 +8,8 @@
 
 namespace sparsekv {
 
+inline Status ReadOnly() { return FailedPrecondition("the store is read-only"); }
+
 struct JobContext {
   Core& core;
   DataDirectory* data_directory;  // Null in a store that is memory only.
@@ -14,6 +17,7 @@ struct JobContext {
   uint32_t server_index;
   uint32_t server_count;
   std::optional<Path> save_root;
+  const std::optional<LargeScaleKV::Source>& source;
 
   StatusOr<SaveDirectory> Resolve(const std::string& path) const;
 };
@@ -24,5 +28,6 @@ Status RunJob(const JobContext& context, Job& job);
 Status RunSave(const JobContext& context, Job& job, const Json& request, const std::string& path);
 Status RunLoad(const JobContext& context, Job& job, const Json& request, const std::string& path);
 Status RunConfigure(const JobContext& context, Job& job, const Json& request);
+Status RunShrink(const JobContext& context, Job& job, const Json& request);
 
 }  // namespace sparsekv

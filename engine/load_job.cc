@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "accessor/dense.h"
+#include "accessor/row_converter.h"
 #include "engine/job_bodies.h"
 #include "engine/rebuild.h"
 
@@ -28,11 +29,14 @@ StatusOr<LoadPlan> Plan(const Catalog& catalog, const std::string& name,
                         const SavedVariables::value_type& source, bool weights_only) {
   const SavedVariable& saved = source.second;
   const Key offset = saved.spec.shape ? FirstBlockKey(name) - FirstBlockKey(source.first) : 0;
-  LoadPlan plan{name, saved.spec, saved.stored_seed, saved, {weights_only, offset}};
+  LoadPlan plan = LoadPlan::Whole(name, saved);
+  plan.how = {weights_only, offset};
+  if (weights_only) plan.counters = {.clock = saved.counters.clock};
   if (const VariablePtr present = weights_only ? catalog.Find(name) : nullptr) {
     RETURN_IF_ERROR(InVariable(CheckSameShape(present->accessor.spec(), saved.spec), name));
     plan.spec = present->accessor.spec();
     plan.stored_seed = present->accessor.stored_seed();
+    plan.counters.clock = present->clock;
   }
   return plan;
 }
@@ -78,8 +82,8 @@ Status RunLoad(const JobContext& context, Job& job, const Json& request, const s
                      Plan(core.catalog(), name, source, request.at("weights_only")));
     ASSIGN_OR_RETURN(built.emplace_back(), BuildFromParts(core.tiers(), parts, load.plans.back()));
     report[name] = {{"layer", Hex(source.second.layers.back().id)},
-                    {"saved_rows", source.second.rows},
-                    {"rows", built.back()->table->stats().rows}};
+                    {"rows", built.back()->table->stats().keys.rows}};
+    if (source.second.rows_exact) report[name]["saved_rows"] = source.second.rows;
   }
   if (kept) RETURN_IF_ERROR(kept->Finish());
   ready.json = report.dump();
@@ -99,7 +103,7 @@ Status RunConfigure(const JobContext& context, Job& job, const Json& request) {
                    core.catalog().Get(request.at("name").get<std::string>()));
   ASSIGN_OR_RETURN(const VariableSpec spec, SpecFromJson(request.at("spec").dump()));
   RETURN_IF_ERROR(InVariable(CheckSameShape(old->accessor.spec(), spec), old->name));
-  if (KeepsState(old->accessor.spec(), spec)) {
+  if (KeepsRows(old->accessor.spec(), spec)) {
     job.Reply({});
     return CommitOnCommand(core, job, [&] { return core.Respecify(old, spec); });
   }
@@ -107,7 +111,7 @@ Status RunConfigure(const JobContext& context, Job& job, const Json& request) {
   RETURN_IF_ERROR(core.Freeze(old));
   const absl::Cleanup thaw = [&] { core.catalog().Thaw(*old); };
   ASSIGN_OR_RETURN(const VariablePtr rewritten,
-                   BuildFromWeights(*old, spec, [&](uint64_t rows) { return job.Progress(rows); }));
+                   BuildFromRows(*old, spec, [&](uint64_t rows) { return job.Progress(rows); }));
   job.Reply({});
   return CommitOnCommand(core, job, [&] {
     RETURN_IF_ERROR(core.InstallRewritten(rewritten, *old));

@@ -9,6 +9,11 @@ namespace sparsekv {
 namespace {
 
 constexpr FileFormat kSaveFormat{"sparsekv-save", 1};
+constexpr std::array<std::pair<Form, std::string_view>, 4> kFormNames{
+    {{Form::kFull, "full"},
+     {Form::kAbsent, "erased"},
+     {Form::kShort, "short"},
+     {Form::kWaiting, "waiting"}}};
 
 void Require(const Status& status) {
   if (!status.ok()) throw std::invalid_argument(std::string(MessageOf(status)));
@@ -18,14 +23,27 @@ Json Encode(const Part& part) {
   Json json = Encode(part.file);
   json["rows"] = part.rows;
   json["partitions"] = {part.partitions.begin, part.partitions.end};
-  if (part.erased) json["erased"] = true;
+  for (const auto& [form, name] : kFormNames) {
+    if (form == part.form) json["form"] = name;
+  }
   return json;
 }
 
-Part DecodePart(const Json& json) {
+Form DecodeForm(const std::string& given, const VariableSpec& spec) {
+  for (const auto& [form, name] : kFormNames) {
+    const bool possible = (form != Form::kShort || spec.accessor) &&
+                          (form != Form::kWaiting || MinCountOf(spec) != nullptr);
+    if (name == given && possible) return form;
+  }
+  throw std::invalid_argument(fmt::format("the variable cannot have rows of the form {}", given));
+}
+
+Part DecodePart(const Json& json, const VariableSpec& spec) {
   const Json& range = json.at("partitions");
-  const Part part{
-      DecodeFile(json), json.at("rows"), {range.at(0), range.at(1)}, json.value("erased", false)};
+  const Part part{DecodeFile(json),
+                  json.at("rows"),
+                  {range.at(0), range.at(1)},
+                  DecodeForm(json.at("form"), spec)};
   if (part.partitions.begin >= part.partitions.end || part.partitions.end > kPartitions) {
     throw std::invalid_argument(part.file.name + " has a bad range of partitions");
   }
@@ -51,6 +69,17 @@ VariableSpec DecodeSpec(const Json& json) {
   return *std::move(spec);
 }
 
+Json Encode(Counters counters) {
+  return {{"steps", counters.steps}, {"writes", counters.writes}, {"clock", counters.clock}};
+}
+
+Counters DecodeCounters(const Json& json) {
+  const Counters counters{json.at("steps"), json.at("writes"), json.at("clock")};
+  if (counters.clock < 0 || counters.clock > kMaxClock)
+    throw std::invalid_argument("a clock is out of range");
+  return counters;
+}
+
 Json Encode(const StoredFile& file) {
   return {{"file", file.name}, {"bytes", file.bytes}, {"xxh3", Hex(file.checksum)}};
 }
@@ -71,20 +100,24 @@ Json Encode(const SavedVariable& variable) {
     for (const Part& part : layer.parts) parts.push_back(Encode(part));
     layers.push_back({{"id", Hex(layer.id)}, {"parts", std::move(parts)}});
   }
-  return {{"spec", Json::parse(ToJson(variable.spec))},
-          {"stored_seed", Hex(variable.stored_seed)},
-          {"steps", variable.steps},
-          {"rows", variable.rows},
-          {"layers", std::move(layers)}};
+  Json json = Encode(variable.counters);
+  json.update({{"spec", Json::parse(ToJson(variable.spec))},
+               {"stored_seed", Hex(variable.stored_seed)},
+               {"rows", variable.rows},
+               {"waiting_keys", variable.waiting_keys},
+               {"rows_exact", variable.rows_exact},
+               {"layers", std::move(layers)}});
+  return json;
 }
 
 SavedVariable DecodeVariable(const Json& json) {
   SavedVariable variable{DecodeSpec(json.at("spec")), FromHex(json.at("stored_seed")),
-                         json.at("steps"), json.at("rows")};
+                         DecodeCounters(json),        json.at("rows"),
+                         json.at("waiting_keys"),     json.at("rows_exact")};
   for (const Json& layer : json.at("layers")) {
     variable.layers.push_back({.id = FromHex(layer.at("id"))});
     for (const Json& part : layer.at("parts"))
-      variable.layers.back().parts.push_back(DecodePart(part));
+      variable.layers.back().parts.push_back(DecodePart(part, variable.spec));
   }
   if (variable.layers.empty()) throw std::invalid_argument("a variable has no layers");
   return variable;

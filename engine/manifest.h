@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 
+#include "accessor/accessor.h"
 #include "engine/json.h"
 #include "table/disk_tier.h"
 #include "table/partition.h"
@@ -17,7 +18,10 @@ struct Part {
   StoredFile file;
   uint64_t rows = 0;
   PartitionRange partitions;
-  bool erased = false;  // It holds only keys, which are to be erased.
+  Form form = Form::kFull;
+
+  // It holds only keys, which are to be erased.
+  bool erased() const { return form == Form::kAbsent; }
 };
 
 // What one save wrote. Its erasures apply before its rows.
@@ -29,8 +33,10 @@ struct Layer {
 struct SavedVariable {
   VariableSpec spec;
   uint64_t stored_seed = 0;
-  uint64_t steps = 0;
+  Counters counters;
   uint64_t rows = 0;
+  uint64_t waiting_keys = 0;
+  bool rows_exact = true;  // Otherwise an upper bound, as after an increment that a score filtered.
   std::vector<Layer> layers;  // A full one, then increments.
 };
 
@@ -46,6 +52,8 @@ struct Manifest {
 
 // The decoders throw what CatchBadJson catches. No name that they accept can leave a directory.
 VariableSpec DecodeSpec(const Json& json);
+Json Encode(Counters counters);
+Counters DecodeCounters(const Json& json);
 Json Encode(const StoredFile& file);
 StoredFile DecodeFile(const Json& json);
 Json Encode(const SavedVariable& variable);

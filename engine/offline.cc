@@ -19,21 +19,15 @@ struct Contents {
 
 StatusOr<Contents> ReadContents(const Files& files, const Path& directory) {
   Contents contents{.parts_directory = directory};
-  ASSIGN_OR_RETURN(const bool is_data, files.Exists(directory / kLockFile));
-  if (!is_data && !files.Exists(directory / kRecoveryFile).value_or(false)) {
+  if (!IsDataDirectory(files, directory)) {
     ASSIGN_OR_RETURN(const SaveDirectory save,
                      SaveDirectory::Resolve(files, std::nullopt, directory));
     ASSIGN_OR_RETURN(contents.manifest, save.Read());
     return contents;
   }
-  if (is_data) {
-    ASSIGN_OR_RETURN(contents.lock, FileLock::TryAcquire(directory / kLockFile));
-    if (!contents.lock)
-      return FailedPrecondition(
-          "{} is in use by a running store; give its address as grpc://host:port",
-          directory.native());
-  }
-  ASSIGN_OR_RETURN(RecoveryPoint point, ReadRecoveryPoint(files, directory));
+  ASSIGN_OR_RETURN(StoppedStore stopped, HoldStoppedStore(files, directory));
+  contents.lock = std::move(stopped.lock);
+  RecoveryPoint& point = stopped.point;
   contents.parts_directory = point.DirectoryIn(directory);
   for (const RecoveryPoint::Member& member : point.members)
     contents.manifest.variables[member.name] = member.saved;
@@ -55,6 +49,25 @@ StatusOr<LogContents> CheckLog(const Files& files, const Path& directory,
 }
 
 }  // namespace
+
+bool IsDataDirectory(const Files& files, const Path& directory) {
+  return files.Exists(directory / kLockFile).value_or(false) ||
+         files.Exists(directory / kRecoveryFile).value_or(false);
+}
+
+StatusOr<StoppedStore> HoldStoppedStore(const Files& files, const Path& directory) {
+  StoppedStore stopped{directory};
+  ASSIGN_OR_RETURN(const bool has_lock_file, files.Exists(directory / kLockFile));
+  if (has_lock_file) {
+    ASSIGN_OR_RETURN(stopped.lock, FileLock::TryAcquire(directory / kLockFile));
+    if (!stopped.lock)
+      return FailedPrecondition(
+          "{} is in use by a running store; give its address as grpc://host:port",
+          directory.native());
+  }
+  ASSIGN_OR_RETURN(stopped.point, ReadRecoveryPoint(files, directory));
+  return stopped;
+}
 
 StatusOr<DirectorySummary> Summarize(const Files& files, const Path& directory) {
   ASSIGN_OR_RETURN(const Contents contents, ReadContents(files, directory));
@@ -83,12 +96,9 @@ StatusOr<Verification> Verify(const Files& files, const Path& directory,
   PartReader reader;
   const auto check_parts = [&](const Path& folder, const SavedVariable& saved,
                                const PartLoading& how, PartitionRange range) {
-    const std::vector<Column> columns = ColumnsOf(saved.spec);
-    for (const Part* part : PartsToLoad(saved, how, range)) {
-      note(reader.Read(files, folder / part->file.name, *part,
-                       std::span(columns).first(part->erased ? 0 : columns.size())),
-           part->file.bytes);
-    }
+    const Layout layout(saved.spec);
+    for (const Part* part : PartsToLoad(saved, how, range))
+      note(reader.Read(files, folder / part->file.name, *part, layout), part->file.bytes);
   };
 
   for (const auto& [name, saved] : contents.manifest.variables)

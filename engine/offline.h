@@ -1,9 +1,20 @@
 // Looks at a save, or at the data directory of a stopped store, and changes neither.
 #pragma once
 
-#include "engine/manifest.h"
+#include "engine/recovery_point.h"
 
 namespace sparsekv {
+
+bool IsDataDirectory(const Files& files, const Path& directory);
+
+// No store can open the directory while this lives.
+struct StoppedStore {
+  Path root;
+  std::unique_ptr<FileLock> lock;
+  RecoveryPoint point;
+};
+
+StatusOr<StoppedStore> HoldStoppedStore(const Files& files, const Path& directory);
 
 struct DirectorySummary {
   bool is_save = false;

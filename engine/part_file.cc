@@ -19,20 +19,20 @@ constexpr size_t kBytesAhead = 512;
 constexpr size_t kErasedKeysPerPart = 1 << 18;
 constexpr size_t kMaxUnsyncedParts = 256;  // Each holds a descriptor.
 
-// The one layout that a part of these rows has: keys first, then the columns in order.
-Json Tensors(uint64_t rows, std::span<const Column> columns) {
+// The one layout that a part of these rows has: keys first, then the fields in order.
+Json Tensors(uint64_t rows, std::span<const Field> fields) {
   uint64_t end = rows * sizeof(Key);
   Json tensors{{"keys", {{"dtype", "I64"}, {"shape", {rows}}, {"data_offsets", {0, end}}}}};
-  for (const Column& column : columns) {
-    const uint64_t begin = std::exchange(end, end + rows * column.row_bytes());
-    tensors[column.name] = {
-        {"dtype", "F32"}, {"shape", {rows, column.width}}, {"data_offsets", {begin, end}}};
+  for (const Field& field : fields) {
+    const uint64_t begin = std::exchange(end, end + rows * field.bytes);
+    tensors[field.name] = {
+        {"dtype", field.type}, {"shape", {rows, field.width}}, {"data_offsets", {begin, end}}};
   }
   return tensors;
 }
 
-std::string Header(uint64_t rows, std::span<const Column> columns) {
-  Json json = Tensors(rows, columns);
+std::string Header(uint64_t rows, std::span<const Field> fields) {
+  Json json = Tensors(rows, fields);
   json["__metadata__"] = {{"format", kPartFormat.name},
                           {"version", std::to_string(kPartFormat.version)}};
   std::string text = json.dump();
@@ -40,10 +40,10 @@ std::string Header(uint64_t rows, std::span<const Column> columns) {
   return std::string(AsText(BytesOf(uint64_t{text.size()}))) + text;
 }
 
-PartitionRange RangeOf(const Records& rows) {
+PartitionRange RangeOf(std::span<const Row* const> rows) {
   PartitionRange range{kPartitions, 0};
-  for (size_t i = 0; i < rows.size(); ++i) {
-    const uint32_t partition = PartitionOfHash(HashKey(rows[i].key));
+  for (const Row* row : rows) {
+    const uint32_t partition = PartitionOfHash(HashKey(row->key));
     range = {std::min(range.begin, partition), std::max(range.end, partition + 1)};
   }
   return range;
@@ -62,12 +62,26 @@ Path PartWriter::PathOf(size_t number) const {
   return directory_ / fmt::format("{}-{:05}.safetensors", prefix_, number);
 }
 
-Status PartWriter::Write(std::span<const Column> columns, const Records& rows, Layer& layer) {
+Status PartWriter::Write(const Layout& layout, const Records& rows, Layer& layer) {
+  for (const Form form : {Form::kFull, Form::kShort, Form::kWaiting}) {
+    std::vector<const Row*> chosen;
+    chosen.reserve(rows.size());
+    for (size_t i = 0; i < rows.size(); ++i) {
+      if (layout.short_bytes == 0 || rows[i].form() == form) chosen.push_back(&rows[i]);
+    }
+    if (!chosen.empty()) RETURN_IF_ERROR(WritePart(form, layout.FieldsOf(form), chosen, layer));
+    if (chosen.size() == rows.size()) break;
+  }
+  return OkStatus();
+}
+
+Status PartWriter::WritePart(Form form, std::span<const Field> fields,
+                             std::span<const Row* const> rows, Layer& layer) {
   const Path path = PathOf(count_++);
   Part part{.file = {.name = path.filename()},
             .rows = rows.size(),
             .partitions = RangeOf(rows),
-            .erased = columns.empty()};
+            .form = form};
   ASSIGN_OR_RETURN(const std::shared_ptr<OutputFile> file, files_.Create(path));
   Checksum checksum;
   const auto append = [&](Bytes bytes) {
@@ -77,7 +91,7 @@ Status PartWriter::Write(std::span<const Column> columns, const Records& rows, L
   };
   const auto append_field = [&](size_t offset, size_t bytes) -> Status {
     const auto field = [&](size_t row) {
-      return reinterpret_cast<const std::byte*>(&rows[row]) + offset;
+      return reinterpret_cast<const std::byte*>(rows[row]) + offset;
     };
     for (size_t next = 0; next < rows.size();) {
       const size_t count = std::min(rows.size() - next, staging_.size() / bytes);
@@ -91,13 +105,10 @@ Status PartWriter::Write(std::span<const Column> columns, const Records& rows, L
     return OkStatus();
   };
 
-  RETURN_IF_ERROR(append(AsBytes(Header(rows.size(), columns))));
+  RETURN_IF_ERROR(append(AsBytes(Header(rows.size(), fields))));
   RETURN_IF_ERROR(append_field(offsetof(Row, key), sizeof(Key)));
-  size_t offset = sizeof(Row);
-  for (const Column& column : columns) {
-    RETURN_IF_ERROR(append_field(offset, column.row_bytes()));
-    offset += column.row_bytes();
-  }
+  for (const Field& field : fields)
+    RETURN_IF_ERROR(append_field(sizeof(Row) + field.offset, field.bytes));
   part.file.checksum = checksum.value();
   layer.parts.push_back(std::move(part));
 
@@ -106,11 +117,15 @@ Status PartWriter::Write(std::span<const Column> columns, const Records& rows, L
 }
 
 Status PartWriter::WriteErased(std::span<const Key> keys, Layer& layer) {
-  Records rows(sizeof(Row));
+  std::vector<Row> rows;
   for (size_t done = 0; done < keys.size(); done += rows.size()) {
-    rows.Resize(std::min(keys.size() - done, kErasedKeysPerPart));
-    for (size_t i = 0; i < rows.size(); ++i) rows[i].key = keys[done + i];
-    RETURN_IF_ERROR(Write({}, rows, layer));
+    rows.resize(std::min(keys.size() - done, kErasedKeysPerPart));
+    std::vector<const Row*> pointers(rows.size());
+    for (size_t i = 0; i < rows.size(); ++i) {
+      rows[i].key = keys[done + i];
+      pointers[i] = &rows[i];
+    }
+    RETURN_IF_ERROR(WritePart(Form::kAbsent, {}, pointers, layer));
   }
   return OkStatus();
 }
@@ -127,7 +142,7 @@ void PartWriter::RemoveAll() {
 }
 
 Status PartReader::Read(const Files& files, const Path& path, const Part& part,
-                        std::span<const Column> columns) {
+                        const Layout& layout) {
   RETURN_IF_ERROR(CheckSize(files, path, part.file));
   if (part.file.bytes > kMaxPartBytes) {
     return DataLoss("{} is larger than a part may be ({} MiB)", path.native(),
@@ -138,11 +153,14 @@ Status PartReader::Read(const Files& files, const Path& path, const Part& part,
   ASSIGN_OR_RETURN(const auto file, files.Open(path));
   RETURN_IF_ERROR(file->Read(0, contents));
   RETURN_IF_ERROR(CheckChecksum(path, part.file, HashBytes(contents)));
-  return WithContext(CatchBadJson([&] { return Parse(contents, part.rows, columns); }),
-                     path.native());
+  form_ = part.form;
+  payload_bytes_ = layout.payload_bytes;
+  return WithContext(
+      CatchBadJson([&] { return Parse(contents, part.rows, layout.FieldsOf(form_)); }),
+      path.native());
 }
 
-Status PartReader::Parse(MutableBytes contents, uint64_t rows, std::span<const Column> columns) {
+Status PartReader::Parse(MutableBytes contents, uint64_t rows, std::span<const Field> fields) {
   if (contents.size() < sizeof(uint64_t)) return DataLoss("it has no header");
   const auto header_bytes = LoadUnaligned<uint64_t>(contents.data());
   contents = contents.subspan(sizeof header_bytes);
@@ -157,17 +175,18 @@ Status PartReader::Parse(MutableBytes contents, uint64_t rows, std::span<const C
   contents = contents.subspan(header_bytes);
 
   size_t row_bytes = sizeof(Key);
-  for (const Column& column : columns) row_bytes += column.row_bytes();
+  for (const Field& field : fields) row_bytes += field.bytes;
+  padded_ = row_bytes != sizeof(Key) + payload_bytes_;
   if (rows > contents.size() || rows * row_bytes != contents.size() ||
-      header != Tensors(rows, columns)) {
+      header != Tensors(rows, fields)) {
     return DataLoss("its tensors are not those that the manifest describes");
   }
   keys_ = {reinterpret_cast<Key*>(contents.data()), rows};
   contents = contents.subspan(keys_.size_bytes());
-  columns_.clear();
-  for (const Column& column : columns) {
-    columns_.push_back({contents.first(rows * column.row_bytes()), column.row_bytes()});
-    contents = contents.subspan(columns_.back().bytes.size());
+  tensors_.clear();
+  for (const Field& field : fields) {
+    tensors_.push_back({contents.data(), field.offset, field.bytes});
+    contents = contents.subspan(rows * field.bytes);
   }
   return OkStatus();
 }
@@ -178,8 +197,8 @@ void PartReader::Select(Key offset, PartitionRange range) {
     keys_[kept] = keys_[i] + offset;
     if (!range.Contains(PartitionOfHash(HashKey(keys_[kept])))) continue;
     if (kept != i) {
-      for (const auto& [bytes, row_bytes] : columns_)
-        std::memcpy(&bytes[kept * row_bytes], &bytes[i * row_bytes], row_bytes);
+      for (const auto& [data, unused, bytes] : tensors_)
+        std::memcpy(data + kept * bytes, data + i * bytes, bytes);
     }
     ++kept;
   }

@@ -1,4 +1,4 @@
-// Rows as safetensors files: a tensor of keys, and one for each column. See docs/formats/save.md.
+// Rows as safetensors files: a tensor of keys, and one for each field. See docs/formats/save.md.
 #pragma once
 
 #include "base/threads.h"
@@ -13,8 +13,8 @@ class PartWriter {
  public:
   PartWriter(Files files, Path directory, std::string prefix);
 
-  // A record's payload is `columns`, end to end. `rows` must not be empty.
-  Status Write(std::span<const Column> columns, const Records& rows, Layer& layer);
+  // One part for each form among the rows.
+  Status Write(const Layout& layout, const Records& rows, Layer& layer);
   Status WriteErased(std::span<const Key> keys, Layer& layer);
 
   // Returns once every part and the directory are synced.
@@ -24,6 +24,8 @@ class PartWriter {
 
  private:
   Path PathOf(size_t number) const;
+  Status WritePart(Form form, std::span<const Field> fields, std::span<const Row* const> rows,
+                   Layer& layer);
 
   const Files files_;
   const Path directory_;
@@ -37,29 +39,36 @@ class PartWriter {
 // One part in memory. It keeps its buffer from part to part.
 class PartReader {
  public:
-  // Checks the part against its description. An erasure has no `columns`.
-  Status Read(const Files& files, const Path& path, const Part& part,
-              std::span<const Column> columns);
+  // Checks the part against its description.
+  Status Read(const Files& files, const Path& path, const Part& part, const Layout& layout);
 
   // Adds `offset` to every key, then drops the rows that are not in `range`.
   void Select(Key offset, PartitionRange range);
 
   std::span<const Key> keys() const { return keys_; }
-  Bytes column(size_t index) const {
-    return columns_[index].bytes.first(keys_.size() * columns_[index].row_bytes);
+  // Sets the whole payload of keys()[row], in the layout that Read had.
+  Form Fill(size_t row, std::byte* payload) const {
+    if (padded_) std::memset(payload, 0, payload_bytes_);
+    for (const auto& [data, offset, bytes] : tensors_)
+      CopyRow(payload + offset, data + row * bytes, bytes);
+    return form_;
   }
 
  private:
   struct Tensor {
-    MutableBytes bytes;
+    std::byte* data;
+    size_t offset;  // In a payload.
     size_t row_bytes;
   };
 
-  Status Parse(MutableBytes contents, uint64_t rows, std::span<const Column> columns);
+  Status Parse(MutableBytes contents, uint64_t rows, std::span<const Field> fields);
 
+  Form form_ = Form::kFull;
+  size_t payload_bytes_ = 0;
+  bool padded_ = false;  // The tensors leave some of a payload's bytes out.
   Buffer<std::byte> buffer_;
   std::span<Key> keys_;
-  std::vector<Tensor> columns_;
+  std::vector<Tensor> tensors_;
 };
 
 }  // namespace sparsekv

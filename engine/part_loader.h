@@ -15,6 +15,7 @@ struct PartSource {
   // Hears how many more rows are done. An error stops the load.
   std::function<Status(uint64_t rows)> progress = [](uint64_t) { return OkStatus(); };
   KeptParts* kept = nullptr;  // Gets each part that is read.
+  Table* erasures = nullptr;  // Gets an empty row for each key that is erased.
 };
 
 struct PartLoading {

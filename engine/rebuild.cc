@@ -2,10 +2,9 @@
 
 #include <nlohmann/json.hpp>
 
+#include "accessor/row_converter.h"
 #include "base/hash.h"
-
-#include "engine/row_read.h"
-#include "engine/row_write.h"
+#include "engine/raw_rows.h"
 
 namespace sparsekv {
 
@@ -15,6 +14,7 @@ Json Encode(const LoggedLoad& load) {
     plans.push_back({{"name", plan.name},
                      {"spec", Json::parse(ToJson(plan.spec))},
                      {"stored_seed", Hex(plan.stored_seed)},
+                     {"counters", Encode(plan.counters)},
                      {"saved", Encode(plan.saved)},
                      {"weights_only", plan.how.weights_only},
                      {"key_offset", Hex(plan.how.key_offset)}});
@@ -28,6 +28,7 @@ LoggedLoad DecodeLoad(const Json& change) {
     load.plans.push_back({plan.at("name"),
                           DecodeSpec(plan.at("spec")),
                           FromHex(plan.at("stored_seed")),
+                          DecodeCounters(plan.at("counters")),
                           DecodeVariable(plan.at("saved")),
                           {plan.at("weights_only"), FromHex(plan.at("key_offset"))}});
   }
@@ -36,22 +37,25 @@ LoggedLoad DecodeLoad(const Json& change) {
 
 StatusOr<VariablePtr> BuildFromParts(Tiers& tiers, const PartSource& source, const LoadPlan& plan) {
   VariablePtr variable = NewVariable(tiers, plan.name, plan.spec, plan.stored_seed);
-  variable->steps = plan.how.weights_only ? 0 : plan.saved.steps;
+  variable->SetCounters(plan.counters);
   RETURN_IF_ERROR(LoadParts(source, plan.saved, plan.how, variable));
   return variable;
 }
 
-StatusOr<VariablePtr> BuildFromWeights(const Variable& old, const VariableSpec& spec,
-                                       absl::FunctionRef<Status(uint64_t rows)> progress) {
+StatusOr<VariablePtr> BuildFromRows(const Variable& old, const VariableSpec& spec,
+                                    absl::FunctionRef<Status(uint64_t rows)> progress) {
   VariablePtr variable =
       NewVariable(old.table->tiers(), old.name, spec, old.accessor.stored_seed());
-  const std::string weights(kWeights);
+  variable->SetCounters(old.counters());
+  if (spec.optimizer.index() != old.accessor.spec().optimizer.index()) variable->steps = 0;
+  const RowConverter converter(old.accessor.spec(), variable->accessor,
+                               RowConverter::Keep::kAllThatFits, old.clock);
   for (ScanCursor cursor; !cursor.done;) {
-    ASSIGN_OR_RETURN(const ScanBatch batch, ScanRows(old, {&weights, 1}, cursor));
-    RETURN_IF_ERROR(WriteUnlogged(
-        variable, {WriteKind::kAssign, old.name, batch.keys, {{kWeights, batch.columns[0]}}},
-        MergedWrite::Values::kAny));
-    RETURN_IF_ERROR(progress(batch.keys.size()));
+    ASSIGN_OR_RETURN(const Records rows, NextRows(*old.table, cursor));
+    RETURN_IF_ERROR(PutRows(*variable->table, KeysOf(rows), [&](size_t i, std::byte* payload) {
+      return converter.Convert(rows[i].form(), rows[i].payload(), payload);
+    }));
+    RETURN_IF_ERROR(progress(rows.size()));
   }
   return variable;
 }

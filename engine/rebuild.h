@@ -1,4 +1,4 @@
-// Makes a new variable from a save, or from an old one with another optimizer. The log holds the
+// Makes a new variable from a save, or from an old one with another spec. The log holds the
 // recipe and not the rows, so replay makes the variable again.
 #pragma once
 
@@ -8,9 +8,14 @@ namespace sparsekv {
 
 // How a load makes one variable.
 struct LoadPlan {
+  // Just as it was saved.
+  static LoadPlan Whole(const std::string& name, const SavedVariable& saved) {
+    return {name, saved.spec, saved.stored_seed, saved.counters, saved, {}};
+  }
   std::string name;
   VariableSpec spec;
   uint64_t stored_seed = 0;
+  Counters counters;
   SavedVariable saved;
   PartLoading how;
 };
@@ -27,13 +32,8 @@ LoggedLoad DecodeLoad(const Json& change);
 
 StatusOr<VariablePtr> BuildFromParts(Tiers& tiers, const PartSource& source, const LoadPlan& plan);
 
-// Whether going from one spec to the other leaves the rows as they are.
-inline bool KeepsState(const VariableSpec& from, const VariableSpec& to) {
-  return from.optimizer.index() == to.optimizer.index();
-}
-
-// Copies the weights, and starts the rest afresh. Nothing may write to `old` meanwhile.
-StatusOr<VariablePtr> BuildFromWeights(const Variable& old, const VariableSpec& spec,
-                                       absl::FunctionRef<Status(uint64_t rows)> progress);
+// Keeps what the new spec has room for. Nothing may write to `old` meanwhile.
+StatusOr<VariablePtr> BuildFromRows(const Variable& old, const VariableSpec& spec,
+                                    absl::FunctionRef<Status(uint64_t rows)> progress);
 
 }  // namespace sparsekv

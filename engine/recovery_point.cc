@@ -18,13 +18,13 @@ Status RestoreMember(const Files& files, const Path& directory, const RecoveryPo
                      Core& core) {
   const SavedVariable& saved = member.saved;
   const auto variable = std::make_shared<Variable>(member.name, saved.spec, saved.stored_seed);
-  variable->table =
-      core.tiers().NewTable(variable->accessor.payload_bytes(), member.table, member.epoch + 1);
-  variable->steps = saved.steps;
+  variable->table = core.tiers().NewTable(variable->record_sizes(), member.table, member.epoch + 1);
+  variable->SetCounters(saved.counters);
   if (member.spilled) variable->table->StartSpilling();
   RETURN_IF_ERROR(
       LoadParts(PartSource::In(files, directory), saved, {.over_disk_rows = true}, variable));
-  variable->table->SetRowCount(saved.rows);
+  variable->table->SetKeyCount(
+      {static_cast<int64_t>(saved.rows), static_cast<int64_t>(saved.waiting_keys)});
   std::ignore = core.catalog().Put(variable);
   return OkStatus();
 }

@@ -11,6 +11,9 @@
 namespace sparsekv {
 namespace {
 
+// Sums of as many as a call can carry stay finite.
+constexpr double kMaxTally = 1e18;
+
 template <typename Byte>
 StatusOr<std::vector<ColumnPlace>> PlaceColumns(std::span<const ColumnData<Byte>> given,
                                                 size_t keys, Schema schema) {
@@ -18,15 +21,17 @@ StatusOr<std::vector<ColumnPlace>> PlaceColumns(std::span<const ColumnData<Byte>
   for (const ColumnData<Byte>& column : given) {
     ASSIGN_OR_RETURN(const ColumnPlace place, FindColumn(schema.columns, column.name));
     if (column.bytes.size() != keys * place.bytes) {
-      return InvalidArgument("{}: got {} values, and {} keys of width {} need {}", column.name,
-                             static_cast<double>(column.bytes.size()) / sizeof(float), keys,
-                             place.bytes / sizeof(float), keys * place.bytes / sizeof(float));
+      const uint32_t width = schema.columns[place.index].width;
+      return InvalidArgument(
+          "{}: got {} values, and {} keys of width {} need {}", column.name,
+          static_cast<double>(column.bytes.size() * width) / static_cast<double>(place.bytes), keys,
+          width, keys * width);
     }
     if (reinterpret_cast<uintptr_t>(column.bytes.data()) % alignof(float) != 0) {
       return InvalidArgument("{}: the values are not aligned", column.name);
     }
     for (const ColumnPlace& earlier : places) {
-      if (earlier.offset == place.offset) return InvalidArgument("{} is given twice", column.name);
+      if (earlier.index == place.index) return InvalidArgument("{} is given twice", column.name);
     }
     places.push_back(place);
   }
@@ -50,6 +55,29 @@ Status CheckDenseKeys(std::string_view name, std::span<const Key> keys, const Va
   return OkStatus();
 }
 
+const ColumnIn* FindGiven(const WriteOp& op, std::string_view name) {
+  const auto column = std::ranges::find(op.columns, name, &ColumnIn::name);
+  return column == op.columns.end() ? nullptr : &*column;
+}
+
+Status CheckPushColumns(const WriteOp& op, const VariableSpec& spec) {
+  if (op.columns.empty() || op.columns[0].name != kWeights)
+    return InvalidArgument("a push's first column must be \"{}\"", kWeights);
+  for (const ColumnIn& column : std::span(op.columns).subspan(1)) {
+    if (FindGiven(op, column.name) != &column)
+      return InvalidArgument("{} is given twice", column.name);
+    if (column.name != kCount && column.name != kShow && column.name != kClick)
+      return InvalidArgument("a push cannot carry \"{}\"", column.name);
+    if (column.name != kCount && !spec.accessor)
+      return InvalidArgument("{} needs the click-through accessor", column.name);
+    if (column.bytes.size() != op.keys.size() * sizeof(double)) {
+      return InvalidArgument("{}: got {} bytes, and {} keys need a float64 each", column.name,
+                             column.bytes.size(), op.keys.size());
+    }
+  }
+  return OkStatus();
+}
+
 Status CheckKind(const WriteOp& op, const VariableSpec& spec) {
   if (op.lr && op.kind != WriteKind::kPush) return InvalidArgument("only a push takes a rate");
   if (op.lr && !(*op.lr >= 0 && *op.lr <= std::numeric_limits<float>::max())) {
@@ -57,9 +85,10 @@ Status CheckKind(const WriteOp& op, const VariableSpec& spec) {
   }
   switch (op.kind) {
     case WriteKind::kPush:
+      return CheckPushColumns(op, spec);
     case WriteKind::kAdd:
       if (op.columns.size() == 1 && op.columns[0].name == kWeights) return OkStatus();
-      return InvalidArgument("push and add take the column \"{}\" alone", kWeights);
+      return InvalidArgument("add takes the column \"{}\" alone", kWeights);
     case WriteKind::kAssign:
       return op.columns.empty() ? InvalidArgument("assign needs a column") : OkStatus();
     case WriteKind::kErase:
@@ -69,16 +98,46 @@ Status CheckKind(const WriteOp& op, const VariableSpec& spec) {
   return InvalidArgument("unknown kind of write {}", static_cast<int>(op.kind));
 }
 
-Status CheckFinite(const WriteOp& op) {
-  for (const ColumnIn& column : op.columns) {
-    const std::span<const float> values = SpanOf<float>(column.bytes);
-    if (AllFinite(values)) continue;
-    // The caller may be changing the array under us.
-    const auto bad = std::find_if_not(values.begin(), values.end() - 1,
-                                      [](float x) { return std::isfinite(x); });
-    const size_t position = (bad - values.begin()) / (values.size() / op.keys.size());
-    return InvalidArgument("key {} has {} in its {}", op.keys[position], *bad,
-                           op.kind == WriteKind::kPush ? "gradient" : column.name);
+template <typename T>
+Status CheckBetween(const WriteOp& op, const ColumnIn& column, T low, T high) {
+  const size_t count = column.bytes.size() / sizeof(T);
+  for (size_t i = 0; i < count; ++i) {
+    const T value = LoadUnaligned<T>(&column.bytes[i * sizeof(T)]);
+    if (value >= low && value <= high) continue;
+    return InvalidArgument("key {} has {} in its {}, which must be from {} to {}",
+                           op.keys[i / (count / op.keys.size())], value, column.name, low, high);
+  }
+  return OkStatus();
+}
+
+Status CheckFinite(const WriteOp& op, const ColumnIn& column) {
+  const std::span<const float> values = SpanOf<float>(column.bytes);
+  if (AllFinite(values)) return OkStatus();
+  // The caller may be changing the array under us.
+  const auto bad =
+      std::find_if_not(values.begin(), values.end() - 1, [](float x) { return std::isfinite(x); });
+  const size_t position = (bad - values.begin()) / (values.size() / op.keys.size());
+  return InvalidArgument("key {} has {} in its {}", op.keys[position], *bad,
+                         op.kind == WriteKind::kPush ? "gradient" : column.name);
+}
+
+Status CheckValues(const WriteOp& op, Schema schema, std::span<const ColumnPlace> places) {
+  for (size_t i = 0; i < op.columns.size(); ++i) {
+    const ColumnIn& column = op.columns[i];
+    const bool tally = op.kind == WriteKind::kPush && i != 0;
+    switch (tally ? ColumnType::kFloat64 : schema.columns[places[i].index].type) {
+      case ColumnType::kFloat32:
+        RETURN_IF_ERROR(CheckFinite(op, column));
+        break;
+      case ColumnType::kFloat64:
+        RETURN_IF_ERROR(CheckBetween(op, column, 0.0, kMaxTally));
+        break;
+      case ColumnType::kInt64:
+        RETURN_IF_ERROR(CheckBetween<int64_t>(op, column, 0, column.name == kAge ? kMaxClock : 1));
+    }
+    const DType dtype = schema.spec.dtype;
+    if (dtype != DType::kFloat32 && op.kind == WriteKind::kAssign && column.name == kWeights)
+      RETURN_IF_ERROR(CheckBetween(op, column, -LargestValue(dtype), LargestValue(dtype)));
   }
   return OkStatus();
 }
@@ -95,9 +154,14 @@ StatusOr<std::vector<ColumnPlace>> PlaceRead(const ReadOp& op, Schema schema, Re
 
 StatusOr<std::vector<ColumnPlace>> PlaceWrite(const WriteOp& op, Schema schema, RequestSize& size) {
   RETURN_IF_ERROR(CheckKind(op, schema.spec));
-  ASSIGN_OR_RETURN(auto places, PlaceColumns(std::span(op.columns), op.keys.size(), schema));
+  const auto placed =
+      std::span(op.columns).first(op.kind == WriteKind::kPush ? 1 : op.columns.size());
+  ASSIGN_OR_RETURN(auto places, PlaceColumns(placed, op.keys.size(), schema));
+  const size_t row_bytes = schema.columns[0].row_bytes();
   RETURN_IF_ERROR(
-      size.Add(op.keys.size(), std::max(BytesPerKey(places), schema.columns[0].row_bytes())));
+      size.Add(op.keys.size(), op.kind == WriteKind::kPush
+                                   ? row_bytes + TalliesOf(schema.spec).size() * sizeof(double)
+                                   : std::max(BytesPerKey(places), row_bytes)));
   RETURN_IF_ERROR(CheckDenseKeys(op.variable, op.keys, schema.spec));
   return places;
 }
@@ -129,6 +193,13 @@ Status CheckCreate(std::string_view name, const VariableSpec& spec, const WriteO
   return InVariable(Validate(spec), name);
 }
 
+Status CheckShrink(const ShrinkOptions& options) {
+  if (const int64_t now = options.now.value_or(0); now < 0 || now > kMaxClock)
+    return InvalidArgument("now must be from 0 to {}, not {}", kMaxClock, now);
+  if (options.min_norm >= 0 && std::isfinite(options.min_norm)) return OkStatus();
+  return InvalidArgument("min_norm must be finite and zero or more, not {}", options.min_norm);
+}
+
 Status RequestSize::Add(size_t keys, size_t value_bytes_per_key) {
   const size_t bytes_per_key = sizeof(Key) + value_bytes_per_key;
   if (keys > (kMaxRequestBytes - bytes_) / bytes_per_key) {
@@ -147,8 +218,8 @@ StatusOr<std::vector<ColumnPlace>> CheckRead(const ReadOp& op, Schema schema, Re
 }
 
 Status CheckWrite(const WriteOp& op, Schema schema, RequestSize& size) {
-  const Status placed = PlaceWrite(op, schema, size).status();
-  return InVariable(placed.ok() ? CheckFinite(op) : placed, op.variable);
+  const auto places = PlaceWrite(op, schema, size);
+  return InVariable(places.ok() ? CheckValues(op, schema, *places) : places.status(), op.variable);
 }
 
 StatusOr<MergedWrite> MergedWrite::From(const WriteOp& op, Schema schema, const Routes& routes,
@@ -161,9 +232,16 @@ StatusOr<MergedWrite> MergedWrite::From(const WriteOp& op, Schema schema, const 
 Status MergedWrite::Merge(const WriteOp& op, Schema schema, const Routes& routes, RequestSize& size,
                           Values values) {
   ASSIGN_OR_RETURN(places_, PlaceWrite(op, schema, size));
-  if (values == Values::kMustBeFinite) RETURN_IF_ERROR(CheckFinite(op));
+  if (values == Values::kMustBeFinite) RETURN_IF_ERROR(CheckValues(op, schema, places_));
   ASSIGN_OR_RETURN(batch_, KeyBatch::Group(op.keys, routes));
   batch_.MergeRepeats();
+
+  for (size_t i = 0; i < places_.size(); ++i) names_.push_back(op.columns[i].name);
+  for (const TallyColumn& tally : TalliesOf(schema.spec)) {
+    if (op.kind != WriteKind::kPush) break;
+    names_.push_back(tally.name);
+    ASSIGN_OR_RETURN(places_.emplace_back(), FindColumn(schema.columns, tally.name));
+  }
 
   const Entries entries = batch_.entries();
   values_ = Buffer<const std::byte*>(entries.size() * places_.size());
@@ -172,11 +250,35 @@ Status MergedWrite::Merge(const WriteOp& op, Schema schema, const Routes& routes
     const size_t bytes = places_[column].bytes;
     const std::byte** pointers = values_.data() + column * entries.size();
     for (size_t i = 0; i < entries.size(); ++i) pointers[i] = given + entries[i].position * bytes;
-    if (op.kind != WriteKind::kAssign) return SumRepeats(op);
+    if (op.kind != WriteKind::kAssign) {
+      if (places_.size() > 1) SumTallies(op, schema.spec);
+      return SumRepeats(op);
+    }
     for (const Repeat& repeat : batch_.repeats())
       pointers[repeat.entry] = given + repeat.position * bytes;
   }
   return OkStatus();
+}
+
+void MergedWrite::SumTallies(const WriteOp& op, const VariableSpec& spec) {
+  const Entries entries = batch_.entries();
+  tallies_.resize(entries.size());
+  size_t column = 0;
+  for (const auto& [name, member] : TalliesOf(spec)) {
+    ++column;
+    const ColumnIn* source = FindGiven(op, name);
+    if (source == nullptr && name == kShow) source = FindGiven(op, kCount);
+    const auto given = [source, fallback = Tallies().*member](size_t position) {
+      return source == nullptr ? fallback
+                               : LoadUnaligned<double>(&source->bytes[position * sizeof(double)]);
+    };
+    for (size_t i = 0; i < entries.size(); ++i) {
+      tallies_[i].*member = given(entries[i].position);
+      values_[column * entries.size() + i] = BytesOf(tallies_[i].*member).data();
+    }
+    for (const Repeat& repeat : batch_.repeats())
+      tallies_[repeat.entry].*member += given(repeat.position);
+  }
 }
 
 Status MergedWrite::SumRepeats(const WriteOp& op) {

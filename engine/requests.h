@@ -15,6 +15,12 @@ Status CheckName(std::string_view name);
 // Puts the variable's name before an error's message.
 Status InVariable(const Status& status, std::string_view name);
 Status CheckCreate(std::string_view name, const VariableSpec& spec, const WriteOp* first_rows);
+Status CheckShrink(const ShrinkOptions& options);
+
+// Such writes are counted, so each must reach every server.
+inline bool RoundsAtRandom(WriteKind kind, const VariableSpec& spec) {
+  return spec.dtype != DType::kFloat32 && (kind == WriteKind::kPush || kind == WriteKind::kAdd);
+}
 
 // Counts a call against kMaxRequestBytes.
 class RequestSize {
@@ -47,8 +53,11 @@ class MergedWrite {
                                     RequestSize& size, Values values = Values::kMustBeFinite);
 
   const KeyBatch& batch() const { return batch_; }
+  // The op's columns. For a push, the weights and then the tallies that the variable keeps.
+  std::span<const std::string_view> names() const { return names_; }
   std::span<const ColumnPlace> places() const { return places_; }
-  // For each entry of the batch, its value in one of the op's columns.
+  Tallies tallies(size_t entry) const { return tallies_.empty() ? Tallies() : tallies_[entry]; }
+  // For each entry of the batch, its value in one of those columns.
   const std::byte* const* values(size_t column) const {
     return values_.data() + column * batch_.entries().size();
   }
@@ -57,11 +66,14 @@ class MergedWrite {
   Status Merge(const WriteOp& op, Schema schema, const Routes& routes, RequestSize& size,
                Values values);
   Status SumRepeats(const WriteOp& op);
+  void SumTallies(const WriteOp& op, const VariableSpec& spec);
 
   KeyBatch batch_;
+  std::vector<std::string_view> names_;
   std::vector<ColumnPlace> places_;
   Buffer<const std::byte*> values_;
   Buffer<float> sums_;
+  std::vector<Tallies> tallies_;
 };
 
 }  // namespace sparsekv

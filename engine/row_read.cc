@@ -2,37 +2,131 @@
 
 #include <algorithm>
 
+#include "engine/raw_rows.h"
+
 namespace sparsekv {
 namespace {
 
-constexpr size_t kScanBytes = 8 * kMiB;
+using Kind = ColumnSource::Kind;
 
-void FillUnknown(const Accessor& accessor, const ReadOp& op, std::span<const Extract> extracts,
-                 std::span<const uint32_t> unknown) {
-  if (extracts.empty() || unknown.empty()) return;
-  std::vector<std::byte> payload(accessor.payload_bytes());
-  for (const uint32_t position : unknown) {
-    if (op.missing == Missing::kInit) accessor.Initialize(op.keys[position], payload.data());
-    for (const Extract& extract : extracts) {
-      std::memcpy(extract.out + position * extract.bytes, &payload[extract.offset], extract.bytes);
+// For columns that are not stored as they are read, and so pass through a buffer.
+constexpr size_t kKeysPerPass = 8192;
+
+Status ReadThrough(const Patch& patch, Table& table, std::span<const Key> keys,
+                   std::span<const Extract> extracts, std::vector<uint32_t>& unknown) {
+  std::vector<uint32_t> not_held;
+  std::vector<uint32_t> not_erased;
+  RETURN_IF_ERROR(table.Read(keys, extracts, not_held));
+  RETURN_IF_ERROR(patch.erased->Read(keys, {}, not_erased));
+  RETURN_IF_ERROR(patch.changed->Read(keys, extracts, unknown));
+  std::vector<bool> stands(keys.size());
+  for (const uint32_t position : not_erased) stands[position] = true;
+  for (const uint32_t position : not_held) stands[position] = false;
+  std::erase_if(unknown, [&](uint32_t position) { return stands[position]; });
+  return OkStatus();
+}
+
+// One op, in passes over runs of its keys.
+class Reading {
+ public:
+  Reading(const Variable& variable, const ReadOp& op, std::span<const ColumnPlace> places,
+          const Patch* patch)
+      : variable_(variable),
+        layout_(variable.accessor.layout()),
+        op_(op),
+        places_(places),
+        patch_(patch) {}
+
+  Status Run() {
+    const bool direct = std::ranges::all_of(places_, [&](ColumnPlace place) {
+      return layout_.sources[place.index].kind == Kind::kBytes;
+    });
+    const size_t step = direct ? op_.keys.size() : kKeysPerPass;
+    for (size_t first = 0; first < op_.keys.size(); first += step)
+      RETURN_IF_ERROR(Pass(first, std::min(step, op_.keys.size() - first)));
+    return OkStatus();
+  }
+
+ private:
+  std::byte* Out(size_t column, size_t position) const {
+    return op_.columns[column].bytes.data() + position * places_[column].bytes;
+  }
+
+  Status Pass(size_t first, size_t count) {
+    std::vector<Extract> extracts;
+    std::vector<Buffer<std::byte>> buffers(places_.size());
+    for (size_t i = 0; i < places_.size(); ++i) {
+      const auto [kind, offset] = layout_.sources[places_[i].index];
+      Extract extract{sizeof(Row) + offset, places_[i].bytes, Out(i, first)};
+      if (kind != Kind::kBytes) {
+        extract = kind == Kind::kHalves ? Extract{extract.offset, extract.bytes / 2, nullptr}
+                                        : Extract{0, sizeof(Row) + layout_.weights, nullptr};
+        buffers[i] = Buffer<std::byte>(count * extract.bytes);
+        extract.out = buffers[i].data();
+        std::memset(extract.out, 0, buffers[i].size());
+      }
+      extracts.push_back(extract);
+    }
+    const std::span<const Key> keys = op_.keys.subspan(first, count);
+    std::vector<uint32_t> unknown;
+    RETURN_IF_ERROR(patch_ != nullptr
+                        ? ReadThrough(*patch_, *variable_.table, keys, extracts, unknown)
+                        : variable_.table->Read(keys, extracts, unknown));
+    clock_ = variable_.clock;
+    for (size_t i = 0; i < places_.size(); ++i) Derive(i, extracts[i], first, count);
+    FillUnknown(first, unknown);
+    if (op_.found.empty()) return OkStatus();
+    std::ranges::fill(op_.found.subspan(first, count), 1);
+    for (const uint32_t position : unknown) op_.found[first + position] = 0;
+    return OkStatus();
+  }
+
+  void Derive(size_t column, const Extract& stored, size_t first, size_t count) const {
+    const Accessor& accessor = variable_.accessor;
+    const Kind kind = layout_.sources[places_[column].index].kind;
+    if (kind == Kind::kBytes) return;
+    if (kind == Kind::kHalves) {
+      return Widen(accessor.spec().dtype, stored.out,
+                   {reinterpret_cast<float*>(Out(column, first)), count * accessor.spec().dim});
+    }
+    for (size_t i = 0; i < count; ++i) {
+      const auto& row = *reinterpret_cast<const Row*>(stored.out + i * stored.bytes);
+      accessor.Read(places_[column].index, clock_, row.form(), row.payload(),
+                    Out(column, first + i));
     }
   }
-}
+
+  void FillUnknown(size_t first, std::span<const uint32_t> unknown) const {
+    if (places_.empty() || unknown.empty()) return;
+    const Accessor& accessor = variable_.accessor;
+    std::vector<std::byte> payload(layout_.payload_bytes);
+    for (const uint32_t position : unknown) {
+      const Form form = op_.missing == Missing::kInit
+                            ? accessor.Start(op_.keys[first + position], clock_, payload.data())
+                            : Form::kAbsent;
+      for (size_t i = 0; i < places_.size(); ++i) {
+        if (form == Form::kAbsent) {
+          std::memset(Out(i, first + position), 0, places_[i].bytes);
+        } else {
+          accessor.Read(places_[i].index, clock_, form, payload.data(), Out(i, first + position));
+        }
+      }
+    }
+  }
+
+  const Variable& variable_;
+  const Layout& layout_;
+  const ReadOp& op_;
+  const std::span<const ColumnPlace> places_;
+  const Patch* const patch_;
+  int64_t clock_ = 0;
+};
 
 }  // namespace
 
-Status ReadRows(const Variable& variable, const ReadOp& op, RequestSize& size) {
+Status ReadRows(const Variable& variable, const ReadOp& op, RequestSize& size, const Patch* patch) {
   ASSIGN_OR_RETURN(const auto places, CheckRead(op, variable.schema(), size));
-  std::vector<Extract> extracts(places.size());
-  for (size_t i = 0; i < places.size(); ++i)
-    extracts[i] = {places[i].offset, places[i].bytes, op.columns[i].bytes.data()};
-  std::vector<uint32_t> unknown;
-  RETURN_IF_ERROR(InVariable(variable.table->Read(op.keys, extracts, unknown), variable.name));
-  FillUnknown(variable.accessor, op, extracts, unknown);
-  if (op.found.empty()) return OkStatus();
-  std::fill(op.found.begin(), op.found.end(), 1);
-  for (const uint32_t position : unknown) op.found[position] = 0;
-  return OkStatus();
+  return InVariable(Reading(variable, op, places, patch).Run(), variable.name);
 }
 
 StatusOr<ScanBatch> ScanRows(const Variable& variable, std::span<const std::string> columns,
@@ -47,23 +141,21 @@ StatusOr<ScanBatch> ScanRows(const Variable& variable, std::span<const std::stri
     places.push_back(*place);
   }
 
-  Table& table = *variable.table;
-  const PartitionRange range = table.tiers().routes().range();
-  const size_t limit = kScanBytes / table.record_bytes();
-  Records rows(table.record_bytes());
-  std::optional<uint64_t> next = std::max(cursor.position, range.first_hash());
-  const auto finished = [&] { return cursor.done || !next || *next > range.last_hash(); };
-  while (!finished() && rows.size() <= limit / 2) {
-    ASSIGN_OR_RETURN(next, table.Scan(next.value_or(0), limit - rows.size(), rows));
+  ASSIGN_OR_RETURN(const Records rows, NextRows(*variable.table, cursor));
+  const int64_t clock = variable.clock;
+  ScanBatch batch;
+  std::vector<const Row*> visible;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    if (!rows[i].visible()) continue;
+    visible.push_back(&rows[i]);
+    batch.keys.push_back(rows[i].key);
   }
-  cursor = {next.value_or(0), finished()};
-
-  ScanBatch batch{.keys = std::vector<Key>(rows.size())};
-  for (size_t i = 0; i < rows.size(); ++i) batch.keys[i] = rows[i].key;
   for (const ColumnPlace& place : places) {
-    std::byte* out = batch.columns.emplace_back(rows.size() * place.bytes).data();
-    for (size_t i = 0; i < rows.size(); ++i)
-      std::memcpy(out + i * place.bytes, rows[i].payload() + place.offset, place.bytes);
+    std::byte* out = batch.columns.emplace_back(visible.size() * place.bytes).data();
+    for (const Row* row : visible) {
+      variable.accessor.Read(place.index, clock, row->form(), row->payload(), out);
+      out += place.bytes;
+    }
   }
   return batch;
 }

@@ -1,24 +1,86 @@
 #include "engine/row_sums.h"
 
 #include "accessor/vectors.h"
+#include "base/bytes.h"
 
 namespace sparsekv {
+namespace {
 
-void RowSums::Add(std::span<const Key> keys, std::span<const float> rows) {
-  if (keys_.empty()) {
-    places_.reserve(keys.size());
-    rows_.reserve(rows.size());
-  }
-  const float* row = rows.data();
-  for (const Key key : keys) {
-    const auto [place, added] = places_.try_emplace(key, keys_.size());
-    if (added) {
-      keys_.push_back(key);
-      rows_.insert(rows_.end(), row, row + dim_);
-    } else {
-      AddTo(&rows_[place->second * dim_], row, dim_);
+// Adds a push's tallies, or their defaults, to those of `sums`.
+class TallyAdder {
+ public:
+  TallyAdder(const WriteOp& push, Gradients& sums) : sums_(sums) {
+    for (const ColumnIn& column : push.columns) {
+      if (column.name == kCount) counts_ = column.bytes;
+      if (column.name == kShow) shows_ = column.bytes;
+      if (column.name == kClick) clicks_ = column.bytes;
     }
-    row += dim_;
+    with_clicks_ = !shows_.empty() || !clicks_.empty() || !sums.shows.empty();
+    if (with_clicks_ && sums.shows.empty()) {
+      sums.shows = sums.counts;
+      sums.clicks.resize(sums.counts.size());
+    }
+  }
+
+  // `place` may be one past the end.
+  void Add(size_t position, size_t place) const {
+    const auto add = [&](Bytes given, double fallback, std::vector<double>& to) {
+      const double value =
+          given.empty() ? fallback : LoadUnaligned<double>(&given[position * sizeof(double)]);
+      (place < to.size() ? to[place] : to.emplace_back()) += value;
+      return value;
+    };
+    const double count = add(counts_, 1, sums_.counts);
+    if (!with_clicks_) return;
+    add(shows_, count, sums_.shows);
+    add(clicks_, 0, sums_.clicks);
+  }
+
+ private:
+  Gradients& sums_;
+  Bytes counts_;
+  Bytes shows_;
+  Bytes clicks_;
+  bool with_clicks_;
+};
+
+}  // namespace
+
+void Gradients::Append(const WriteOp& push) {
+  const TallyAdder tallies(push, *this);
+  for (size_t i = 0; i < push.keys.size(); ++i) tallies.Add(i, keys.size() + i);
+  keys.insert(keys.end(), push.keys.begin(), push.keys.end());
+  const std::span<const float> given = SpanOf<float>(push.columns[0].bytes);
+  rows.insert(rows.end(), given.begin(), given.end());
+}
+
+std::vector<ColumnIn> Gradients::columns() const {
+  std::vector<ColumnIn> columns{{kWeights, std::as_bytes(std::span(rows))},
+                                {kCount, std::as_bytes(std::span(counts))}};
+  if (!shows.empty()) {
+    columns.push_back({kShow, std::as_bytes(std::span(shows))});
+    columns.push_back({kClick, std::as_bytes(std::span(clicks))});
+  }
+  return columns;
+}
+
+void RowSums::Add(const WriteOp& push) {
+  const std::span<const float> rows = SpanOf<float>(push.columns[0].bytes);
+  if (size() == 0) {
+    places_.reserve(push.keys.size());
+    sums_.rows.reserve(rows.size());
+  }
+  const TallyAdder tallies(push, sums_);
+  for (size_t i = 0; i < push.keys.size(); ++i) {
+    const float* row = &rows[i * dim_];
+    const auto [place, added] = places_.try_emplace(push.keys[i], size());
+    if (added) {
+      sums_.keys.push_back(push.keys[i]);
+      sums_.rows.insert(sums_.rows.end(), row, row + dim_);
+    } else {
+      AddTo(&sums_.rows[place->second * dim_], row, dim_);
+    }
+    tallies.Add(i, place->second);
   }
 }
 

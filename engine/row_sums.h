@@ -2,33 +2,40 @@
 
 #include <absl/container/flat_hash_map.h>
 
-#include <span>
-#include <vector>
-
-#include "sparsekv/spec.h"
+#include "sparsekv/operations.h"
 
 namespace sparsekv {
 
-// Rows summed by key in order of appearance, which gives the bits that one push of them all would.
+// The keys and columns of a push, owned.
+struct Gradients {
+  std::vector<Key> keys;
+  std::vector<float> rows;
+  // One for each key. The last two are both empty unless a push has carried either.
+  std::vector<double> counts;
+  std::vector<double> shows;
+  std::vector<double> clicks;
+
+  // Here and below, the push's columns must fit its keys.
+  void Append(const WriteOp& push);
+  std::vector<ColumnIn> columns() const;
+};
+
+// Pushes summed by key in order of appearance, which gives the bits that one push of them all
+// would.
 class RowSums {
  public:
   explicit RowSums(size_t dim) : dim_(dim) {}
 
-  // `rows` has `dim` floats for each key.
-  void Add(std::span<const Key> keys, std::span<const float> rows);
+  void Add(const WriteOp& push);
 
   size_t dim() const { return dim_; }
-  std::span<const Key> keys() const { return keys_; }
-  std::span<const float> rows() const { return rows_; }
-  std::pair<std::vector<Key>, std::vector<float>> Release() && {
-    return {std::move(keys_), std::move(rows_)};
-  }
+  size_t size() const { return sums_.keys.size(); }
+  Gradients Release() && { return std::move(sums_); }
 
  private:
   size_t dim_;
-  std::vector<Key> keys_;
-  std::vector<float> rows_;
-  absl::flat_hash_map<Key, size_t> places_;  // In keys_.
+  Gradients sums_;
+  absl::flat_hash_map<Key, size_t> places_;  // In sums_.
 };
 
 }  // namespace sparsekv

@@ -1,73 +1,77 @@
 #include "engine/row_write.h"
 
-#include <algorithm>
+#include <absl/container/fixed_array.h>
 
-#include "accessor/vectors.h"
+#include <algorithm>
 
 namespace sparsekv {
 
-RowWrite::RowWrite(VariablePtr variable, const WriteOp& op, MergedWrite merged)
+RowWrite::RowWrite(VariablePtr variable, const WriteOp& op, MergedWrite merged,
+                   std::optional<Shrinkage> shrinkage)
     : variable_(std::move(variable)),
+      accessor_(variable_->accessor),
       op_(op),
       merged_(std::move(merged)),
-      replaces_row_(op.kind == WriteKind::kAssign &&
-                    std::any_of(op.columns.begin(), op.columns.end(),
-                                [](const ColumnIn& column) { return column.name == kWeights; })),
-      table_write_(*variable_->table, merged_.batch(),
-                   op.kind == WriteKind::kErase ? nullptr : static_cast<RowEditor*>(this)) {}
+      shrinkage_(shrinkage),
+      table_write_(*variable_->table, merged_.batch(), Action()) {}
 
-Status RowWrite::Prepare(bool overwrite_disk_rows) {
-  return InVariable(table_write_.Prepare(overwrite_disk_rows), variable_->name);
+RowAction RowWrite::Action() const {
+  if (op_.kind == WriteKind::kPush && accessor_.bare())
+    return static_cast<const BatchEditor*>(this);
+  if (op_.kind != WriteKind::kErase) return static_cast<const RowEditor*>(this);
+  if (!shrinkage_) return Eraser();
+  return Eraser{[this, min_norm = shrinkage_->min_norm](const Row& row) {
+    return accessor_.Expired(moment_.counters.clock, min_norm, row.form(), row.payload());
+  }};
 }
+
+Status RowWrite::Prepare() { return InVariable(table_write_.Prepare(), variable_->name); }
 
 void RowWrite::Sequence() {
   turn_ = variable_->table->TakeTurn();
-  if (op_.kind != WriteKind::kPush) return;
-  coefficients_ = variable_->accessor.rule().coefficients(++variable_->steps, op_.lr);
+  if (shrinkage_) variable_->clock = std::max(variable_->clock.load(), shrinkage_->now);
+  if (RoundsAtRandom(op_.kind, accessor_.spec())) ++variable_->writes;
+  if (op_.kind == WriteKind::kPush) {
+    ++variable_->steps;
+    moment_ = accessor_.MomentOfPush(variable_->counters(), op_.lr);
+  } else {
+    moment_.counters = variable_->counters();
+  }
 }
 
-void RowWrite::Apply() { table_write_.Apply(turn_); }
+Form RowWrite::Edit(size_t entry, Key key, Form form, std::byte* payload) const {
+  if (op_.kind == WriteKind::kPush)
+    return accessor_.Push(moment_, key, Weights(entry), merged_.tallies(entry), form, payload);
+  if (op_.kind == WriteKind::kAdd)
+    return accessor_.Add(moment_, key, Weights(entry), form, payload);
+  absl::FixedArray<ColumnValue, 8> values(merged_.places().size());
+  for (size_t i = 0; i < values.size(); ++i)
+    values[i] = {merged_.places()[i].index, merged_.values(i)[entry]};
+  return accessor_.Assign(moment_, key, values, form, payload);
+}
 
 void RowWrite::Initialize(Key key, std::byte* payload) const {
-  if (!replaces_row_) variable_->accessor.Initialize(key, payload);
+  accessor_.Start(key, moment_.counters.clock, payload);
 }
 
-void RowWrite::Edit(size_t first_entry, std::span<std::byte* const> payloads) const {
-  const Accessor& accessor = variable_->accessor;
-  if (op_.kind == WriteKind::kAssign) {
-    for (size_t i = 0; i < payloads.size(); ++i) {
-      if (replaces_row_) accessor.ResetState(payloads[i]);
-      for (size_t column = 0; column < merged_.places().size(); ++column) {
-        const ColumnPlace& place = merged_.places()[column];
-        std::memcpy(payloads[i] + place.offset, merged_.values(column)[first_entry + i],
-                    place.bytes);
-      }
-    }
-    return;
-  }
-  std::array<float*, kMaxRows> rows;
-  std::array<const float*, kMaxRows> values;
+void RowWrite::EditBatch(size_t first_entry, std::span<std::byte* const> payloads) const {
+  const size_t dim = accessor_.spec().dim;
+  std::array<RowUpdate, kMaxRows> rows;
   for (size_t i = 0; i < payloads.size(); ++i) {
-    rows[i] = reinterpret_cast<float*>(payloads[i]);
-    values[i] = reinterpret_cast<const float*>(merged_.values(0)[first_entry + i]);
+    auto* weights = reinterpret_cast<float*>(payloads[i]);
+    rows[i] = {weights, weights + dim, Weights(first_entry + i)};
   }
-  if (op_.kind == WriteKind::kPush) {
-    accessor.rule().kernel(coefficients_, accessor.spec().dim, rows.data(), values.data(),
-                           payloads.size());
-  } else {
-    for (size_t i = 0; i < payloads.size(); ++i) AddTo(rows[i], values[i], accessor.spec().dim);
-  }
+  accessor_.kernel()(moment_.step.coefficients, dim, std::span(rows).first(payloads.size()));
 }
 
-Status WriteUnlogged(const VariablePtr& variable, const WriteOp& op, MergedWrite::Values values,
-                     bool overwrite_disk_rows) {
+Status WriteUnlogged(const VariablePtr& variable, const WriteOp& op) {
   Tiers& tiers = variable->table->tiers();
   RequestSize size;
   ASSIGN_OR_RETURN(MergedWrite merged,
-                   MergedWrite::From(op, variable->schema(), tiers.routes(), size, values));
+                   MergedWrite::From(op, variable->schema(), tiers.routes(), size));
   RETURN_IF_ERROR(tiers.WaitForRoom());
   RowWrite write(variable, op, std::move(merged));
-  RETURN_IF_ERROR(write.Prepare(overwrite_disk_rows));
+  RETURN_IF_ERROR(write.Prepare());
   write.Sequence();
   write.Apply();
   return OkStatus();

@@ -6,35 +6,50 @@
 
 namespace sparsekv {
 
+// Makes an erase part of a shrink: it moves the clock up to `now`, and spares the rows that have
+// not expired.
+struct Shrinkage {
+  int64_t now = 0;
+  double min_norm = 0;
+};
+
 // Used by one thread, in the order of its methods. It points into the op.
-class RowWrite final : private RowEditor {
+class RowWrite final : private RowEditor, private BatchEditor {
  public:
-  RowWrite(VariablePtr variable, const WriteOp& op, MergedWrite merged);
+  RowWrite(VariablePtr variable, const WriteOp& op, MergedWrite merged,
+           std::optional<Shrinkage> shrinkage = std::nullopt);
 
   // All that can fail.
-  Status Prepare(bool overwrite_disk_rows = false);
-  // Gives the write its place in the variable's order, and a push its step number. Call it under
-  // the journal's lock if the variable is shared. Apply must follow.
+  Status Prepare();
+  // Gives the write its place in the variable's order, and its counters. Call it under the
+  // journal's lock if the variable is shared. Apply must follow.
   void Sequence();
-  void Apply();
+  // Returns how many rows it erased.
+  size_t Apply() { return table_write_.Apply(turn_); }
 
   const Variable& variable() const { return *variable_; }
 
  private:
+  RowAction Action() const;
+  const float* Weights(size_t entry) const {
+    return reinterpret_cast<const float*>(merged_.values(0)[entry]);
+  }
+
+  Form Edit(size_t entry, Key key, Form form, std::byte* payload) const override;
   void Initialize(Key key, std::byte* payload) const override;
-  void Edit(size_t first_entry, std::span<std::byte* const> payloads) const override;
+  void EditBatch(size_t first_entry, std::span<std::byte* const> payloads) const override;
 
   const VariablePtr variable_;
+  const Accessor& accessor_;
   const WriteOp& op_;
   const MergedWrite merged_;
-  const bool replaces_row_;
+  const std::optional<Shrinkage> shrinkage_;
   TableWrite table_write_;
   uint64_t turn_ = 0;
-  Coefficients coefficients_{};
+  Accessor::Moment moment_;
 };
 
 // Writes, without the log, to a variable that no other thread can use yet.
-Status WriteUnlogged(const VariablePtr& variable, const WriteOp& op, MergedWrite::Values values,
-                     bool overwrite_disk_rows = false);
+Status WriteUnlogged(const VariablePtr& variable, const WriteOp& op);
 
 }  // namespace sparsekv

@@ -35,25 +35,45 @@ Bases DecodeBases(const Json& json) {
   return bases;
 }
 
-// Returns, for each increment that this server cannot write, why not.
-StatusOr<std::map<std::string, std::string>> Cut(Core& core, const Json& request,
-                                                 const Bases& bases, VariableSnapshot& snapshot) {
-  std::map<std::string, std::string> refused;
+// Why an increment cannot follow the save `base`, or else nothing, with `since` set.
+std::optional<std::string> FindBase(const Variable& variable, uint64_t base,
+                                    const std::string& settings, uint32_t& since) {
+  const auto mark = std::ranges::find(variable.saves, base, &SaveMark::id);
+  if (mark == variable.saves.end()) {
+    return "the directory's last save is not one of those made since the variable was created, "
+           "loaded or reopened";
+  }
+  if (mark->settings != settings)
+    return "the directory's last save had another weights_only or min_score, or a shrink has "
+           "changed the scores";
+  since = mark->epoch + 1;
+  return std::nullopt;
+}
+
+struct Instant {
+  std::vector<std::string> settings;           // For each variable's SaveMark.
+  std::map<std::string, std::string> refused;  // Why this server cannot write these increments.
+};
+
+StatusOr<Instant> Cut(Core& core, const Json& request, const Bases& bases,
+                      VariableSnapshot& snapshot) {
+  const bool weights_only = request.value("weights_only", false);
+  std::optional<double> min_score;
+  if (request.contains("min_score")) min_score = request["min_score"].get<double>();
+  Instant instant;
   StatusOr<std::vector<VariablePtr>> chosen;
   core.journal().Between([&] {
     chosen = Chosen(core.catalog(), request);
     for (const VariablePtr& variable : chosen.value_or(std::vector<VariablePtr>())) {
+      auto serving = weights_only ? std::make_unique<ServingExport>(*variable, min_score) : nullptr;
+      const std::string& settings =
+          instant.settings.emplace_back(serving ? serving->Settings() : "");
       uint32_t since = 0;
       if (const auto base = bases.find(variable->name); base != bases.end()) {
-        const auto mark = std::ranges::find(variable->saves, base->second, &SaveMark::id);
-        if (mark != variable->saves.end())
-          since = mark->epoch + 1;
-        else
-          refused[variable->name] =
-              "the directory's last save is not one of those made since the variable was created, "
-              "loaded or reopened";
+        if (auto why = FindBase(*variable, base->second, settings, since))
+          instant.refused[variable->name] = *why;
       }
-      snapshot.Add(variable, since);
+      snapshot.Add(variable, since, std::move(serving));
     }
   });
   snapshot.Cut();
@@ -61,19 +81,19 @@ StatusOr<std::map<std::string, std::string>> Cut(Core& core, const Json& request
   for (size_t i = 0; i < chosen->size(); ++i) {
     const Snapshot::Member& member = snapshot.members()[i];
     if (member.since != 0 && !member.knows_erasures)
-      refused[(*chosen)[i]->name] = "too many keys were erased since the last save";
+      instant.refused[(*chosen)[i]->name] = "too many keys were erased since the last save";
   }
-  return refused;
+  return instant;
 }
 
 // Done before the commit, since no manifest will ever name the id of a save that failed.
-void Remember(Core& core, const VariableSnapshot& snapshot, uint64_t id) {
+void Remember(Core& core, const VariableSnapshot& snapshot, const Instant& instant, uint64_t id) {
   for (size_t i = 0; i < snapshot.variables().size(); ++i) {
     VariablePtr current;
     core.journal().Between([&] {
       current = core.catalog().Find(snapshot.variables()[i]->name);
       if (!current || current->table != snapshot.members()[i].table) return;
-      current->saves.push_back({id, snapshot.members()[i].epoch});
+      current->saves.push_back({id, snapshot.members()[i].epoch, instant.settings[i]});
       if (current->saves.size() > kRememberedSaves) current->saves.pop_front();
     });
   }
@@ -87,9 +107,9 @@ StatusOr<bool> WriteParts(const JobContext& context, Job& job, const Json& reque
   const auto progress = [&](uint64_t rows) { return job.Progress(rows); };
   ASSIGN_OR_RETURN(VariableSnapshot snapshot,
                    VariableSnapshot::Begin(context.core.tiers(), Snapshot::Use::kSave, progress));
-  ASSIGN_OR_RETURN(const auto refused, Cut(context.core, request, bases, snapshot));
-  job.Reply({Json(refused).dump()});
-  if (!refused.empty()) return false;
+  ASSIGN_OR_RETURN(const Instant instant, Cut(context.core, request, bases, snapshot));
+  job.Reply({Json(instant.refused).dump()});
+  if (!instant.refused.empty()) return false;
 
   PartWriter writer(directory.files(), directory.path(),
                     SaveDirectory::PartPrefix(job.id(), context.server_index));
@@ -99,7 +119,7 @@ StatusOr<bool> WriteParts(const JobContext& context, Job& job, const Json& reque
   if (!directory.CheckPending(job.id()).ok()) return Aborted("server 0 has given up the save");
   std::move(unless_reported).Cancel();
 
-  Remember(context.core, snapshot, job.id());
+  Remember(context.core, snapshot, instant, job.id());
   SavedVariables variables;
   for (size_t i = 0; i < saved.size(); ++i)
     variables[snapshot.variables()[i]->name] = std::move(saved[i]);
@@ -111,7 +131,12 @@ StatusOr<bool> WriteParts(const JobContext& context, Job& job, const Json& reque
 
 Status RunSave(const JobContext& context, Job& job, const Json& request, const std::string& path) {
   ASSIGN_OR_RETURN(const SaveDirectory directory, context.Resolve(path));
-  RETURN_IF_ERROR(Chosen(context.core.catalog(), request).status());
+  ASSIGN_OR_RETURN(const auto chosen, Chosen(context.core.catalog(), request));
+  const auto scores = [](const VariablePtr& variable) {
+    return variable->accessor.spec().accessor.has_value();
+  };
+  if (request.contains("min_score") && std::ranges::none_of(chosen, scores))
+    return InvalidArgument("min_score needs a variable with the click-through accessor");
   std::unique_ptr<DraftSave> pending;
   Json chains = Json::object();
   if (context.server_index == 0) {

@@ -105,6 +105,10 @@ Status SparseVariable::Scan(
 
 StatusOr<uint64_t> SparseVariable::Size() const { return store_->Size(name_); }
 
+StatusOr<uint64_t> SparseVariable::Shrink(const ShrinkOptions& options) const {
+  return store_->Shrink(name_, options);
+}
+
 Status DenseVariable::Pull(std::span<float> value) const {
   ASSIGN_OR_RETURN(Blocks blocks, Blocks::Of(name_, shape_, value.size()));
   const std::span<float> rows = blocks.Padded(value);

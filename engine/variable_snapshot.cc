@@ -5,6 +5,7 @@ namespace {
 
 // The snapshot in the way writes at most the memory budget, so this is far more than it needs.
 constexpr std::chrono::hours kLongestTurnWait{1};
+constexpr size_t kExportBytes = 16 * kMiB;
 
 }  // namespace
 
@@ -19,25 +20,47 @@ StatusOr<VariableSnapshot> VariableSnapshot::Begin(Tiers& tiers, Snapshot::Use u
   return Aborted("waited an hour for another save or for the disk");
 }
 
-void VariableSnapshot::Add(VariablePtr variable, uint32_t since) {
+void VariableSnapshot::Add(VariablePtr variable, uint32_t since,
+                           std::unique_ptr<ServingExport> serving) {
   snapshot_->Add(variable->table, since);
-  saved_.push_back({variable->accessor.spec(), variable->accessor.stored_seed(), variable->steps});
+  const Accessor& accessor = serving ? serving->accessor() : variable->accessor;
+  saved_.push_back({accessor.spec(), accessor.stored_seed(), variable->counters()});
   variables_.push_back(std::move(variable));
+  exports_.push_back(std::move(serving));
+}
+
+Status VariableSnapshot::WriteRows(size_t member, const Records& rows, PartWriter& writer) {
+  Layer& layer = saved_[member].layers[0];
+  const ServingExport* serving = exports_[member].get();
+  if (serving == nullptr) return writer.Write(variables_[member]->accessor.layout(), rows, layer);
+  // Short rows grow to their full size here, so a few may fill a part.
+  const size_t step = kExportBytes / (sizeof(Row) + serving->accessor().layout().payload_bytes);
+  std::vector<Key> left_out;
+  for (size_t first = 0; first < rows.size(); first += step) {
+    const Records served =
+        serving->Convert(rows, first, std::min(first + step, rows.size()), left_out);
+    saved_[member].rows += served.size();
+    RETURN_IF_ERROR(writer.Write(serving->accessor().layout(), served, layer));
+  }
+  // The layers before an increment may have them.
+  return members()[member].since == 0 ? OkStatus() : writer.WriteErased(left_out, layer);
 }
 
 StatusOr<std::vector<SavedVariable>> VariableSnapshot::Write(PartWriter& writer, uint64_t layer_id,
                                                              Progress progress) {
   for (SavedVariable& saved : saved_) saved.layers.push_back({.id = layer_id});
   const auto write = [&](size_t member, const Records& rows) -> Status {
-    RETURN_IF_ERROR(
-        writer.Write(variables_[member]->accessor.columns(), rows, saved_[member].layers[0]));
+    RETURN_IF_ERROR(WriteRows(member, rows, writer));
     return progress(rows.size());
   };
   RETURN_IF_ERROR(snapshot_->ReadDirtyRows(write));
   if (use_ == Snapshot::Use::kSave) RETURN_IF_ERROR(snapshot_->ReadCleanRows(write));
   for (size_t i = 0; i < saved_.size(); ++i) {
     const Snapshot::Member& member = members()[i];
-    saved_[i].rows = member.rows;
+    const bool filtered = exports_[i] && exports_[i]->filters();
+    if (!filtered || member.since != 0) saved_[i].rows = member.keys.rows;
+    saved_[i].rows_exact = !filtered || member.since == 0;
+    saved_[i].waiting_keys = exports_[i] ? 0 : member.keys.waiting;
     RETURN_IF_ERROR(writer.WriteErased(
         use_ == Snapshot::Use::kSave ? member.erased : member.tombstones, saved_[i].layers[0]));
   }

@@ -3,6 +3,7 @@
 
 #include "engine/catalog.h"
 #include "engine/part_file.h"
+#include "engine/serving_export.h"
 #include "table/snapshot.h"
 
 namespace sparsekv {
@@ -17,7 +18,8 @@ class VariableSnapshot {
   static StatusOr<VariableSnapshot> Begin(Tiers& tiers, Snapshot::Use use, Progress progress);
 
   // Under the journal's lock. Takes the rows changed in epoch `since` or later. Cut must follow.
-  void Add(VariablePtr variable, uint32_t since = 0);
+  void Add(VariablePtr variable, uint32_t since = 0,
+           std::unique_ptr<ServingExport> serving = nullptr);
   void Cut() { snapshot_->Cut(); }
 
   // Gives each variable one layer, and syncs the parts.
@@ -32,9 +34,12 @@ class VariableSnapshot {
   VariableSnapshot(std::unique_ptr<Snapshot> snapshot, Snapshot::Use use)
       : snapshot_(std::move(snapshot)), use_(use) {}
 
+  Status WriteRows(size_t member, const Records& rows, PartWriter& writer);
+
   std::unique_ptr<Snapshot> snapshot_;
   Snapshot::Use use_;
   std::vector<VariablePtr> variables_;
+  std::vector<std::unique_ptr<ServingExport>> exports_;  // Null for a variable that is saved whole.
   std::vector<SavedVariable> saved_;
 };
 

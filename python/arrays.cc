@@ -1,4 +1,6 @@
 // Work on arrays that needs no store: hashing, pooling and merging.
+#include <hwy/targets.h>
+
 #include "accessor/pooling.h"
 #include "engine/row_sums.h"
 #include "python/bindings.h"
@@ -34,18 +36,31 @@ void HashKeys(const nb::list& texts, const Array<int64_t>& keys) {
   }
 }
 
-nb::tuple SumRepeats(const std::vector<std::pair<Array<const int64_t>, In>>& parts, size_t dim) {
+nb::tuple SumRepeats(const std::vector<std::pair<Array<const int64_t>, ColumnsIn>>& parts,
+                     size_t dim) {
   RowSums sums(dim);
   Call([&]() -> Status {
-    for (const auto& [keys, rows] : parts) {
-      if (rows.size() != keys.size() * dim)
-        return InvalidArgument("the gradients differ in width, so the variable has been replaced");
-      sums.Add(ViewKeys(keys), View(rows));
+    for (const auto& [keys, columns] : parts) {
+      const WriteOp push{.keys = ViewKeys(keys), .columns = ViewColumns(columns)};
+      for (const ColumnIn& column : push.columns) {
+        const size_t bytes = column.name == kWeights ? dim * sizeof(float) : sizeof(double);
+        if (column.bytes.size() != keys.size() * bytes)
+          return InvalidArgument(
+              "the gradients differ in width, so the variable has been replaced");
+      }
+      sums.Add(push);
     }
     return OkStatus();
   });
-  auto [keys, rows] = std::move(sums).Release();
-  return nb::make_tuple(ToArray<int64_t>(std::move(keys)), ToArray<float>(std::move(rows)));
+  Gradients merged = std::move(sums).Release();
+  nb::dict columns;
+  columns["weights"] = ToArray<float>(std::move(merged.rows));
+  columns["count"] = ToArray<double>(std::move(merged.counts));
+  if (!merged.shows.empty()) {
+    columns["show"] = ToArray<double>(std::move(merged.shows));
+    columns["click"] = ToArray<double>(std::move(merged.clicks));
+  }
+  return nb::make_tuple(ToArray<int64_t>(std::move(merged.keys)), columns);
 }
 
 }  // namespace
@@ -53,6 +68,14 @@ nb::tuple SumRepeats(const std::vector<std::pair<Array<const int64_t>, In>>& par
 void BindArrays(nb::module_& module) {
   module.def("hash_keys", HashKeys);
   module.def("sum_repeats", SumRepeats);
+  // For tests. 0 goes back to the best target.
+  module.def("use_vector_target", [](int64_t target) { hwy::SetSupportedTargetsForTest(target); });
+  module.def("vector_targets", [] {
+    nb::dict targets;
+    for (const int64_t target : hwy::SupportedAndGeneratedTargets())
+      targets[hwy::TargetName(target)] = target;
+    return targets;
+  });
   module.def("pool", [](const BagFields& bags, const In& rows, const Out& pooled) {
     Call([&] { return Pool(ToBags(bags), View(rows), View(pooled)); });
   });

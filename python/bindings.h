@@ -30,6 +30,17 @@ inline std::span<const Key> ViewKeys(const Array<const int64_t>& keys) {
   return {reinterpret_cast<const Key*>(keys.data()), keys.size()};
 }
 
+// Arrays by the names of their columns, whose types the package has chosen.
+using ColumnsIn =
+    std::vector<std::pair<std::string, nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>>>;
+
+inline std::vector<ColumnIn> ViewColumns(const ColumnsIn& columns) {
+  std::vector<ColumnIn> views;
+  for (const auto& [name, values] : columns)
+    views.push_back({name, {static_cast<const std::byte*>(values.data()), values.nbytes()}});
+  return views;
+}
+
 // A flat array of T that takes over the memory of `items`.
 template <typename T, typename Item>
 nb::object ToArray(std::vector<Item> items) {

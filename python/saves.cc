@@ -23,12 +23,17 @@ using SaveHandle = Owned<RunningSave>;
 
 SaveHandle StartSave(const StoreHandle& self, const std::optional<std::string>& name,
                      const nb::bytes& directory, bool incremental,
-                     const std::optional<nb::bytes>& attachment) {
+                     const std::optional<nb::bytes>& attachment, bool weights_only,
+                     std::optional<double> min_score) {
   const auto progress = std::make_shared<SaveProgress>();
-  SaveOptions options{.incremental = incremental, .progress = [progress](uint64_t rows) {
-                        progress->rows = rows;
-                        return !progress->cancelled;
-                      }};
+  SaveOptions options{.incremental = incremental,
+                      .progress =
+                          [progress](uint64_t rows) {
+                            progress->rows = rows;
+                            return !progress->cancelled;
+                          },
+                      .weights_only = weights_only,
+                      .min_score = min_score};
   if (attachment) options.attachment = FromBytes(*attachment);
   const std::string path = FromBytes(directory);
   Store::PendingSave result =
@@ -69,7 +74,9 @@ std::optional<nb::bytes> Load(const StoreHandle& self, const std::optional<std::
 
 void BindSaves(nb::module_& module, nb::class_<StoreHandle>& store) {
   nb::class_<SaveHandle>(module, "Save").def("finish", FinishSave);
-  store.def("start_save", StartSave, nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none())
+  store
+      .def("start_save", StartSave, nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none(),
+           nb::arg(), nb::arg().none())
       .def("load", Load, nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
 }
 

@@ -7,15 +7,14 @@ namespace sparsekv::python {
 namespace {
 
 using Keys = Array<const int64_t>;
-template <typename Float>
-using Columns = std::vector<std::pair<std::string, Array<Float>>>;
+using ColumnsOut = std::vector<std::pair<std::string, nb::ndarray<nb::c_contig, nb::device::cpu>>>;
 // The fields of ReadOp and WriteOp.
-using Read = std::tuple<std::string, Keys, Columns<float>, bool, std::optional<Array<uint8_t>>>;
-using Write = std::tuple<WriteKind, std::string, Keys, Columns<const float>, std::optional<double>>;
+using Read = std::tuple<std::string, Keys, ColumnsOut, bool, std::optional<Array<uint8_t>>>;
+using Write = std::tuple<WriteKind, std::string, Keys, ColumnsIn, std::optional<double>>;
 
 StoreHandle Open(const LargeScaleKV::Options& options) {
   return StoreHandle(Call([&]() -> StatusOr<std::unique_ptr<LargeScaleKV>> {
-    if (!options.dir.empty()) RETURN_IF_ERROR(Claim(Runtime::kRocksDb));
+    if (!options.dir.empty() || options.source) RETURN_IF_ERROR(Claim(Runtime::kRocksDb));
     return LargeScaleKV::Open(options);
   }));
 }
@@ -35,25 +34,39 @@ void CreateSparse(const StoreHandle& self, const std::string& name, const std::s
   });
 }
 
-StatusOr<Optimizer> OptimizerFromJson(const std::string& json) {
-  ASSIGN_OR_RETURN(const VariableSpec spec,
-                   SpecFromJson(fmt::format(R"({{"dim": 1, "optimizer": {}}})", json)));
-  return spec.optimizer;
+// A small variable with these `fields`, so that the library checks them.
+StatusOr<VariableSpec> SpecWith(std::string_view fields, bool dense) {
+  return SpecFromJson(
+      fmt::format(R"({{"dim": 1, {}{}}})", dense ? R"("shape": [1], )" : "", fields));
 }
 
 void CreateDense(const StoreHandle& self, const std::string& name, const Shape& shape,
                  const Array<const float>& value, const std::string& json) {
   self.With([&](Store& store) -> Status {
-    ASSIGN_OR_RETURN(const Optimizer optimizer, OptimizerFromJson(json));
-    return store.CreateDense(name, shape, View(value), optimizer).status();
+    ASSIGN_OR_RETURN(const VariableSpec spec, SpecWith("\"optimizer\": " + json, /*dense=*/true));
+    return store.CreateDense(name, shape, View(value), spec.optimizer).status();
   });
 }
 
-void Configure(const StoreHandle& self, const std::string& name, const std::string& json) {
+void Configure(const StoreHandle& self, const std::string& name,
+               const std::vector<std::pair<std::string, std::string>>& fields) {
   self.With([&](Store& store) -> Status {
-    ASSIGN_OR_RETURN(const Optimizer optimizer, OptimizerFromJson(json));
-    return store.Configure(name, {.optimizer = optimizer});
+    ASSIGN_OR_RETURN(const VariableSpec present, store.Spec(name));
+    SpecChanges changes;
+    for (const auto& [field, json] : fields) {
+      ASSIGN_OR_RETURN(const VariableSpec spec,
+                       SpecWith(fmt::format("\"{}\": {}", field, json), present.shape.has_value()));
+      if (field == "optimizer") changes.optimizer = spec.optimizer;
+      if (field == "admission") changes.admission.emplace(spec.admission);
+      if (field == "expiry") changes.expiry.emplace(spec.expiry);
+    }
+    return store.Configure(name, changes);
   });
+}
+
+uint64_t Shrink(const StoreHandle& self, const std::string& name, std::optional<int64_t> now,
+                double min_norm) {
+  return self.With([&](Store& store) { return store.Shrink(name, {now, min_norm}); });
 }
 
 void ReadAll(const StoreHandle& self, const std::vector<Read>& reads) {
@@ -62,7 +75,7 @@ void ReadAll(const StoreHandle& self, const std::vector<Read>& reads) {
     ReadOp& op = ops.emplace_back(
         ReadOp{name, ViewKeys(keys), {}, zeros ? Missing::kZeros : Missing::kInit});
     for (const auto& [column, values] : columns)
-      op.columns.push_back({column, std::as_writable_bytes(View(values))});
+      op.columns.push_back({column, {static_cast<std::byte*>(values.data()), values.nbytes()}});
     if (found) op.found = View(*found);
   }
   self.With([&](Store& store) { return store.Read(ops); });
@@ -70,11 +83,9 @@ void ReadAll(const StoreHandle& self, const std::vector<Read>& reads) {
 
 void WriteAll(const StoreHandle& self, const std::vector<Write>& writes) {
   std::vector<WriteOp> ops;
-  for (const auto& [kind, name, keys, columns, lr] : writes) {
-    WriteOp& op = ops.emplace_back(WriteOp{kind, name, ViewKeys(keys), {}, lr});
-    for (const auto& [column, values] : columns)
-      op.columns.push_back({column, std::as_bytes(View(values))});
-  }
+  ops.reserve(writes.size());
+  for (const auto& [kind, name, keys, columns, lr] : writes)
+    ops.push_back({kind, name, ViewKeys(keys), ViewColumns(columns), lr});
   self.With([&](Store& store) { return store.Write(ops); });
 }
 
@@ -84,7 +95,7 @@ nb::tuple Scan(const StoreHandle& self, const std::string& name,
   ScanBatch batch = self.With([&](Store& store) { return store.Scan(name, columns, cursor); });
   nb::list arrays;
   for (std::vector<std::byte>& column : batch.columns)
-    arrays.append(ToArray<float>(std::move(column)));
+    arrays.append(ToArray<uint8_t>(std::move(column)));
   return nb::make_tuple(ToArray<int64_t>(std::move(batch.keys)), arrays,
                         cursor.done ? std::nullopt : std::optional(cursor.position));
 }
@@ -101,6 +112,8 @@ nb::dict Describe(const VariableStats& variable) {
   fields["rows_in_memory"] = variable.rows_in_memory;
   fields["memory_bytes"] = variable.memory_bytes;
   fields["disk_lookups"] = variable.disk_lookups;
+  fields["waiting_keys"] = variable.waiting_keys;
+  fields["clock"] = variable.clock;
   return fields;
 }
 
@@ -129,22 +142,31 @@ nb::class_<StoreHandle> BindStore(nb::module_& module) {
       .value("log", Durability::kLog)
       .value("sync", Durability::kSync)
       .value("none", Durability::kNone);
+  nb::enum_<DType>(module, "DType")
+      .value("float32", DType::kFloat32)
+      .value("float16", DType::kFloat16)
+      .value("bfloat16", DType::kBFloat16);
   nb::enum_<WriteKind>(module, "WriteKind")
       .value("push", WriteKind::kPush)
       .value("add", WriteKind::kAdd)
       .value("assign", WriteKind::kAssign)
       .value("erase", WriteKind::kErase);
   nb::class_<Client::Options>(module, "ClientOptions")
-      .def("__init__",
-           [](Client::Options* self, double timeout, const std::string& token,
-              const nb::bytes& tls_ca, const nb::bytes& tls_cert, const nb::bytes& tls_key) {
-             new (self) Client::Options{FromSeconds(timeout), token, FromBytes(tls_ca),
-                                        FromBytes(tls_cert), FromBytes(tls_key)};
-           });
+      .def("__init__", [](Client::Options* self, double timeout, const std::string& token,
+                          const nb::bytes& tls_ca, const nb::bytes& tls_cert,
+                          const nb::bytes& tls_key, DType wire_dtype) {
+        new (self)
+            Client::Options{FromSeconds(timeout), token,     FromBytes(tls_ca), FromBytes(tls_cert),
+                            FromBytes(tls_key),   wire_dtype};
+      });
   nb::class_<LargeScaleKV::Options>(module, "StoreOptions")
-      .def("__init__", [](LargeScaleKV::Options* self, const nb::bytes& dir, uint64_t memory_bytes,
-                          Durability durability) {
-        new (self) LargeScaleKV::Options{FromBytes(dir), memory_bytes, durability};
+      .def("__init__",
+           [](LargeScaleKV::Options* self, const nb::bytes& dir, uint64_t memory_bytes,
+              Durability durability) {
+             new (self) LargeScaleKV::Options{FromBytes(dir), memory_bytes, durability};
+           })
+      .def("set_source", [](LargeScaleKV::Options& self, const nb::bytes& path, bool follow) {
+        self.source = {.path = FromBytes(path), .follow = follow};
       });
   module.def("parse_size",
              [](const std::string& text) { return Call([&] { return ParseSize(text); }); });
@@ -159,6 +181,7 @@ nb::class_<StoreHandle> BindStore(nb::module_& module) {
   store.def("create_sparse", CreateSparse)
       .def("create_dense", CreateDense)
       .def("configure", Configure)
+      .def("shrink", Shrink, nb::arg(), nb::arg().none(), nb::arg())
       .def("read", ReadAll)
       .def("write", WriteAll)
       .def("scan", Scan)

@@ -1,8 +1,10 @@
 #include "sparsekv/client.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 
+#include "accessor/precision.h"
 #include "base/call_gate.h"
 #include "rpc/client_batches.h"
 #include "rpc/group_link.h"
@@ -11,6 +13,26 @@
 
 namespace sparsekv {
 namespace {
+
+// No server refuses a push that lacks counts, so a client learns only by asking that another has
+// turned admission on.
+constexpr auto kSchemaLife = std::chrono::seconds(10);
+
+// Float16 would silently clip these.
+Status CheckFitsFloat16(const MergedWrite& merged, uint32_t dim) {
+  const float largest = LargestValue(DType::kFloat16);
+  const Entries entries = merged.batch().entries();
+  for (size_t i = 0; i < entries.size(); ++i) {
+    int beyond = 0;
+    for (const float x : SpanOf<float>(Bytes(merged.values(0)[i], dim * sizeof(float))))
+      beyond |= static_cast<int>(std::abs(x) > largest);
+    if (beyond != 0) {
+      return InvalidArgument("key {} has a gradient beyond float16's {}; use bfloat16 on the wire",
+                             entries[i].key, largest);
+    }
+  }
+  return OkStatus();
+}
 
 Status AddStats(const v1::StatsReply& reply, std::map<std::string, VariableStats>& variables,
                 StoreStats& total) {
@@ -23,6 +45,8 @@ Status AddStats(const v1::StatsReply& reply, std::map<std::string, VariableStats
     variable.rows_in_memory += share.rows_in_memory();
     variable.memory_bytes += share.memory_bytes();
     variable.disk_lookups += share.disk_lookups();
+    variable.waiting_keys += share.waiting_keys();
+    variable.clock = std::max(variable.clock, share.clock());
   }
   total.memory_bytes += reply.memory_bytes();
   total.budget_bytes += reply.budget_bytes();
@@ -51,10 +75,11 @@ StatusOr<ScanBatch> DecodeScan(const v1::ScanReply& reply, size_t columns, uint6
 
 class GrpcClient final : public Client, public GroupLink {
  public:
-  explicit GrpcClient(std::unique_ptr<Cluster> cluster)
+  GrpcClient(std::unique_ptr<Cluster> cluster, DType wire_dtype)
       : cluster_(std::move(cluster)),
         server_count_(cluster_->count()),
         timeout_(cluster_->timeout()),
+        wire_dtype_(wire_dtype),
         coordinator_(*cluster_) {}
   ~GrpcClient() override { GrpcClient::Close().IgnoreError(); }
 
@@ -92,6 +117,10 @@ class GrpcClient final : public Client, public GroupLink {
     const Status status = coordinator_.Configure(name, std::move(spec), changes);
     schemas_.Forget();
     return status;
+  }
+
+  StatusOr<uint64_t> Shrink(std::string_view name, const ShrinkOptions& options) override {
+    return coordinator_.Shrink(name, options);
   }
 
   StatusOr<StoreStats> Stats(std::optional<std::string_view> name) override {
@@ -227,12 +256,19 @@ class GrpcClient final : public Client, public GroupLink {
     ASSIGN_OR_RETURN(read.places, CheckRead(op, schema, size));
     ASSIGN_OR_RETURN(read.batch, KeyBatch::Group(op.keys, cluster_->routes()));
     read.batch.MergeRepeats();
+    if (!schema.spec.shape && op.columns.size() == 1 && op.columns[0].name == kWeights)
+      read.wire_dtype = wire_dtype_;
     return read;
   }
 
   StatusOr<CheckedWrite> Check(const WriteOp& op, Schema schema, RequestSize& size) const {
     ASSIGN_OR_RETURN(MergedWrite merged, MergedWrite::From(op, schema, cluster_->routes(), size));
-    return CheckedWrite{&op, schema.spec.dim, std::move(merged)};
+    const bool push = op.kind == WriteKind::kPush;
+    const DType wire_dtype = push && !schema.spec.shape ? wire_dtype_ : DType::kFloat32;
+    if (wire_dtype == DType::kFloat16)
+      RETURN_IF_ERROR(InVariable(CheckFitsFloat16(merged, schema.spec.dim), op.variable));
+    return CheckedWrite{&op, schema.spec.dim, std::move(merged),
+                        push || RoundsAtRandom(op.kind, schema.spec), wire_dtype};
   }
 
   template <typename Checked, typename Op, typename Send>
@@ -263,10 +299,11 @@ class GrpcClient final : public Client, public GroupLink {
   std::unique_ptr<Cluster> cluster_;  // Valid while the gate or the coordinator is open.
   const size_t server_count_;
   const std::chrono::milliseconds timeout_;
+  const DType wire_dtype_;
   Coordinator coordinator_;
   CallGate gate_;
   std::mutex close_mutex_;
-  SchemaCache schemas_{[this](std::string_view name) { return FetchSpec(name); }};
+  SchemaCache schemas_{[this](std::string_view name) { return FetchSpec(name); }, kSchemaLife};
 };
 
 }  // namespace
@@ -275,7 +312,7 @@ StatusOr<std::unique_ptr<Client>> Client::Connect(std::string_view addresses,
                                                   const Options& options) {
   RETURN_IF_ERROR(CheckTimeout(options.timeout));
   ASSIGN_OR_RETURN(auto cluster, Cluster::Connect(addresses, options));
-  return std::make_unique<GrpcClient>(std::move(cluster));
+  return std::make_unique<GrpcClient>(std::move(cluster), options.wire_dtype);
 }
 
 }  // namespace sparsekv

@@ -14,13 +14,16 @@ struct CheckedRead {
   const ReadOp* op;
   uint32_t dim;
   std::vector<ColumnPlace> places;
-  KeyBatch batch;  // Merged, and grouped by server.
+  KeyBatch batch;                      // Merged, and grouped by server.
+  DType wire_dtype = DType::kFloat32;  // Half precision only for weights alone.
 };
 
 struct CheckedWrite {
   const WriteOp* op;
   uint32_t dim;
-  MergedWrite merged;  // Grouped by server.
+  MergedWrite merged;    // Grouped by server.
+  bool counted = false;  // Then it reaches every server, so that their counters agree.
+  DType wire_dtype = DType::kFloat32;  // Of the first column.
 };
 
 Status SendReads(Cluster& cluster, std::span<const CheckedRead> reads);

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "accessor/precision.h"
 #include "rpc/client_batches.h"
 
 namespace sparsekv {
@@ -15,7 +16,7 @@ using Piece = std::vector<Stretch>;
 
 size_t ReplyBytesPerKey(const CheckedRead& read) {
   size_t bytes = read.op->found.empty() ? 0 : 1;
-  for (const ColumnPlace& place : read.places) bytes += place.bytes;
+  for (const ColumnPlace& place : read.places) bytes += WireBytes(place.bytes, read.wire_dtype);
   return bytes;
 }
 
@@ -51,6 +52,7 @@ grpc::ByteBuffer BuildRequest(const Connection& server, const Piece& piece) {
     section.set_key_count(entries.size());
     for (const ColumnOut& column : read->op->columns) section.add_columns(std::string(column.name));
     section.set_dim(read->dim);
+    section.set_weights_dtype(static_cast<v1::DType>(read->wire_dtype));
     section.set_zeros_if_missing(read->op->missing == Missing::kZeros);
     section.set_report_found(!read->op->found.empty());
     keys.push_back(entries);
@@ -71,7 +73,16 @@ Status Scatter(const Piece& piece, const grpc::ByteBuffer& message) {
     for (size_t column = 0; column < read->places.size(); ++column) {
       std::byte* out = read->op->columns[column].bytes.data();
       const size_t bytes = read->places[column].bytes;
-      for (const Entry& entry : entries) payload.values.Read(out + entry.position * bytes, bytes);
+      if (read->wire_dtype == DType::kFloat32) {
+        for (const Entry& entry : entries) payload.values.Read(out + entry.position * bytes, bytes);
+        continue;
+      }
+      const Buffer<std::byte> half(bytes / 2);
+      for (const Entry& entry : entries) {
+        payload.values.Read(half.data(), half.size());
+        Widen(read->wire_dtype, half.data(),
+              {reinterpret_cast<float*>(out + entry.position * bytes), read->dim});
+      }
     }
   }
   for (const auto& [read, entries] : piece) {

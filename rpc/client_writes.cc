@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "accessor/precision.h"
 #include "rpc/client_batches.h"
 
 namespace sparsekv {
@@ -18,11 +19,12 @@ class Share {
     Cut(entries.size(), sizeof(Key), [&](Piece& piece, size_t first, size_t count) {
       piece.keys.push_back(entries.subspan(first, count));
     });
-    for (size_t column = 0; column < write.op->columns.size(); ++column) {
-      const size_t bytes = write.merged.places()[column].bytes;
+    for (size_t column = 0; column < write.merged.places().size(); ++column) {
+      const DType dtype = column == 0 ? write.wire_dtype : DType::kFloat32;
+      const size_t bytes = WireBytes(write.merged.places()[column].bytes, dtype);
       const std::byte* const* values = write.merged.values(column) + batch.start(server_);
       Cut(entries.size(), bytes, [&](Piece& piece, size_t first, size_t count) {
-        piece.values.push_back({{values + first, count}, bytes});
+        piece.values.push_back({{values + first, count}, bytes, dtype});
       });
     }
   }
@@ -35,8 +37,9 @@ class Share {
       v1::WriteRequest::Section& section = *request.add_sections();
       section.set_variable(std::string(write->op->variable));
       section.set_key_count(write->merged.batch().group(server_).size());
-      for (const ColumnIn& column : write->op->columns)
-        section.add_columns(std::string(column.name));
+      for (const std::string_view name : write->merged.names())
+        section.add_columns(std::string(name));
+      section.set_weights_dtype(static_cast<v1::DType>(write->wire_dtype));
       section.set_dim(write->dim);
       section.set_kind(static_cast<v1::WriteRequest::Kind>(write->op->kind));
       if (const auto& lr = write->op->lr) section.set_lr(*lr);
@@ -51,7 +54,14 @@ class Share {
     const Outgoing values(bytes);
     std::byte* out = values.bytes().data();
     for (const Rows& rows : piece.values) {
-      for (const std::byte* row : rows.pointers) out = std::copy_n(row, rows.bytes, out);
+      for (const std::byte* row : rows.pointers) {
+        if (rows.dtype == DType::kFloat32) {
+          std::copy_n(row, rows.bytes, out);
+        } else {
+          Narrow(rows.dtype, SpanOf<float>(Bytes(row, 2 * rows.bytes)), out);
+        }
+        out += rows.bytes;
+      }
     }
     return Pack(other_fields, PackKeys(piece.keys), values);
   }
@@ -59,7 +69,8 @@ class Share {
  private:
   struct Rows {
     std::span<const std::byte* const> pointers;
-    size_t bytes;
+    size_t bytes;  // Of each, on the wire.
+    DType dtype;
   };
   struct Piece {
     std::vector<Entries> keys;
@@ -106,11 +117,9 @@ Status SendWrites(Cluster& cluster, std::span<const CheckedWrite> writes,
   for (size_t server = 0; server < cluster.count(); ++server) {
     Share share(server, kPieceBytes);
     for (const CheckedWrite& write : writes) {
-      // A push reaches every server, so that step counts agree. Without keys, server 0 still
-      // confirms that the variable exists.
+      // Without keys, server 0 still confirms that the variable exists.
       const bool has_keys = !write.merged.batch().group(server).empty();
-      if (has_keys || write.op->kind == WriteKind::kPush || (server == 0 && write.op->keys.empty()))
-        share.Add(write);
+      if (has_keys || write.counted || (server == 0 && write.op->keys.empty())) share.Add(write);
     }
     if (share.empty() && (who == nullptr || who->step() == 0)) continue;
     const size_t pieces = share.pieces();

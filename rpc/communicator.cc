@@ -137,6 +137,9 @@ class TrainerStore final : public Communicator {
   Status Configure(std::string_view name, const SpecChanges& changes) override {
     return Settled([&] { return store_.Configure(name, changes); });
   }
+  StatusOr<uint64_t> Shrink(std::string_view name, const ShrinkOptions& options) override {
+    return Settled([&] { return store_.Shrink(name, options); });
+  }
   StatusOr<ScanBatch> Scan(std::string_view name, std::span<const std::string> columns,
                            ScanCursor& cursor) override {
     return Settled([&] { return store_.Scan(name, columns, cursor); });

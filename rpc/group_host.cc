@@ -187,8 +187,12 @@ StatusOr<Receipt> GroupHost::Write(const v1::Membership& who, const Origin& orig
                                    std::span<const WriteOp> ops) {
   std::vector<HeldPush> pushes;
   for (const WriteOp& op : who.step() == 0 ? ops.first(0) : ops) {
-    if (op.kind != WriteKind::kPush || op.columns.size() != 1 || op.columns[0].name != kWeights)
+    if (op.kind != WriteKind::kPush || op.columns.empty() || op.columns[0].name != kWeights)
       return InvalidArgument("a step may hold only pushes");
+    for (const ColumnIn& column : std::span(op.columns).subspan(1)) {
+      if (column.name != kCount && column.name != kShow && column.name != kClick)
+        return InvalidArgument("a push cannot carry \"{}\"", column.name);
+    }
     pushes.push_back(HeldPush::Copy(op));
   }
   Lock lock(mutex_);

@@ -114,22 +114,25 @@ StatusOr<Payload> Handlers::Accept(const Incoming& message, Request& request) {
 }
 
 template <typename Section>
-StatusOr<std::vector<size_t>> Handlers::ColumnBytes(const Section& section, RequestSize& size) {
+Status Handlers::Measure(const Section& section, RequestSize& size, WireColumns& out) {
+  if (!v1::DType_IsValid(section.weights_dtype()))
+    return InvalidArgument("unknown dtype {}", static_cast<int>(section.weights_dtype()));
   ASSIGN_OR_RETURN(const std::vector<Column> columns, engine_.Columns(section.variable()));
   if (section.dim() != 0 && section.dim() != columns[0].width) {
     return InVariable(InvalidArgument("its dim is {}, not {}", columns[0].width, section.dim()),
                       section.variable());
   }
-  std::vector<size_t> bytes;
   size_t bytes_per_key = 0;
   for (const std::string& name : section.columns()) {
-    const StatusOr<ColumnPlace> place = FindColumn(columns, name);
+    // Any push may carry counts.
+    const StatusOr<ColumnPlace> place =
+        name == kCount ? ColumnPlace{.bytes = sizeof(double)} : FindColumn(columns, name);
     RETURN_IF_ERROR(InVariable(place.status(), section.variable()));
-    bytes.push_back(place->bytes * section.key_count());
+    out.Add(place->bytes * section.key_count(),
+            name == kWeights ? static_cast<DType>(section.weights_dtype()) : DType::kFloat32);
     bytes_per_key += place->bytes;
   }
-  RETURN_IF_ERROR(size.Add(section.key_count(), bytes_per_key));
-  return bytes;
+  return size.Add(section.key_count(), bytes_per_key);
 }
 
 Handlers::Reply Handlers::Hello(const Incoming& /*message*/) {
@@ -192,6 +195,8 @@ Handlers::Reply Handlers::Stats(const Incoming& message) {
     out.set_rows_in_memory(variable.rows_in_memory);
     out.set_memory_bytes(variable.memory_bytes);
     out.set_disk_lookups(variable.disk_lookups);
+    out.set_waiting_keys(variable.waiting_keys);
+    out.set_clock(variable.clock);
   }
   reply.set_memory_bytes(stats.memory_bytes);
   reply.set_budget_bytes(stats.budget_bytes);
@@ -204,37 +209,41 @@ Handlers::Reply Handlers::Read(const Incoming& message) {
   v1::ReadRequest request;
   ASSIGN_OR_RETURN(Payload payload, Accept(message, request));
   RequestSize size;
-  std::vector<std::vector<size_t>> column_bytes;
+  WireColumns columns;
   size_t key_count = 0;
   size_t found_count = 0;
   for (const auto& section : request.sections()) {
-    ASSIGN_OR_RETURN(column_bytes.emplace_back(), ColumnBytes(section, size));
+    RETURN_IF_ERROR(Measure(section, size, columns));
     key_count += section.key_count();
     found_count += section.report_found() ? section.key_count() : 0;
   }
   const auto allowance = std::make_shared<Allowance>(*this);
-  RETURN_IF_ERROR(allowance->Take(size.bytes()));
+  RETURN_IF_ERROR(allowance->Take(size.bytes() + (columns.narrows() ? columns.wire_bytes() : 0)));
   key_counts_.read += key_count;
   Assembly<Key> keys("keys", key_count);
   RETURN_IF_ERROR(keys.FillAll(payload.keys));
 
-  const Outgoing values(size.bytes() - key_count * sizeof(Key) + found_count, allowance);
-  std::byte* next_value = values.bytes().data();
+  const Outgoing values(columns.wire_bytes() + found_count, allowance);
+  const Buffer<std::byte> wide(columns.narrows() ? columns.wide_bytes() : 0);
+  std::byte* next_value = columns.narrows() ? wide.data() : values.bytes().data();
+  size_t column = 0;
   auto* next_found = reinterpret_cast<uint8_t*>(values.bytes().last(found_count).data());
   std::vector<ReadOp> ops;
   for (const auto& section : request.sections()) {
-    const std::vector<size_t>& bytes = column_bytes[ops.size()];
     ReadOp& op =
         ops.emplace_back(ReadOp{section.variable(),
                                 keys.Cut(section.key_count()),
                                 {},
                                 section.zeros_if_missing() ? Missing::kZeros : Missing::kInit});
-    for (int i = 0; i < section.columns_size(); next_value += bytes[i++])
-      op.columns.push_back({section.columns(i), {next_value, bytes[i]}});
+    for (const std::string& name : section.columns()) {
+      op.columns.push_back({name, {next_value, columns.bytes(column)}});
+      next_value += columns.bytes(column++);
+    }
     op.found = {next_found, section.report_found() ? op.keys.size() : 0};
     next_found += op.found.size();
   }
   RETURN_IF_ERROR(engine_.Read(ops));
+  if (columns.narrows()) columns.ToWire(wide.data(), values.bytes().data());
   return Pack(v1::ReadReply(), {}, values);
 }
 
@@ -246,19 +255,20 @@ Handlers::Reply Handlers::WriteStream(const Incoming& first, NextMessage next) {
   v1::WriteRequest request;
   ASSIGN_OR_RETURN(Payload payload, Accept(first, request));
   RequestSize size;
-  std::vector<std::vector<size_t>> column_bytes;
+  WireColumns columns;
   size_t key_count = 0;
   for (const auto& section : request.sections()) {
     if (!v1::WriteRequest::Kind_IsValid(section.kind()))
       return InvalidArgument("unknown kind of write {}", static_cast<int>(section.kind()));
-    ASSIGN_OR_RETURN(column_bytes.emplace_back(), ColumnBytes(section, size));
+    RETURN_IF_ERROR(Measure(section, size, columns));
     key_count += section.key_count();
   }
   // Untouched memory costs nothing, so a stream pays only for what has arrived.
   Allowance allowance(*this);
-  RETURN_IF_ERROR(allowance.CheckEverFits(size.bytes()));
+  RETURN_IF_ERROR(
+      allowance.CheckEverFits(size.bytes() + (columns.narrows() ? columns.wire_bytes() : 0)));
   Assembly<Key> keys("keys", key_count);
-  Assembly<std::byte> values("values", size.bytes() - key_count * sizeof(Key));
+  Assembly<std::byte> values("values", columns.wire_bytes());
   for (grpc::ByteBuffer message;;) {
     RETURN_IF_ERROR(allowance.Take(payload.keys.size() + payload.values.size()));
     RETURN_IF_ERROR(keys.Fill(payload.keys));
@@ -271,14 +281,23 @@ Handlers::Reply Handlers::WriteStream(const Incoming& first, NextMessage next) {
   }
   RETURN_IF_ERROR(keys.CheckFull());
   RETURN_IF_ERROR(values.CheckFull());
+  const std::byte* next_value = values.Cut(columns.wire_bytes()).data();
+  Buffer<std::byte> wide;
+  if (columns.narrows()) {
+    RETURN_IF_ERROR(allowance.Take(columns.wide_bytes()));
+    wide = Buffer<std::byte>(columns.wide_bytes());
+    columns.FromWire(std::exchange(next_value, wide.data()), wide.data());
+  }
+  size_t column = 0;
 
   std::vector<WriteOp> ops;
   for (const auto& section : request.sections()) {
-    const std::vector<size_t>& bytes = column_bytes[ops.size()];
     WriteOp& op = ops.emplace_back(WriteOp{static_cast<WriteKind>(section.kind()),
                                            section.variable(), keys.Cut(section.key_count())});
-    for (int i = 0; i < section.columns_size(); ++i)
-      op.columns.push_back({section.columns(i), values.Cut(bytes[i])});
+    for (const std::string& name : section.columns()) {
+      op.columns.push_back({name, {next_value, columns.bytes(column)}});
+      next_value += columns.bytes(column++);
+    }
     if (section.has_lr()) op.lr = section.lr();
   }
   key_counts_.written += key_count;

@@ -3,7 +3,7 @@
 
 #include "rpc/group_host.h"
 #include "rpc/server_metrics.h"
-#include "rpc/wire.h"
+#include "rpc/wire_columns.h"
 
 namespace sparsekv {
 
@@ -52,9 +52,9 @@ class Handlers {
   // Unpacks a request, and checks its session.
   template <typename Request>
   StatusOr<Payload> Accept(const Incoming& message, Request& request);
-  // The bytes of each of the section's columns.
+  // Adds the section's columns to `out`.
   template <typename Section>
-  StatusOr<std::vector<size_t>> ColumnBytes(const Section& section, RequestSize& size);
+  Status Measure(const Section& section, RequestSize& size, WireColumns& out);
 
   Engine& engine_;
   const std::shared_ptr<GroupHost> groups_;

@@ -4,21 +4,27 @@
 
 namespace sparsekv {
 
+namespace {
+
+// A key, and at most three tallies.
+constexpr size_t kBytesBesideRow = sizeof(Key) + 3 * sizeof(double);
+
+}  // namespace
+
 HeldPush HeldPush::Copy(const WriteOp& op) {
-  const std::span<const float> gradients = SpanOf<float>(op.columns[0].bytes);
-  return {std::string(op.variable),
-          op.lr,
-          {op.keys.begin(), op.keys.end()},
-          {gradients.begin(), gradients.end()}};
+  HeldPush push{std::string(op.variable), op.lr};
+  push.gradients.Append(op);
+  return push;
 }
 
 WriteOp HeldPush::op() const {
-  return {WriteKind::kPush, variable, keys, {{kWeights, std::as_bytes(std::span(gradients))}}, lr};
+  return {WriteKind::kPush, variable, gradients.keys, gradients.columns(), lr};
 }
 
 size_t BytesOfPushes(std::span<const WriteOp> ops) {
   size_t bytes = 0;
-  for (const WriteOp& op : ops) bytes += op.keys.size_bytes() + op.columns[0].bytes.size();
+  for (const WriteOp& op : ops)
+    bytes += op.keys.size() * kBytesBesideRow + op.columns[0].bytes.size();
   return bytes;
 }
 
@@ -35,15 +41,13 @@ std::vector<HeldPush> Average(std::vector<std::vector<HeldPush>> trainers) {
   std::map<std::pair<std::string, std::optional<double>>, size_t> places;
   for (std::vector<HeldPush>& pushes : trainers) {
     for (HeldPush& push : std::exchange(pushes, {})) {
-      for (float& gradient : push.gradients) gradient /= count;
+      for (float& gradient : push.gradients.rows) gradient /= count;
       const auto [place, added] = places.try_emplace({push.variable, push.lr}, joined.size());
       if (added) {
         joined.push_back(std::move(push));
-        continue;
+      } else {
+        joined[place->second].gradients.Append(push.op());
       }
-      HeldPush& all = joined[place->second];
-      all.keys.insert(all.keys.end(), push.keys.begin(), push.keys.end());
-      all.gradients.insert(all.gradients.end(), push.gradients.begin(), push.gradients.end());
     }
   }
   return joined;
@@ -65,9 +69,9 @@ Status PushBuffer::Add(std::span<const WriteOp> ops) {
       latest.run = runs_.size();
       run = &runs_.emplace_back(Run{std::string(op.variable), op.lr, RowSums(dim)});
     }
-    const size_t before = run->sums.keys().size();
-    run->sums.Add(op.keys, gradients);
-    bytes_ += (run->sums.keys().size() - before) * (sizeof(Key) + dim * sizeof(float));
+    const size_t before = run->sums.size();
+    run->sums.Add(op);
+    bytes_ += (run->sums.size() - before) * (kBytesBesideRow + dim * sizeof(float));
   }
   return OkStatus();
 }
@@ -75,8 +79,7 @@ Status PushBuffer::Add(std::span<const WriteOp> ops) {
 std::vector<HeldPush> PushBuffer::Take() {
   std::vector<HeldPush> pushes;
   for (Run& run : std::exchange(*this, {}).runs_) {
-    auto [keys, gradients] = std::move(run.sums).Release();
-    pushes.push_back({std::move(run.variable), run.lr, std::move(keys), std::move(gradients)});
+    pushes.push_back({std::move(run.variable), run.lr, std::move(run.sums).Release()});
   }
   return pushes;
 }

@@ -13,10 +13,8 @@ namespace sparsekv {
 struct HeldPush {
   std::string variable;
   std::optional<double> lr;
-  std::vector<Key> keys;
-  std::vector<float> gradients;
+  Gradients gradients;
 
-  // Of a push with the one column "weights".
   static HeldPush Copy(const WriteOp& op);
   WriteOp op() const;
 };
@@ -25,7 +23,7 @@ size_t BytesOfPushes(std::span<const WriteOp> ops);
 std::vector<WriteOp> OpsOf(std::span<const HeldPush> pushes);
 
 // One push for each variable and rate, of every trainer's gradients in turn, divided by the number
-// of trainers. The store sums repeated keys in that order.
+// of trainers. Counts are not divided. The store sums repeated keys in that order.
 std::vector<HeldPush> Average(std::vector<std::vector<HeldPush>> trainers);
 
 // Sums each variable's pushes by key, until their rate changes. Not thread-safe.

@@ -1,6 +1,7 @@
 // A trainer copies the rows that it uses, with their optimizer state, and trains the copy. An
 // exchange adds its share of each row's change on the servers, and leaves its state there, so that
-// the copy can then be dropped.
+// the copy can then be dropped. Counts cannot be kept that way, so the variables that have them
+// bypass the copy.
 #include <absl/container/flat_hash_map.h>
 #include <absl/container/flat_hash_set.h>
 
@@ -54,7 +55,9 @@ class ToLocalCopy final : public PushPolicy {
   ToLocalCopy(const Context& context, std::unique_ptr<Store> local)
       : PushPolicy(context), local_(std::move(local)) {}
 
-  Status Push(std::span<const WriteOp> ops) override {
+  Status Push(std::span<const WriteOp> all) override {
+    ASSIGN_OR_RETURN(const auto parted, Part(all));
+    const std::span<const WriteOp> ops = parted.local;
     const std::lock_guard lock(mutex_);
     if (finished_) return NotRunning();
     RETURN_IF_ERROR(Use(ops));
@@ -63,15 +66,19 @@ class ToLocalCopy final : public PushPolicy {
       Copy& copy = copies_.find(op.variable)->second;
       for (const Key key : op.keys) copy.places[key].changed = copy.places[key].exists = true;
     }
-    return OkStatus();
+    return parted.direct.empty() ? OkStatus()
+                                 : context_.member.Fail(context_.member.Write(parted.direct));
   }
 
-  Status Read(std::span<const ReadOp> ops) override {
+  Status Read(std::span<const ReadOp> all) override {
     RequestSize size;
-    for (const ReadOp& op : ops) {
+    for (const ReadOp& op : all) {
       ASSIGN_OR_RETURN(const auto schema, context_.schemas.Get(op.variable));
       RETURN_IF_ERROR(CheckRead(op, schema->view(), size).status());
     }
+    ASSIGN_OR_RETURN(const auto parted, Part(all));
+    if (!parted.direct.empty()) RETURN_IF_ERROR(context_.store.Read(parted.direct));
+    const std::span<const ReadOp> ops = parted.local;
     const std::lock_guard lock(mutex_);
     RETURN_IF_ERROR(Use(ops));
     RETURN_IF_ERROR(local_->Read(ops));
@@ -122,17 +129,43 @@ class ToLocalCopy final : public PushPolicy {
     std::vector<float> fetched;  // The weights as the servers had them.
   };
 
+  template <typename Op>
+  struct Parted {
+    std::vector<Op> local;
+    std::vector<Op> direct;
+  };
+
+  template <typename Op>
+  StatusOr<Parted<Op>> Part(std::span<const Op> ops) {
+    Parted<Op> parted;
+    for (const Op& op : ops) {
+      ASSIGN_OR_RETURN(const auto schema, context_.schemas.Get(op.variable));
+      const bool direct =
+          schema->spec.admission || schema->spec.accessor ||
+          std::ranges::any_of(op.columns, [](const auto& column) { return column.name == kAge; });
+      (direct ? parted.direct : parted.local).push_back(op);
+    }
+    return parted;
+  }
+
   StatusOr<Copy*> CopyOf(std::string_view name) {
-    ASSIGN_OR_RETURN(const auto schema, context_.schemas.Get(name));
+    ASSIGN_OR_RETURN(const auto remote, context_.schemas.Get(name));
+    // Rounding and ages are the servers' work, and the copy has float32 columns only.
+    VariableSpec spec = remote->spec;
+    spec.dtype = DType::kFloat32;
+    spec.admission.reset();
+    spec.expiry.reset();
+    spec.accessor.reset();
     const auto known = copies_.find(name);
-    if (known != copies_.end() && known->second.schema->spec == schema->spec) return &known->second;
+    if (known != copies_.end() && known->second.schema->spec == spec) return &known->second;
     if (known != copies_.end()) {
       RETURN_IF_ERROR(Exchange());
       RETURN_IF_ERROR(local_->Drop(name));
       copies_.erase(known);
     }
-    RETURN_IF_ERROR(local_->Create(name, schema->spec, nullptr));
-    return &(copies_[std::string(name)] = {schema});
+    RETURN_IF_ERROR(local_->Create(name, spec, nullptr));
+    return &(copies_[std::string(name)] = {
+                 std::make_shared<KnownSchema>(KnownSchema{spec, ColumnsOf(spec)})});
   }
 
   template <typename Op>

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <map>
 #include <mutex>
 
@@ -19,11 +20,18 @@ class SchemaCache {
  public:
   using Fetch = std::function<StatusOr<VariableSpec>(std::string_view name)>;
 
-  explicit SchemaCache(Fetch fetch) : fetch_(std::move(fetch)) {}
+  using Clock = std::chrono::steady_clock;
+
+  explicit SchemaCache(Fetch fetch, Clock::duration max_age = Clock::duration::max())
+      : fetch_(std::move(fetch)), max_age_(max_age) {}
 
   StatusOr<std::shared_ptr<const KnownSchema>> Get(std::string_view name) {
     {
       const std::lock_guard lock(mutex_);
+      if (const Clock::time_point now = Clock::now(); now - emptied_ > max_age_) {
+        known_.clear();
+        emptied_ = now;
+      }
       if (const auto known = known_.find(name); known != known_.end()) return known->second;
     }
     ASSIGN_OR_RETURN(const VariableSpec spec, fetch_(name));
@@ -48,9 +56,10 @@ class SchemaCache {
 
  private:
   const Fetch fetch_;
-  std::mutex mutex_;
-  std::map<std::string, std::shared_ptr<const KnownSchema>, std::less<>>
-      known_;  // Guarded by mutex_.
+  const Clock::duration max_age_;
+  std::mutex mutex_;  // Guards the rest.
+  Clock::time_point emptied_ = Clock::now();
+  std::map<std::string, std::shared_ptr<const KnownSchema>, std::less<>> known_;
 };
 
 }  // namespace sparsekv

@@ -9,6 +9,7 @@
 #include "base/bytes.h"
 #include "base/status.h"
 #include "engine/jobs.h"
+#include "sparsekv/spec.h"
 #include "sparsekv/v1/sparsekv.pb.h"
 
 namespace sparsekv {
@@ -21,6 +22,11 @@ inline constexpr const char* kOwnErrorTrailer = "sparsekv-error";
 inline constexpr int kMaxMessageBytes = 1600 << 20;
 inline constexpr int kKeepaliveMs = 10'000;
 inline constexpr int kMaxFrameBytes = 4 << 20;
+
+// What `bytes` of float32 take in `dtype`.
+constexpr size_t WireBytes(size_t bytes, DType dtype) {
+  return dtype == DType::kFloat32 ? bytes : bytes / 2;
+}
 
 // Debian's Abseil tracks every lock that gRPC takes, and aborts on what it thinks is a cycle.
 void DisableDeadlockDetection();

@@ -51,17 +51,15 @@ std::vector<std::pair<uint64_t, size_t>> SortByHash(size_t count, const KeyAt& k
   return order;
 }
 
-rocksdb::Slice ValueOf(const Records& records, size_t i) {
-  return {reinterpret_cast<const char*>(&records[i]), records.record_bytes()};
+rocksdb::Slice ValueOf(const Row& row, RecordSizes sizes) {
+  return {reinterpret_cast<const char*>(&row), sizes.BytesOf(row)};
 }
 
-Status CopyValue(rocksdb::Slice value, size_t record_bytes, Row& out) {
-  if (value.size() != record_bytes) {
-    return DataLoss("a row on disk has {} bytes, not {}", value.size(), record_bytes);
-  }
-  std::memcpy(&out, value.data(), record_bytes);
-  out.flags = 0;
-  return OkStatus();
+Status CopyValue(rocksdb::Slice value, RecordSizes sizes, Row& out) {
+  CopyRecord(out, sizes.full_bytes, value.data(), value.size());
+  out.flags &= Row::kShortForms;
+  if (value.size() == sizes.BytesOf(out)) return OkStatus();
+  return DataLoss("a row on disk has {} bytes, not {}", value.size(), sizes.BytesOf(out));
 }
 
 // RocksDB 7.8 aborts if looking for its log archive fails. It never has one here.
@@ -103,7 +101,7 @@ class RocksDbTier final : public DiskTier {
 #endif
   }
 
-  Status Read(TableId table, std::span<const Key> keys, Records& out) override {
+  Status Read(DiskTable table, std::span<const Key> keys, Records& out) override {
     out.Resize(keys.size());
     const auto order = SortByHash(keys.size(), [&](size_t i) { return keys[i]; });
     std::vector<Status> results(DivideRoundingUp(keys.size(), kKeysPerMultiGet));
@@ -116,18 +114,19 @@ class RocksDbTier final : public DiskTier {
     return OkStatus();
   }
 
-  Status Write(TableId table, const Records& records) override {
+  Status Write(DiskTable table, const Records& records) override {
     rocksdb::WriteBatch batch(records.bytes() + 32 * records.size());
     for (const auto& [hash, i] :
          SortByHash(records.size(), [&](size_t i) { return records[i].key; })) {
-      const DiskKey key(table, hash);
-      RETURN_IF_ERROR(FromRocksDb(records[i].present() ? batch.Put(key.slice(), ValueOf(records, i))
-                                                       : batch.Delete(key.slice())));
+      const DiskKey key(table.id, hash);
+      RETURN_IF_ERROR(FromRocksDb(records[i].present()
+                                      ? batch.Put(key.slice(), ValueOf(records[i], table.sizes))
+                                      : batch.Delete(key.slice())));
     }
     return writer_.Write(*db_, batch);
   }
 
-  Status Ingest(TableId table, const Records& records) override {
+  Status Ingest(DiskTable table, const Records& records) override {
     if (records.empty()) return OkStatus();
 
     const Path path = directory_ / fmt::format("ingest-{}", ingested_++);
@@ -145,19 +144,19 @@ class RocksDbTier final : public DiskTier {
     return status;
   }
 
-  Status Scan(TableId table, size_t record_bytes, uint64_t first_hash, const View& view,
+  Status Scan(DiskTable table, uint64_t first_hash, const View& view,
               absl::FunctionRef<bool(const Row&)> visit) override {
-    const DiskKey end(table + 1, 0);
+    const DiskKey end(table.id + 1, 0);
     const rocksdb::Slice bound = end.slice();
     rocksdb::ReadOptions options;
     options.snapshot = view.get();
     options.fill_cache = false;
     options.iterate_upper_bound = &bound;
     const std::unique_ptr<rocksdb::Iterator> rows(db_->NewIterator(options));
-    Records aligned(record_bytes);
+    Records aligned(table.sizes.full_bytes);
     aligned.Resize(1);
-    for (rows->Seek(DiskKey(table, first_hash).slice()); rows->Valid(); rows->Next()) {
-      RETURN_IF_ERROR(CopyValue(rows->value(), record_bytes, aligned[0]));
+    for (rows->Seek(DiskKey(table.id, first_hash).slice()); rows->Valid(); rows->Next()) {
+      RETURN_IF_ERROR(CopyValue(rows->value(), table.sizes, aligned[0]));
       if (!visit(aligned[0])) break;
     }
     return FromRocksDb(rows->status());
@@ -223,13 +222,13 @@ class RocksDbTier final : public DiskTier {
   }
 
  private:
-  Status ReadSorted(TableId table, std::span<const std::pair<uint64_t, size_t>> order,
+  Status ReadSorted(DiskTable table, std::span<const std::pair<uint64_t, size_t>> order,
                     Records& out) {
     std::vector<DiskKey> keys;
     std::vector<rocksdb::Slice> slices;
     keys.reserve(order.size());
     slices.reserve(order.size());
-    for (const auto& [hash, i] : order) slices.push_back(keys.emplace_back(table, hash).slice());
+    for (const auto& [hash, i] : order) slices.push_back(keys.emplace_back(table.id, hash).slice());
     std::vector<rocksdb::PinnableSlice> values(order.size());
     std::vector<rocksdb::Status> statuses(order.size());
     db_->MultiGet({}, db_->DefaultColumnFamily(), order.size(), slices.data(), values.data(),
@@ -239,17 +238,18 @@ class RocksDbTier final : public DiskTier {
       row.flags = Row::kAbsent;
       if (statuses[i].IsNotFound()) continue;
       RETURN_IF_ERROR(FromRocksDb(statuses[i]));
-      RETURN_IF_ERROR(CopyValue(values[i], out.record_bytes(), row));
+      RETURN_IF_ERROR(CopyValue(values[i], table.sizes, row));
     }
     return OkStatus();
   }
 
-  Status WriteSortedFile(TableId table, const Records& records, const Path& path) const {
+  Status WriteSortedFile(DiskTable table, const Records& records, const Path& path) const {
     rocksdb::SstFileWriter writer({}, options_, nullptr, /*invalidate_page_cache=*/false);
     RETURN_IF_ERROR(FromRocksDb(writer.Open(path)));
     for (const auto& [hash, i] :
          SortByHash(records.size(), [&](size_t i) { return records[i].key; })) {
-      RETURN_IF_ERROR(FromRocksDb(writer.Put(DiskKey(table, hash).slice(), ValueOf(records, i))));
+      RETURN_IF_ERROR(FromRocksDb(
+          writer.Put(DiskKey(table.id, hash).slice(), ValueOf(records[i], table.sizes))));
     }
     return FromRocksDb(writer.Finish());
   }

@@ -20,6 +20,11 @@ namespace sparsekv {
 // Never reused while the store is open, so a replaced variable's rows can linger harmlessly.
 using TableId = uint32_t;
 
+struct DiskTable {
+  TableId id = 0;
+  RecordSizes sizes;
+};
+
 struct StoredFile {
   std::string name;
   uint64_t bytes = 0;
@@ -37,16 +42,16 @@ class DiskTier {
                                                   size_t memory_bytes);
   virtual ~DiskTier() = default;
 
-  // Replaces `out` with one record for each key, which is absent if the disk has none.
+  // Replaces `out` with one full-sized record for each key, which is absent if the disk has none.
   // The keys must be distinct, here and below.
-  virtual Status Read(TableId table, std::span<const Key> keys, Records& out) = 0;
+  virtual Status Read(DiskTable table, std::span<const Key> keys, Records& out) = 0;
   // Deletes the keys of absent records.
-  virtual Status Write(TableId table, const Records& records) = 0;
+  virtual Status Write(DiskTable table, const Records& records) = 0;
   // Adds present records as one sorted file, which is faster than Write for megabytes at a time.
-  virtual Status Ingest(TableId table, const Records& records) = 0;
+  virtual Status Ingest(DiskTable table, const Records& records) = 0;
 
   // Visits rows in hash order from `first_hash`, until `visit` returns false. `view` may be null.
-  virtual Status Scan(TableId table, size_t record_bytes, uint64_t first_hash, const View& view,
+  virtual Status Scan(DiskTable table, uint64_t first_hash, const View& view,
                       absl::FunctionRef<bool(const Row&)> visit) = 0;
   virtual View FixView() = 0;
 

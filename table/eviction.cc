@@ -1,6 +1,5 @@
 #include "table/eviction.h"
 
-#include <cmath>
 #include <numeric>
 
 namespace sparsekv {
@@ -11,10 +10,6 @@ constexpr double kSampleSize = 16;
 // How far a shard with many cold rows may pass its even share.
 constexpr double kQuotaSlack = 2;
 
-size_t ShareOf(size_t count, double share) {
-  return std::min(count, static_cast<size_t>(std::ceil(static_cast<double>(count) * share)));
-}
-
 // The least heat at or below which lies `share` of the histogram.
 uint8_t HeatAt(const HeatHistogram& histogram, double share) {
   const uint64_t wanted = ShareOf(std::reduce(histogram.begin(), histogram.end()), share);
@@ -23,16 +18,14 @@ uint8_t HeatAt(const HeatHistogram& histogram, double share) {
   return heat;
 }
 
-StatusOr<size_t> EvictFrom(Table& table, DiskTier& disk, double share, uint8_t heat) {
+StatusOr<size_t> EvictFrom(Table& table, LaneId lane, DiskTier& disk, double share, uint8_t heat) {
   size_t taken = 0;
-  Records dirty(table.record_bytes());
+  Records dirty(table.record_bytes(lane));
   for (const auto& shard : table.shards()) {
     const std::lock_guard lock(shard->mutex);
-    const size_t records = shard->records();
-    taken += shard->Evict(ShareOf(records, share * kSampleSize), heat,
-                          ShareOf(records, share * kQuotaSlack), dirty);
+    taken += shard->Evict(lane, share * kSampleSize, heat, share * kQuotaSlack, dirty);
   }
-  const Status written = dirty.empty() ? OkStatus() : disk.Write(table.id(), dirty);
+  const Status written = dirty.empty() ? OkStatus() : disk.Write(table.on_disk(), dirty);
 
   std::vector<Key> keys(dirty.size());
   for (size_t i = 0; i < keys.size(); ++i) keys[i] = dirty[i].key;
@@ -53,9 +46,9 @@ StatusOr<size_t> EvictColdRows(std::span<const std::shared_ptr<Table>> tables, D
   double all_bytes = 1;
   double all_rows = 1;
   for (const auto& table : tables) {
-    const size_t records = table->stats().records;
-    all_rows += static_cast<double>(records);
-    all_bytes += static_cast<double>(records * table->record_bytes());
+    const TableStats stats = table->stats();
+    all_rows += static_cast<double>(stats.records);
+    all_bytes += static_cast<double>(stats.record_bytes);
   }
   double share = std::min(1.0, static_cast<double>(bytes) / all_bytes);
   if (rows != 0) share = std::min(share, static_cast<double>(rows) / all_rows);
@@ -68,7 +61,7 @@ StatusOr<size_t> EvictColdRows(std::span<const std::shared_ptr<Table>> tables, D
     for (const auto& shard : table->shards()) {
       const std::lock_guard lock(shard->mutex);
       shard->Trim();
-      shard->SampleHeat(ShareOf(shard->records(), share * kSampleSize), own);
+      shard->SampleHeat(share * kSampleSize, own);
     }
     coldest.push_back(std::find_if(own.begin(), own.end(), [](uint64_t n) { return n != 0; }) -
                       own.begin());
@@ -81,8 +74,10 @@ StatusOr<size_t> EvictColdRows(std::span<const std::shared_ptr<Table>> tables, D
     // A table with nothing to give keeps its fast path.
     if (coldest[i] > heat && !tables[i]->spilled()) continue;
     if (!tables[i]->StartSpilling()) continue;
-    ASSIGN_OR_RETURN(const size_t from_table, EvictFrom(*tables[i], disk, share, heat));
-    taken += from_table;
+    for (const LaneId lane : tables[i]->lanes()) {
+      ASSIGN_OR_RETURN(const size_t from_lane, EvictFrom(*tables[i], lane, disk, share, heat));
+      taken += from_lane;
+    }
   }
   return taken;
 }

@@ -1,10 +1,12 @@
 // A record: this header, then a payload whose meaning the table does not know.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
 #include "base/bytes.h"
+#include "base/form.h"
 #include "sparsekv/spec.h"
 
 namespace sparsekv {
@@ -14,11 +16,12 @@ struct Row {
   // The disk does not have this version.
   static constexpr uint8_t kDirty = 1;
   // The key has no row. With kDirty this is a tombstone, whose delete has yet to reach the disk.
-  static constexpr uint8_t kAbsent = 2;
+  static constexpr auto kAbsent = static_cast<uint8_t>(Form::kAbsent);
   // A pinned placeholder: the disk has the answer, and someone is reading it.
   static constexpr uint8_t kLoading = 4;
   // This version is on its way to the disk. Any change clears the flag.
   static constexpr uint8_t kWriting = 8;
+  static constexpr auto kShortForms = static_cast<uint8_t>(Form::kWaiting);
 
   Key key;
   uint32_t epoch;  // Of the last change. Each snapshot starts a new one.
@@ -27,6 +30,10 @@ struct Row {
   uint8_t flags;
 
   bool present() const { return (flags & (kAbsent | kLoading)) == 0; }
+  Form form() const { return present() ? static_cast<Form>(flags & kShortForms) : Form::kAbsent; }
+  bool full() const { return (flags & (kAbsent | kLoading | kShortForms)) == 0; }
+  // Whether reads and sizes show it.
+  bool visible() const { return full() || form() == Form::kShort; }
   bool dirty() const { return (flags & kDirty) != 0; }
   bool loading() const { return (flags & kLoading) != 0; }
   void Warm() { heat += heat != UINT8_MAX ? 1 : 0; }
@@ -37,6 +44,40 @@ struct Row {
 #pragma pack(pop)
 
 static_assert(sizeof(Row) == 16);
+
+// The two sizes of a table's records. Any row fits the full one.
+struct RecordSizes {
+  size_t full_bytes = sizeof(Row);
+  size_t short_bytes = sizeof(Row);
+
+  static RecordSizes OfPayloads(size_t full, size_t brief) {
+    return {sizeof(Row) + full, sizeof(Row) + brief};
+  }
+  bool has_short_rows() const { return short_bytes != sizeof(Row); }
+  size_t BytesOf(const Row& row) const { return row.full() ? full_bytes : short_bytes; }
+};
+
+// Keys that are admitted, and keys that wait.
+struct KeyCount {
+  int64_t rows = 0;
+  int64_t waiting = 0;
+
+  void Add(Form form, int64_t count) {
+    if (form != Form::kAbsent) (form == Form::kWaiting ? waiting : rows) += count;
+  }
+  KeyCount& operator+=(KeyCount other) {
+    rows += other.rows;
+    waiting += other.waiting;
+    return *this;
+  }
+};
+
+// Fills with zeros what `from` lacks.
+inline void CopyRecord(Row& to, size_t to_bytes, const void* from, size_t from_bytes) {
+  auto* bytes = reinterpret_cast<std::byte*>(&to);
+  std::memcpy(bytes, from, std::min(to_bytes, from_bytes));
+  if (from_bytes < to_bytes) std::memset(bytes + from_bytes, 0, to_bytes - from_bytes);
+}
 
 // A growing array of records of one size, outside the arena.
 class Records {

@@ -2,12 +2,6 @@
 #include "table/shard.h"
 
 namespace sparsekv {
-namespace {
-
-// The index takes its tag and its bucket from the same 32 bits, and they must not overlap much.
-constexpr size_t kMaxRowsPerShard = size_t{1} << 30;
-
-}  // namespace
 
 bool Shard::TryReserve(size_t rows) {
   const auto wanted = static_cast<int64_t>(rows);
@@ -19,59 +13,84 @@ bool Shard::TryReserve(size_t rows) {
 
 bool Shard::Reserve(size_t rows) {
   if (TryReserve(rows)) return true;
-  const size_t taken = capacity() - spare_.exchange(0);
-  const size_t needed = taken + rows;
-  const bool grown =
-      needed <= kMaxRowsPerShard && arena_.Grow(needed) && index_.Grow(needed, arena_);
-  Release(capacity() - (grown ? needed : taken));
+  const size_t taken = wide().capacity() - spare_.exchange(0);
+  const bool grown = wide().Grow(taken + rows);
+  Release(wide().capacity() - taken - (grown ? rows : 0));
   return grown;
 }
 
 void Shard::Trim() {
-  const size_t taken = capacity() - spare_.exchange(0);
-  arena_.Shrink(taken);
-  index_.Shrink(taken, arena_);
-  Release(capacity() - taken);
+  const size_t taken = wide().capacity() - spare_.exchange(0);
+  wide().Shrink(taken);
+  Release(wide().capacity() - taken);
+  narrow().Shrink(narrow().size());
 }
 
-uint32_t Shard::Insert(const Entry& entry, uint8_t flags) {
-  const uint32_t number = arena_.Append();
-  arena_[number] = {.key = entry.key, .epoch = 0, .pins = 0, .heat = 0, .flags = flags};
-  index_.buckets().Insert(entry.hash, number);
-  if (arena_[number].present()) ++rows_in_memory_;
+uint32_t Shard::Bring(const Entry& entry, uint8_t flags) {
+  if (const uint32_t found = narrow().Find(entry); found != kNoRow)
+    return Move(kNarrow, found, kWide, entry.hash);
+  const uint32_t number = wide().Insert(entry.hash);
+  wide()[number] = {.key = entry.key, .epoch = 0, .pins = 0, .heat = 0, .flags = flags};
+  if (wide()[number].visible()) ++rows_in_memory_;
   return number;
 }
 
-void Shard::Remove(uint32_t number) {
-  Row& row = arena_[number];
-  if (row.present()) --rows_in_memory_;
-  index_.buckets().Erase(HashKey(row.key), number);
-  const uint32_t last = arena_.size() - 1;
-  if (number != last) {
-    if (capture_ && number < capture_->cursor) HandOverIfCaptured(last);
-    std::memcpy(&row, &arena_[last], arena_.record_bytes());
-    index_.buckets().Renumber(HashKey(row.key), last, number);
+uint32_t Shard::Move(LaneId from, uint32_t number, LaneId to, uint32_t hash) {
+  Row& row = lanes_[from][number];
+  // The snapshot could miss it in the other lane, or meet it again there.
+  if (lanes_[from].Captures(row)) {
+    lanes_[from].HandOverIfCaptured(number);
+    row.epoch = epoch_;
   }
-  arena_.RemoveLast();
-  Release(1);
+  const uint32_t moved = lanes_[to].Insert(hash);
+  CopyRecord(lanes_[to][moved], lanes_[to].record_bytes(), &row, lanes_[from].record_bytes());
+  lanes_[from].Remove(number);
+  if (from == kWide) Release(1);
+  return moved;
+}
+
+void Shard::Remove(LaneId id, uint32_t number) {
+  if (lanes_[id][number].visible()) --rows_in_memory_;
+  lanes_[id].Remove(number);
+  if (id == kWide) Release(1);
 }
 
 // Once a table has spilled, a clean absent row spares the next call a trip to the disk.
-void Shard::RemoveIfUseless(uint32_t number, bool spilled) {
-  const Row& row = arena_[number];
-  if (row.pins == 0 && (row.loading() || (!row.present() && !spilled))) Remove(number);
+void Shard::Settle(LaneId id, uint32_t number, uint32_t hash, bool spilled) {
+  const Row& row = lanes_[id][number];
+  if (row.full() || row.pins != 0) return;
+  if (row.loading() || (!row.present() && !spilled)) {
+    Remove(id, number);
+  } else if (id == kWide && has_short_rows_ && narrow().Grow(narrow().size() + size_t{1})) {
+    Move(kWide, number, kNarrow, hash);
+  }
+}
+
+void Shard::Mark(Row& row, Form form, bool dirty) {
+  rows_in_memory_ -= row.visible() ? 1 : 0;
+  keys_.Add(row.form(), -1);
+  row.flags = static_cast<uint8_t>(form) | (dirty ? Row::kDirty : 0);
+  row.epoch = epoch_;
+  keys_.Add(form, 1);
+  rows_in_memory_ += row.visible() ? 1 : 0;
+}
+
+// Bring looks there one key at a time, which would wait for memory on each.
+void Shard::WarmNarrowLane(Entries entries) {
+  if (narrow().size() != 0) narrow().Visit(entries, narrow().record_bytes(), [](auto...) {});
 }
 
 bool Shard::Pin(Entries entries, uint8_t flags, std::vector<Key>& loading) {
   size_t missing = 0;
   bool countable = true;
-  Visit(entries, sizeof(Row), [&](size_t, uint32_t, const Row* row) {
+  wide().Visit(entries, sizeof(Row), [&](size_t, uint32_t, const Row* row) {
     missing += row == nullptr ? 1 : 0;
     countable &= row == nullptr || row->pins != UINT16_MAX;
   });
   if (!countable || !Reserve(missing)) return false;
-  Visit(entries, sizeof(Row), [&](size_t i, uint32_t, Row* row) {
-    if (row == nullptr) row = &arena_[Insert(entries[i], flags)];
+  WarmNarrowLane(entries);
+  wide().Visit(entries, sizeof(Row), [&](size_t i, uint32_t, Row* row) {
+    if (row == nullptr) row = &wide()[Bring(entries[i], flags)];
     ++row->pins;
     if (row->loading()) loading.push_back(entries[i].key);
   });
@@ -79,7 +98,7 @@ bool Shard::Pin(Entries entries, uint8_t flags, std::vector<Key>& loading) {
 }
 
 void Shard::Install(Entries entries, const Records& fetched) {
-  Visit(entries, arena_.record_bytes(), [&](size_t i, uint32_t, Row* row) {
+  wide().Visit(entries, wide().record_bytes(), [&](size_t i, uint32_t, Row* row) {
     // Someone else may have installed it first, and even changed it since.
     if (!row->loading()) return;
     const Row& stored = fetched[entries[i].position];
@@ -88,31 +107,31 @@ void Shard::Install(Entries entries, const Records& fetched) {
     row->epoch = stored.epoch;
     row->heat = stored.heat;
     row->Warm();
-    std::memcpy(row->payload(), stored.payload(), arena_.record_bytes() - sizeof(Row));
-    ++rows_in_memory_;
+    std::memcpy(row->payload(), stored.payload(), wide().record_bytes() - sizeof(Row));
+    if (row->visible()) ++rows_in_memory_;
   });
 }
 
 void Shard::Unpin(Entries entries, bool spilled) {
-  Visit(entries, sizeof(Row), [&](size_t, uint32_t number, Row* row) {
+  wide().Visit(entries, sizeof(Row), [&](size_t i, uint32_t number, Row* row) {
     --row->pins;
-    RemoveIfUseless(number, spilled);
+    Settle(kWide, number, entries[i].hash, spilled);
   });
 }
 
-void Shard::Edit(Entries entries, size_t first_entry, const RowEditor& editor, bool pinned) {
-  std::array<std::byte*, RowEditor::kMaxRows> payloads{};
+void Shard::Edit(Entries entries, size_t first_entry, const BatchEditor& editor, bool pinned) {
+  std::array<std::byte*, BatchEditor::kMaxRows> payloads{};
   size_t inserted = 0;
-  Visit(entries, arena_.record_bytes(), [&](size_t i, uint32_t number, Row* row) {
+  wide().Visit(entries, wide().record_bytes(), [&](size_t i, uint32_t number, Row* row) {
     if (row == nullptr) {
-      number = Insert(entries[i], Row::kAbsent);
-      row = &arena_[number];
+      number = Bring(entries[i], Row::kAbsent);
+      row = &wide()[number];
       ++inserted;
     }
-    if (capture_) HandOverIfCaptured(number);
+    if (wide().capturing()) wide().HandOverIfCaptured(number);
     if (!row->present()) {
       editor.Initialize(row->key, row->payload());
-      ++rows_;
+      ++keys_.rows;
       ++rows_in_memory_;
     }
     row->epoch = epoch_;
@@ -120,31 +139,57 @@ void Shard::Edit(Entries entries, size_t first_entry, const RowEditor& editor, b
     row->flags = Row::kDirty;
     row->Warm();
 
-    const size_t slot = i % RowEditor::kMaxRows;
+    const size_t slot = i % BatchEditor::kMaxRows;
     payloads[slot] = row->payload();
-    if (slot == RowEditor::kMaxRows - 1 || i == entries.size() - 1) {
-      editor.Edit(first_entry + i - slot, std::span(payloads).first(slot + 1));
+    if (slot == BatchEditor::kMaxRows - 1 || i == entries.size() - 1) {
+      editor.EditBatch(first_entry + i - slot, std::span(payloads).first(slot + 1));
     }
   });
   if (!pinned) Release(entries.size() - inserted);
 }
 
-void Shard::Erase(Entries entries, bool pinned, bool spilled) {
-  Visit(entries, sizeof(Row), [&](size_t, uint32_t number, Row* row) {
-    if (row == nullptr) return;
-    row->pins -= pinned ? 1 : 0;
-    if (row->present()) {
-      HandOverIfCaptured(number);
-      NoteErasure(row->key);
-      row->epoch = epoch_;
-      row->heat = 0;
-      row->flags = Row::kAbsent | (spilled ? Row::kDirty : 0);
-      --rows_;
-      --rows_in_memory_;
+void Shard::Edit(Entries entries, size_t first_entry, const RowEditor& editor, bool pinned,
+                 bool spilled) {
+  size_t inserted = 0;
+  if (!pinned) WarmNarrowLane(entries);
+  wide().Visit(entries, wide().record_bytes(), [&](size_t i, uint32_t number, Row* row) {
+    if (row == nullptr) {
+      number = Bring(entries[i], Row::kAbsent);
+      row = &wide()[number];
+      ++inserted;
     }
-    RemoveIfUseless(number, spilled);
+    // An absent row may stay as it is, and has no payload to spoil.
+    if (row->present()) wide().HandOverIfCaptured(number);
+    const Form form = editor.Edit(first_entry + i, row->key, row->form(), row->payload());
+    if (form != Form::kAbsent) {
+      if (!row->present()) wide().HandOverIfCaptured(number);
+      Mark(*row, form, /*dirty=*/true);
+      row->Warm();
+    }
+    row->pins -= pinned ? 1 : 0;
+    Settle(kWide, number, entries[i].hash, spilled);
   });
+  if (!pinned) Release(entries.size() - inserted);
+}
+
+size_t Shard::Erase(Entries entries, const RowTest& only_if, bool pinned, bool spilled) {
+  const int64_t rows_before = keys_.rows;
+  for (const LaneId id : {kNarrow, kWide}) {
+    if (lanes_[id].size() == 0) continue;
+    lanes_[id].Visit(entries, sizeof(Row), [&](size_t i, uint32_t number, Row* row) {
+      if (row == nullptr) return;
+      row->pins -= pinned ? 1 : 0;
+      if (row->present() && (!only_if || only_if(*row))) {
+        lanes_[id].HandOverIfCaptured(number);
+        NoteErasure(row->key);
+        Mark(*row, Form::kAbsent, /*dirty=*/spilled);
+        row->heat = 0;
+      }
+      Settle(id, number, entries[i].hash, spilled);
+    });
+  }
   Trim();
+  return rows_before - keys_.rows;
 }
 
 }  // namespace sparsekv

@@ -1,4 +1,5 @@
 // A shard's part in eviction.
+#include "table/eviction.h"
 #include "table/shard.h"
 
 namespace sparsekv {
@@ -10,25 +11,30 @@ constexpr uint32_t kHeadersAhead = 16;
 
 }  // namespace
 
-void Shard::SampleHeat(size_t window, HeatHistogram& histogram) const {
-  const size_t size = arena_.size();
-  for (size_t i = 0, at = hand_; i < std::min(window, size); ++i, ++at) {
-    if (at >= size) at = 0;
-    if (at + kHeadersAhead < size) PrefetchBytes(&arena_[at + kHeadersAhead], sizeof(Row));
-    if (arena_[at].pins == 0) histogram[arena_[at].heat] += arena_.record_bytes();
+void Shard::SampleHeat(double window, HeatHistogram& histogram) const {
+  for (const Lane& lane : lanes_) {
+    const size_t size = lane.size();
+    for (size_t left = ShareOf(size, window), at = lane.hand; left > 0; --left, ++at) {
+      if (at >= size) at = 0;
+      if (at + kHeadersAhead < size) PrefetchBytes(&lane[at + kHeadersAhead], sizeof(Row));
+      if (lane[at].pins == 0) histogram[lane[at].heat] += lane.record_bytes();
+    }
   }
 }
 
-size_t Shard::Evict(size_t window, uint8_t heat, size_t quota, Records& dirty) {
+size_t Shard::Evict(LaneId id, double window, uint8_t heat, double quota, Records& dirty) {
+  Lane& lane = lanes_[id];
+  const size_t most = ShareOf(lane.size(), quota);
   size_t taken = 0;
-  for (; window > 0 && taken < quota && arena_.size() > 0; --window, ++hand_) {
-    if (hand_ >= arena_.size()) {
-      hand_ = 0;
-      ++laps_;
+  for (size_t left = ShareOf(lane.size(), window); left > 0 && taken < most && lane.size() > 0;
+       --left, ++lane.hand) {
+    if (lane.hand >= lane.size()) {
+      lane.hand = 0;
+      ++lane.laps;
     }
-    Row& row = arena_[hand_];
+    Row& row = lane[lane.hand];
     if (row.pins != 0 || row.heat > heat || (row.flags & Row::kWriting) != 0) {
-      if (laps_ % kLapsPerHalving == kLapsPerHalving - 1) row.heat /= 2;
+      if (lane.laps % kLapsPerHalving == kLapsPerHalving - 1) row.heat /= 2;
       continue;
     }
     ++taken;
@@ -37,21 +43,24 @@ size_t Shard::Evict(size_t window, uint8_t heat, size_t quota, Records& dirty) {
       row.flags |= Row::kWriting;
     } else {
       // The newest row lands just behind the hand, and so has a whole lap to be used again.
-      Remove(hand_);
+      Remove(id, lane.hand);
     }
   }
   return taken;
 }
 
 void Shard::FinishWriteBack(Entries entries, bool written) {
-  Visit(entries, sizeof(Row), [&](size_t, uint32_t number, Row* row) {
-    if ((row->flags & Row::kWriting) == 0) return;
-    row->flags &= ~Row::kWriting;
-    if (!written) return;
-    HandOverIfCaptured(number);
-    row->flags &= ~Row::kDirty;
-    if (row->pins == 0) Remove(number);
-  });
+  for (const LaneId id : kLanes) {
+    if (lanes_[id].size() == 0) continue;
+    lanes_[id].Visit(entries, sizeof(Row), [&](size_t, uint32_t number, Row* row) {
+      if (row == nullptr || (row->flags & Row::kWriting) == 0) return;
+      row->flags &= ~Row::kWriting;
+      if (!written) return;
+      lanes_[id].HandOverIfCaptured(number);
+      row->flags &= ~Row::kDirty;
+      if (row->pins == 0) Remove(id, number);
+    });
+  }
   Trim();
 }
 

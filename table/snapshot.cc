@@ -47,7 +47,7 @@ void Snapshot::Cut() {
         const ShardCut cut = shard->Cut(member.since, tiers_.backlog_bytes_,
                                         use_ == Use::kSave ? &member.erased : nullptr);
         member.epoch = cut.epoch;
-        member.rows += cut.rows;
+        member.keys += cut.keys;
         member.knows_erasures &= cut.knows_erasures;
       }
       shard->turnstile.Leave();
@@ -58,22 +58,25 @@ void Snapshot::Cut() {
 
 Status Snapshot::ReadDirtyRows(Sink sink) {
   ResumeEviction();
-  for (size_t member = 0; member < members_.size(); ++member)
-    RETURN_IF_ERROR(ReadMember(member, sink));
+  for (size_t member = 0; member < members_.size(); ++member) {
+    for (const LaneId lane : members_[member].table->lanes())
+      RETURN_IF_ERROR(ReadLane(member, lane, sink));
+  }
   LeaveMemory();
   return OkStatus();
 }
 
-Status Snapshot::ReadMember(size_t member, Sink sink) {
+Status Snapshot::ReadLane(size_t member, LaneId lane, Sink sink) {
   const Table& table = *members_[member].table;
-  Records rows(table.record_bytes());
+  Records rows(table.record_bytes(lane));
   rows.Reserve(std::min(RoomIn(rows), table.stats().records));
   for (const auto& shard : table.shards()) {
     for (bool more = true; more;) {
       shard->mutex.GiveWay();
       {
         const std::lock_guard lock(shard->mutex);
-        more = shard->Walk(std::min(RoomIn(rows), kWalkBytes / table.record_bytes() + 1), rows);
+        more = shard->lane(lane).Walk(std::min(RoomIn(rows), kWalkBytes / rows.record_bytes() + 1),
+                                      rows);
       }
       if (RoomIn(rows) == 0) RETURN_IF_ERROR(Emit(member, rows, sink));
       RETURN_IF_ERROR(RelieveBacklog(sink));
@@ -81,39 +84,42 @@ Status Snapshot::ReadMember(size_t member, Sink sink) {
     // A part of a save is best read by few servers, so let a large one end with its shard.
     if (rows.bytes() > kChunkBytes / 4) RETURN_IF_ERROR(Emit(member, rows, sink));
   }
-  RETURN_IF_ERROR(CollectHandedOver(member, rows, sink));
+  RETURN_IF_ERROR(CollectHandedOver(member, lane, rows, sink));
   return Emit(member, rows, sink);
 }
 
-// Empties the member that holds most, while the backlog is large enough to fill a chunk.
+// Empties the lane that holds most, while the backlog is large enough to fill a chunk.
 Status Snapshot::RelieveBacklog(Sink sink) {
   while (tiers_.backlog_bytes_ > kChunkBytes / 2) {
-    std::pair<size_t, size_t> largest;
+    std::tuple<size_t, size_t, LaneId> largest;
     for (size_t member = 0; member < members_.size(); ++member) {
-      size_t bytes = 0;
-      for (const auto& shard : members_[member].table->shards()) {
-        const std::lock_guard lock(shard->mutex);
-        bytes += shard->handed_over_bytes();
+      for (const LaneId lane : members_[member].table->lanes()) {
+        size_t bytes = 0;
+        for (const auto& shard : members_[member].table->shards()) {
+          const std::lock_guard lock(shard->mutex);
+          bytes += shard->lane(lane).handed_over_bytes();
+        }
+        largest = std::max(largest, {bytes, member, lane});
       }
-      largest = std::max(largest, {bytes, member});
     }
-    const size_t record_bytes = members_[largest.second].table->record_bytes();
+    const auto [bytes, member, lane] = largest;
+    const size_t record_bytes = members_[member].table->record_bytes(lane);
     if (backlog_.record_bytes() != record_bytes) backlog_ = Records(record_bytes);
     backlog_.Reserve(RoomIn(backlog_));
-    RETURN_IF_ERROR(CollectHandedOver(largest.second, backlog_, sink));
-    RETURN_IF_ERROR(Emit(largest.second, backlog_, sink));
+    RETURN_IF_ERROR(CollectHandedOver(member, lane, backlog_, sink));
+    RETURN_IF_ERROR(Emit(member, backlog_, sink));
   }
   return OkStatus();
 }
 
-Status Snapshot::CollectHandedOver(size_t member, Records& rows, Sink sink) {
+Status Snapshot::CollectHandedOver(size_t member, LaneId lane, Records& rows, Sink sink) {
   const auto shards = members_[member].table->shards();
   const size_t kept_bytes = 4 * kChunkBytes / members_.size() / shards.size();
   for (const auto& shard : shards) {
     for (;;) {
       {
         const std::lock_guard lock(shard->mutex);
-        shard->TakeHandedOver(RoomIn(rows), kept_bytes, rows);
+        shard->lane(lane).TakeHandedOver(RoomIn(rows), kept_bytes, rows);
       }
       if (RoomIn(rows) != 0) break;
       tiers_.NotifyAll();
@@ -151,32 +157,40 @@ Status Snapshot::Emit(size_t member, Records& rows, Sink sink) {
 }
 
 Status Snapshot::ReadCleanRows(Sink sink) {
-  for (size_t index = 0; index < members_.size(); ++index) {
-    Member& member = members_[index];
-    if (!member.spilled) continue;
-    // In the disk's order, so that one pass over both finds the matches.
-    std::vector<uint64_t>& masked = member.masked;
-    std::transform(masked.begin(), masked.end(), masked.begin(), HashKey);
-    std::sort(masked.begin(), masked.end());
-    size_t next = 0;
+  for (size_t member = 0; member < members_.size(); ++member) {
+    if (members_[member].spilled) RETURN_IF_ERROR(ReadDisk(member, sink));
+  }
+  return OkStatus();
+}
 
-    Records rows(member.table->record_bytes());
-    rows.Reserve(std::min(RoomIn(rows), member.rows));
-    Status sunk;
-    RETURN_IF_ERROR(
-        tiers_.disk()->Scan(member.table->id(), rows.record_bytes(), 0, view_, [&](const Row& row) {
-          const uint64_t hash = HashKey(row.key);
-          while (next < masked.size() && masked[next] < hash) ++next;
-          if (row.epoch < member.since || (next < masked.size() && masked[next] == hash))
-            return true;
-          rows.Append(&row);
-          if (RoomIn(rows) != 0) return true;
-          sunk = sink(index, rows);
-          rows.Resize(0);
-          return sunk.ok();
-        }));
-    RETURN_IF_ERROR(sunk);
-    if (!rows.empty()) RETURN_IF_ERROR(sink(index, rows));
+Status Snapshot::ReadDisk(size_t member, Sink sink) {
+  Member& source = members_[member];
+  // In the disk's order, so that one pass over both finds the matches.
+  std::vector<uint64_t>& masked = source.masked;
+  std::transform(masked.begin(), masked.end(), masked.begin(), HashKey);
+  std::sort(masked.begin(), masked.end());
+  size_t next = 0;
+
+  std::array chunks{Records(source.table->record_bytes(kWide)),
+                    Records(source.table->record_bytes(kNarrow))};
+  for (const LaneId lane : source.table->lanes())
+    chunks[lane].Reserve(
+        std::min<size_t>(RoomIn(chunks[lane]), source.keys.rows + source.keys.waiting));
+  Status sunk;
+  RETURN_IF_ERROR(tiers_.disk()->Scan(source.table->on_disk(), 0, view_, [&](const Row& row) {
+    const uint64_t hash = HashKey(row.key);
+    while (next < masked.size() && masked[next] < hash) ++next;
+    if (row.epoch < source.since || (next < masked.size() && masked[next] == hash)) return true;
+    Records& rows = chunks[row.full() ? kWide : kNarrow];
+    rows.Append(&row);
+    if (RoomIn(rows) != 0) return true;
+    sunk = sink(member, rows);
+    rows.Resize(0);
+    return sunk.ok();
+  }));
+  RETURN_IF_ERROR(sunk);
+  for (const Records& rows : chunks) {
+    if (!rows.empty()) RETURN_IF_ERROR(sink(member, rows));
   }
   return OkStatus();
 }
@@ -193,7 +207,7 @@ void Snapshot::LeaveMemory() {
   for (const Member& member : members_) {
     for (const auto& shard : member.table->shards()) {
       const std::lock_guard lock(shard->mutex);
-      shard->EndCapture();
+      for (const LaneId lane : kLanes) shard->lane(lane).EndCapture();
     }
   }
   const std::lock_guard lock(tiers_.mutex_);

@@ -21,7 +21,7 @@ class Snapshot {
 
     // Set by Cut.
     uint32_t epoch = 0;  // The last that the snapshot includes.
-    uint64_t rows = 0;
+    KeyCount keys;
     bool spilled = false;
     bool knows_erasures = true;  // Whether `erased` is complete.
     std::vector<Key> erased;     // Keys erased in `since` or later, if it is not 0. May repeat.
@@ -36,7 +36,7 @@ class Snapshot {
     kRecoveryPoint,  // The dirty rows, to go with a checkpoint of the disk.
   };
 
-  // Takes some present rows of one member. An error ends the reading.
+  // Takes some present rows of one member, in records of either size. An error ends the reading.
   using Sink = absl::FunctionRef<Status(size_t member, const Records& rows)>;
 
   // Holds eviction. Null if another snapshot is in the way for all of `patience`.
@@ -55,9 +55,10 @@ class Snapshot {
   std::span<const Member> members() const { return members_; }
 
  private:
-  Status ReadMember(size_t member, Sink sink);
+  Status ReadLane(size_t member, LaneId lane, Sink sink);
+  Status ReadDisk(size_t member, Sink sink);
   Status RelieveBacklog(Sink sink);
-  Status CollectHandedOver(size_t member, Records& rows, Sink sink);
+  Status CollectHandedOver(size_t member, LaneId lane, Records& rows, Sink sink);
   Status Emit(size_t member, Records& rows, Sink sink);
   void ResumeEviction();
   void LeaveMemory();

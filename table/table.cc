@@ -8,18 +8,30 @@ constexpr size_t kKeysPerSharedHold = 1024;
 
 inline void CopyOut(const Row& row, uint32_t position, std::span<const Extract> extracts) {
   for (const Extract& extract : extracts) {
-    CopyRow(extract.out + position * extract.bytes, row.payload() + extract.offset, extract.bytes);
+    CopyRow(extract.out + position * extract.bytes,
+            reinterpret_cast<const std::byte*>(&row) + extract.offset, extract.bytes);
+  }
+}
+
+void CopyOutNarrow(const Row& row, size_t record_bytes, uint32_t position,
+                   std::span<const Extract> extracts) {
+  for (const Extract& extract : extracts) {
+    std::byte* out = extract.out + position * extract.bytes;
+    const size_t offset = std::min(extract.offset, record_bytes);
+    const size_t held = std::min(extract.bytes, record_bytes - offset);
+    std::memcpy(out, reinterpret_cast<const std::byte*>(&row) + offset, held);
+    std::memset(out + held, 0, extract.bytes - held);
   }
 }
 
 }  // namespace
 
-Table::Table(Tiers& tiers, TableId id, size_t payload_bytes, uint32_t epoch)
-    : tiers_(tiers), id_(id), record_bytes_(sizeof(Row) + payload_bytes) {
+Table::Table(Tiers& tiers, TableId id, RecordSizes sizes, uint32_t epoch)
+    : tiers_(tiers), id_(id), sizes_(sizes) {
   const uint32_t count = tiers.routes().owners();
   for (uint32_t i = 0; i < count; ++i) {
-    shards_.push_back(std::make_unique<Shard>(tiers.pool(), record_bytes_,
-                                              static_cast<double>(i) / count, epoch));
+    shards_.push_back(
+        std::make_unique<Shard>(tiers.pool(), sizes, static_cast<double>(i) / count, epoch));
   }
 }
 
@@ -50,7 +62,7 @@ void Table::ForEachGroup(const KeyBatch& batch, const Work& work) {
 // locks, a little at a time, and goes in the caller's order.
 size_t Table::ReadInOrder(std::span<const Key> keys, size_t row_bytes,
                           std::span<const Extract> extracts, std::vector<uint32_t>& unknown) {
-  if (keys.size() < kKeysPerSharedHold / 4) return 0;
+  if (keys.size() < kKeysPerSharedHold / 4 || sizes_.has_short_rows()) return 0;
   const Routes& routes = tiers_.routes();
   const size_t keys_per_hold = std::clamp<size_t>(kBlockBytes / row_bytes, 1, kKeysPerSharedHold);
   const Buffer<Entry> entries(keys_per_hold);  // Their positions are those of their shards.
@@ -66,9 +78,10 @@ size_t Table::ReadInOrder(std::span<const Key> keys, size_t row_bytes,
       if (entries[i].position == routes.owners()) return done;
     }
     for (size_t i = 0; i < shards_.size(); ++i) {
-      if (!locks.emplace_back(shards_[i]->mutex, std::try_to_lock) || shards_[i]->records() == 0)
+      if (!locks.emplace_back(shards_[i]->mutex, std::try_to_lock) ||
+          shards_[i]->lane(kWide).size() == 0)
         return done;
-      views[i] = shards_[i]->view();
+      views[i] = shards_[i]->lane(kWide).view();
     }
     if (spilled()) break;
     const auto view_of = [all = views.data()](const Entry& entry) -> const ShardView& {
@@ -91,26 +104,43 @@ Status Table::Read(std::span<const Key> keys, std::span<const Extract> extracts,
                    std::vector<uint32_t>& unknown) {
   size_t row_bytes = sizeof(Row);
   for (const Extract& extract : extracts)
-    row_bytes = std::max(row_bytes, sizeof(Row) + extract.offset + extract.bytes);
+    row_bytes = std::max(row_bytes, extract.offset + extract.bytes);
   const size_t first = ReadInOrder(keys, row_bytes, extracts, unknown);
   if (first == keys.size()) return OkStatus();
 
   ASSIGN_OR_RETURN(const KeyBatch batch, KeyBatch::Group(keys.subspan(first), tiers_.routes()));
   std::vector<Entry> cold;
+  std::vector<Entry> not_wide;
   ForEachGroup(batch, [&](Shard& shard, Entries entries) {
     const bool on_disk = spilled();
-    shard.Visit(entries, row_bytes, [=, &cold, &unknown](size_t i, uint32_t, Row* row) {
-      const uint32_t position = first + entries[i].position;
-      if (row != nullptr && row->present()) [[likely]] {
-        CopyOut(*row, position, extracts);
+    // Whether the row is there to be copied.
+    const auto triage = [=, &cold, &unknown](Entry entry, Row* row) {
+      entry.position += first;
+      if (row != nullptr && row->visible()) [[likely]] {
         // Writing the header costs memory bandwidth, so a table that fits does without.
         if (on_disk) row->Warm();
-      } else if (on_disk && (row == nullptr || row->loading())) {
-        cold.push_back({entries[i].key, entries[i].hash, position});
-      } else {
-        unknown.push_back(position);
+        return true;
       }
+      if (on_disk && (row == nullptr || row->loading())) {
+        cold.push_back(entry);
+      } else {
+        unknown.push_back(entry.position);
+      }
+      return false;
+    };
+    const Lane& narrow = shard.lane(kNarrow);
+    shard.lane(kWide).Visit(entries, row_bytes,
+                            [=, &not_wide, &narrow](size_t i, uint32_t, Row* row) {
+                              if (row == nullptr && narrow.size() != 0)
+                                return not_wide.push_back(entries[i]);
+                              if (triage(entries[i], row))
+                                CopyOut(*row, first + entries[i].position, extracts);
+                            });
+    narrow.Visit(not_wide, narrow.record_bytes(), [&](size_t i, uint32_t, Row* row) {
+      if (triage(not_wide[i], row))
+        CopyOutNarrow(*row, narrow.record_bytes(), first + not_wide[i].position, extracts);
     });
+    not_wide.clear();
   });
   for (size_t done = 0; done < cold.size(); done += keys_per_fetch()) {
     const size_t count = std::min(keys_per_fetch(), cold.size() - done);
@@ -132,13 +162,13 @@ Status Table::ReadFromDisk(Entries wanted, std::span<const Extract> extracts,
 
   std::vector<Key> loading;
   const bool pinned = tiers_.HasRoom() && Pin(batch, /*overwrite_disk_rows=*/false, loading).ok();
-  Records fetched(record_bytes_);
+  Records fetched(record_bytes());
   const Status status = Fetch(keys, pinned, fetched);
   if (pinned) Unpin(batch, batch.groups());
   RETURN_IF_ERROR(status);
 
   const auto deliver = [&](const Row& row, uint32_t position) {
-    if (row.present()) {
+    if (row.visible()) {
       CopyOut(row, position, extracts);
     } else {
       unknown.push_back(position);
@@ -180,55 +210,20 @@ void Table::Unpin(const KeyBatch& batch, size_t groups) {
 
 Status Table::Fetch(std::span<const Key> keys, bool pinned, Records& out) {
   disk_lookups_ += keys.size();
-  RETURN_IF_ERROR(tiers_.disk()->Read(id_, keys, out));
+  RETURN_IF_ERROR(tiers_.disk()->Read(on_disk(), keys, out));
   if (!pinned) return OkStatus();
   ASSIGN_OR_RETURN(const KeyBatch batch, KeyBatch::Group(keys, tiers_.routes()));
   ForEachGroup(batch, [&](Shard& shard, Entries entries) { shard.Install(entries, out); });
   return OkStatus();
 }
 
-StatusOr<std::optional<uint64_t>> Table::Scan(uint64_t first_hash, size_t limit, Records& out) {
-  const Routes& routes = tiers_.routes();
-  const uint32_t owner = routes.OwnerOf(first_hash);
-  if (owner == routes.owners()) return InvalidArgument("the scan's cursor is not this server's");
-  Records resident(record_bytes_);
-  {
-    const std::lock_guard lock(shards_[owner]->mutex);
-    shards_[owner]->CopyLowestHashes(first_hash, limit, resident);
-  }
-  // Memory has told all that it knows up to here. It masks the disk.
-  uint64_t last_hash = resident.size() == limit
-                           ? HashKey(resident[limit - 1].key)
-                           : routes.range().Piece(owner, routes.owners()).last_hash();
-  const size_t full = out.size() + limit;
-  const auto emit = [&](const Row& row) {
-    if (row.present()) out.Append(&row);
-    if (out.size() == full) last_hash = HashKey(row.key);
-  };
-  size_t next = 0;
-  const auto emit_resident_through = [&](uint64_t hash) {
-    while (next < resident.size() && HashKey(resident[next].key) <= std::min(hash, last_hash))
-      emit(resident[next++]);
-  };
-  if (spilled()) {
-    RETURN_IF_ERROR(
-        tiers_.disk()->Scan(id_, record_bytes_, first_hash, nullptr, [&](const Row& row) {
-          const uint64_t hash = HashKey(row.key);
-          emit_resident_through(hash);
-          if (hash > last_hash) return false;
-          if (next == 0 || resident[next - 1].key != row.key) emit(row);
-          return true;
-        }));
-  }
-  emit_resident_through(last_hash);
-  return last_hash == UINT64_MAX ? std::nullopt : std::optional(last_hash + 1);
-}
-
 Status Table::Ingest(const Records& records) {
   spilled_ = true;
-  RETURN_IF_ERROR(tiers_.disk()->Ingest(id_, records));
+  RETURN_IF_ERROR(tiers_.disk()->Ingest(on_disk(), records));
+  KeyCount added;
+  for (size_t i = 0; i < records.size(); ++i) added.Add(records[i].form(), 1);
   const std::lock_guard lock(shards_[0]->mutex);
-  shards_[0]->AddRows(static_cast<int64_t>(records.size()));
+  shards_[0]->AddKeys(added);
   return OkStatus();
 }
 
@@ -243,10 +238,10 @@ void Table::ExpectRows(uint64_t rows) {
   }
 }
 
-void Table::SetRowCount(uint64_t rows) {
-  const auto error = static_cast<int64_t>(rows - stats().rows);
+void Table::SetKeyCount(KeyCount count) {
+  const KeyCount counted = stats().keys;
   const std::lock_guard lock(shards_[0]->mutex);
-  shards_[0]->AddRows(error);
+  shards_[0]->AddKeys({count.rows - counted.rows, count.waiting - counted.waiting});
 }
 
 void Table::PassTurn(uint64_t turn) {
@@ -266,10 +261,14 @@ TableStats Table::stats() const {
   TableStats stats{.disk_lookups = disk_lookups_};
   for (const auto& shard : shards_) {
     const std::lock_guard lock(shard->mutex);
-    stats.rows += shard->rows();
+    stats.keys += shard->keys();
     stats.rows_in_memory += shard->rows_in_memory();
-    stats.records += shard->records();
-    stats.memory_bytes += shard->bytes();
+    for (const LaneId id : lanes()) {
+      const Lane& lane = shard->lane(id);
+      stats.records += lane.size();
+      stats.record_bytes += lane.size() * lane.record_bytes();
+      stats.memory_bytes += lane.bytes();
+    }
   }
   return stats;
 }

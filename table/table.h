@@ -11,7 +11,7 @@
 
 namespace sparsekv {
 
-// Copies `bytes` at `offset` of the payload for keys[i] to out + i * bytes.
+// Copies `bytes` at `offset` of the record for keys[i] to out + i * bytes.
 struct Extract {
   size_t offset;
   size_t bytes;
@@ -19,9 +19,10 @@ struct Extract {
 };
 
 struct TableStats {
-  uint64_t rows = 0;
+  KeyCount keys;
   uint64_t rows_in_memory = 0;
-  uint64_t records = 0;  // In memory, with placeholders and tombstones.
+  uint64_t records = 0;       // In memory, with placeholders and tombstones.
+  uint64_t record_bytes = 0;  // Of those.
   uint64_t memory_bytes = 0;
   uint64_t disk_lookups = 0;
 };
@@ -29,24 +30,30 @@ struct TableStats {
 // Thread-safe. Writes go through TableWrite.
 class Table {
  public:
-  Table(Tiers& tiers, TableId id, size_t payload_bytes, uint32_t epoch);
+  Table(Tiers& tiers, TableId id, RecordSizes sizes, uint32_t epoch);
   ~Table();
 
-  // Adds the position of each key that has no row to `unknown`, in any order. Never waits for
-  // memory: rows from disk stay in memory only if there is room.
+  // Adds the position of each key that has no visible row to `unknown`, in any order. Never waits
+  // for memory: rows from disk stay in memory only if there is room.
   Status Read(std::span<const Key> keys, std::span<const Extract> extracts,
               std::vector<uint32_t>& unknown);
 
-  // Appends up to `limit` rows in hash order from `first_hash`, which must be in this store's
-  // range. Returns the hash to go on from, or nothing after the last possible one.
+  // Appends up to `limit` present rows in hash order from `first_hash`, which must be in this
+  // store's range. Returns the hash to go on from, or nothing after the last possible one.
   StatusOr<std::optional<uint64_t>> Scan(uint64_t first_hash, size_t limit, Records& out);
+
+  // Gives `found` the keys of the rows that pass `test`, in small batches that may be empty. It may
+  // write to the table. A row that nobody writes meanwhile is found; a key may also come twice, or
+  // for an old version of its row.
+  using FoundKeys = absl::FunctionRef<Status(std::span<const Key>)>;
+  Status FindKeys(const RowTest& test, FoundKeys found);
 
   // Puts rows straight on disk. Their keys must be new, and nothing else may use the table yet.
   Status Ingest(const Records& records);
-  // Makes room for about this many rows, if it can, so that the index need not grow in steps.
+  // Makes room for about this many full rows, if it can, so that the index need not grow in steps.
   void ExpectRows(uint64_t rows);
   // For a table that is being restored over its rows on disk.
-  void SetRowCount(uint64_t rows);
+  void SetKeyCount(KeyCount count);
 
   // Writes and snapshots pass through the shards in the order of their turns. The caller keeps
   // these calls apart, and must use each turn.
@@ -61,7 +68,14 @@ class Table {
 
   TableStats stats() const;
   TableId id() const { return id_; }
-  size_t record_bytes() const { return record_bytes_; }
+  DiskTable on_disk() const { return {id_, sizes_}; }
+  size_t record_bytes(LaneId lane = kWide) const {
+    return lane == kWide ? sizes_.full_bytes : sizes_.short_bytes;
+  }
+  // Those that it uses.
+  std::span<const LaneId> lanes() const {
+    return std::span(kLanes).first(sizes_.has_short_rows() ? 2 : 1);
+  }
   Tiers& tiers() const { return tiers_; }
   std::span<const std::unique_ptr<Shard>> shards() const { return shards_; }
 
@@ -81,13 +95,13 @@ class Table {
   void Unpin(const KeyBatch& batch, size_t groups);
   // Reads distinct keys from disk, and fills their placeholders if they are `pinned`.
   Status Fetch(std::span<const Key> keys, bool pinned, Records& out);
-  size_t keys_per_fetch() const { return std::min<size_t>(16384, 4 * kMiB / record_bytes_); }
+  size_t keys_per_fetch() const { return std::min<size_t>(16384, 4 * kMiB / record_bytes()); }
   Status ReadFromDisk(Entries wanted, std::span<const Extract> extracts,
                       std::vector<uint32_t>& unknown);
 
   Tiers& tiers_;
   const TableId id_;
-  const size_t record_bytes_;
+  const RecordSizes sizes_;
   std::vector<std::unique_ptr<Shard>> shards_;
   uint64_t next_turn_ = 0;
   std::atomic<bool> spilled_ = false;

@@ -33,7 +33,7 @@ Status TableWrite::Prepare(bool overwrite_disk_rows) {
 // The fast path. While nothing is on disk, room for every key to be new is all that a write needs,
 // and it then visits each row once.
 bool TableWrite::Reserve() {
-  const size_t bytes = editor_ == nullptr ? 0 : batch_.entries().size() * table_.record_bytes();
+  const size_t bytes = erases() ? 0 : batch_.entries().size() * table_.record_bytes();
   if (table_.spilled() || bytes > kMaxBlindReservationBytes) return false;
   ++table_.unpinned_writes_;
   if (table_.spilled()) {
@@ -62,7 +62,8 @@ void TableWrite::EndReservations(size_t groups) {
   --table_.unpinned_writes_;
 }
 
-void TableWrite::Apply(uint64_t turn) noexcept {
+size_t TableWrite::Apply(uint64_t turn) noexcept {
+  size_t erased = 0;
   const bool pinned = std::exchange(holds_, Holds::kNothing) == Holds::kPins;
   for (size_t i = 0; i < batch_.groups(); ++i) {
     Shard& shard = *table_.shards()[i];
@@ -70,16 +71,19 @@ void TableWrite::Apply(uint64_t turn) noexcept {
     shard.turnstile.Enter(turn);
     if (!entries.empty()) {
       const std::lock_guard lock(shard.mutex);
-      if (editor_ != nullptr) {
-        shard.Edit(entries, batch_.start(i), *editor_, pinned);
-      } else {
-        shard.Erase(entries, pinned, table_.spilled());
+      if (const auto* batched = std::get_if<const BatchEditor*>(&action_)) {
+        shard.Edit(entries, batch_.start(i), **batched, pinned);
+      } else if (const auto* editor = std::get_if<const RowEditor*>(&action_)) {
+        shard.Edit(entries, batch_.start(i), **editor, pinned, table_.spilled());
+      } else if (const auto* eraser = std::get_if<Eraser>(&action_)) {
+        erased += shard.Erase(entries, eraser->only_if, pinned, table_.spilled());
       }
     }
     shard.turnstile.Leave();
   }
   if (!pinned) --table_.unpinned_writes_;
   table_.tiers().NoteGrowth();
+  return erased;
 }
 
 }  // namespace sparsekv

@@ -9,9 +9,8 @@ namespace sparsekv {
 class TableWrite {
  public:
   // `batch` is merged and grouped by the table's routes. All must outlive the write.
-  // A null editor erases the rows.
-  TableWrite(Table& table, const KeyBatch& batch, const RowEditor* editor)
-      : table_(table), batch_(batch), editor_(editor) {}
+  TableWrite(Table& table, const KeyBatch& batch, RowAction action)
+      : table_(table), batch_(batch), action_(std::move(action)) {}
   TableWrite(const TableWrite&) = delete;
   TableWrite& operator=(const TableWrite&) = delete;
   ~TableWrite();
@@ -20,21 +19,22 @@ class TableWrite {
   // key to be on disk, and reads none: the write must erase them or set every byte.
   Status Prepare(bool overwrite_disk_rows = false);
 
-  // `turn` is from Table::TakeTurn.
+  // `turn` is from Table::TakeTurn. Returns how many visible rows it erased.
   // A write that is in the log cannot be left half done, so a failed allocation of a few bytes
   // here ends the process, and recovery finishes the write.
-  void Apply(uint64_t turn) noexcept;
+  size_t Apply(uint64_t turn) noexcept;
 
  private:
   enum class Holds : uint8_t { kNothing, kReservations, kPins };
 
-  size_t RoomFor(size_t group) const { return editor_ == nullptr ? 0 : batch_.group(group).size(); }
+  bool erases() const { return std::holds_alternative<Eraser>(action_); }
+  size_t RoomFor(size_t group) const { return erases() ? 0 : batch_.group(group).size(); }
   bool Reserve();
   void EndReservations(size_t groups);
 
   Table& table_;
   const KeyBatch& batch_;
-  const RowEditor* editor_;
+  const RowAction action_;
   Holds holds_ = Holds::kNothing;
 };
 

@@ -53,10 +53,10 @@ Tiers::~Tiers() {
   if (evictor_.joinable()) evictor_.join();
 }
 
-std::shared_ptr<Table> Tiers::NewTable(size_t payload_bytes, std::optional<TableId> id,
+std::shared_ptr<Table> Tiers::NewTable(RecordSizes sizes, std::optional<TableId> id,
                                        uint32_t epoch) {
   const std::lock_guard lock(tables_mutex_);
-  auto table = std::make_shared<Table>(*this, id.value_or(next_id_), payload_bytes, epoch);
+  auto table = std::make_shared<Table>(*this, id.value_or(next_id_), sizes, epoch);
   next_id_ = std::max(next_id_, table->id() + 1);
   std::erase_if(tables_, [](const std::weak_ptr<Table>& entry) { return entry.expired(); });
   tables_.push_back(table);

@@ -35,7 +35,7 @@ class Tiers {
   ~Tiers();
 
   // Give an `id` only to restore a table.
-  std::shared_ptr<Table> NewTable(size_t payload_bytes, std::optional<TableId> id = std::nullopt,
+  std::shared_ptr<Table> NewTable(RecordSizes sizes, std::optional<TableId> id = std::nullopt,
                                   uint32_t epoch = 0);
 
   // A write waits here first, holding nothing, while eviction or a snapshot lags. It then takes

@@ -6,6 +6,7 @@
 #include "sparsekv/server.h"
 #include "tools/examples.h"
 #include "tools/open_store.h"
+#include "tools/table_options.h"
 
 namespace sparsekv {
 
@@ -36,21 +37,33 @@ struct TrainArguments {
   uint32_t geo_steps = Communicator::Options().geo_steps;
   bool factorize = true;
   uint32_t dim = 8;
-  double lr = 0.1;
+  TableOptions table;
+  uint64_t shrink_every = 0;
+  double min_norm = 0;
   uint32_t epochs = 3;
   size_t batch = 256;
   size_t shuffle = 262144;
   uint64_t seed = 0;
   std::string load;
   std::string save;
+  std::string serving_export;
+  std::optional<double> min_score;
   bool json = false;
 };
 Status Train(const TrainArguments& arguments);
 
 // With `watch_seconds` above 0, it repeats until it fails.
 Status Inspect(const StoreArgument& store, bool json, double watch_seconds);
-Status SaveStore(const StoreArgument& store, const std::string& directory, bool incremental);
+Status SaveStore(const StoreArgument& store, const std::string& directory,
+                 const SaveOptions& options);
 Status VerifyDirectory(const std::string& directory);
+
+struct ShrinkArguments {
+  StoreArgument store;
+  std::vector<std::string> variables;
+  ShrinkOptions options;
+};
+Status ShrinkStore(const ShrinkArguments& arguments);
 
 // Parses the arguments, runs a subcommand, and returns the exit status.
 int RunCommandLine(int argc, const char* const* argv);

@@ -12,9 +12,15 @@ namespace {
 // The text and the JSON show the same report.
 using Report = nlohmann::ordered_json;
 
-Report DescribeVariable(const std::string& name, const VariableSpec& spec, uint64_t steps,
-                        uint64_t rows) {
-  return {{"name", name}, {"spec", Report::parse(ToJson(spec))}, {"steps", steps}, {"rows", rows}};
+Report DescribeVariable(const VariableStats& variable) {
+  const VariableSpec& spec = variable.spec;
+  Report report{{"name", variable.name},
+                {"spec", Report::parse(ToJson(spec))},
+                {"steps", variable.steps},
+                {"rows", variable.rows}};
+  if (spec.admission) report["waiting_keys"] = variable.waiting_keys;
+  if (spec.expiry || spec.accessor) report["clock"] = static_cast<uint64_t>(variable.clock);
+  return report;
 }
 
 Status DescribeServers(Store& store, Report& report) {
@@ -26,8 +32,7 @@ Status DescribeServers(Store& store, Report& report) {
             {"log_bytes", stats.log_bytes},
             {"variables", Report::array()}};
   for (const VariableStats& variable : stats.variables) {
-    report["variables"].push_back(
-        DescribeVariable(variable.name, variable.spec, variable.steps, variable.rows));
+    report["variables"].push_back(DescribeVariable(variable));
     report["variables"].back().update({{"rows_in_memory", variable.rows_in_memory},
                                        {"rows_on_disk", variable.rows - variable.rows_in_memory},
                                        {"memory_bytes", variable.memory_bytes}});
@@ -48,7 +53,13 @@ Status DescribeDirectory(const std::string& path, Report& report) {
   }
   report["variables"] = Report::array();
   for (const auto& [name, saved] : summary.variables) {
-    report["variables"].push_back(DescribeVariable(name, saved.spec, saved.steps, saved.rows));
+    report["variables"].push_back(DescribeVariable({.name = name,
+                                                    .spec = saved.spec,
+                                                    .steps = saved.counters.steps,
+                                                    .rows = saved.rows,
+                                                    .waiting_keys = saved.waiting_keys,
+                                                    .clock = saved.counters.clock}));
+    if (!saved.rows_exact) report["variables"].back()["rows_are_at_most"] = true;
     if (summary.is_save) report["variables"].back()["layers"] = saved.layers.size();
   }
   return OkStatus();
@@ -64,7 +75,8 @@ std::string Show(std::string_view key, const Report& value) {
   for (const auto& item : value.items()) {
     if (item.key() != "type")
       settings +=
-          fmt::format("{}{}={}", settings.empty() ? "" : ", ", item.key(), item.value().dump());
+          fmt::format("{}{}={}", settings.empty() ? "" : ", ", item.key(),
+                      item.value().is_object() ? Show(key, item.value()) : item.value().dump());
   }
   return fmt::format("{}({})", value.at("type").get<std::string>(), settings);
 }

@@ -8,6 +8,7 @@
 namespace sparsekv {
 namespace {
 
+constexpr double kDefaultRate = 0.1;
 constexpr double kFirstAccumulator = 0.1;
 
 // Whether the store has a variable that the model can use, whatever its optimizer.
@@ -22,22 +23,54 @@ StatusOr<bool> HasVariable(Store& store, std::string_view name, uint32_t dim, bo
       name, ToJson(*spec), dense ? "dense" : "sparse", dim);
 }
 
+// Of Adagrad, which the bias always has.
+double AdagradRate(const TableOptions& table) {
+  return table.optimizer.empty() ? table.lr.value_or(kDefaultRate) : kDefaultRate;
+}
+
+Status Reconfigure(Store& store, std::string_view name, const TableOptions& table) {
+  ASSIGN_OR_RETURN(const VariableSpec spec, store.Spec(name));
+  ASSIGN_OR_RETURN(const VariableSpec wanted, table.ApplyTo(spec));
+  if (wanted == spec) return OkStatus();
+  if (wanted.dtype != spec.dtype || wanted.accessor != spec.accessor) {
+    return InvalidArgument(
+        "the store's variable \"{}\" has the spec {}, whose dtype and accessor cannot change", name,
+        ToJson(spec));
+  }
+  return store.Configure(name, {wanted.optimizer, wanted.admission, wanted.expiry});
+}
+
 }  // namespace
 
-StatusOr<FactorizationMachine> FactorizationMachine::Open(Store& store, uint32_t factors, double lr,
-                                                          uint64_t seed) {
-  const Adagrad optimizer{.lr = lr, .initial_accumulator_value = kFirstAccumulator};
+Status FactorizationMachine::Prepare(Store& store, uint32_t factors, const TableOptions& table,
+                                     uint64_t seed) {
+  const Adagrad optimizer{.lr = AdagradRate(table), .initial_accumulator_value = kFirstAccumulator};
   ASSIGN_OR_RETURN(const bool has_features, HasVariable(store, kFeatures, 1 + factors, false));
-  if (!has_features) {
-    RETURN_IF_ERROR(
-        store.CreateSparse(kFeatures, {1 + factors, optimizer, Uniform{-0.01, 0.01}, seed})
-            .status());
+  if (has_features) {
+    RETURN_IF_ERROR(Reconfigure(store, kFeatures, table));
+  } else {
+    ASSIGN_OR_RETURN(const VariableSpec spec,
+                     table.ApplyTo({1 + factors, optimizer, Uniform{-0.01, 0.01}, seed}));
+    RETURN_IF_ERROR(store.CreateSparse(kFeatures, spec).status());
   }
   ASSIGN_OR_RETURN(const bool has_bias, HasVariable(store, kBias, 1, true));
   if (!has_bias)
     RETURN_IF_ERROR(store.CreateDense(kBias, {1}, std::array{0.0F}, optimizer).status());
-  return FactorizationMachine(store, factors, lr);
+  return OkStatus();
 }
+
+StatusOr<FactorizationMachine> FactorizationMachine::Open(Store& store, const TableOptions& table) {
+  ASSIGN_OR_RETURN(const VariableSpec spec, store.Spec(kFeatures));
+  return FactorizationMachine(store, spec, table);
+}
+
+FactorizationMachine::FactorizationMachine(Store& store, const VariableSpec& spec,
+                                           const TableOptions& table)
+    : store_(&store),
+      factors_(spec.dim - 1),
+      counts_clicks_(spec.accessor.has_value()),
+      lr_(table.lr),
+      bias_lr_(AdagradRate(table)) {}
 
 StatusOr<std::span<const float>> FactorizationMachine::Predict(std::span<const Example> batch) {
   keys_.clear();
@@ -86,10 +119,19 @@ Status FactorizationMachine::Update(std::span<const Example> batch) {
     }
   }
   const Key bias_key = FirstBlockKey(kBias);
-  return store_->Write(std::array{
-      WriteOp{
-          WriteKind::kPush, kFeatures, keys_, {{kWeights, std::as_bytes(std::span(rows_))}}, lr_},
-      WriteOp{WriteKind::kPush, kBias, {&bias_key, 1}, {{kWeights, BytesOf(bias_gradient)}}, lr_}});
+  WriteOp features{
+      WriteKind::kPush, kFeatures, keys_, {{kWeights, std::as_bytes(std::span(rows_))}}, lr_};
+  if (counts_clicks_) {
+    clicks_.clear();
+    for (const Example& example : batch)
+      clicks_.insert(clicks_.end(), example.features.size(), example.positive ? 1 : 0);
+    features.columns.push_back({kClick, std::as_bytes(std::span(clicks_))});
+  }
+  return store_->Write(std::array{std::move(features), WriteOp{WriteKind::kPush,
+                                                               kBias,
+                                                               {&bias_key, 1},
+                                                               {{kWeights, BytesOf(bias_gradient)}},
+                                                               bias_lr_}});
 }
 
 }  // namespace sparsekv

@@ -4,6 +4,7 @@
 
 #include "sparsekv/store.h"
 #include "tools/examples.h"
+#include "tools/table_options.h"
 
 namespace sparsekv {
 
@@ -13,9 +14,10 @@ class FactorizationMachine {
   static constexpr std::string_view kFeatures = "features";
   static constexpr std::string_view kBias = "bias";
 
-  // Goes on from the store's variables if it has them.
-  static StatusOr<FactorizationMachine> Open(Store& store, uint32_t factors, double lr,
-                                             uint64_t seed);
+  // Creates the variables. If the store has them, it goes on from them, with `table`'s changes.
+  static Status Prepare(Store& store, uint32_t factors, const TableOptions& table, uint64_t seed);
+  // The store must have been prepared with `table`.
+  static StatusOr<FactorizationMachine> Open(Store& store, const TableOptions& table);
 
   // The logit of each example, valid until the next call.
   StatusOr<std::span<const float>> Predict(std::span<const Example> batch);
@@ -23,12 +25,14 @@ class FactorizationMachine {
   Status Update(std::span<const Example> batch);
 
  private:
-  FactorizationMachine(Store& store, uint32_t factors, double lr)
-      : store_(&store), factors_(factors), lr_(lr) {}
+  FactorizationMachine(Store& store, const VariableSpec& spec, const TableOptions& table);
 
   Store* store_;
   size_t factors_;
-  double lr_;
+  bool counts_clicks_;
+  std::optional<double> lr_;
+  double bias_lr_;
+  std::vector<double> clicks_;  // For each key.
   std::vector<Key> keys_;
   std::vector<float> rows_;
   std::vector<float> factor_sums_;  // For each example.

@@ -15,7 +15,15 @@ ProgressCallback Drawing(ProgressBar& bar) {
   };
 }
 
+bool Has(const std::string& directory, std::string_view file) {
+  return !directory.empty() && Files().Exists(Path(directory) / file).value_or(false);
+}
+
 }  // namespace
+
+bool StoreArgument::IsSave() const {
+  return !remote() && Has(location, kManifestFile) && !Has(location, kRecoveryFile);
+}
 
 StatusOr<std::string> FindToken(const std::string& token_file) {
   if (!token_file.empty()) return ReadTokenFile(token_file);
@@ -32,30 +40,28 @@ StatusOr<std::unique_ptr<Store>> OpenStore(const StoreArgument& argument, IfMiss
     ASSIGN_OR_RETURN(options.token, FindToken(argument.token_file));
     return Client::Connect(location, options);
   }
-  const auto has = [&](std::string_view file) {
-    return !location.empty() && Files().Exists(Path(location) / file).value_or(false);
-  };
-  if (has(kManifestFile) && !has(kRecoveryFile)) {
+  if (argument.IsSave()) {
     ASSIGN_OR_RETURN(std::unique_ptr<Store> store,
                      LargeScaleKV::Open({.memory_bytes = argument.memory_bytes}));
     RETURN_IF_ERROR(LoadWithProgress(*store, location));
     return store;
   }
-  if (!has(kRecoveryFile) && location.find(':') != std::string::npos) {
+  if (!Has(location, kRecoveryFile) && location.find(':') != std::string::npos) {
     return InvalidArgument(
         "{} is no store's directory; write servers as grpc://host:port,host:port", location);
   }
-  if (!has(kRecoveryFile) && if_missing == IfMissing::kFail)
+  if (!Has(location, kRecoveryFile) && if_missing == IfMissing::kFail)
     return IoError("{} is neither a save nor a data directory", location);
   return LargeScaleKV::Open({.dir = location, .memory_bytes = argument.memory_bytes});
 }
 
 StatusOr<SaveResult> SaveWithProgress(Store& store, const std::string& directory,
-                                      bool incremental) {
+                                      SaveOptions options) {
   StatusOr<SaveResult> result;
   {
     ProgressBar bar("saving", "rows", 0);
-    result = store.SaveAll(directory, {.incremental = incremental, .progress = Drawing(bar)});
+    options.progress = Drawing(bar);
+    result = store.SaveAll(directory, options);
   }
   RETURN_IF_ERROR(result.status());
   for (const std::string& fallback : result->fallbacks) fmt::print(stderr, "{}\n", fallback);

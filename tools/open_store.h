@@ -14,6 +14,7 @@ struct StoreArgument {
   Client::Options client;  // But for its timeout and token.
 
   bool remote() const { return location.starts_with("grpc://"); }
+  bool IsSave() const;
 };
 
 // From the file if there is one, and otherwise from SPARSEKV_TOKEN.
@@ -25,7 +26,8 @@ enum class IfMissing : uint8_t { kCreate, kFail };
 StatusOr<std::unique_ptr<Store>> OpenStore(const StoreArgument& argument, IfMissing if_missing);
 
 // These two draw a progress bar. The save reports its fallbacks on standard error.
-StatusOr<SaveResult> SaveWithProgress(Store& store, const std::string& directory, bool incremental);
+StatusOr<SaveResult> SaveWithProgress(Store& store, const std::string& directory,
+                                      SaveOptions options = {});
 Status LoadWithProgress(Store& store, const std::string& directory);
 
 }  // namespace sparsekv

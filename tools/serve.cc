@@ -26,15 +26,22 @@ Status Serve(const ServeArguments& arguments) {
   RETURN_IF_ERROR(CheckExposure(serving.listen, serving));
 
   spdlog::logger log("sparsekv", std::make_shared<spdlog::sinks::stderr_sink_mt>());
-  ASSIGN_OR_RETURN(const std::unique_ptr<Engine> store,
-                   Engine::Open(arguments.store, arguments.tuning));
+  LargeScaleKV::Options opening = arguments.store;
+  if (opening.source) {
+    opening.source->on_follow = [&log, save = opening.source->path](const Status& status) {
+      if (status.ok()) return log.info("serving the latest save in {}", save);
+      log.warn("not up to date with {}: {}", save, MessageOf(status));
+    };
+  }
+  ASSIGN_OR_RETURN(const std::unique_ptr<Engine> store, Engine::Open(opening, arguments.tuning));
   ASSIGN_OR_RETURN(const StoreStats stats, store->Stats());
   ASSIGN_OR_RETURN(std::unique_ptr<Server> server, Server::Start(*store, serving));
   const LargeScaleKV::Options& options = store->options();
-  log.info(
-      "server {} of {}, with {} variables, a budget of {} and {}", options.server_index,
-      options.server_count, stats.variables.size(), FormatSize(options.memory_bytes),
-      options.dir.empty() ? "no directory, so nothing persists" : "the directory " + options.dir);
+  log.info("server {} of {}, with {} variables, a budget of {} and {}", options.server_index,
+           options.server_count, stats.variables.size(), FormatSize(options.memory_bytes),
+           options.source        ? "a read-only copy of " + options.source->path
+           : options.dir.empty() ? "no directory, so nothing persists"
+                                 : "the directory " + options.dir);
   fmt::print("listening on {}\n", server->address());
   if (!serving.metrics.empty()) fmt::print("metrics on {}\n", server->metrics_address());
   std::fflush(stdout);

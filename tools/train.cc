@@ -56,6 +56,10 @@ class Trainer {
   Status Run() {
     if (!arguments_.load.empty())
       RETURN_IF_ERROR(OnFirst([&] { return LoadWithProgress(store_, arguments_.load); }));
+    RETURN_IF_ERROR(OnFirst([&] {
+      return FactorizationMachine::Prepare(store_, arguments_.factorize ? arguments_.dim : 0,
+                                           arguments_.table, arguments_.seed);
+    }));
     const Clock::time_point start = Clock::now();
     RETURN_IF_ERROR(team_ != nullptr || arguments_.mode ? FitTogether() : Fit(nullptr));
     if (team_ != nullptr) RETURN_IF_ERROR(team_->Barrier(kLongestTimeout));
@@ -64,7 +68,12 @@ class Trainer {
     ASSIGN_OR_RETURN(const Metrics metrics, Evaluate());
     return OnFirst([&]() -> Status {
       if (!arguments_.save.empty())
-        RETURN_IF_ERROR(SaveWithProgress(store_, arguments_.save, /*incremental=*/false).status());
+        RETURN_IF_ERROR(SaveWithProgress(store_, arguments_.save).status());
+      if (!arguments_.serving_export.empty()) {
+        RETURN_IF_ERROR(SaveWithProgress(store_, arguments_.serving_export,
+                                         {.weights_only = true, .min_score = arguments_.min_score})
+                            .status());
+      }
       ASSIGN_OR_RETURN(const StoreStats stats, store_.Stats(FactorizationMachine::kFeatures));
       Report(metrics, stats.variables[0]);
       return OkStatus();
@@ -78,9 +87,13 @@ class Trainer {
     return team_ != nullptr ? OnFirstRank(*team_, role_.index == 0, work) : work();
   }
 
-  StatusOr<FactorizationMachine> OpenModel(Store& store) const {
-    return FactorizationMachine::Open(store, arguments_.factorize ? arguments_.dim : 0,
-                                      arguments_.lr, arguments_.seed);
+  // The first trainer shrinks for all.
+  Status ShrinkIfDue(Store& store) {
+    const uint64_t every = arguments_.shrink_every;
+    if (every == 0 || role_.index != 0 || ++steps_ % every != 0) return OkStatus();
+    const std::lock_guard lock(shrink_mutex_);
+    return store.Shrink(FactorizationMachine::kFeatures, {.min_norm = arguments_.min_norm})
+        .status();
   }
 
   Status FitTogether() {
@@ -96,7 +109,8 @@ class Trainer {
   }
 
   Status Fit(Communicator* communicator) {
-    ASSIGN_OR_RETURN(const auto model, OpenModel(communicator != nullptr ? *communicator : store_));
+    Store& store = communicator != nullptr ? *communicator : store_;
+    ASSIGN_OR_RETURN(const auto model, FactorizationMachine::Open(store, arguments_.table));
     std::vector models(arguments_.threads, model);
     const auto train = [&](size_t worker, Batch batch) -> Status {
       ASSIGN_OR_RETURN(const std::span<const float> logits, models[worker].Predict(batch));
@@ -105,7 +119,8 @@ class Trainer {
       loss_ += loss;
       trained_ += batch.size();
       RETURN_IF_ERROR(models[worker].Update(batch));
-      return communicator != nullptr ? communicator->Step() : OkStatus();
+      if (communicator != nullptr) RETURN_IF_ERROR(communicator->Step());
+      return ShrinkIfDue(store);
     };
     BatchWorkers workers(arguments_.threads, train, [&](const Status& failure) {
       if (communicator == nullptr) return OkStatus();
@@ -145,7 +160,8 @@ class Trainer {
 
   // Over all trainers' examples.
   StatusOr<Metrics> Evaluate() {
-    ASSIGN_OR_RETURN(FactorizationMachine model, OpenModel(store_));
+    ASSIGN_OR_RETURN(FactorizationMachine model,
+                     FactorizationMachine::Open(store_, arguments_.table));
     Metrics metrics;
     ProgressBar bar("evaluating", "examples", census_.examples / kHoldOutEvery / role_.workers);
     Batcher batcher(arguments_.batch, [&](Batch batch) -> Status {
@@ -185,6 +201,7 @@ class Trainer {
                               {"seconds", seconds_},
                               {"examples_per_second", rate},
                               {"rows", table.rows},
+                              {"waiting_keys", table.waiting_keys},
                               {"rows_in_memory", table.rows_in_memory},
                               {"rows_on_disk", table.rows - table.rows_in_memory}}
                              .dump());
@@ -197,6 +214,8 @@ class Trainer {
     if (trained != 0) fmt::print("throughput  {} examples/s\n", FormatCount(rate));
     fmt::print("rows        {}: {} in memory, {} on disk\n", FormatCount(table.rows),
                FormatCount(table.rows_in_memory), FormatCount(table.rows - table.rows_in_memory));
+    if (table.waiting_keys != 0)
+      fmt::print("waiting     {} keys\n", FormatCount(table.waiting_keys));
   }
 
   Status ForEach(bool held_out, absl::FunctionRef<Status(Example&)> visit) const {
@@ -214,6 +233,8 @@ class Trainer {
   const Role role_;
   Store& store_;
   Group* const team_;
+  std::atomic<uint64_t> steps_ = 0;
+  std::mutex shrink_mutex_;  // A store runs one shrink at a time.
   // Of this epoch.
   std::atomic<uint64_t> trained_ = 0;
   std::atomic<double> loss_ = 0;
@@ -231,6 +252,10 @@ Status Train(const TrainArguments& arguments) {
   if (role.workers > 1 && !where.remote())
     return InvalidArgument("the environment has {} trainers, and they need servers to share",
                            role.workers);
+
+  // A wrong setting should not wait for the files to be read.
+  if (arguments.table.embed_optimizer.empty() || !arguments.table.accessor.empty())
+    RETURN_IF_ERROR(arguments.table.ApplyTo({.dim = 2}).status());
 
   // One trainer checks the files before it makes a directory. Several join first, since the check
   // may take longer than the others wait for that.

@@ -23,6 +23,9 @@ class Client : public Store {
     std::string tls_ca = {};
     std::string tls_cert = {};
     std::string tls_key = {};
+    // What sparse variables' gradients, and pulls of their weights alone, are rounded to on the
+    // way.
+    DType wire_dtype = DType::kFloat32;
   };
 
   // `addresses` is "host:port,host:port", every server once, in any order. Waits for them to start.

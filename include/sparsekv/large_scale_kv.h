@@ -18,6 +18,18 @@ class LargeScaleKV : public Store {
  public:
   static constexpr uint64_t kMinMemoryBytes = uint64_t{16} << 20;
 
+  // What a read-only store shows. It works on a copy, and never changes the original.
+  struct Source {
+    std::string path;  // A save, or the data directory of a stopped store.
+    // Keeps up with a save, which need not exist yet. Each Read sees one save of all variables.
+    bool follow = false;
+    // Hears, on a thread of the store's, of each save that it has taken up or could not.
+    std::function<void(const absl::Status&)> on_follow = nullptr;
+    // Without `follow`: only this variable of a save is needed, and how the opening goes.
+    std::string variable = {};
+    ProgressCallback progress = nullptr;
+  };
+
   struct Options {
     // Where rows spill and persist. Without it the store is memory only, and a write that needs
     // more than the budget fails.
@@ -29,6 +41,8 @@ class LargeScaleKV : public Store {
     // Which share of the keys this store holds, when it is one of several servers.
     uint32_t server_index = 0;
     uint32_t server_count = 1;
+    // With it, `dir` holds only scratch files, and defaults to the system's temporary directory.
+    std::optional<Source> source = std::nullopt;
   };
 
   static absl::StatusOr<std::unique_ptr<LargeScaleKV>> Open(const Options& options);

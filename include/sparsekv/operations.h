@@ -21,7 +21,7 @@ inline constexpr size_t kMaxVariables = 4096;
 inline constexpr size_t kMaxNameBytes = 255;
 inline constexpr size_t kMaxAttachmentBytes = size_t{1} << 30;
 
-// One column's values for each key in turn, aligned for the column's type.
+// One column's values for each key in turn, aligned to four bytes.
 template <typename Byte>
 struct ColumnData {
   std::string_view name;
@@ -43,7 +43,9 @@ struct ReadOp {
 };
 
 enum class WriteKind : uint8_t {
-  kPush,    // One optimizer step. The "weights" column holds gradients. Repeated keys are summed.
+  // One optimizer step. The first column, "weights", holds gradients. "count", "show" and "click"
+  // may follow. Repeated keys are summed.
+  kPush,
   kAdd,     // Adds to the weights, bypassing the optimizer. Repeated keys are summed.
   kAssign,  // Sets columns. Setting "weights" resets those not given. The last repeat wins.
   kErase,   // Takes no columns.
@@ -76,6 +78,8 @@ struct VariableStats {
   uint64_t rows_in_memory = 0;  // The others are only on disk.
   uint64_t memory_bytes = 0;
   uint64_t disk_lookups = 0;  // Keys sought on disk since the variable was opened or loaded.
+  uint64_t waiting_keys = 0;  // Counted toward admission, and not among the rows.
+  int64_t clock = 0;          // Of expiry.
 };
 
 // A client adds up its servers.
@@ -96,6 +100,10 @@ struct SaveOptions {
   // Committed together with the rows, and returned by LoadAll.
   std::optional<std::string> attachment = std::nullopt;
   ProgressCallback progress = nullptr;
+  // An export for serving: no optimizer state, counters or waiting keys.
+  bool weights_only = false;
+  // With weights_only, leaves out the rows of click-through variables that score less.
+  std::optional<double> min_score = std::nullopt;
 };
 
 struct SaveResult {
@@ -116,6 +124,16 @@ struct LoadOptions {
 // What Configure may change.
 struct SpecChanges {
   std::optional<Optimizer> optimizer = std::nullopt;
+  // Holding an empty value turns these off.
+  std::optional<std::optional<Admission>> admission = std::nullopt;
+  std::optional<std::optional<Idle>> expiry = std::nullopt;
+};
+
+struct ShrinkOptions {
+  // Where the clock goes, such as a day's number. It never goes back. Without this it adds one.
+  std::optional<int64_t> now = std::nullopt;
+  // Also drops the rows whose weights have a smaller Euclidean norm.
+  double min_norm = 0;
 };
 
 }  // namespace sparsekv

@@ -1,5 +1,5 @@
-// What a variable is: its width, optimizer and initializer. Saves, the protocol and the command
-// line all derive from these definitions, through each struct's kName and Fields.
+// What a variable is: its width, its optimizer, and when keys gain and lose their rows. Each part
+// describes itself as the optimizers do, through kName and Fields.
 #pragma once
 
 #include <absl/status/status.h>
@@ -13,74 +13,14 @@
 #include <variant>
 #include <vector>
 
+#include "sparsekv/optimizers.h"
+
 namespace sparsekv {
 
 // Every value is a valid key. A signed key is the same 64 bits.
 using Key = uint64_t;
 
 inline constexpr uint32_t kMaxDim = 16384;
-
-// The values that a setting may take. All must be finite as float32.
-enum class Range : uint8_t { kAny, kNonNegative, kPositive, kBelowOne };
-
-// Optimizers have the settings and defaults of PyTorch's.
-
-struct SGD {
-  double lr = 1e-3;
-
-  static constexpr std::string_view kName = "sgd";
-  static void Fields(auto& self, auto&& visit) { visit("lr", self.lr, Range::kNonNegative); }
-  bool operator==(const SGD&) const = default;
-};
-
-// State column: "sum", the squared gradients of each weight.
-struct Adagrad {
-  double lr = 1e-2;
-  double lr_decay = 0;
-  double initial_accumulator_value = 0;
-  double eps = 1e-10;
-
-  static constexpr std::string_view kName = "adagrad";
-  static void Fields(auto& self, auto&& visit) {
-    visit("lr", self.lr, Range::kNonNegative);
-    visit("lr_decay", self.lr_decay, Range::kNonNegative);
-    visit("initial_accumulator_value", self.initial_accumulator_value, Range::kNonNegative);
-    visit("eps", self.eps, Range::kPositive);
-  }
-  bool operator==(const Adagrad&) const = default;
-};
-
-// Adagrad with one "sum" per row, which grows by the mean squared gradient. Sparse variables only.
-struct RowwiseAdagrad {
-  double lr = 1e-2;
-  double lr_decay = 0;
-  double initial_accumulator_value = 0;
-  double eps = 1e-10;
-
-  static constexpr std::string_view kName = "rowwise_adagrad";
-  static void Fields(auto& self, auto&& visit) { Adagrad::Fields(self, visit); }
-  bool operator==(const RowwiseAdagrad&) const = default;
-};
-
-// PyTorch's SparseAdam on a sparse variable, and its Adam on a dense one.
-// State columns: "exp_avg" and "exp_avg_sq".
-struct Adam {
-  double lr = 1e-3;
-  double beta1 = 0.9;
-  double beta2 = 0.999;
-  double eps = 1e-8;
-
-  static constexpr std::string_view kName = "adam";
-  static void Fields(auto& self, auto&& visit) {
-    visit("lr", self.lr, Range::kNonNegative);
-    visit("beta1", self.beta1, Range::kBelowOne);
-    visit("beta2", self.beta2, Range::kBelowOne);
-    visit("eps", self.eps, Range::kPositive);
-  }
-  bool operator==(const Adam&) const = default;
-};
-
-using Optimizer = std::variant<SGD, Adagrad, RowwiseAdagrad, Adam>;
 
 struct Constant {
   double value = 0;
@@ -126,6 +66,76 @@ struct TruncatedNormal {
 
 using Initializer = std::variant<Constant, Uniform, Normal, TruncatedNormal>;
 
+// Admission. Until a key is admitted it reads as missing, and its gradients are dropped. The push
+// that admits it is applied. Assign and Add admit at once.
+
+// Admits a key once `n` occurrences of it have been pushed. Column: "count".
+struct MinCount {
+  uint64_t n = 1;
+
+  static constexpr std::string_view kName = "min_count";
+  static void Fields(auto& self, auto&& visit) { visit("n", self.n, Range::kPositive); }
+  bool operator==(const MinCount&) const = default;
+};
+
+// Each push admits each of its new keys with chance `p`, by a draw that depends only on the seed,
+// the key and the step. The others leave no trace.
+struct Probability {
+  double p = 1;
+
+  static constexpr std::string_view kName = "probability";
+  static void Fields(auto& self, auto&& visit) { visit("p", self.p, Range::kUpToOne); }
+  bool operator==(const Probability&) const = default;
+};
+
+using Admission = std::variant<MinCount, Probability>;
+
+// Expiry: Shrink drops the keys whose "age", the periods since their last write, is `periods` or
+// more.
+struct Idle {
+  uint64_t periods = 1;
+
+  static constexpr std::string_view kName = "idle";
+  static void Fields(auto& self, auto&& visit) { visit("periods", self.periods, Range::kPositive); }
+  bool operator==(const Idle&) const = default;
+};
+
+// Rows that count shows and clicks, and score them as
+// (show - click) * nonclk_coeff + click * click_coeff. A new row has only its first weight, which
+// starts at zero; the others read as zeros until a push leaves the score at embedx_threshold or
+// more. Shrink decays the counts, and drops the rows that then score below delete_threshold.
+// Columns: "show", "click", "age", "extended", and the first weight's state under "embed_".
+struct ClickThrough {
+  double nonclk_coeff = 0.1;
+  double click_coeff = 1;
+  double embedx_threshold = 10;
+  double show_click_decay_rate = 0.98;
+  double delete_threshold = 0.8;
+  // Has Paddle's Adagrads divide each gradient by the shows pushed with it.
+  bool show_scale = true;
+  // For the first weight, if not the variable's optimizer. A push's rate scales it in proportion.
+  std::optional<Optimizer> embed_optimizer = std::nullopt;
+
+  static constexpr std::string_view kName = "click_through";
+  static void Fields(auto& self, auto&& visit) {
+    visit("nonclk_coeff", self.nonclk_coeff, Range::kNonNegative);
+    visit("click_coeff", self.click_coeff, Range::kNonNegative);
+    visit("embedx_threshold", self.embedx_threshold, Range::kNonNegative);
+    visit("show_click_decay_rate", self.show_click_decay_rate, Range::kUpToOne);
+    visit("delete_threshold", self.delete_threshold, Range::kNonNegative);
+    visit("show_scale", self.show_scale, Range::kAny);
+    visit("embed_optimizer", self.embed_optimizer, Range::kAny);
+  }
+  bool operator==(const ClickThrough&) const = default;
+};
+
+// How weights are stored or sent. Calls always take and give float32.
+enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16 };
+
+// "float32", "float16" and "bfloat16".
+std::string_view NameOf(DType dtype);
+absl::StatusOr<DType> DTypeFromName(std::string_view name);
+
 using Shape = std::vector<uint64_t>;
 
 struct VariableSpec {
@@ -134,15 +144,31 @@ struct VariableSpec {
   Initializer initializer = Uniform{};
   // A row's first value depends only on this, its key, and the variable's name at creation.
   uint64_t seed = 0;
-  // Set for a dense variable, whose rows are blocks of `dim` elements.
+  // Set for a dense variable, whose rows are blocks of `dim` elements. The rest are for sparse
+  // ones.
   std::optional<Shape> shape = std::nullopt;
+  // In half precision, pushes and adds round at random so that small ones count on average, and
+  // assigns round to nearest. Optimizer state stays float32.
+  DType dtype = DType::kFloat32;
+  std::optional<Admission> admission = std::nullopt;
+  std::optional<Idle> expiry = std::nullopt;
+  std::optional<ClickThrough> accessor = std::nullopt;
 
   bool operator==(const VariableSpec&) const = default;
 };
 
 inline constexpr std::string_view kWeights = "weights";
+// Float64. A push adds them to the row's. Any push may carry "count", the occurrences that each of
+// its keys stands for, by default 1. The other two need the click-through accessor, and by default
+// each occurrence is a show without a click.
+inline constexpr std::string_view kCount = "count";
+inline constexpr std::string_view kShow = "show";
+inline constexpr std::string_view kClick = "click";
+// Int64.
+inline constexpr std::string_view kAge = "age";
+inline constexpr std::string_view kExtended = "extended";
 
-enum class ColumnType : uint8_t { kFloat32 };
+enum class ColumnType : uint8_t { kFloat32, kFloat64, kInt64 };
 
 // A named part of every row.
 struct Column {
@@ -150,13 +176,13 @@ struct Column {
   ColumnType type = ColumnType::kFloat32;
   uint32_t width = 0;
 
-  size_t row_bytes() const { return width * sizeof(float); }
+  size_t row_bytes() const { return width * (type == ColumnType::kFloat32 ? size_t{4} : 8); }
   bool operator==(const Column&) const = default;
 };
 
 absl::Status Validate(const VariableSpec& spec);
 
-// "weights", then the optimizer's state.
+// "weights", the optimizers' state, and then the counters that the spec needs.
 std::vector<Column> ColumnsOf(const VariableSpec& spec);
 
 // The form that saves and the protocol use. SpecFromJson validates, and fills in defaults.

@@ -30,6 +30,7 @@ class SparseVariable {
   absl::Status Erase(std::span<const Key> keys) const;
   absl::Status Contains(std::span<const Key> keys, std::span<uint8_t> found) const;
   absl::Status Prefetch(std::span<const Key> keys) const;
+  absl::StatusOr<uint64_t> Shrink(const ShrinkOptions& options = {}) const;
   // Gives `visit` every row's weights, in batches, until it returns an error. See Store::Scan.
   absl::Status Scan(
       const std::function<absl::Status(std::span<const Key>, std::span<const float>)>& visit) const;
@@ -102,9 +103,12 @@ class Store {
   virtual absl::Status Create(std::string_view name, const VariableSpec& spec,
                               const WriteOp* first_rows) = 0;
   virtual absl::Status Drop(std::string_view name) = 0;
-  // The optimizer's state and step count stay if its type does. Otherwise every row is rewritten,
-  // and writes to the variable wait for that.
+  // The optimizer's state and step count stay if its type does. If the columns change, every row is
+  // rewritten, and writes to the variable wait for that.
   virtual absl::Status Configure(std::string_view name, const SpecChanges& changes) = 0;
+  // Advances a sparse variable's clock, and then drops the keys that have expired, while writes go
+  // on. Returns how many rows went. After an error, the same call with `now` finishes the work.
+  virtual absl::StatusOr<uint64_t> Shrink(std::string_view name, const ShrinkOptions& options) = 0;
   // Of one variable, or of all.
   virtual absl::StatusOr<StoreStats> Stats(std::optional<std::string_view> name) = 0;
   absl::StatusOr<StoreStats> Stats() { return Stats(std::nullopt); }

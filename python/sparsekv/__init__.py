@@ -24,17 +24,33 @@ from sparsekv._errors import (
     UnavailableError,
     UnknownVariableError,
 )
-from sparsekv._open import Client, LargeScaleKV, connect
-from sparsekv._results import SaveResult, StoreStats, VariableStats
-from sparsekv._spec import (
+from sparsekv._open import Client, LargeScaleKV, ReadOnlyStore, connect, open
+from sparsekv._optimizers import (
+    FTRL,
     SGD,
     Adagrad,
     Adam,
-    Constant,
-    Initializer,
-    Normal,
+    AdamD2Sum,
+    AdamW,
     Optimizer,
+    PaddleAdagrad,
+    PaddleAdagradV2,
+    PaddleAdam,
+    PaddleSharedAdam,
+    PaddleStdAdagrad,
     RowwiseAdagrad,
+    Summary,
+)
+from sparsekv._results import SaveResult, StoreStats, VariableStats
+from sparsekv._spec import (
+    Admission,
+    ClickThrough,
+    Constant,
+    Idle,
+    Initializer,
+    MinCount,
+    Normal,
+    Probability,
     Spec,
     TruncatedNormal,
     Uniform,
@@ -79,4 +95,20 @@ __all__ = [
     "connect",
     "fleet",
     "hash_keys",
+    "AdamW",
+    "AdamD2Sum",
+    "FTRL",
+    "PaddleAdagrad",
+    "PaddleAdagradV2",
+    "PaddleAdam",
+    "PaddleSharedAdam",
+    "PaddleStdAdagrad",
+    "Summary",
+    "Admission",
+    "ClickThrough",
+    "Idle",
+    "MinCount",
+    "Probability",
+    "ReadOnlyStore",
+    "open",
 ]

@@ -55,11 +55,30 @@ def as_keys(keys: Any) -> Keys:
     raise ArgumentTypeError(f"keys must be integers, not {array.dtype}{hint}")
 
 
-def as_floats(values: Any, what: str) -> Floats:
+def as_numbers(values: Any, what: str, dtype: type) -> NDArray[Any]:
     array = as_array(values, what)
-    if array.dtype.kind not in "fiub":
-        raise ArgumentTypeError(f"{what} must be real numbers, not {array.dtype}")
-    return _plain(array, np.float32)
+    whole = dtype is np.int64
+    if array.dtype.kind not in ("iub" if whole and array.size else "fiub"):
+        wanted = "integers" if whole else "real numbers"
+        raise ArgumentTypeError(f"{what} must be {wanted}, not {array.dtype}")
+    return _plain(array, dtype)
+
+
+def as_floats(values: Any, what: str) -> Floats:
+    return as_numbers(values, what, np.float32)
+
+
+def as_tally(values: Any, what: str, shape: tuple[int, ...]) -> NDArray[np.float64]:
+    """A copy with one count for each key. `values` may lack the last axes of `shape`."""
+    array = as_numbers(values, what, np.float64)
+    if array.shape == (*shape, 1)[: array.ndim] and array.ndim <= len(shape) + 1:
+        leading = shape[: array.ndim]
+    elif array.shape == (*shape[: array.ndim - 1], 1):
+        leading = array.shape[:-1]
+    else:
+        raise ArgumentError(f"{what} has the shape {array.shape}, which does not fit {shape}")
+    padded = array.reshape(leading + (1,) * (len(shape) - len(leading)))
+    return np.broadcast_to(padded, shape).copy()
 
 
 def as_integer(value: Any, what: str, low: int, high: int) -> int:

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 from sparsekv import _native
 from sparsekv._arrays import PathLike, as_number, as_path, as_text, choose
 from sparsekv._errors import ArgumentError
+from sparsekv._spec import DType
 from sparsekv._store import Store
 
 Durability: TypeAlias = Literal["log", "sync", "none"]
@@ -28,12 +29,17 @@ def store_options(
 
 
 def client_options(
-    timeout: float, token: str | None, *tls_files: PathLike | None
+    timeout: float, token: str | None, wire_dtype: DType, *tls_files: PathLike | None
 ) -> _native.ClientOptions:
     secret = os.environ.get("SPARSEKV_TOKEN", "") if token is None else token
     ca, cert, key = map(optional_path, tls_files)
     return _native.ClientOptions(
-        as_number(timeout, "timeout"), as_text(secret, "the token"), ca, cert, key
+        as_number(timeout, "timeout"),
+        as_text(secret, "the token"),
+        ca,
+        cert,
+        key,
+        choose(wire_dtype, "wire_dtype", _native.DType.__members__),
     )
 
 
@@ -62,6 +68,40 @@ class LargeScaleKV(Store):
         return f"LargeScaleKV({os.fsdecode(self._dir)!r})" if self._dir else "LargeScaleKV()"
 
 
+class ReadOnlyStore(Store):
+    """A copy of a save or of a stopped store. See open."""
+
+    def __init__(self, path: bytes, options: _native.StoreOptions) -> None:
+        self._path = path
+        super().__init__(_native.open(options))
+
+    def __repr__(self) -> str:
+        return f"ReadOnlyStore({os.fsdecode(self._path)!r})"
+
+
+def open(
+    path: PathLike,
+    *,
+    follow: bool = False,
+    memory: int | str | None = None,
+    scratch: PathLike | None = None,
+) -> ReadOnlyStore:
+    """Returns a read-only store of a save, or of the data directory of a stopped store.
+
+    Args:
+        path: It is never changed.
+        follow: Keeps up with a save, which need not exist yet. Each pull sees one save of all
+            variables.
+        memory: The budget, in bytes or as "8GiB". The default is half of the machine's memory.
+        scratch: Where the rows beyond the budget go until the store closes. The default is the
+            system's temporary directory.
+    """
+    options = store_options(scratch, memory, "none")
+    source = os.path.abspath(as_path(path))
+    options.set_source(source, bool(follow))
+    return ReadOnlyStore(source, options)
+
+
 class Client(Store):
     """A store on servers. See connect."""
 
@@ -84,6 +124,7 @@ def connect(
     tls_ca: PathLike | None = None,
     tls_cert: PathLike | None = None,
     tls_key: PathLike | None = None,
+    wire_dtype: DType = "float32",
 ) -> Client:
     """Returns a client of the servers, waiting for them to start.
 
@@ -98,9 +139,11 @@ def connect(
         tls_ca: Turns TLS on. A PEM file of the authority behind the servers' certificates.
         tls_cert: A PEM certificate, for servers that check their clients'.
         tls_key: Its key.
+        wire_dtype: What sparse variables' gradients, and pulls of their weights alone, are rounded
+            to on the way. "bfloat16" halves the traffic, and has the range of float32.
     """
     if addresses is None and not (addresses := _native.Role().servers):
         raise ArgumentError("give the servers' addresses, or set SPARSEKV_SERVERS")
     each = [addresses] if isinstance(addresses, str) else addresses
     joined = ",".join(as_text(address, "an address") for address in each)
-    return Client(joined, timeout, token, tls_ca, tls_cert, tls_key)
+    return Client(joined, timeout, token, wire_dtype, tls_ca, tls_cert, tls_key)

@@ -8,7 +8,7 @@ from sparsekv._spec import Spec, decode_spec
 
 @dataclass(frozen=True)
 class VariableStats:
-    """One variable. `columns` gives the width of "weights" and of each optimizer state."""
+    """One variable. `columns` gives the width of "weights", and of each state and counter."""
 
     name: str
     spec: Spec
@@ -18,6 +18,8 @@ class VariableStats:
     rows_in_memory: int
     memory_bytes: int
     disk_lookups: int
+    waiting_keys: int
+    clock: int
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sparsekv import _native
-from sparsekv._arrays import Floats, Keys, as_floats, as_name, as_number, choose
+from sparsekv._arrays import Floats, Keys, as_name, as_number, as_numbers, as_tally, choose
 from sparsekv._errors import ArgumentError, UnknownVariableError
 from sparsekv._results import VariableStats, decode_stats
 
 WEIGHTS = "weights"
+TALLIES = ("count", "show", "click")
+_TYPES: dict[str, type] = dict.fromkeys(TALLIES, np.float64)
+_TYPES.update(age=np.int64, extended=np.int64)
 
 _T = TypeVar("_T")
 
@@ -34,6 +38,10 @@ def reads_zeros(missing: str) -> bool:
     return choose(missing, "missing", {"init": False, "zeros": True})
 
 
+def type_of(column: str) -> type:
+    return _TYPES.get(column, np.float32)
+
+
 def width_of(variable: VariableStats, column: str) -> int:
     return choose(column, f'variable "{variable.name}": a column', variable.columns)
 
@@ -49,8 +57,10 @@ def _keys_for(variable: VariableStats, keys: Keys | None) -> Keys:
     return np.arange(blocks, dtype=np.int64) + _native.first_block_key(variable.name)
 
 
-def _rows_for(variable: VariableStats, keys: Keys, column: str, given: Any) -> Floats:
-    values = as_floats(given, f'variable "{variable.name}": the values')
+def _rows_for(variable: VariableStats, keys: Keys, column: str, given: Any) -> NDArray[Any]:
+    if column in TALLIES:
+        return as_tally(given, f'variable "{variable.name}": {column}', keys.shape)
+    values = as_numbers(given, f'variable "{variable.name}": the values', type_of(column))
     width = width_of(variable, column)
     dense = variable.spec.shape
     shape = (*keys.shape, width) if dense is None else dense
@@ -114,7 +124,7 @@ class Rows:
         for name, given_keys, columns, missing in reads:
             variable = self.describe(name)
             keys = _keys_for(variable, given_keys)
-            rows = {c: np.empty((*keys.shape, width_of(variable, c)), np.float32) for c in columns}
+            rows = {c: np.empty((*keys.shape, width_of(variable, c)), type_of(c)) for c in columns}
             ops.append((name, keys, list(rows.items()), reads_zeros(missing), None))
             if (shape := variable.spec.shape) is not None:
                 size = int(np.prod(shape))

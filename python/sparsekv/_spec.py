@@ -1,104 +1,27 @@
 """What a variable is. The library defines and validates these, and a test holds the two alike."""
 
 import json
-import math
-from dataclasses import KW_ONLY, asdict, dataclass
-from typing import Any, ClassVar
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, TypeAlias
 
-from sparsekv._arrays import as_integer, as_number, as_uint64
-from sparsekv._errors import ArgumentError, ArgumentTypeError
+from sparsekv import _native
+from sparsekv._arrays import as_integer, as_uint64, choose
+from sparsekv._optimizers import Optimizer
+from sparsekv._settings import Settings, decode_settings, encode_settings
 
-
-@dataclass(frozen=True)
-class _Settings:
-    _type: ClassVar[str]
-    _classes: ClassVar[dict[str, type["_Settings"]]] = {}
-
-    def __init_subclass__(cls, kind: str = "") -> None:
-        if kind:
-            cls._type = kind
-            cls._classes[kind] = cls
-
-    def _fields(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def _from_fields(cls, fields: dict[str, Any]) -> Any:
-        return cls(**fields)
+DType: TypeAlias = Literal["float32", "float16", "bfloat16"]
 
 
-@dataclass(frozen=True)
-class Optimizer(_Settings):
-    """The rule by which a store applies pushes. Settings and defaults are PyTorch's."""
-
-    lr: float = 1e-3
-
-
-@dataclass(frozen=True)
-class SGD(Optimizer, kind="sgd"):
-    """Plain gradient descent, with no state."""
-
-
-@dataclass(frozen=True)
-class _AdagradSettings(Optimizer):
-    lr: float = 1e-2
-    lr_decay: float = 0.0
-    _: KW_ONLY
-    initial_accumulator_value: float = 0.0
-    eps: float = 1e-10
-
-
-@dataclass(frozen=True)
-class Adagrad(_AdagradSettings, kind="adagrad"):
-    """Keeps each weight's squared gradients in the column "sum"."""
-
-
-@dataclass(frozen=True)
-class RowwiseAdagrad(_AdagradSettings, kind="rowwise_adagrad"):
-    """Adagrad with one "sum" for each row, which halves the memory. Sparse variables only."""
-
-
-@dataclass(frozen=True)
-class Adam(Optimizer, kind="adam"):
-    """PyTorch's SparseAdam on a sparse variable, and its Adam on a dense one.
-
-    Its columns are "exp_avg" and "exp_avg_sq".
-    """
-
-    betas: tuple[float, float] = (0.9, 0.999)
-    eps: float = 1e-8
-
-    def __post_init__(self) -> None:
-        try:
-            first, second = self.betas
-        except (TypeError, ValueError):
-            raise ArgumentError(f"betas must be two numbers, not {self.betas!r}") from None
-        object.__setattr__(self, "betas", (first, second))
-
-    def _fields(self) -> dict[str, Any]:
-        fields = asdict(self)
-        fields["beta1"], fields["beta2"] = fields.pop("betas")
-        return fields
-
-    @classmethod
-    def _from_fields(cls, fields: dict[str, Any]) -> Any:
-        betas = fields.pop("beta1"), fields.pop("beta2")
-        return cls(betas=betas, **fields)
-
-
-@dataclass(frozen=True)
-class Initializer(_Settings):
+class Initializer(Settings):
     """Gives a row its first value, which depends only on its key, the seed and the name."""
 
 
-@dataclass(frozen=True)
 class Constant(Initializer, kind="constant"):
     """Every weight starts at `value`."""
 
     value: float = 0.0
 
 
-@dataclass(frozen=True)
 class Uniform(Initializer, kind="uniform"):
     """Weights start evenly spread between `low` and `high`."""
 
@@ -106,7 +29,6 @@ class Uniform(Initializer, kind="uniform"):
     high: float = 0.01
 
 
-@dataclass(frozen=True)
 class Normal(Initializer, kind="normal"):
     """Weights start normally distributed, as those of nn.Embedding do."""
 
@@ -114,12 +36,60 @@ class Normal(Initializer, kind="normal"):
     std: float = 1.0
 
 
-@dataclass(frozen=True)
 class TruncatedNormal(Initializer, kind="truncated_normal"):
     """Normal, drawn again whenever it falls more than two `std` from the mean."""
 
     mean: float = 0.0
     std: float = 1.0
+
+
+class Admission(Settings):
+    """When a key gains its row. Until then it reads as missing, and its gradients are dropped.
+
+    The push that admits a key is applied. `assign` and `add` admit at once.
+    """
+
+
+class MinCount(Admission, kind="min_count"):
+    """Admits a key once `n` occurrences of it have been pushed. Column: "count"."""
+
+    n: int = 1
+
+
+class Probability(Admission, kind="probability"):
+    """Each push admits each new key with chance `p`, drawn from the seed, the key and the step."""
+
+    p: float = 1.0
+
+
+class Idle(Settings, kind="idle"):
+    """`shrink` drops the keys whose "age", the periods since their last write, has reached this."""
+
+    periods: int = 1
+
+
+class ClickThrough(Settings, kind="click_through"):
+    """Rows that count shows and clicks, and have only their first weight until they score enough.
+
+    The score is (show - click) * nonclk_coeff + click * click_coeff. The columns are "show",
+    "click", "age", "extended", and the first weight's state under "embed_".
+
+    Args:
+        embedx_threshold: The score at which a row gains the rest of its weights.
+        show_click_decay_rate: What each period of `shrink` multiplies the counts by.
+        delete_threshold: `shrink` drops the rows that then score less.
+        show_scale: Has PaddlePaddle's Adagrads divide each gradient by the shows pushed with it.
+        embed_optimizer: For the first weight, if not the variable's optimizer.
+    """
+
+    _: KW_ONLY
+    embedx_threshold: float = 10.0
+    nonclk_coeff: float = 0.1
+    click_coeff: float = 1.0
+    show_click_decay_rate: float = 0.98
+    delete_threshold: float = 0.8
+    show_scale: bool = True
+    embed_optimizer: Optimizer | None = field(default=None, metadata={"base": Optimizer})
 
 
 @dataclass(frozen=True)
@@ -131,41 +101,38 @@ class Spec:
     initializer: Initializer
     seed: int = 0
     shape: tuple[int, ...] | None = None
+    dtype: DType = "float32"
+    admission: Admission | None = None
+    expiry: Idle | None = None
+    accessor: ClickThrough | None = None
 
 
-def encode_settings(settings: Any, base: type[_Settings]) -> dict[str, Any]:
-    if not isinstance(settings, base) or not hasattr(settings, "_type"):
-        kinds = [cls.__name__ for cls in base._classes.values() if issubclass(cls, base)]
-        raise ArgumentTypeError(
-            f"the {base.__name__.lower()} must be an instance of sparsekv's {', '.join(kinds)},"
-            f" not {settings!r}"
-        )
-    encoded: dict[str, Any] = {"type": settings._type}
-    for name, value in settings._fields().items():
-        encoded[name] = as_number(value, name)
-        if not math.isfinite(encoded[name]):
-            raise ArgumentError(f"{settings._type}: {name} must be finite, not {value}")
-    return encoded
+_OPTIONAL_PARTS = {"admission": Admission, "expiry": Idle, "accessor": ClickThrough}
 
 
-def encode_optimizer(optimizer: Optimizer) -> str:
-    return json.dumps(encode_settings(optimizer, Optimizer))
+def encode_part(name: str, settings: Any) -> dict[str, Any] | None:
+    if name == "optimizer":
+        return encode_settings(settings, Optimizer)
+    return None if settings is None else encode_settings(settings, _OPTIONAL_PARTS[name])
 
 
 def encode_spec(spec: Spec) -> dict[str, Any]:
     """Of a sparse variable."""
     return {
         "dim": as_integer(spec.dim, "dim", 1, 2**31 - 1),
-        "optimizer": encode_settings(spec.optimizer, Optimizer),
         "initializer": encode_settings(spec.initializer, Initializer),
         "seed": as_uint64(spec.seed, "seed"),
+        "dtype": choose(spec.dtype, "dtype", _native.DType.__members__).name,
+        **{
+            name: encode_part(name, getattr(spec, name)) for name in ("optimizer", *_OPTIONAL_PARTS)
+        },
     }
 
 
 def decode_spec(text: str) -> Spec:
-    fields = json.loads(text)
-    for name in ("optimizer", "initializer"):
-        fields[name] = _Settings._classes[fields[name].pop("type")]._from_fields(fields[name])
-    if "shape" in fields:
-        fields["shape"] = tuple(fields["shape"])
-    return Spec(**fields)
+    given = {
+        k: decode_settings(v) if isinstance(v, dict) else v for k, v in json.loads(text).items()
+    }
+    if "shape" in given:
+        given["shape"] = tuple(given["shape"])
+    return Spec(**given)

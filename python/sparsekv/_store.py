@@ -15,17 +15,29 @@ from typing import Any, Literal, Self, overload
 from numpy.typing import ArrayLike
 
 from sparsekv import _native
-from sparsekv._arrays import Floats, PathLike, as_bytes, as_floats, as_keys, as_name, as_path
+from sparsekv._arrays import (
+    Floats,
+    PathLike,
+    as_bytes,
+    as_floats,
+    as_keys,
+    as_name,
+    as_number,
+    as_path,
+)
 from sparsekv._errors import ArgumentError, UnknownVariableError
+from sparsekv._optimizers import Adagrad, Optimizer
 from sparsekv._results import SaveResult, StoreStats, decode_stats
 from sparsekv._rows import WEIGHTS, Read, Rows, Write
 from sparsekv._spec import (
-    Adagrad,
+    Admission,
+    ClickThrough,
+    DType,
+    Idle,
     Initializer,
-    Optimizer,
     Spec,
     Uniform,
-    encode_optimizer,
+    encode_part,
     encode_spec,
 )
 from sparsekv._variables import DenseVariable, Missing, SparseVariable
@@ -79,9 +91,18 @@ class Store:
         optimizer: Optimizer = DEFAULT_OPTIMIZER,
         initializer: Initializer = _DEFAULT_INITIALIZER,
         seed: int = 0,
+        dtype: DType = "float32",
+        admission: Admission | None = None,
+        expiry: Idle | None = None,
+        accessor: ClickThrough | None = None,
     ) -> SparseVariable:
-        """Creates a table of `dim` weights a row, or returns the one that has this very spec."""
-        spec = encode_spec(Spec(dim, optimizer, initializer, seed))
+        """Creates a table of `dim` weights a row, or returns the one that has this very spec.
+
+        `dtype` is how the weights are stored. Calls take and give float32 whatever it is.
+        """
+        spec = encode_spec(
+            Spec(dim, optimizer, initializer, seed, None, dtype, admission, expiry, accessor)
+        )
         self._native.create_sparse(as_name(name), json.dumps(spec))
         self._rows.fetch(name)
         return SparseVariable(self, name)
@@ -91,7 +112,8 @@ class Store:
     ) -> DenseVariable:
         """Creates an array, or returns unchanged the one that has this shape and optimizer."""
         array = as_floats(value, "the first value")
-        self._native.create_dense(as_name(name), array.shape, array, encode_optimizer(optimizer))
+        rule = json.dumps(encode_part("optimizer", optimizer))
+        self._native.create_dense(as_name(name), array.shape, array, rule)
         self._rows.fetch(name)
         return DenseVariable(self, name)
 
@@ -129,8 +151,9 @@ class Store:
     ) -> None:
         """Pushes to many variables in one write, which is all or nothing on each server.
 
-        A sparse variable takes the tuple (keys, grads), and a dense one its gradient. `lr` is one
-        rate for all, or rates by name.
+        A sparse variable takes the tuple (keys, grads), and a dense one its gradient. In place of
+        grads, a dict may hold "weights" and any of "count", "show" and "click". `lr` is one rate
+        for all, or rates by name.
         """
         rates = lr if isinstance(lr, Mapping) else dict.fromkeys(grads, lr)
         writes = []
@@ -140,13 +163,24 @@ class Store:
                 if not isinstance(given, tuple | list) or len(given) != 2:
                     raise ArgumentError(f'variable "{name}" is sparse, so it takes (keys, grads)')
                 keys, values = as_keys(given[0]), given[1]
-            kind = _native.WriteKind.push
-            writes.append(Write(kind, name, keys, {WEIGHTS: values}, rates.get(name)))
+            columns = values if isinstance(values, Mapping) else {WEIGHTS: values}
+            columns = dict(sorted(columns.items(), key=lambda column: column[0] != WEIGHTS))
+            writes.append(Write(_native.WriteKind.push, name, keys, columns, rates.get(name)))
         self._rows.write(writes)
 
-    def save(self, name: str, directory: PathLike, *, incremental: bool = False) -> SaveResult:
+    def save(
+        self,
+        name: str,
+        directory: PathLike,
+        *,
+        incremental: bool = False,
+        weights_only: bool = False,
+        min_score: float | None = None,
+    ) -> SaveResult:
         """Saves one variable, and keeps the others that the directory has. See save_all."""
-        save = self._native.start_save(as_name(name), as_path(directory), bool(incremental), None)
+        save = self._start_save(
+            as_name(name), directory, incremental, None, weights_only, min_score
+        )
         return SaveResult(*save.finish(True))
 
     @overload
@@ -156,6 +190,8 @@ class Store:
         *,
         incremental: bool = ...,
         attachment: bytes | None = ...,
+        weights_only: bool = ...,
+        min_score: float | None = ...,
         wait: Literal[True] = ...,
     ) -> SaveResult: ...
     @overload
@@ -165,6 +201,8 @@ class Store:
         *,
         incremental: bool = ...,
         attachment: bytes | None = ...,
+        weights_only: bool = ...,
+        min_score: float | None = ...,
         wait: Literal[False],
     ) -> Future[SaveResult]: ...
     def save_all(
@@ -173,6 +211,8 @@ class Store:
         *,
         incremental: bool = False,
         attachment: bytes | None = None,
+        weights_only: bool = False,
+        min_score: float | None = None,
         wait: bool = True,
     ) -> SaveResult | Future[SaveResult]:
         """Saves every variable, whole or not at all, while training goes on.
@@ -180,10 +220,27 @@ class Store:
         An incremental save writes only what changed since the directory's last one. `attachment`
         is committed with the rows. With wait=False it returns a future as soon as every server has
         fixed its instant. On a client, the directory is the servers'.
+
+        `weights_only` makes an export for serving, from which `min_score` leaves out the
+        click-through rows that score less.
         """
         data = None if attachment is None else as_bytes(attachment, "an attachment")
-        save = self._native.start_save(None, as_path(directory), bool(incremental), data)
+        save = self._start_save(None, directory, incremental, data, weights_only, min_score)
         return SaveResult(*save.finish(True)) if wait else _finish_in_background(self, save)
+
+    def _start_save(
+        self,
+        name: str | None,
+        directory: PathLike,
+        incremental: bool,
+        attachment: bytes | None,
+        weights_only: bool,
+        min_score: float | None,
+    ) -> _native.Save:
+        score = None if min_score is None else as_number(min_score, "min_score")
+        return self._native.start_save(
+            name, as_path(directory), bool(incremental), attachment, bool(weights_only), score
+        )
 
     def load(
         self,

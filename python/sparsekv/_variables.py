@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from sparsekv._arrays import Floats, Keys, as_floats, as_keys
+from sparsekv._arrays import Floats, Keys, as_floats, as_integer, as_keys, as_number
 from sparsekv._errors import ArgumentError, ArgumentTypeError, Error
 from sparsekv._native import WriteKind
-from sparsekv._rows import WEIGHTS, Read, Write, width_of
-from sparsekv._spec import Optimizer, Spec, encode_optimizer
+from sparsekv._optimizers import Optimizer
+from sparsekv._rows import WEIGHTS, Read, Write, type_of, width_of
+from sparsekv._spec import Admission, Idle, Spec, encode_part
 
 if TYPE_CHECKING:
     from sparsekv._store import Store
 
 Missing: TypeAlias = Literal["init", "zeros"]
-Columns: TypeAlias = dict[str, Floats]
+Columns: TypeAlias = dict[str, NDArray[Any]]
 
 _PIECE_BYTES = 16 << 20
 
@@ -41,10 +44,25 @@ class Variable:
         """The variable's present definition."""
         return self.store._rows.fetch(self.name).spec
 
-    def configure(self, *, optimizer: Optimizer | None = None) -> None:
-        """Changes the optimizer. Its state and step count stay if its class does."""
-        if optimizer is not None:
-            self.store._native.configure(self.name, encode_optimizer(optimizer))
+    def configure(
+        self,
+        *,
+        optimizer: Optimizer | None = None,
+        admission: Admission | EllipsisType | None = ...,
+        expiry: Idle | EllipsisType | None = ...,
+    ) -> None:
+        """Changes what is given. None turns admission or expiry off.
+
+        The optimizer's state and step count stay if its class does.
+        """
+        parts = {
+            "optimizer": ... if optimizer is None else optimizer,
+            "admission": admission,
+            "expiry": expiry,
+        }
+        changes = [(k, json.dumps(encode_part(k, v))) for k, v in parts.items() if v is not ...]
+        if changes:
+            self.store._native.configure(self.name, changes)
             self.store._rows.forget()
 
     def __eq__(self, other: object) -> bool:
@@ -73,7 +91,7 @@ class Variable:
 
 
 class SparseVariable(Variable):
-    """Rows of float32, addressed by 64-bit keys.
+    """Rows of weights, addressed by 64-bit keys.
 
     Keys are integers of any shape, and may repeat. Values have that shape plus (dim,).
     """
@@ -98,12 +116,33 @@ class SparseVariable(Variable):
         """
         return self._pull(as_keys(keys), columns, missing)
 
-    def push(self, keys: ArrayLike, grads: ArrayLike, *, lr: float | None = None) -> None:
+    def push(
+        self,
+        keys: ArrayLike,
+        grads: ArrayLike,
+        *,
+        lr: float | None = None,
+        count: ArrayLike | None = None,
+        show: ArrayLike | None = None,
+        click: ArrayLike | None = None,
+    ) -> None:
         """Takes one optimizer step, summing the gradients of repeated keys.
 
-        `lr` replaces the optimizer's rate for this step.
+        `lr` replaces the optimizer's rate for this step. `count` is how many occurrences each key
+        stands for. With the click-through accessor, each occurrence is a show without a click
+        unless `show` and `click` say otherwise. These three may lack the keys' last axes.
         """
-        self._write(WriteKind.push, as_keys(keys), grads, lr)
+        tallies = {"count": count, "show": show, "click": click}
+        columns = {WEIGHTS: grads} | {k: v for k, v in tallies.items() if v is not None}
+        self._write(WriteKind.push, as_keys(keys), columns, lr)
+
+    def shrink(self, *, now: int | None = None, min_norm: float = 0.0) -> int:
+        """Advances the clock by one or to `now`, drops what has expired, and returns how many rows.
+
+        It also drops the rows whose weights have a norm below `min_norm`. Training may go on.
+        """
+        clock = None if now is None else as_integer(now, "now", 0, 2**61)
+        return self.store._native.shrink(self.name, clock, as_number(min_norm, "min_norm"))
 
     def add(self, keys: ArrayLike, deltas: ArrayLike) -> None:
         """Adds to the weights, bypassing the optimizer."""
@@ -145,7 +184,10 @@ class SparseVariable(Variable):
         while cursor is not None:
             keys, arrays, cursor = self.store._native.scan(self.name, names, cursor)
             if keys.size:
-                rows = {n: a.reshape(keys.size, -1) for n, a in zip(names, arrays, strict=True)}
+                rows = {
+                    n: a.view(type_of(n)).reshape(keys.size, -1)
+                    for n, a in zip(names, arrays, strict=True)
+                }
                 yield keys, rows[WEIGHTS] if columns is None else rows
 
     def __len__(self) -> int:

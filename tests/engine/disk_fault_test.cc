@@ -17,6 +17,7 @@ struct ScriptStep {
   // The least durability under which all before it survives power loss once it returns.
   Durability durable_from = Durability::kSync;
   bool saves = false;
+  bool atomic = true;
 };
 
 std::vector<ScriptStep> Script() {
@@ -25,6 +26,19 @@ std::vector<ScriptStep> Script() {
       std::mt19937_64 random(first);
       return SparseVariable(store, "emb").Push(KeyRange(first, 60), RandomFloats(random, 120));
     }};
+  };
+  const auto push_counted = [](Key first) {
+    return ScriptStep{[first](Engine& store, const std::string&) {
+      std::mt19937_64 random(first);
+      Keys keys(150);
+      for (Key& key : keys) key = first + random() % 100;
+      return SparseVariable(store, "counted").Push(keys, RandomFloats(random, 450));
+    }};
+  };
+  const auto shrink = [](int64_t now) {
+    return ScriptStep{
+        .run = [now](Engine& store, auto&) { return store.Shrink("counted", {now}).status(); },
+        .atomic = false};
   };
   const auto save = [](bool incremental) {
     return ScriptStep{[=](Engine& store, const std::string& path) {
@@ -54,9 +68,17 @@ std::vector<ScriptStep> Script() {
       push(70),
       {[](Engine& store, const std::string& path) { return store.Load("emb", path); },
        Durability::kLog},
+      {[](Engine& store, auto&) {
+        return store.CreateSparse("counted", EveryFeature(3)).status();
+      }},
+      push_counted(0),
+      shrink(1),
       push(10),
       erase,
+      push_counted(60),
       point,
+      shrink(2),
+      push_counted(30),
       push(90),
       save(false),
       {[](Engine& store, auto&) { return store.Configure("emb", {Adagrad{}}); }, Durability::kLog},
@@ -111,6 +133,8 @@ Status CheckRecovery(const Crash& crash, Durability durability) {
   RETURN_IF_ERROR(CheckSave(crash, dir.path() / "save"));
   ASSIGN_OR_RETURN(const auto store, Engine::Open({.dir = dir / "data", .memory_bytes = 64 * kMiB},
                                                   {UnsyncedFiles()}));
+  // This finishes a shrink that was cut short.
+  if (store->Spec("counted").ok()) RETURN_IF_ERROR(store->Shrink("counted", {.now = 0}).status());
   ASSIGN_OR_RETURN(const StoreImage image, TryImage(*store));
 
   const auto strength = [](Durability level) {
@@ -232,7 +256,8 @@ TEST_P(DiskFaults, FailingAnyCallLeavesAnAllowedState) {
     SCOPED_TRACE(fmt::format("call {} ({}), lasting {}, after {} steps: {}", n, failed_call,
                              lasting, run.done.load(), status.ToString()));
 
-    if (const auto live = run.store ? TryImage(*run.store) : status; !status.ok() && live.ok()) {
+    if (const auto live = run.store ? TryImage(*run.store) : status;
+        !status.ok() && live.ok() && Script()[run.done].atomic) {
       const bool applied = MessageOf(status).find("was applied") != std::string_view::npos;
       ASSERT_EQ(*live, States()[run.done + (applied ? 1 : 0)]);
     }

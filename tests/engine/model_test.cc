@@ -1,35 +1,17 @@
 // Random calls on a store and on a plain map, which must agree bit for bit.
-#include "accessor/accessor.h"
+#include "tests/support/model.h"
+
 #include "tests/support/deployment.h"
 
 namespace sparsekv {
 namespace {
 
-struct ModelVariable {
-  Accessor accessor;
-  uint64_t steps = 0;
-  std::map<Key, Floats> rows;
-
-  uint32_t dim() const { return accessor.spec().dim; }
-  Floats FirstValue(Key key) const {
-    Floats row(accessor.payload_bytes() / sizeof(float));
-    accessor.Initialize(key, reinterpret_cast<std::byte*>(row.data()));
-    return row;
-  }
-  Floats& RowFor(Key key) { return rows.try_emplace(key, FirstValue(key)).first->second; }
-  void SetWeights(Key key, const float* weights) {
-    std::copy_n(weights, dim(), (rows[key] = FirstValue(key)).begin());
-  }
-};
-
+using Keep = RowConverter::Keep;
 using ModelVariables = std::map<std::string, ModelVariable>;
 
 StoreImage ImageOf(const ModelVariables& variables) {
   StoreImage image;
-  for (const auto& [name, variable] : variables) {
-    image[name] = {variable.accessor.spec(), variable.steps};
-    for (const auto& [key, row] : variable.rows) image[name].rows[key] = AsRow(row);
-  }
+  for (const auto& [name, variable] : variables) image[name] = variable.Image();
   return image;
 }
 
@@ -39,17 +21,19 @@ class Model : public StoreTest {
     name_ = std::string(1, static_cast<char>('a' + Below(3)));
     if (!variables_.contains(name_)) return CreateVariable();
     const size_t dice = Below(1000);
-    if (dice < 300) return PushOrAdd(WriteKind::kPush);
-    if (dice < 380) return PushOrAdd(WriteKind::kAdd);
-    if (dice < 500) return Assign();
-    if (dice < 620) return Erase();
-    if (dice < 900) return Read();
-    if (dice < 940) return Must(store().Prefetch(name_, RandomKeys()));
-    if (dice < 960) return Compare();
-    if (dice < 982) return Save();
-    if (dice < 988) return Load();
-    if (dice < 994) return Configure();
-    if (dice < 997) return deployment_.Restart();
+    if (dice < 400) return PushOrAdd(WriteKind::kPush);
+    if (dice < 450) return PushOrAdd(WriteKind::kAdd);
+    if (dice < 530) return Assign();
+    if (dice < 610) return Write({WriteKind::kErase, name_, RandomKeys()});
+    if (dice < 840) return Read();
+    if (dice < 870) return Must(store().Prefetch(name_, RandomKeys()));
+    if (dice < 905) return Shrink();
+    if (dice < 925) return Compare();
+    if (dice < 950) return Save();
+    if (dice < 965) return Export();
+    if (dice < 975) return Load();
+    if (dice < 987) return Configure();
+    if (dice < 992) return deployment_.Restart();
     Must(store().Drop(name_));
     variables_.erase(name_);
   }
@@ -58,9 +42,11 @@ class Model : public StoreTest {
 
   std::mt19937_64 random_{Seed()};
   size_t increments_ = 0;
+  size_t dropped_ = 0;
 
  private:
   size_t Below(size_t limit) { return random_() % limit; }
+  double Tenths(size_t limit) { return 0.1 * static_cast<double>(Below(limit)); }
   ModelVariable& variable() { return variables_.at(name_); }
 
   Keys RandomKeys() {
@@ -71,89 +57,102 @@ class Model : public StoreTest {
 
   Optimizer RandomOptimizer() {
     const double lr = 0.01 * static_cast<double>(1 + Below(10));
-    return std::array<Optimizer, 4>{SGD{lr}, Adagrad{lr, 0.01, lr}, RowwiseAdagrad{lr},
-                                    Adam{lr}}[Below(4)];
+    const Bounds bounds{-0.5, 1.5};
+    const auto choices = std::to_array<Optimizer>(
+        {SGD{lr}, SGD{lr, 0.9, 0, 0.01}, Adagrad{lr, 0.01, lr},
+         Adagrad{.lr = lr, .weight_bounds = bounds}, RowwiseAdagrad{lr}, Adam{lr}, AdamW{lr},
+         FTRL{lr, 0.1}, PaddleAdagrad{lr}, PaddleStdAdagrad{lr}, PaddleAdagradV2{lr},
+         PaddleAdam{lr}, PaddleSharedAdam{lr}});
+    return choices[Below(choices.size())];
+  }
+
+  void ChooseLifetime(VariableSpec& spec) {
+    const std::array<std::optional<Admission>, 4> admissions{MinCount{1 + Below(4)},
+                                                             Probability{0.5}};
+    spec.admission = admissions[Below(4)];
+    spec.expiry = Below(2) == 0 ? std::optional(Idle{2 + Below(3)}) : std::nullopt;
   }
 
   void CreateVariable() {
     const std::array<Initializer, 4> initializers{Constant{1}, Uniform{}, Normal{},
                                                   TruncatedNormal{}};
-    const VariableSpec spec{static_cast<uint32_t>(1 + Below(20)), RandomOptimizer(),
-                            initializers[Below(4)], random_()};
+    // Some share a width, so that weights can be loaded from one into another.
+    VariableSpec spec{static_cast<uint32_t>(Below(2) == 0 ? 5 : 1 + Below(20)), RandomOptimizer(),
+                      initializers[Below(4)], random_()};
+    if (Below(4) != 0) {
+      spec.dtype = static_cast<DType>(Below(3));
+      ChooseLifetime(spec);
+      if (spec.dim > 1 && Below(2) == 0) {
+        spec.accessor = {.embedx_threshold = Tenths(30),
+                         .show_click_decay_rate = 0.9,
+                         .delete_threshold = Tenths(4)};
+        if (Below(2) == 0) spec.accessor->embed_optimizer = RandomOptimizer();
+      }
+    }
     Create(name_, spec);
     variables_.emplace(name_, ModelVariable{Accessor(spec, StoredSeed(spec, name_))});
   }
 
+  void Write(const WriteOp& op) {
+    Must(store().Write(std::array{op}));
+    variable().Write(op);
+  }
+
   void PushOrAdd(WriteKind kind) {
     const Keys keys = RandomKeys();
-    const size_t dim = variable().dim();
-    const Floats values = RandomFloats(random_, keys.size() * dim);
-    const bool push = kind == WriteKind::kPush;
-    const auto lr =
-        push && Below(4) == 0 ? std::optional(0.1 * static_cast<double>(Below(3))) : std::nullopt;
-    Must(store().Write(std::array{
-        WriteOp{kind, name_, keys, {{kWeights, std::as_bytes(std::span(values))}}, lr}}));
-
-    std::map<Key, Floats> sums;
-    for (size_t i = 0; i < keys.size(); ++i) {
-      Floats& sum = sums.try_emplace(keys[i], dim, 0).first->second;
-      for (size_t j = 0; j < dim; ++j) sum[j] += values[i * dim + j];
+    const Floats values = RandomFloats(random_, keys.size() * variable().spec().dim);
+    WriteOp op{kind, name_, keys, {{kWeights, std::as_bytes(std::span(values))}}};
+    if (kind == WriteKind::kAdd) return Write(op);
+    if (Below(4) == 0) op.lr = Tenths(3);
+    std::map<std::string_view, std::vector<double>> tallies;
+    for (const std::string_view name : {kClick, kCount, kShow}) {
+      if (Below(2) == 0 || (name != kCount && !variable().spec().accessor)) continue;
+      for (size_t i = 0; i < keys.size(); ++i)
+        tallies[name].push_back(static_cast<double>(Below(3)));
+      op.columns.push_back({name, std::as_bytes(std::span(tallies[name]))});
     }
-    variable().steps += push ? 1 : 0;
-    const Rule& rule = variable().accessor.rule();
-    for (const auto& [key, sum] : sums) {
-      float* row = variable().RowFor(key).data();
-      const float* gradient = sum.data();
-      if (push) rule.kernel(rule.coefficients(variable().steps, lr), dim, &row, &gradient, 1);
-      for (size_t j = 0; !push && j < dim; ++j) row[j] += sum[j];
-    }
+    Write(op);
   }
 
-  std::pair<const Column*, size_t> RandomColumn() {
-    const auto columns = variable().accessor.columns();
-    const Column& column = columns[Below(columns.size())];
-    return {&column, Must(FindColumn(columns, column.name)).offset / sizeof(float)};
-  }
+  size_t RandomColumn() { return Below(variable().accessor.columns().size()); }
 
   void Assign() {
     const Keys keys = RandomKeys();
-    const auto [column, offset] = RandomColumn();
-    Floats values = RandomFloats(random_, keys.size() * column->width);
-    for (float& value : values) value = std::abs(value);
-    Must(store().Write(std::array{WriteOp{
-        WriteKind::kAssign, name_, keys, {{column->name, std::as_bytes(std::span(values))}}}}));
-    for (size_t i = 0; i < keys.size(); ++i) {
-      if (offset == 0) variable().rows.erase(keys[i]);
-      std::copy_n(&values[i * column->width], column->width, &variable().RowFor(keys[i])[offset]);
+    const Column column = variable().accessor.columns()[RandomColumn()];
+    std::vector<std::byte> values(keys.size() * column.row_bytes());
+    for (size_t i = 0; i < keys.size() * column.width; ++i) {
+      if (column.type == ColumnType::kFloat32)
+        StoreUnaligned(&values[i * 4], static_cast<float>(Tenths(10)));
+      if (column.type == ColumnType::kFloat64) StoreUnaligned(&values[i * 8], Tenths(50));
+      if (column.type == ColumnType::kInt64) StoreUnaligned(&values[i * 8], Below(2));
     }
-  }
-
-  void Erase() {
-    const Keys keys = RandomKeys();
-    Must(SparseVariable(store(), name_).Erase(keys));
-    for (const Key key : keys) variable().rows.erase(key);
+    Write({WriteKind::kAssign, name_, keys, {{column.name, values}}});
   }
 
   void Read() {
     const Keys keys = RandomKeys();
-    const auto [column, offset] = RandomColumn();
+    const size_t index = RandomColumn();
+    const Column& column = variable().accessor.columns()[index];
     const Missing missing = Below(2) == 0 ? Missing::kInit : Missing::kZeros;
-    Floats values(keys.size() * column->width);
+    std::vector<std::byte> values(keys.size() * column.row_bytes());
     std::vector<uint8_t> found(keys.size());
-    Must(store().Read(std::array{ReadOp{name_,
-                                        keys,
-                                        {{column->name, std::as_writable_bytes(std::span(values))}},
-                                        missing,
-                                        found}}));
+    Must(store().Read(std::array{ReadOp{name_, keys, {{column.name, values}}, missing, found}}));
     for (size_t i = 0; i < keys.size(); ++i) {
-      const bool present = variable().rows.contains(keys[i]);
-      Floats row = present ? variable().rows[keys[i]] : variable().FirstValue(keys[i]);
-      if (!present && missing == Missing::kZeros) row.assign(row.size(), 0);
-      ASSERT_EQ(found[i] != 0, present);
-      ASSERT_EQ(AsRow({&values[i * column->width], column->width}),
-                AsRow({&row[offset], column->width}))
-          << keys[i];
+      ASSERT_EQ(found[i] != 0, variable().Has(keys[i]));
+      ASSERT_EQ(AsText(values).substr(i * column.row_bytes(), column.row_bytes()),
+                variable().Read(keys[i], index, missing))
+          << column.name << " of " << keys[i];
     }
+  }
+
+  void Shrink() {
+    ShrinkOptions options{.min_norm = Below(4) == 0 ? Tenths(5) : 0};
+    if (Below(2) == 0)
+      options.now =
+          std::max<int64_t>(0, variable().counters.clock - 1 + static_cast<int64_t>(Below(4)));
+    const uint64_t dropped = Must(store().Shrink(name_, options));
+    ASSERT_EQ(dropped, variable().Shrink(options));
+    dropped_ += dropped;
   }
 
   void Save() {
@@ -167,29 +166,45 @@ class Model : public StoreTest {
     ASSERT_EQ(ImageOfSave(save_), ImageOf(saved_));
   }
 
+  void Export() {
+    const bool scored = std::ranges::any_of(
+        variables_, [](const auto& entry) { return entry.second.spec().accessor.has_value(); });
+    const auto least = !scored || Below(8) == 0 ? std::nullopt : std::optional(0.5);
+    Must(store().SaveAll(dir_ / "export",
+                         {.incremental = true, .weights_only = true, .min_score = least}));
+    const StoreImage image = ImageOfSave(dir_ / "export");
+    ASSERT_EQ(image.size(), variables_.size());
+    for (const auto& [name, model] : variables_) {
+      Rows expected;
+      for (const auto& [key, row] : model.rows) {
+        const bool low = least && model.spec().accessor &&
+                         model.accessor.Score(model.counters.clock, row.payload.data()) < *least;
+        if (row.visible() && !low) expected[key] = model.Read(key, 0, Missing::kZeros);
+      }
+      ASSERT_EQ(image.at(name).rows, expected) << name;
+    }
+  }
+
   void Load() {
     if (saved_.empty()) return;
     const auto& [source, saved] =
         *std::next(saved_.begin(), static_cast<ptrdiff_t>(Below(saved_.size())));
-    const bool weights_only = saved.dim() == variable().dim() && Below(2) == 0;
+    const bool weights_only = saved.spec().dim == variable().spec().dim && Below(2) == 0;
     Must(store().Load(name_, save_, {source, weights_only}));
-    variable() = weights_only ? WithWeightsOf(saved, variable().accessor) : saved;
+    variable() = weights_only ? saved.As(variable().accessor, Keep::kWeightsOnly,
+                                         {.clock = variable().counters.clock})
+                              : saved;
   }
 
   void Configure() {
-    VariableSpec spec = variable().accessor.spec();
-    const size_t old_rule = spec.optimizer.index();
-    spec.optimizer = RandomOptimizer();
-    Must(store().Configure(name_, {spec.optimizer}));
-    variable().accessor = Accessor(spec, variable().accessor.stored_seed());
-    if (spec.optimizer.index() != old_rule)
-      variable() = WithWeightsOf(variable(), variable().accessor);
-  }
-
-  static ModelVariable WithWeightsOf(const ModelVariable& source, const Accessor& accessor) {
-    ModelVariable result{accessor};
-    for (const auto& [key, row] : source.rows) result.SetWeights(key, row.data());
-    return result;
+    VariableSpec spec = variable().spec();
+    if (Below(2) == 0) spec.optimizer = RandomOptimizer();
+    if (Below(2) == 0) ChooseLifetime(spec);
+    Must(store().Configure(name_, {spec.optimizer, spec.admission, spec.expiry}));
+    Counters counters = variable().counters;
+    if (spec.optimizer.index() != variable().spec().optimizer.index()) counters.steps = 0;
+    variable() =
+        variable().As({spec, variable().accessor.stored_seed()}, Keep::kAllThatFits, counters);
   }
 
   std::string name_;
@@ -200,12 +215,13 @@ class Model : public StoreTest {
 ON_EVERY_TOPOLOGY(Model);
 
 TEST_P(Model, AgreesWithAPlainMap) {
-  for (size_t step = 0; step < Rounds(4000, 60'000) && !HasFailure(); ++step) {
+  for (size_t step = 0; step < Rounds(5000, 60'000) && !HasFailure(); ++step) {
     SCOPED_TRACE(fmt::format("seed {}, step {}", Seed(), step));
     Step();
   }
   Compare();
   EXPECT_GT(increments_, 10);
+  EXPECT_GT(dropped_, 100);
 }
 
 }  // namespace

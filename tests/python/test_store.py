@@ -12,7 +12,8 @@ from numpy.testing import assert_array_equal
 
 import sparsekv as skv
 import sparsekv.torch as skt
-from sparsekv import _native, _spec
+from sparsekv import _native
+from sparsekv._settings import Settings
 from support import PLAIN_SGD, contents
 
 
@@ -226,19 +227,28 @@ def test_hash_keys():
 
 
 def test_the_settings_classes_have_the_librarys_names_and_defaults(kv):
-    for kind, cls in _spec._Settings._classes.items():
-        role = "optimizer" if issubclass(cls, skv.Optimizer) else "initializer"
-        kv._native.create_sparse(kind, f'{{"dim": 1, "{role}": {{"type": "{kind}"}}}}')
+    roles = {
+        "optimizer": skv.Optimizer,
+        "initializer": skv.Initializer,
+        "admission": skv.Admission,
+        "expiry": skv.Idle,
+        "accessor": skv.ClickThrough,
+    }
+    for kind, cls in Settings._classes.items():
+        [role] = (role for role, base in roles.items() if issubclass(cls, base))
+        if cls in (skv.Summary, skv.AdamD2Sum):
+            kv._native.create_dense(kind, [1], np.zeros(1, np.float32), f'{{"type": "{kind}"}}')
+        else:
+            kv._native.create_sparse(kind, f'{{"dim": 2, "{role}": {{"type": "{kind}"}}}}')
         assert getattr(kv[kind].spec, role) == cls()
-    assert sorted(_spec._Settings._classes) == sorted(
-        _native.optimizer_types + _native.initializer_types
-    )
+    assert set(Settings._classes) >= {*_native.optimizer_types, *_native.initializer_types}
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adagrad", "Adam"])
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "Adam", "AdamW"])
 def test_optimizers_have_pytorchs_defaults(name):
     theirs = inspect.signature(getattr(torch.optim, name)).parameters
     ours = dataclasses.asdict(getattr(skv, name)())
+    del ours["weight_bounds"]
     assert ours == {setting: theirs[setting].default for setting in ours}
 
 

@@ -212,7 +212,7 @@ def test_the_state_has_specs_and_steps_and_notices_other_rows(emb, tmp_path):
     module = skt.Embedding(emb)
     optimizer = skt.SparseOptimizer(module)
     state = optimizer.state_dict()
-    assert state["state"][0]["spec"]["optimizer"] == {"type": "sgd", "lr": 1}
+    assert state["state"][0]["spec"]["optimizer"].items() >= {"type": "sgd", "lr": 1}.items()
     module(torch.arange(1000)).sum().backward()
     optimizer.step()
     assert optimizer.state_dict()["state"][0]["step"] == 1

@@ -128,5 +128,39 @@ TEST_P(Kills, LeaveAdamBitIdentical) {
   servers_.Stop();
 }
 
+TEST_P(Kills, LeaveAdmissionExpiryAndRoundingBitIdentical) {
+  const auto client = Connect();
+  const auto undisturbed = Must(LargeScaleKV::Open({}));
+  const std::array<Store*, 2> stores{client.get(), undisturbed.get()};
+  for (Store* store : stores) {
+    Must(store->CreateSparse("counted", EveryFeature(kDim)));
+    Must(store->CreateSparse("drawn", {.dim = kDim,
+                                       .optimizer = SGD{0.01, 0.9},
+                                       .dtype = DType::kFloat16,
+                                       .admission = Probability{0.3},
+                                       .expiry = Idle{3}}));
+  }
+  std::mt19937_64 random(Seed());
+  int64_t day = 0;
+  KillUnder(1, [&](size_t) {
+    const char* name = random() % 2 == 0 ? "counted" : "drawn";
+    const Keys keys = RandomKeys(random);
+    const Floats values = RandomFloats(random, keys.size() * kDim);
+    const size_t dice = random() % 40;
+    day += random() % 80 == 0 ? 1 : 0;
+    for (Store* store : stores) {
+      const SparseVariable variable(*store, name);
+      Status status = dice == 0  ? variable.Shrink({day}).status()
+                      : dice < 4 ? variable.Add(keys, values)
+                                 : variable.Push(keys, values);
+      while (dice == 0 && absl::IsAborted(status)) status = variable.Shrink({day}).status();
+      Must(status);
+    }
+  });
+  EXPECT_EQ(Image(*client), Image(*undisturbed));
+  EXPECT_GT(Must(client->Stats("counted")).variables[0].clock, 0);
+  servers_.Stop();
+}
+
 }  // namespace
 }  // namespace sparsekv

@@ -25,6 +25,9 @@ class Flushing final : public Store {
   Status Configure(std::string_view name, const SpecChanges& changes) override {
     return inner_->Configure(name, changes);
   }
+  StatusOr<uint64_t> Shrink(std::string_view name, const ShrinkOptions& options) override {
+    return inner_->Shrink(name, options);
+  }
   StatusOr<StoreStats> Stats(std::optional<std::string_view> name) override {
     return inner_->Stats(name);
   }

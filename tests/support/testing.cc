@@ -74,8 +74,8 @@ std::string AsRow(std::span<const float> values) {
 void PrintTo(const VariableImage& image, std::ostream* out) {
   uint64_t digest = 0;
   for (const auto& [key, row] : image.rows) digest = HashBytes(AsBytes(row), digest ^ key);
-  *out << ToJson(image.spec) << ", " << image.steps << " steps, " << image.rows.size()
-       << " rows, digest " << Hex(digest);
+  *out << ToJson(image.spec) << ", " << image.steps << " steps, " << image.rows.size() << " rows, "
+       << image.waiting_keys << " waiting, clock " << image.clock << ", digest " << Hex(digest);
 }
 
 StatusOr<StoreImage> TryImage(Store& store) {
@@ -83,7 +83,8 @@ StatusOr<StoreImage> TryImage(Store& store) {
   StoreImage image;
   for (const VariableStats& variable : stats.variables) {
     ASSIGN_OR_RETURN(Rows rows, ScanAll(store, variable));
-    image[variable.name] = {variable.spec, variable.steps, std::move(rows)};
+    image[variable.name] = {variable.spec, variable.steps, std::move(rows), variable.waiting_keys,
+                            variable.clock};
   }
   return image;
 }

@@ -36,6 +36,18 @@ uint64_t Seed();
 // With it, pushing g subtracts g from a row that starts at 0.
 inline VariableSpec PlainSgd(uint32_t dim) { return {dim, SGD{.lr = 1}, Constant{0}}; }
 
+// Half precision, admission by count, expiry and the click-through accessor. No score is too low,
+// so that a shrink to the present clock drops nothing that a finished one left.
+inline VariableSpec EveryFeature(uint32_t dim) {
+  return {.dim = dim,
+          .optimizer = AdamW{0.01},
+          .dtype = DType::kBFloat16,
+          .admission = MinCount{2},
+          .expiry = Idle{2},
+          .accessor = ClickThrough{
+              .embedx_threshold = 0.25, .delete_threshold = 0, .embed_optimizer = FTRL{}}};
+}
+
 Keys KeyRange(Key first, size_t count, Key stride = 1);
 Floats RandomFloats(std::mt19937_64& random, size_t count);
 Floats Pull(Store& store, std::string_view name, const Keys& keys,
@@ -49,6 +61,8 @@ struct VariableImage {
   VariableSpec spec;
   uint64_t steps = 0;
   Rows rows;
+  uint64_t waiting_keys = 0;
+  int64_t clock = 0;
   bool operator==(const VariableImage&) const = default;
 };
 using StoreImage = std::map<std::string, VariableImage>;

@@ -24,6 +24,7 @@ from sparsekv._communicator import (
 )
 from sparsekv._errors import Error
 from sparsekv._open import Durability, client_options, optional_path, store_options
+from sparsekv._spec import DType
 from sparsekv.fleet import _process, util
 
 __all__ = [
@@ -52,11 +53,12 @@ def init(
     tls_ca: PathLike | None = None,
     tls_cert: PathLike | None = None,
     tls_key: PathLike | None = None,
+    wire_dtype: DType = "float32",
 ) -> None:
     """Reads this process's role. The arguments are those of sparsekv.connect."""
     if _process.fleet is not None:
         raise Error("fleet.init() has been called; call fleet.stop() first")
-    options = client_options(timeout, token, tls_ca, tls_cert, tls_key)
+    options = client_options(timeout, token, wire_dtype, tls_ca, tls_cert, tls_key)
     _process.role = _native.Role()
     _process.fleet = _native.Fleet(_process.role, options)
 

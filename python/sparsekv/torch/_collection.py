@@ -74,12 +74,16 @@ class EmbeddingBagCollection(StoredModule):
         self.modes = {name: check_mode(each) for name, each in modes.items()}
 
     @torch.compiler.disable
-    def forward(self, features: Any) -> dict[str, torch.Tensor]:
+    def forward(
+        self, features: Any, *, show: Any = None, click: Any = None
+    ) -> dict[str, torch.Tensor]:
         """Returns a (bags, dim) tensor for each feature, and ignores features that it lacks.
 
         `features` is TorchRec's KeyedJaggedTensor, or maps each name to the arguments of
-        EmbeddingBag: a 2-D tensor, or the tuple (input, offsets[, per_sample_weights]).
+        EmbeddingBag: a 2-D tensor, or the tuple (input, offsets[, per_sample_weights]). `show` and
+        `click`, one for each bag, go with the gradients to the click-through variables.
         """
+        counting = self._counting(show, click)
         jagged = not isinstance(features, Mapping)
         if jagged and not hasattr(features, "offsets"):
             raise ArgumentTypeError("features must be a dict or a KeyedJaggedTensor")
@@ -100,8 +104,10 @@ class EmbeddingBagCollection(StoredModule):
                 for name, each in bags.items()
             ]
             for name, rows in zip(bags, store._rows.read(reads), strict=True):
-                destination = self._destination(self.variables[name])
-                pooled[name] = pool(bags[name], rows[WEIGHTS], self.modes[name], destination)
+                variable, mode = self.variables[name], self.modes[name]
+                tallies = bags[name].tallies(show, click) if variable in counting else {}
+                destination = self._destination(variable)
+                pooled[name] = pool(bags[name], rows[WEIGHTS], mode, destination, tallies)
         return {name: self._place(pooled[name], inputs[name]) for name in self.variables}
 
     def extra_repr(self) -> str:

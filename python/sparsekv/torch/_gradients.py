@@ -6,15 +6,20 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from sparsekv import _native
 from sparsekv._arrays import Floats, Keys
 from sparsekv._errors import FullError
+from sparsekv._rows import WEIGHTS
 from sparsekv._variables import SparseVariable
+
+# Flat keys, and the columns of their push.
+Part: TypeAlias = tuple[Keys, dict[str, NDArray[Any]]]
 
 # Enough for an optimizer that is made after the first backward pass.
 _LOOKUPS_WITHOUT_OPTIMIZER = 8
@@ -74,7 +79,7 @@ class Gradients:
         self._optimizers: list[weakref.ref[Any]] = []
         self._joined: Gradients | None = None
         self._lock = threading.Lock()
-        self._parts: list[tuple[Keys, Floats]] = []
+        self._parts: list[Part] = []
         self._merged: _MergedGradient | None = None  # Shares the memory of the only part.
         self._lookups = 0
 
@@ -89,7 +94,7 @@ class Gradients:
         if other is not self:
             self._joined = other
             if (taken := self.take()) is not None:
-                other.add(*taken)
+                other.add(taken)
 
     def claim(self, optimizer: Any) -> None:
         self._optimizers = [*(ref for ref in self._optimizers if ref()), weakref.ref(optimizer)]
@@ -103,13 +108,13 @@ class Gradients:
         handle.gradients = self
         return handle
 
-    def add(self, keys: Keys, rows: Floats) -> None:
-        """Takes over both arrays."""
+    def add(self, part: Part) -> None:
+        """Takes over the arrays."""
         with self._lock:
             self._lookups += 1
             lookups = self._lookups
             unwanted = lookups > _LOOKUPS_WITHOUT_OPTIMIZER and self.optimizer() is None
-            self._parts = [] if unwanted else [*self._parts, (keys, rows)]
+            self._parts = [] if unwanted else [*self._parts, part]
             self._merged = None
             if len(self._parts) >= _LOOKUPS_BEFORE_MERGING:
                 self._merge()
@@ -138,7 +143,7 @@ class Gradients:
                 self._merged.owner = weakref.ref(self)
             return self._merged
 
-    def take(self) -> tuple[Keys, Floats] | None:
+    def take(self) -> Part | None:
         """Returns the gradients, if there was a lookup, and forgets them."""
         with self._lock:
             if len(self._parts) > 1:
@@ -155,14 +160,15 @@ class Gradients:
         self._parts, self._merged, self._lookups = [], None, 0
 
     def _merge(self) -> Floats:
-        dim = self._parts[0][1].shape[1]
-        keys, flat = _native.sum_repeats(self._parts, dim)
-        if keys.nbytes + flat.nbytes > _MAX_PUSH_BYTES:
+        dim = self._parts[0][1][WEIGHTS].shape[1]
+        parts = [(keys, list(columns.items())) for keys, columns in self._parts]
+        keys, columns = _native.sum_repeats(parts, dim)
+        if keys.nbytes + sum(column.nbytes for column in columns.values()) > _MAX_PUSH_BYTES:
             self._reset()
             raise FullError(
                 f'variable "{self.variable.name}" has more gradients than one push can hold;'
                 " call SparseOptimizer.step() more often"
             )
-        rows = flat.reshape(-1, dim)
-        self._parts = [(keys, rows)]
+        rows = columns[WEIGHTS] = columns[WEIGHTS].reshape(-1, dim)
+        self._parts = [(keys, columns)]
         return rows

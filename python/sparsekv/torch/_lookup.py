@@ -1,16 +1,31 @@
 """Joins pulled rows to autograd, alone or pooled in bags."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.autograd.function import once_differentiable
 
 from sparsekv import _native
-from sparsekv._arrays import Floats, Keys, as_floats, as_keys
+from sparsekv._arrays import Floats, Keys, as_floats, as_keys, as_tally
 from sparsekv._errors import ArgumentError
+from sparsekv._rows import WEIGHTS
 from sparsekv.torch._gradients import Gradients
+
+Tallies: TypeAlias = dict[str, NDArray[np.float64]]
+
+
+def tallies_of(shape: tuple[int, ...], show: Any, click: Any) -> Tallies:
+    """Flat, for each element of `shape`."""
+    given = {"show": show, "click": click}
+    tallies = {k: as_tally(v, k, shape).ravel() for k, v in given.items() if v is not None}
+    for name, values in tallies.items():
+        # Now, since the step would lose its other gradients too.
+        if not ((values >= 0) & np.isfinite(values)).all():
+            raise ArgumentError(f"{name} must be finite and zero or more")
+    return tallies
 
 
 @dataclass
@@ -20,6 +35,7 @@ class Lookup:
     keys: Keys
     gradients: Gradients | None
     padding: int | None = None
+    tallies: Tallies = field(default_factory=dict)
 
     @property
     def anchor(self) -> torch.Tensor | None:
@@ -29,7 +45,8 @@ class Lookup:
         if self.gradients is None:
             return
         kept = slice(None) if self.padding is None else self.keys != self.padding
-        self.gradients.resolve().add(self.keys[kept], rows[kept])
+        columns = {WEIGHTS: rows, **self.tallies}
+        self.gradients.resolve().add((self.keys[kept], {k: v[kept] for k, v in columns.items()}))
 
 
 @dataclass
@@ -68,6 +85,11 @@ class Bags:
             )
         end = bounds[-1]
         return cls(keys[:end].copy(), bounds, None if weights is None else weights[:end])
+
+    def tallies(self, show: Any, click: Any) -> Tallies:
+        """Gives each key its bag's."""
+        by_bag = tallies_of((len(self.bounds) - 1,), show, click)
+        return {name: np.repeat(each, np.diff(self.bounds)) for name, each in by_bag.items()}
 
     def without(self, padding: int | None) -> "Bags":
         if padding is None:
@@ -135,9 +157,11 @@ def track(lookup: Lookup, rows: Floats) -> torch.Tensor:
     return tracked
 
 
-def pool(bags: Bags, rows: Floats, mode: str, gradients: Gradients | None) -> torch.Tensor:
+def pool(
+    bags: Bags, rows: Floats, mode: str, gradients: Gradients | None, tallies: Tallies
+) -> torch.Tensor:
     """Returns one row for each bag, on the CPU. `rows` are those of the bags' keys."""
-    lookup = Lookup(bags.keys, gradients)
+    lookup = Lookup(bags.keys, gradients, tallies=tallies)
     if bags.weights is not None and mode != "sum":
         raise ArgumentError(f'per_sample_weights needs mode="sum", not "{mode}"')
     if mode == "max":

@@ -8,11 +8,11 @@ import torch
 from numpy.typing import ArrayLike
 
 from sparsekv._arrays import as_keys, as_uint64, choose
-from sparsekv._errors import ArgumentTypeError
+from sparsekv._errors import ArgumentError, ArgumentTypeError
 from sparsekv._rows import WEIGHTS, Read, reads_zeros
 from sparsekv._variables import Missing, SparseVariable, assign_matrix
 from sparsekv.torch._gradients import Gradients
-from sparsekv.torch._lookup import Bags, Lookup, pool, track
+from sparsekv.torch._lookup import Bags, Lookup, pool, tallies_of, track
 
 Mode: TypeAlias = Literal["sum", "mean", "max"]
 
@@ -59,6 +59,15 @@ class StoredModule(torch.nn.Module):
 
     def _destination(self, variable: SparseVariable) -> Gradients | None:
         return self._gradients[variable] if torch.is_grad_enabled() and not self.freeze else None
+
+    def _counting(self, show: Any, click: Any) -> set[SparseVariable]:
+        """The variables that take these counts."""
+        if show is None and click is None:
+            return set()
+        found = {v for v in self._gradients if v.store._rows.describe(v.name).spec.accessor}
+        if not found:
+            raise ArgumentError("show and click need a variable with the click-through accessor")
+        return found
 
     def _place(self, output: torch.Tensor, keys: Any) -> torch.Tensor:
         """On the module's device if it was moved, and otherwise on that of the keys."""
@@ -119,16 +128,21 @@ class Embedding(_OneTable):
     """
 
     @torch.compiler.disable
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        """Returns a tensor of the keys' shape plus (dim,)."""
+    def forward(self, input: torch.Tensor, *, show: Any = None, click: Any = None) -> torch.Tensor:
+        """Returns a tensor of the keys' shape plus (dim,).
+
+        `show` and `click` go with the gradients to a click-through variable. They may lack the
+        keys' last axes, as a batch's labels do.
+        """
         name, keys = self.variable.name, as_keys(input)
+        tallies = tallies_of(keys.shape, show, click) if self._counting(show, click) else {}
         reads = [Read(name, keys, missing=self.missing)]
         if self.padding_idx is not None:
             reads.append(Read(name, as_keys(self.padding_idx), missing="zeros"))
         rows, *padding = (columns[WEIGHTS] for columns in self.variable.store._rows.read(reads))
         if padding:
             rows[keys == self.padding_idx] = padding[0]
-        lookup = Lookup(keys.flatten(), self._destination(self.variable), self.padding_idx)
+        lookup = Lookup(keys.flatten(), self._destination(self.variable), self.padding_idx, tallies)
         return self._place(track(lookup, rows), input)
 
 
@@ -164,12 +178,20 @@ class EmbeddingBag(_OneTable):
         input: torch.Tensor,
         offsets: torch.Tensor | None = None,
         per_sample_weights: torch.Tensor | None = None,
+        *,
+        show: Any = None,
+        click: Any = None,
     ) -> torch.Tensor:
-        """Pools each row of a 2-D input, or the bags of a 1-D one that start at `offsets`."""
+        """Pools each row of a 2-D input, or the bags of a 1-D one that start at `offsets`.
+
+        `show` and `click`, one for each bag, go with the gradients to a click-through variable.
+        """
         bags = Bags.parse(input, offsets, per_sample_weights, self.include_last_offset)
         bags = bags.without(self.padding_idx)
         rows = self.variable.pull(bags.keys, missing=self.missing)
-        return self._place(pool(bags, rows, self.mode, self._destination(self.variable)), input)
+        tallies = bags.tallies(show, click) if self._counting(show, click) else {}
+        pooled = pool(bags, rows, self.mode, self._destination(self.variable), tallies)
+        return self._place(pooled, input)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"

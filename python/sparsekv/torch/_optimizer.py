@@ -13,7 +13,7 @@ from sparsekv._collectives import all_reduce
 from sparsekv._communicator import Communicator
 from sparsekv._errors import ArgumentError, ArgumentTypeError
 from sparsekv._native import WriteKind
-from sparsekv._rows import WEIGHTS, Write
+from sparsekv._rows import Write
 from sparsekv._spec import encode_spec
 from sparsekv._store import Store
 from sparsekv._variables import SparseVariable
@@ -109,7 +109,7 @@ class SparseOptimizer(torch.optim.Optimizer):
             # A rate that nobody has set here follows the variable through configure and load.
             untouched = group["lr"] == first_rate and "initial_lr" not in group
             lr = None if untouched else group["lr"]
-            write = Write(WriteKind.push, each.variable.name, taken[0], {WEIGHTS: taken[1]}, lr)
+            write = Write(WriteKind.push, each.variable.name, *taken, lr)
             writes[each.variable.store].append(write)
         for store, its_writes in writes.items():
             store._rows.write(its_writes)

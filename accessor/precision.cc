@@ -1,0 +1,150 @@
+// Nothing here fuses or approximates, which is why all vector targets agree.
+#include <cstring>
+#include <limits>
+
+#include "accessor/precision.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "accessor/precision.cc"
+#include <hwy/foreach_target.h>
+
+#include "accessor/lanes-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace sparsekv::HWY_NAMESPACE {
+
+// The gap between neighbouring values of Half, from `value` away from zero. Bfloat16's finest gaps
+// are left unused, since arithmetic on subnormal numbers is slow.
+template <typename Half, typename D>
+HWY_INLINE hn::Vec<D> GapAt(D d, hn::Vec<D> value) {
+  constexpr bool kBrain = std::is_same_v<Half, hwy::bfloat16_t>;
+  const auto power_of_two = hn::And(value, hn::Set(d, std::numeric_limits<float>::infinity()));
+  return hn::Max(hn::Mul(power_of_two, hn::Set(d, kBrain ? 0x1p-7F : 0x1p-10F)),
+                 hn::Set(d, kBrain ? 0x1p-126F : 0x1p-24F));
+}
+
+// `value` must be one that Half holds.
+template <typename Half, typename D>
+HWY_INLINE void StoreExact(D d, hn::Vec<D> value, Half* out) {
+  const hn::Rebind<Half, D> half;
+  // Without F16C, Highway 1.0 gets a lone subnormal float16 wrong. This scaling lines up the bits.
+  constexpr bool kEmulated = HWY_TARGET == HWY_SSE4 || HWY_TARGET == HWY_SSSE3;
+  if constexpr (kEmulated && std::is_same_v<Half, hwy::float16_t>) {
+    const hn::RebindToSigned<D> ints;
+    const hn::Rebind<uint16_t, D> shorts;
+    const auto scaled = hn::BitCast(ints, hn::Mul(hn::Abs(value), hn::Set(d, 0x1p-112F)));
+    const auto sign = hn::And(hn::ShiftRight<16>(hn::BitCast(ints, value)), hn::Set(ints, 0x8000));
+    hn::StoreU(hn::BitCast(half, hn::DemoteTo(shorts, hn::Or(sign, hn::ShiftRight<13>(scaled)))),
+               half, out);
+  } else {
+    hn::StoreU(hn::DemoteTo(half, value), half, out);
+  }
+}
+
+// In [0, 1), by MurmurHash3's finalizer.
+template <typename D>
+HWY_INLINE hn::Vec<D> Draw(D d, Dither dither, size_t i) {
+  const hn::RebindToUnsigned<D> u;
+  const auto mix = [u](auto x, uint32_t factor) HWY_ATTR { return hn::Mul(x, hn::Set(u, factor)); };
+  auto x = mix(hn::Iota(u, dither.first_column + i), 0x9e3779b9);
+  x = hn::Add(x, hn::Set(u, static_cast<uint32_t>(dither.bits)));
+  x = mix(hn::Xor(x, hn::ShiftRight<16>(x)), 0x85ebca6b);
+  x = hn::Xor(x, hn::Set(u, static_cast<uint32_t>(dither.bits >> 32)));
+  x = mix(hn::Xor(x, hn::ShiftRight<13>(x)), 0xc2b2ae35);
+  x = hn::ShiftRight<8>(hn::Xor(x, hn::ShiftRight<16>(x)));
+  return hn::Mul(hn::ConvertTo(d, hn::BitCast(hn::RebindToSigned<D>(), x)), hn::Set(d, 0x1p-24F));
+}
+
+template <typename Half>
+void WidenFrom(const Half* stored, std::span<float> out) {
+  ForEachVector(out.size(), [&](auto d, size_t i) HWY_ATTR {
+    const hn::Rebind<Half, decltype(d)> half;
+    hn::StoreU(hn::PromoteTo(d, hn::LoadU(half, stored + i)), d, &out[i]);
+  });
+}
+
+template <typename Half>
+void NarrowTo(std::span<const float> values, float largest, Half* out) {
+  ForEachVector(values.size(), [&](auto d, size_t i) HWY_ATTR {
+    const auto value = Within(d, hn::LoadU(d, &values[i]), -largest, largest);
+    const auto gap = GapAt<Half>(d, value);
+    // Adding and taking away 2^23 rounds to a whole number.
+    const auto large = hn::Set(d, 0x1p23F);
+    const auto gaps = hn::Sub(hn::Add(hn::Div(hn::Abs(value), gap), large), large);
+    StoreExact(d, hn::CopySign(hn::Mul(gaps, gap), value), out + i);
+  });
+}
+
+template <typename Half>
+void NarrowSumsTo(std::span<const float> values, const float* changes, Dither dither, float low,
+                  float high, Half* out) {
+  ForEachVector(values.size(), [&](auto d, size_t i) HWY_ATTR {
+    const auto value = hn::LoadU(d, &values[i]);
+    const auto change = hn::LoadU(d, changes + i);
+    const auto unbounded = hn::Add(value, change);
+    const auto sum = Within(d, unbounded, low, high);
+    // What float32 lost of a small change. Left out, it would be the same error at every step.
+    const auto lost =
+        hn::IfThenElseZero(hn::Eq(sum, unbounded), hn::Sub(change, hn::Sub(sum, value)));
+    const auto gap = GapAt<Half>(d, sum);
+    const auto gaps = hn::Div(sum, gap);
+    const auto below = hn::Floor(gaps);
+    const auto fraction = hn::Add(hn::Sub(gaps, below), hn::Div(lost, gap));
+    const auto chosen = hn::Add(below, hn::Floor(hn::Add(fraction, Draw(d, dither, i))));
+    // Adding zero turns -0 into 0, where the targets' Floor differs.
+    StoreExact(d, Within(d, hn::Add(hn::Mul(chosen, gap), hn::Zero(d)), low, high), out + i);
+  });
+}
+
+void WidenKernel(DType dtype, const std::byte* stored, std::span<float> out) {
+  if (dtype == DType::kFloat16)
+    return WidenFrom(reinterpret_cast<const hwy::float16_t*>(stored), out);
+  WidenFrom(reinterpret_cast<const hwy::bfloat16_t*>(stored), out);
+}
+
+void NarrowKernel(DType dtype, std::span<const float> values, std::byte* out) {
+  const float largest = LargestValue(dtype);
+  if (dtype == DType::kFloat16)
+    return NarrowTo(values, largest, reinterpret_cast<hwy::float16_t*>(out));
+  NarrowTo(values, largest, reinterpret_cast<hwy::bfloat16_t*>(out));
+}
+
+void NarrowSumsKernel(DType dtype, std::span<const float> values, const float* changes,
+                      Dither dither, float low, float high, std::byte* out) {
+  if (dtype == DType::kFloat16)
+    return NarrowSumsTo(values, changes, dither, low, high, reinterpret_cast<hwy::float16_t*>(out));
+  NarrowSumsTo(values, changes, dither, low, high, reinterpret_cast<hwy::bfloat16_t*>(out));
+}
+
+}  // namespace sparsekv::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace sparsekv {
+
+HWY_EXPORT(WidenKernel);
+HWY_EXPORT(NarrowKernel);
+HWY_EXPORT(NarrowSumsKernel);
+
+float LargestValue(DType dtype) {
+  if (dtype == DType::kFloat32) return std::numeric_limits<float>::max();
+  return dtype == DType::kFloat16 ? 65504 : 0x1.fep127F;
+}
+
+void Widen(DType dtype, const std::byte* stored, std::span<float> out) {
+  if (dtype != DType::kFloat32) return HWY_DYNAMIC_DISPATCH(WidenKernel)(dtype, stored, out);
+  if (!out.empty()) std::memcpy(out.data(), stored, out.size_bytes());
+}
+
+void Narrow(DType dtype, std::span<const float> values, std::byte* out) {
+  if (dtype != DType::kFloat32) return HWY_DYNAMIC_DISPATCH(NarrowKernel)(dtype, values, out);
+  if (!values.empty()) std::memcpy(out, values.data(), values.size_bytes());
+}
+
+void NarrowSums(DType dtype, std::span<const float> values, const float* changes, Dither dither,
+                float low, float high, std::byte* out) {
+  HWY_DYNAMIC_DISPATCH(NarrowSumsKernel)(dtype, values, changes, dither, low, high, out);
+}
+
+}  // namespace sparsekv
+#endif

@@ -1,0 +1,88 @@
+#include "engine/raw_rows.h"
+
+#include "table/table_write.h"
+
+namespace sparsekv {
+namespace {
+
+// Keeps each write small against the smallest budget, and its rows in the CPU's cache.
+constexpr size_t kWriteBytes = 1 * kMiB;
+constexpr size_t kIngestBytes = 32 * kMiB;
+constexpr size_t kScanBytes = 8 * kMiB;
+
+class Filling final : public RowEditor {
+ public:
+  Filling(Entries entries, size_t first, const RowFiller* fill)
+      : entries_(entries), first_(first), fill_(fill) {}
+
+  Form Edit(size_t entry, Key /*key*/, Form /*form*/, std::byte* payload) const override {
+    return (*fill_)(first_ + entries_[entry].position, payload);
+  }
+
+ private:
+  Entries entries_;
+  size_t first_;
+  const RowFiller* fill_;
+};
+
+// Without `fill`, erases the keys.
+Status WriteInSlices(Table& table, std::span<const Key> keys, const RowFiller* fill,
+                     bool over_disk_rows) {
+  const size_t step = DivideRoundingUp(kWriteBytes, table.record_bytes());
+  for (size_t first = 0; first < keys.size(); first += step) {
+    const std::span<const Key> slice = keys.subspan(first, std::min(step, keys.size() - first));
+    ASSIGN_OR_RETURN(KeyBatch batch, KeyBatch::Group(slice, table.tiers().routes()));
+    batch.MergeRepeats();
+    RETURN_IF_ERROR(table.tiers().WaitForRoom());
+    const Filling filling(batch.entries(), first, fill);
+    TableWrite write(table, batch, fill != nullptr ? RowAction(&filling) : Eraser());
+    RETURN_IF_ERROR(write.Prepare(over_disk_rows));
+    write.Apply(table.TakeTurn());
+  }
+  return OkStatus();
+}
+
+}  // namespace
+
+Status PutRows(Table& table, std::span<const Key> keys, RowFiller fill, bool over_disk_rows) {
+  return WriteInSlices(table, keys, &fill, over_disk_rows);
+}
+
+Status EraseRows(Table& table, std::span<const Key> keys, bool over_disk_rows) {
+  return WriteInSlices(table, keys, nullptr, over_disk_rows);
+}
+
+Status IngestRows(Table& table, std::span<const Key> keys, RowFiller fill) {
+  Records rows(table.record_bytes());
+  for (size_t first = 0; first < keys.size(); first += rows.size()) {
+    rows.Resize(0);
+    rows.Resize(std::min(kIngestBytes / rows.record_bytes(), keys.size() - first));
+    for (size_t i = 0; i < rows.size(); ++i) {
+      rows[i] = {.key = keys[first + i], .epoch = 0, .pins = 0, .heat = 0, .flags = 0};
+      rows[i].flags = static_cast<uint8_t>(fill(first + i, rows[i].payload()));
+    }
+    RETURN_IF_ERROR(table.Ingest(rows));
+  }
+  return OkStatus();
+}
+
+StatusOr<Records> NextRows(Table& table, ScanCursor& cursor) {
+  const PartitionRange range = table.tiers().routes().range();
+  const size_t limit = kScanBytes / table.record_bytes();
+  Records rows(table.record_bytes());
+  std::optional<uint64_t> next = std::max(cursor.position, range.first_hash());
+  const auto finished = [&] { return cursor.done || !next || *next > range.last_hash(); };
+  while (!finished() && rows.size() <= limit / 2) {
+    ASSIGN_OR_RETURN(next, table.Scan(next.value_or(0), limit - rows.size(), rows));
+  }
+  cursor = {next.value_or(0), finished()};
+  return rows;
+}
+
+std::vector<Key> KeysOf(const Records& rows) {
+  std::vector<Key> keys(rows.size());
+  for (size_t i = 0; i < rows.size(); ++i) keys[i] = rows[i].key;
+  return keys;
+}
+
+}  // namespace sparsekv

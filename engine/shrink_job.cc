@@ -1,0 +1,43 @@
+// Every server reports its clock, and all then move to the same one and drop what has expired.
+#include <nlohmann/json.hpp>
+
+#include "engine/job_bodies.h"
+
+namespace sparsekv {
+
+Status RunShrink(const JobContext& context, Job& job, const Json& request) {
+  Core& core = context.core;
+  ASSIGN_OR_RETURN(const VariablePtr variable,
+                   core.catalog().Get(request.at("name").get<std::string>()));
+  const Accessor& accessor = variable->accessor;
+  if (accessor.spec().shape)
+    return InVariable(InvalidArgument("it is dense, so it cannot shrink"), variable->name);
+  job.Reply({Json{{"clock", variable->clock.load()}}.dump()});
+
+  ASSIGN_OR_RETURN(const JobMessage* command, job.NextCommand());
+  ASSIGN_OR_RETURN(const Json sweep, ParseJson(command->json));
+  const Shrinkage shrinkage{sweep.at("now"), sweep.at("min_norm")};
+  RETURN_IF_ERROR(CheckShrink({shrinkage.now, shrinkage.min_norm}));
+  uint64_t dropped = 0;
+  const auto erase = [&](std::span<const Key> keys) -> Status {
+    if (context.data_directory != nullptr)
+      RETURN_IF_ERROR(context.data_directory->WaitForLogRoom());
+    ASSIGN_OR_RETURN(const size_t rows, core.Shrink({WriteKind::kErase, variable->name, keys},
+                                                    shrinkage, variable->table.get()));
+    dropped += rows;
+    return job.Progress(rows);
+  };
+  RETURN_IF_ERROR(erase({}));
+  if (accessor.spec().expiry || accessor.spec().accessor || shrinkage.min_norm > 0) {
+    RETURN_IF_ERROR(variable->table->FindKeys(
+        [&](const Row& row) {
+          return accessor.Expired(shrinkage.now, shrinkage.min_norm, row.form(), row.payload());
+        },
+        [&](std::span<const Key> keys) { return keys.empty() ? job.Progress(0) : erase(keys); }));
+  }
+  ASSIGN_OR_RETURN(const Receipt receipt, core.journal().Acknowledge());
+  job.Reply({.json = Json{{"dropped", dropped}}.dump(), .receipt = receipt});
+  return OkStatus();
+}
+
+}  // namespace sparsekv

@@ -1,0 +1,94 @@
+// The parts from which the subcommands' flags are built.
+#pragma once
+
+#include <CLI/CLI.hpp>
+
+#include <cmath>
+
+#include "base/sizes.h"
+#include "tools/commands.h"
+
+namespace sparsekv {
+
+// What to do once the arguments have been parsed.
+using Action = std::function<Status()>;
+
+void AddTrain(CLI::App& app, Action& action);
+// Those whose first argument is a store.
+void AddStoreCommands(CLI::App& app, Action& action);
+
+template <typename Value>
+void AddChoice(CLI::App& command, const std::string& flag, Value& value,
+               const std::map<std::string, Value>& choices, const std::string& help) {
+  std::vector<std::string> names;
+  names.reserve(choices.size());
+  for (const auto& choice : choices) names.push_back(choice.first);
+  command
+      .add_option_function<std::string>(
+          flag, [&value, choices](const std::string& name) { value = choices.at(name); }, help)
+      ->check(CLI::IsMember(names));
+}
+
+inline void AddSize(CLI::App& command, const std::string& flag, uint64_t& bytes,
+                    const std::string& help) {
+  const auto parse = [flag, &bytes](const std::string& text) {
+    const StatusOr<uint64_t> size = ParseSize(text);
+    if (!size.ok()) throw CLI::ValidationError(flag, std::string(MessageOf(size.status())));
+    bytes = *size;
+  };
+  command.add_option_function<std::string>(flag, parse, help)->type_name("SIZE");
+}
+
+inline void AddMemory(CLI::App& command, uint64_t& bytes) {
+  AddSize(command, "--memory", bytes,
+          "Memory budget, such as 8GiB (default: half of the machine's, or three quarters without "
+          "a directory)");
+}
+
+// CLI::Range lets NaN through.
+inline CLI::Validator Between(double low, double high) {
+  return {[=](const std::string& text) {
+            double value = NAN;
+            const bool good =
+                CLI::detail::lexical_cast(text, value) && value >= low && value <= high;
+            return good ? "" : fmt::format("{} is not a number from {} to {}", text, low, high);
+          },
+          ""};
+}
+
+template <typename Options>
+void AddSecurity(CLI::App& command, std::string& token_file, Options& options,
+                 const std::string& ca_help) {
+  command.add_option("--token-file", token_file, "Holds the token (default: SPARSEKV_TOKEN)");
+  command.add_option("--tls-cert", options.tls_cert, "This side's PEM certificate");
+  command.add_option("--tls-key", options.tls_key, "Its key");
+  command.add_option("--tls-ca", options.tls_ca, ca_help);
+}
+
+inline void AddConnection(CLI::App& command, StoreArgument& store) {
+  command.add_option("--timeout", store.timeout_seconds, "Seconds to wait for a server")
+      ->check(Between(0.001, 80000))
+      ->capture_default_str();
+  AddSecurity(command, store.token_file, store.client,
+              "Use TLS, and trust servers' certificates from this authority");
+}
+
+template <typename Value>
+void AddDType(CLI::App& command, const std::string& flag, Value& value, const std::string& help) {
+  AddChoice<Value>(
+      command, flag, value,
+      {{"float32", DType::kFloat32}, {"float16", DType::kFloat16}, {"bfloat16", DType::kBFloat16}},
+      help);
+}
+
+inline CLI::Option* AddMinScore(CLI::App& command, std::optional<double>& score) {
+  return command.add_option("--min-score", score, "Leave out click-through rows that score less")
+      ->check(Between(0, 1e300));
+}
+
+inline CLI::Option* AddMinNorm(CLI::App& command, double& norm) {
+  return command.add_option("--min-norm", norm, "Also drop rows whose weights have a smaller norm")
+      ->check(Between(0, 1e38));
+}
+
+}  // namespace sparsekv

@@ -1,0 +1,27 @@
+// What the command line may say of a sparse variable.
+#pragma once
+
+#include "base/status.h"
+#include "sparsekv/spec.h"
+
+namespace sparsekv {
+
+struct TableOptions {
+  // These three are NAME[,SETTING=VALUE...], or empty.
+  std::string optimizer;
+  std::string accessor;
+  std::string embed_optimizer;
+
+  std::optional<double> lr;
+  std::optional<double> weight_decay;
+  std::optional<std::pair<double, double>> weight_bounds;
+  std::optional<DType> dtype;
+  std::optional<uint64_t> min_count;
+  std::optional<double> admit_probability;
+  std::optional<uint64_t> expire_after;
+
+  // `base` with what is set here.
+  StatusOr<VariableSpec> ApplyTo(const VariableSpec& base) const;
+};
+
+}  // namespace sparsekv

@@ -1,0 +1,107 @@
+#include "tools/flags.h"
+
+namespace sparsekv {
+namespace {
+
+void AddTable(CLI::App& command, TableOptions& table) {
+  command.add_option("--optimizer", table.optimizer,
+                     "NAME[,SETTING=VALUE...], such as ftrl,l1=0.5 (default: adagrad)");
+  command.add_option("--lr", table.lr, "The rate (default: 0.1, or with --optimizer its own)")
+      ->check(Between(0, 1e6));
+  command.add_option("--weight-decay", table.weight_decay, "Of the rows that are pushed");
+  command.add_option("--weight-bounds", table.weight_bounds, "LOW,HIGH to clamp the weights to")
+      ->delimiter(',');
+  AddDType(command, "--dtype", table.dtype, "How weights are stored (default: float32)");
+  auto* count = command
+                    .add_option("--min-count", table.min_count,
+                                "Admit a feature once it has occurred this often")
+                    ->check(Between(1, 1e18));
+  command
+      .add_option("--admit-probability", table.admit_probability,
+                  "The chance that a step admits a new feature")
+      ->check(Between(0, 1))
+      ->excludes(count);
+  command
+      .add_option("--expire-after", table.expire_after,
+                  "Drop features unseen for this many shrinks")
+      ->check(Between(1, 1e18));
+  command.add_option("--accessor", table.accessor,
+                     "click_through[,SETTING=VALUE...] counts shows and clicks");
+  command.add_option("--embed-optimizer", table.embed_optimizer,
+                     "For the accessor's first weight (default: as --optimizer)");
+}
+
+}  // namespace
+
+void AddTrain(CLI::App& app, Action& action) {
+  const auto arguments = std::make_shared<TrainArguments>();
+  DataOptions& data = arguments->data;
+  CLI::App& command =
+      *app.add_subcommand("train", "Fit a click model to CSV or Criteo-format files");
+  command.add_option("FILE", data.files, "Every tenth example is held out")->required()->take_all();
+  command.add_option("--store", arguments->store.location,
+                     "grpc://host:port,..., a data directory, or a save to start from (default: "
+                     "SPARSEKV_SERVERS, or memory only)");
+  AddMemory(command, arguments->store.memory_bytes);
+  AddConnection(command, arguments->store);
+  AddChoice<std::optional<Communicator::Mode>>(
+      command, "--mode", arguments->mode,
+      {{"sync", Communicator::Mode::kSync},
+       {"async", Communicator::Mode::kAsync},
+       {"half_async", Communicator::Mode::kHalfAsync},
+       {"geo", Communicator::Mode::kGeo}},
+      "How trainers work together (default: sync, if there are several)");
+  command.add_option("--threads", arguments->threads, "Training threads in each trainer")
+      ->check(Between(1, 256))
+      ->capture_default_str();
+  command.add_option("--geo-steps", arguments->geo_steps, "Steps between exchanges in geo mode")
+      ->check(Between(1, 1e9))
+      ->capture_default_str();
+  AddChoice(command, "--format", data.format,
+            {{"csv", DataFormat::kCsv}, {"criteo", DataFormat::kCriteo}},
+            "Default: told from the content");
+  command.add_option("--label", data.label, "The column to predict")->capture_default_str();
+  command
+      .add_option_function<double>(
+          "--positive-from", [&data](double x) { data.positive_from = x; },
+          "Labels this high are positive (default: labels are 0 or 1)")
+      ->check(Between(-1e300, 1e300));
+  command.add_option("--ignore", data.ignored, "A column to leave out; may be repeated")
+      ->allow_extra_args(false)
+      ->take_all();
+  AddChoice(command, "--model", arguments->factorize, {{"lr", false}, {"fm", true}},
+            "Logistic regression, or a factorization machine (the default)");
+  command.add_option("--dim", arguments->dim, "Factors for each feature")
+      ->check(Between(1, kMaxDim - 1))
+      ->capture_default_str();
+  AddTable(command, arguments->table);
+  auto* shrinks = command
+                      .add_option("--shrink-every", arguments->shrink_every,
+                                  "Steps between shrinks (default: none)")
+                      ->check(Between(1, 1e18));
+  AddMinNorm(command, arguments->min_norm)->needs(shrinks);
+  AddDType(command, "--wire-dtype", arguments->store.client.wire_dtype,
+           "How weights and gradients travel to servers (default: float32)");
+  command.add_option("--epochs", arguments->epochs, "0 only evaluates")
+      ->check(Between(0, 1e6))
+      ->capture_default_str();
+  command.add_option("--batch", arguments->batch, "Examples in a step")
+      ->check(Between(1, 1 << 20))
+      ->capture_default_str();
+  command
+      .add_option("--shuffle", arguments->shuffle,
+                  "Examples in the shuffle buffer; 0 keeps the files' order")
+      ->check(Between(0, 1 << 26))
+      ->capture_default_str();
+  command.add_option("--seed", arguments->seed, "For the first weights and the shuffle")
+      ->capture_default_str();
+  command.add_option("--load", arguments->load, "Load this save before training");
+  command.add_option("--save", arguments->save, "Save to this directory afterwards");
+  auto* serving = command.add_option("--export", arguments->serving_export,
+                                     "Save the weights alone here afterwards");
+  AddMinScore(command, arguments->min_score)->needs(serving);
+  command.add_flag("--json", arguments->json, "Print the result as JSON");
+  command.callback([&action, arguments] { action = [arguments] { return Train(*arguments); }; });
+}
+
+}  // namespace sparsekv
