@@ -33,6 +33,10 @@ sparsekv_library(engine
   PUBLIC sparsekv::accessor sparsekv::table absl::flat_hash_map
   PRIVATE nlohmann_json::nlohmann_json)
 
+sparsekv_library(formats
+  PUBLIC sparsekv::engine
+  PRIVATE absl::strings FastFloat::fast_float nlohmann_json::nlohmann_json ZLIB::ZLIB)
+
 set(generated ${PROJECT_BINARY_DIR}/generated)
 add_custom_command(
   OUTPUT ${generated}/sparsekv/v1/sparsekv.pb.cc ${generated}/sparsekv/v1/sparsekv.pb.h
@@ -47,8 +51,8 @@ sparsekv_library(rpc
           OpenSSL::Crypto prometheus-cpp::pull)
 
 sparsekv_library(tools
-  PUBLIC sparsekv::rpc
-  PRIVATE CLI11::CLI11 FastFloat::fast_float nlohmann_json::nlohmann_json spdlog::spdlog)
+  PUBLIC sparsekv::formats sparsekv::rpc
+  PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json spdlog::spdlog)
 target_compile_definitions(sparsekv_tools PRIVATE SPARSEKV_VERSION="${PROJECT_VERSION}")
 
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
@@ -74,6 +78,11 @@ endif()
 if(SPARSEKV_TESTS)
   enable_testing()
   add_subdirectory(tests)
+endif()
+if(SPARSEKV_SANITIZE MATCHES "fuzzer")
+  add_executable(sparsekv_fuzz tests/fuzz/main.cc tests/fuzz/targets.cc)
+  target_link_libraries(sparsekv_fuzz PRIVATE sparsekv::formats nlohmann_json::nlohmann_json)
+  target_link_options(sparsekv_fuzz PRIVATE -fsanitize=fuzzer)
 endif()
 if(SPARSEKV_BENCHMARKS)
   add_subdirectory(bench)

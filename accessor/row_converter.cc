@@ -12,14 +12,15 @@ bool SameRule(const VariableSpec& from, const VariableSpec& to) {
   return from.optimizer.index() == to.optimizer.index();
 }
 
+// Both rules share the step count, which starts afresh with the main one.
 bool SameEmbedRule(const VariableSpec& from, const VariableSpec& to) {
-  return EmbedOptimizerOf(from).index() == EmbedOptimizerOf(to).index();
+  return SameRule(from, to) && EmbedOptimizerOf(from).index() == EmbedOptimizerOf(to).index();
 }
 
 }  // namespace
 
 bool KeepsRows(const VariableSpec& from, const VariableSpec& to) {
-  return SameRule(from, to) && SameEmbedRule(from, to) && Layout(from).fields == Layout(to).fields;
+  return SameEmbedRule(from, to) && Layout(from).fields == Layout(to).fields;
 }
 
 VariableSpec ServingSpec(const VariableSpec& spec) {

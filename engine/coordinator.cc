@@ -7,8 +7,8 @@
 
 #include "base/hash.h"
 #include "base/interrupt.h"
-#include "engine/manifest.h"
-#include "engine/requests.h"
+#include "engine/catalog.h"
+#include "engine/save_directory.h"
 
 namespace sparsekv {
 namespace {
@@ -97,6 +97,28 @@ class Coordinator::Dialogue {
   }
 
   size_t count() const { return owner_.servers_.count(); }
+
+  // Starts a load, and sends the manifest and then each file that it names.
+  StatusOr<Messages> Upload(Json request, const std::string& path) {
+    ASSIGN_OR_RETURN(const auto directory, SaveDirectory::Resolve(Files(), std::nullopt, path));
+    ASSIGN_OR_RETURN(Manifest manifest, directory.Read());
+    if (request.contains("source")) {
+      const std::string source = request["source"];
+      if (!manifest.variables.contains(source)) return NoSuchVariable(source, manifest.variables);
+      manifest = {.variables = {{source, manifest.variables[source]}}};
+    }
+    request["upload"] = true;
+    RETURN_IF_ERROR(Start(std::move(request)).status());
+    RETURN_IF_ERROR(Next(JobMessage{.attachment = SealManifest(manifest)}, count()).status());
+    for (const StoredFile& file : manifest.Contents()) {
+      ASSIGN_OR_RETURN(const Path located, directory.Locate(file.name));
+      RETURN_IF_ERROR(CheckSize(directory.files(), located, file));
+      ASSIGN_OR_RETURN(std::string bytes, directory.files().ReadAll(located, kMaxAttachmentBytes));
+      RETURN_IF_ERROR(CheckChecksum(located, file, HashBytes(AsBytes(bytes))));
+      RETURN_IF_ERROR(Next(JobMessage{.attachment = std::move(bytes)}, count()).status());
+    }
+    return Next(JobMessage(), count());
+  }
 
   StatusOr<Messages> Start(Json request, const std::string& path = "") {
     request["servers"] = count();
@@ -258,7 +280,9 @@ StatusOr<std::optional<std::string>> Coordinator::Load(std::optional<std::string
     return InvalidArgument("a source names one variable, so it cannot go with loading all");
   }
   ASSIGN_OR_RETURN(const auto dialogue, Open(options.progress, /*accept_loss=*/!name));
-  ASSIGN_OR_RETURN(Messages staged, dialogue->Start(std::move(request), directory));
+  ASSIGN_OR_RETURN(Messages staged, options.upload
+                                        ? dialogue->Upload(std::move(request), directory)
+                                        : dialogue->Start(std::move(request), directory));
   RETURN_IF_ERROR(CatchBadJson([&] { return CheckStaged(staged); }));
   RETURN_IF_ERROR(dialogue->CommitEverywhere());
   return std::move(staged[0].attachment);

@@ -145,9 +145,9 @@ StatusOr<ScanBatch> Engine::Scan(std::string_view name, std::span<const std::str
   return ScanRows(*variable, columns, cursor);
 }
 
-StatusOr<StoreStats> Engine::Stats(std::optional<std::string_view> name) {
+StatusOr<StoreStats> Engine::Describe(std::optional<std::string_view> name, bool exact) {
   ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-  if (backing_.follower) backing_.follower->AwaitMerge();
+  if (exact && backing_.follower) backing_.follower->AwaitMerge();
   std::vector<VariablePtr> variables;
   if (name) {
     ASSIGN_OR_RETURN(variables.emplace_back(), core_.catalog().Get(*name));
@@ -185,7 +185,9 @@ StatusOr<Store::PendingSave> Engine::StartSave(std::optional<std::string_view> n
 StatusOr<std::optional<std::string>> Engine::LoadSave(std::optional<std::string_view> name,
                                                       const std::string& directory,
                                                       const LoadOptions& options) {
-  return coordinator_.Load(name, directory, options);
+  LoadOptions here = options;
+  here.upload = false;
+  return coordinator_.Load(name, directory, here);
 }
 
 StatusOr<std::vector<StepReply>> Engine::Step(std::vector<StepRequest> requests,
@@ -198,7 +200,7 @@ std::unique_ptr<Jobs> Engine::NewJobs(const std::optional<Path>& save_root) {
   return std::make_unique<Jobs>([this, save_root](Job& job) -> Status {
     ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
     return RunJob({core_, directory_, files_, options_.server_index, options_.server_count,
-                   save_root, options_.source},
+                   save_root, options_.source, options_.dir},
                   job);
   });
 }

@@ -32,7 +32,11 @@ class Engine final : public LargeScaleKV, private Participants {
   StatusOr<uint64_t> Shrink(std::string_view name, const ShrinkOptions& options) override {
     return coordinator_.Shrink(name, options);
   }
-  StatusOr<StoreStats> Stats(std::optional<std::string_view> name) override;
+  StatusOr<StoreStats> Stats(std::optional<std::string_view> name) override {
+    return Describe(name, /*exact=*/true);
+  }
+  // A follower's counts are exact only once it has merged the last save.
+  StatusOr<StoreStats> Describe(std::optional<std::string_view> name, bool exact);
   Status Read(std::span<const ReadOp> ops) override;
   Status Prefetch(std::string_view name, std::span<const Key> keys) override;
   StatusOr<ScanBatch> Scan(std::string_view name, std::span<const std::string> columns,

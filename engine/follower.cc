@@ -104,7 +104,7 @@ Status Follower::CatchUp() {
     }
     for (const auto& [name, member] : next) std::ignore = core_.catalog().Put(member.variable);
   });
-  replaced.clear();
+  // The replaced variables outlive the pulls on them, so that no pull has to free a table.
   return Merge();
 }
 

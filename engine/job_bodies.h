@@ -18,6 +18,7 @@ struct JobContext {
   uint32_t server_count;
   std::optional<Path> save_root;
   const std::optional<LargeScaleKV::Source>& source;
+  Path scratch_parent;  // Empty for the system's temporary directory.
 
   StatusOr<SaveDirectory> Resolve(const std::string& path) const;
 };

@@ -6,7 +6,8 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr size_t kMaxJobs = 64;
-constexpr uint32_t kMaxSteps = 8;
+// An upload takes one for each file.
+constexpr uint32_t kMaxSteps = 1 << 20;
 constexpr std::chrono::milliseconds kReplyWait{200};
 constexpr std::chrono::seconds kLease{90};
 
@@ -31,6 +32,8 @@ StatusOr<const JobMessage*> Job::NextCommand() {
 
 void Job::Reply(JobMessage reply) {
   const std::lock_guard lock(mutex_);
+  if (const auto answered = commands_.find(replies_.size()); answered != commands_.end())
+    answered->second.attachment.reset();
   replies_.push_back(std::move(reply));
   changed_.notify_all();
 }
@@ -87,7 +90,8 @@ StatusOr<StepReply> Jobs::Step(StepRequest request) {
   ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, FindOrStart(request));
   std::unique_lock lock(job->mutex_);
   job->heard_ = Clock::now();
-  if (request.command) job->commands_.try_emplace(request.step, std::move(*request.command));
+  if (request.command && request.step == job->replies_.size())
+    job->commands_.try_emplace(request.step, std::move(*request.command));
   job->changed_.notify_all();
   if (request.action == StepRequest::Action::kKeepAlive)
     return StepReply{.rows_done = job->rows_done_};

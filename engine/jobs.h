@@ -46,7 +46,8 @@ class Job {
   explicit Job(uint64_t id) : id_(id) {}
 
   uint64_t id() const { return id_; }
-  // Commands and replies each go in order. The command stays valid until the job ends.
+  // Commands and replies each go in order. The command stays valid until the job ends, and its
+  // attachment until the reply.
   StatusOr<const JobMessage*> NextCommand();
   void Reply(JobMessage reply);
   // Fails once the job is cancelled, or its coordinator has gone silent.

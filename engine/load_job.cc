@@ -4,6 +4,7 @@
 
 #include "accessor/dense.h"
 #include "accessor/row_converter.h"
+#include "base/scratch_directory.h"
 #include "engine/job_bodies.h"
 #include "engine/rebuild.h"
 
@@ -49,10 +50,33 @@ StatusOr<std::string> ReadAttachment(const SaveDirectory& directory, const Store
   return bytes;
 }
 
+// The other side of Dialogue::Upload.
+StatusOr<SaveDirectory> ReceiveSave(Job& job, const Path& path) {
+  ASSIGN_OR_RETURN(const auto directory, SaveDirectory::Resolve(Files(), std::nullopt, path));
+  const auto receive = [&](std::string_view name) -> Status {
+    job.Reply({});
+    ASSIGN_OR_RETURN(const JobMessage* command, job.NextCommand());
+    if (!command->attachment) return InvalidArgument("the upload lacks {}", name);
+    ASSIGN_OR_RETURN(const auto file, directory.files().Create(path / name));
+    return file->Append(AsBytes(*command->attachment));
+  };
+  RETURN_IF_ERROR(receive(kManifestFile));
+  ASSIGN_OR_RETURN(const Manifest manifest, directory.Read());
+  for (const StoredFile& file : manifest.Contents()) RETURN_IF_ERROR(receive(file.name));
+  job.Reply({});
+  RETURN_IF_ERROR(job.NextCommand().status());
+  return directory;
+}
+
 }  // namespace
 
 Status RunLoad(const JobContext& context, Job& job, const Json& request, const std::string& path) {
-  ASSIGN_OR_RETURN(const SaveDirectory directory, context.Resolve(path));
+  std::unique_ptr<ScratchDirectory> uploaded;
+  if (request.contains("upload")) {
+    ASSIGN_OR_RETURN(uploaded, ScratchDirectory::In(context.scratch_parent));
+  }
+  ASSIGN_OR_RETURN(const SaveDirectory directory,
+                   uploaded ? ReceiveSave(job, uploaded->path()) : context.Resolve(path));
   ASSIGN_OR_RETURN(Manifest manifest, directory.Read());
   JobMessage ready;
   if (request.contains("name")) {

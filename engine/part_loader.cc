@@ -12,12 +12,26 @@ namespace {
 constexpr size_t kMinIngestBytes = 1 * kMiB;
 constexpr size_t kIndexBytesPerRow = 9;
 
+// The most that there may be, as the parts count them.
+uint64_t FullRows(const SavedVariable& saved) {
+  uint64_t rows = 0;
+  for (const Layer& layer : saved.layers) {
+    for (const Part& part : layer.parts) rows += part.form == Form::kFull ? part.rows : 0;
+  }
+  return std::min(rows, saved.rows);
+}
+
 // Rows that cannot stay in memory go to disk several times faster as sorted files than by eviction.
-bool ShouldIngest(const SavedVariable& saved, Table& table) {
-  Tiers& tiers = table.tiers();
+bool ShouldIngest(const SavedVariable& saved, const Variable& variable) {
+  Tiers& tiers = variable.table->tiers();
   const double share = static_cast<double>(tiers.routes().range().size()) / kPartitions;
-  const double bytes = share * static_cast<double>(saved.rows) *
-                       static_cast<double>(table.record_bytes() + kIndexBytesPerRow);
+  const RecordSizes sizes = variable.record_sizes();
+  const auto full =
+      static_cast<double>(variable.accessor.spec().accessor ? FullRows(saved) : saved.rows);
+  const double others = static_cast<double>(saved.rows + saved.waiting_keys) - full;
+  const double bytes =
+      share * (full * static_cast<double>(sizes.full_bytes + kIndexBytesPerRow) +
+               others * static_cast<double>(sizes.short_bytes + kIndexBytesPerRow));
   const double room =
       0.9 * static_cast<double>(tiers.pool().limit()) - static_cast<double>(tiers.pool().used());
   return tiers.disk() != nullptr && bytes > std::max<double>(room, kMinIngestBytes);
@@ -56,11 +70,11 @@ Status LoadParts(const PartSource& source, const SavedVariable& saved, const Par
   const PartitionRange range = variable->table->tiers().routes().range();
   const std::vector<const Part*> parts = PartsToLoad(saved, how, range);
   const Layout layout(saved.spec);
-  const bool ingest = !how.over_disk_rows && ShouldIngest(saved, *variable->table);
+  const bool ingest = !how.over_disk_rows && ShouldIngest(saved, *variable);
   const size_t first_layer_parts = PartsToLoad({.layers = {saved.layers[0]}}, how, range).size();
 
   if (!ingest && !how.over_disk_rows)
-    variable->table->ExpectRows(saved.rows / kPartitions * range.size());
+    variable->table->ExpectRows(FullRows(saved) / kPartitions * range.size());
 
   // One part is read and checked while the one before it is applied.
   std::array<PartReader, 2> readers;

@@ -11,9 +11,6 @@
 namespace sparsekv {
 namespace {
 
-// Sums of as many as a call can carry stay finite.
-constexpr double kMaxTally = 1e18;
-
 template <typename Byte>
 StatusOr<std::vector<ColumnPlace>> PlaceColumns(std::span<const ColumnData<Byte>> given,
                                                 size_t keys, Schema schema) {
@@ -158,10 +155,11 @@ StatusOr<std::vector<ColumnPlace>> PlaceWrite(const WriteOp& op, Schema schema, 
       std::span(op.columns).first(op.kind == WriteKind::kPush ? 1 : op.columns.size());
   ASSIGN_OR_RETURN(auto places, PlaceColumns(placed, op.keys.size(), schema));
   const size_t row_bytes = schema.columns[0].row_bytes();
-  RETURN_IF_ERROR(
-      size.Add(op.keys.size(), op.kind == WriteKind::kPush
-                                   ? row_bytes + TalliesOf(schema.spec).size() * sizeof(double)
-                                   : std::max(BytesPerKey(places), row_bytes)));
+  RETURN_IF_ERROR(size.Add(op.keys.size(), op.kind == WriteKind::kPush
+                                               ? row_bytes + std::max(TalliesOf(schema.spec).size(),
+                                                                      op.columns.size() - 1) *
+                                                                 sizeof(double)
+                                               : std::max(BytesPerKey(places), row_bytes)));
   RETURN_IF_ERROR(CheckDenseKeys(op.variable, op.keys, schema.spec));
   return places;
 }
@@ -222,6 +220,11 @@ Status CheckWrite(const WriteOp& op, Schema schema, RequestSize& size) {
   return InVariable(places.ok() ? CheckValues(op, schema, *places) : places.status(), op.variable);
 }
 
+Status CheckValues(const WriteOp& op, Schema schema) {
+  ASSIGN_OR_RETURN(const auto places, PlaceColumns(std::span(op.columns), op.keys.size(), schema));
+  return CheckValues(op, schema, places);
+}
+
 StatusOr<MergedWrite> MergedWrite::From(const WriteOp& op, Schema schema, const Routes& routes,
                                         RequestSize& size, Values values) {
   MergedWrite write;
@@ -276,8 +279,10 @@ void MergedWrite::SumTallies(const WriteOp& op, const VariableSpec& spec) {
       tallies_[i].*member = given(entries[i].position);
       values_[column * entries.size() + i] = BytesOf(tallies_[i].*member).data();
     }
-    for (const Repeat& repeat : batch_.repeats())
-      tallies_[repeat.entry].*member += given(repeat.position);
+    for (const Repeat& repeat : batch_.repeats()) {
+      double& sum = tallies_[repeat.entry].*member;
+      sum = std::min(sum + given(repeat.position), kMaxTally);
+    }
   }
 }
 

@@ -8,6 +8,8 @@
 
 namespace sparsekv {
 
+// Of a count in a push. Sums of repeated keys stop there too, since they may be sent on.
+inline constexpr double kMaxTally = 1e18;
 // A server ignores the rest of a longer prefetch.
 inline constexpr size_t kMaxPrefetchKeys = 1 << 18;
 
@@ -43,6 +45,9 @@ StatusOr<std::vector<ColumnPlace>> CheckRead(const ReadOp& op, Schema schema, Re
 
 // All but what only merging shows: a sum that overflows, or a key of another server.
 Status CheckWrite(const WriteOp& op, Schema schema, RequestSize& size);
+
+// Only the values, of columns that the variable has. The error does not name the variable.
+Status CheckValues(const WriteOp& op, Schema schema);
 
 // A valid write, with each key once. It points into the op's arrays.
 class MergedWrite {

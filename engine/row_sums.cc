@@ -1,7 +1,9 @@
 #include "engine/row_sums.h"
 
+#include <cmath>
+
 #include "accessor/vectors.h"
-#include "base/bytes.h"
+#include "engine/requests.h"
 
 namespace sparsekv {
 namespace {
@@ -27,7 +29,9 @@ class TallyAdder {
     const auto add = [&](Bytes given, double fallback, std::vector<double>& to) {
       const double value =
           given.empty() ? fallback : LoadUnaligned<double>(&given[position * sizeof(double)]);
-      (place < to.size() ? to[place] : to.emplace_back()) += value;
+      double& sum = place < to.size() ? to[place] : to.emplace_back();
+      // A value that is out of range stays so, to be refused.
+      sum = value >= 0 && value <= kMaxTally ? std::min(sum + value, kMaxTally) : NAN;
       return value;
     };
     const double count = add(counts_, 1, sums_.counts);
@@ -55,8 +59,9 @@ void Gradients::Append(const WriteOp& push) {
 }
 
 std::vector<ColumnIn> Gradients::columns() const {
-  std::vector<ColumnIn> columns{{kWeights, std::as_bytes(std::span(rows))},
-                                {kCount, std::as_bytes(std::span(counts))}};
+  std::vector<ColumnIn> columns{{kWeights, std::as_bytes(std::span(rows))}};
+  if (std::ranges::any_of(counts, [](double count) { return count != 1; }))
+    columns.push_back({kCount, std::as_bytes(std::span(counts))});
   if (!shows.empty()) {
     columns.push_back({kShow, std::as_bytes(std::span(shows))});
     columns.push_back({kClick, std::as_bytes(std::span(clicks))});

@@ -6,6 +6,7 @@ NB_MODULE(_native, module) {
   module.attr("version") = SPARSEKV_VERSION;
   auto store = sparsekv::python::BindStore(module);
   sparsekv::python::BindSaves(module, store);
+  sparsekv::python::BindFiles(module, store);
   sparsekv::python::BindArrays(module);
   sparsekv::python::BindClusters(module);
 }

@@ -14,10 +14,6 @@
 namespace sparsekv {
 namespace {
 
-// No server refuses a push that lacks counts, so a client learns only by asking that another has
-// turned admission on.
-constexpr auto kSchemaLife = std::chrono::seconds(10);
-
 // Float16 would silently clip these.
 Status CheckFitsFloat16(const MergedWrite& merged, uint32_t dim) {
   const float largest = LargestValue(DType::kFloat16);
@@ -125,7 +121,7 @@ class GrpcClient final : public Client, public GroupLink {
 
   StatusOr<StoreStats> Stats(std::optional<std::string_view> name) override {
     ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-    return FetchStats(name, cluster_->count());
+    return FetchStats(name, /*specs_only=*/false);
   }
 
   Status Read(std::span<const ReadOp> ops) override {
@@ -225,8 +221,10 @@ class GrpcClient final : public Client, public GroupLink {
   }
 
  private:
-  StatusOr<StoreStats> FetchStats(std::optional<std::string_view> name, size_t servers) const {
+  StatusOr<StoreStats> FetchStats(std::optional<std::string_view> name, bool specs_only) const {
+    const size_t servers = specs_only ? 1 : cluster_->count();
     v1::StatsRequest request;
+    request.set_specs_only(specs_only);
     if (name) {
       RETURN_IF_ERROR(CheckName(*name));
       request.set_variable(std::string(*name));
@@ -247,7 +245,7 @@ class GrpcClient final : public Client, public GroupLink {
   }
 
   StatusOr<VariableSpec> FetchSpec(std::string_view name) const {
-    ASSIGN_OR_RETURN(const StoreStats stats, FetchStats(name, 1));
+    ASSIGN_OR_RETURN(const StoreStats stats, FetchStats(name, /*specs_only=*/true));
     return stats.variables[0].spec;
   }
 
@@ -267,8 +265,8 @@ class GrpcClient final : public Client, public GroupLink {
     const DType wire_dtype = push && !schema.spec.shape ? wire_dtype_ : DType::kFloat32;
     if (wire_dtype == DType::kFloat16)
       RETURN_IF_ERROR(InVariable(CheckFitsFloat16(merged, schema.spec.dim), op.variable));
-    return CheckedWrite{&op, schema.spec.dim, std::move(merged),
-                        push || RoundsAtRandom(op.kind, schema.spec), wire_dtype};
+    return CheckedWrite{&op, schema.spec.dim, std::move(merged), push || op.kind == WriteKind::kAdd,
+                        wire_dtype};
   }
 
   template <typename Checked, typename Op, typename Send>

@@ -215,7 +215,9 @@ class TrainerStore final : public Communicator {
 
   Store& store_;
   const Options options_;
-  SchemaCache schemas_{[this](std::string_view name) { return store_.Spec(name); }};
+  SchemaCache schemas_{
+      [this](std::string_view name) { return store_.Spec(name); },
+      options_.mode == Mode::kGeo ? kSchemaLife : SchemaCache::Clock::duration::max()};
   CallGate gate_;
   std::atomic<bool> closing_ = false;
   std::mutex lifecycle_mutex_;  // Keeps Start and Stop apart, and guards last_group_.

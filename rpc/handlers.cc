@@ -183,8 +183,11 @@ Handlers::Reply Handlers::Drop(const Incoming& message) {
 Handlers::Reply Handlers::Stats(const Incoming& message) {
   v1::StatsRequest request;
   RETURN_IF_ERROR(Accept(message, request).status());
-  ASSIGN_OR_RETURN(const StoreStats stats,
-                   request.has_variable() ? engine_.Stats(request.variable()) : engine_.Stats());
+  ASSIGN_OR_RETURN(
+      const StoreStats stats,
+      engine_.Describe(request.has_variable() ? std::optional<std::string_view>(request.variable())
+                                              : std::nullopt,
+                       !request.specs_only()));
   v1::StatsReply reply;
   for (const VariableStats& variable : stats.variables) {
     v1::StatsReply::Variable& out = *reply.add_variables();

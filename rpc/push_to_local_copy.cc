@@ -58,7 +58,7 @@ class ToLocalCopy final : public PushPolicy {
   Status Push(std::span<const WriteOp> all) override {
     ASSIGN_OR_RETURN(const auto parted, Part(all));
     const std::span<const WriteOp> ops = parted.local;
-    const std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
     if (finished_) return NotRunning();
     RETURN_IF_ERROR(Use(ops));
     RETURN_IF_ERROR(local_->Write(ops));
@@ -66,6 +66,7 @@ class ToLocalCopy final : public PushPolicy {
       Copy& copy = copies_.find(op.variable)->second;
       for (const Key key : op.keys) copy.places[key].changed = copy.places[key].exists = true;
     }
+    lock.unlock();
     return parted.direct.empty() ? OkStatus()
                                  : context_.member.Fail(context_.member.Write(parted.direct));
   }
@@ -79,6 +80,7 @@ class ToLocalCopy final : public PushPolicy {
     ASSIGN_OR_RETURN(const auto parted, Part(all));
     if (!parted.direct.empty()) RETURN_IF_ERROR(context_.store.Read(parted.direct));
     const std::span<const ReadOp> ops = parted.local;
+    if (ops.empty()) return OkStatus();
     const std::lock_guard lock(mutex_);
     RETURN_IF_ERROR(Use(ops));
     RETURN_IF_ERROR(local_->Read(ops));

@@ -8,6 +8,10 @@
 
 namespace sparsekv {
 
+// No server refuses a push that lacks counts, so we learn only by asking that someone else has
+// turned admission on.
+inline constexpr auto kSchemaLife = std::chrono::seconds(10);
+
 struct KnownSchema {
   VariableSpec spec;
   std::vector<Column> columns;
@@ -26,24 +30,22 @@ class SchemaCache {
       : fetch_(std::move(fetch)), max_age_(max_age) {}
 
   StatusOr<std::shared_ptr<const KnownSchema>> Get(std::string_view name) {
-    {
-      const std::lock_guard lock(mutex_);
-      if (const Clock::time_point now = Clock::now(); now - emptied_ > max_age_) {
-        known_.clear();
-        emptied_ = now;
-      }
-      if (const auto known = known_.find(name); known != known_.end()) return known->second;
-    }
+    std::unique_lock lock(mutex_);
+    if (Clock::now() - emptied_ > max_age_ || known_.size() >= kMaxVariables) Clear();
+    if (const auto known = known_.find(name); known != known_.end()) return known->second;
+    const uint64_t generation = generation_;
+    lock.unlock();
     ASSIGN_OR_RETURN(const VariableSpec spec, fetch_(name));
-    const std::lock_guard lock(mutex_);
-    if (known_.size() >= kMaxVariables) known_.clear();
-    return known_[std::string(name)] =
-               std::make_shared<KnownSchema>(KnownSchema{spec, ColumnsOf(spec)});
+    auto schema = std::make_shared<const KnownSchema>(KnownSchema{spec, ColumnsOf(spec)});
+    lock.lock();
+    // Otherwise it may be older than the change that made someone forget.
+    if (generation == generation_) known_[std::string(name)] = schema;
+    return schema;
   }
 
   void Forget() {
     const std::lock_guard lock(mutex_);
-    known_.clear();
+    Clear();
   }
 
   // Someone else may have replaced a variable, so a refusal makes us ask again, and check again.
@@ -55,10 +57,17 @@ class SchemaCache {
   }
 
  private:
+  void Clear() {
+    known_.clear();
+    emptied_ = Clock::now();
+    ++generation_;
+  }
+
   const Fetch fetch_;
   const Clock::duration max_age_;
   std::mutex mutex_;  // Guards the rest.
   Clock::time_point emptied_ = Clock::now();
+  uint64_t generation_ = 0;
   std::map<std::string, std::shared_ptr<const KnownSchema>, std::less<>> known_;
 };
 

@@ -18,6 +18,7 @@
   # redis-tools has the server's binary, without the service that redis-server would start.
   BENCH_PACKAGES=(libbenchmark-dev libhiredis-dev redis-tools)
   LINT_PACKAGES=(clang-format-19 clang-tidy-19 shellcheck)
+  FUZZ_PACKAGES=(clang-19 libclang-rt-19-dev)
 }
 
 deps=${root:?}/.deps

@@ -2,7 +2,7 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
-list(FILTER sources EXCLUDE REGEX "/(support/process|tsan/.*)\\.cc$")
+list(FILTER sources EXCLUDE REGEX "/(support/process|tsan/.*|fuzz/main)\\.cc$")
 add_executable(sparsekv_tests ${sources})
 target_link_libraries(sparsekv_tests PRIVATE
   ${runtime} sparsekv::tools sparsekv_process sparsekv_proto GTest::gmock_main hwy::hwy

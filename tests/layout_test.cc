@@ -7,8 +7,8 @@ namespace sparsekv {
 namespace {
 
 // Each folder may include only itself and those before it.
-constexpr std::array<std::string_view, 7> kLayers{"base", "accessor", "table", "engine",
-                                                  "rpc",  "tools",    "python"};
+constexpr std::array<std::string_view, 8> kLayers{"base",    "accessor", "table", "engine",
+                                                  "formats", "rpc",      "tools", "python"};
 
 // Pairs of a source file in `folder` and something that it includes.
 std::vector<std::pair<Path, std::string>> Includes(std::string_view folder) {

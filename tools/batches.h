@@ -9,7 +9,7 @@
 #include <span>
 #include <thread>
 
-#include "tools/examples.h"
+#include "formats/examples.h"
 
 namespace sparsekv {
 

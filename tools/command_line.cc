@@ -103,7 +103,13 @@ int RunCommandLine(int argc, const char* const* argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kWrongUsage;
   }
-  Status status = action();
+  Status status;
+  try {
+    status = action();
+  } catch (const std::system_error& error) {
+    // Which is how fmt reports that standard output is closed or full.
+    status = IoError("{}", error.what());
+  }
   if (std::fflush(stdout) != 0) status.Update(IoError("cannot write to standard output"));
   if (!status.ok()) fmt::print(stderr, "sparsekv: {}\n", MessageOf(status));
   return status.ok() ? 0 : kFailure;

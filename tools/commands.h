@@ -2,9 +2,10 @@
 #pragma once
 
 #include "engine/engine.h"
+#include "formats/examples.h"
+#include "formats/table_file.h"
 #include "sparsekv/communicator.h"
 #include "sparsekv/server.h"
-#include "tools/examples.h"
 #include "tools/open_store.h"
 #include "tools/table_options.h"
 
@@ -57,6 +58,37 @@ Status Inspect(const StoreArgument& store, bool json, double watch_seconds);
 Status SaveStore(const StoreArgument& store, const std::string& directory,
                  const SaveOptions& options);
 Status VerifyDirectory(const std::string& directory);
+
+struct FileArguments {
+  StoreArgument store;
+  std::string variable;
+  std::string path;
+  FileOptions file;
+  // For a load.
+  TableOptions table;
+  std::string source;
+};
+Status Dump(const FileArguments& arguments);
+Status Load(const FileArguments& arguments);
+
+struct GetArguments {
+  StoreArgument store;
+  std::string variable;
+  std::vector<std::string> keys;
+  KeyKind key_kind = KeyKind::kId;
+  std::vector<std::string> columns{std::string(kWeights)};
+};
+Status Get(const GetArguments& arguments);
+
+struct DiffArguments {
+  StoreArgument first;
+  std::string second;  // With the first's settings.
+  std::string variable;
+  std::optional<double> tolerance;
+  bool weights_only = false;
+};
+// Fails if they differ.
+Status Diff(const DiffArguments& arguments);
 
 struct ShrinkArguments {
   StoreArgument store;

@@ -13,6 +13,7 @@ namespace sparsekv {
 // What to do once the arguments have been parsed.
 using Action = std::function<Status()>;
 
+void AddTable(CLI::App& command, TableOptions& table);
 void AddTrain(CLI::App& app, Action& action);
 // Those whose first argument is a store.
 void AddStoreCommands(CLI::App& app, Action& action);

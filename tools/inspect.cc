@@ -5,6 +5,7 @@
 #include "base/sizes.h"
 #include "engine/offline.h"
 #include "tools/commands.h"
+#include "tools/histograms.h"
 
 namespace sparsekv {
 namespace {
@@ -18,12 +19,13 @@ Report DescribeVariable(const VariableStats& variable) {
                 {"spec", Report::parse(ToJson(spec))},
                 {"steps", variable.steps},
                 {"rows", variable.rows}};
+  report["row_bytes"] = Layout(spec).payload_bytes;
   if (spec.admission) report["waiting_keys"] = variable.waiting_keys;
   if (spec.expiry || spec.accessor) report["clock"] = static_cast<uint64_t>(variable.clock);
   return report;
 }
 
-Status DescribeServers(Store& store, Report& report) {
+Status DescribeServers(Store& store, bool histograms, Report& report) {
   ASSIGN_OR_RETURN(const StoreStats stats, store.Stats());
   report = {{"kind", "servers"},
             {"memory_bytes", stats.memory_bytes},
@@ -36,31 +38,53 @@ Status DescribeServers(Store& store, Report& report) {
     report["variables"].back().update({{"rows_in_memory", variable.rows_in_memory},
                                        {"rows_on_disk", variable.rows - variable.rows_in_memory},
                                        {"memory_bytes", variable.memory_bytes}});
+    if (histograms && !variable.spec.shape)
+      RETURN_IF_ERROR(
+          AddHistograms(store, variable.name, variable.spec, report["variables"].back()));
   }
   return OkStatus();
 }
 
-Status DescribeDirectory(const std::string& path, Report& report) {
-  ASSIGN_OR_RETURN(const DirectorySummary summary, Summarize(Files(), path));
+Status DescribeSave(const StoreArgument& store, const SavedVariables& variables, bool histograms,
+                    Report& report) {
+  for (const auto& [name, saved] : variables) {
+    Report variable = DescribeVariable({.name = name,
+                                        .spec = saved.spec,
+                                        .steps = saved.counters.steps,
+                                        .rows = saved.rows,
+                                        .waiting_keys = saved.waiting_keys,
+                                        .clock = saved.counters.clock});
+    if (!saved.rows_exact) variable["rows_are_at_most"] = true;
+    uint64_t bytes = 0;
+    for (const StoredFile& file : Manifest{.variables = {{name, saved}}}.Contents())
+      bytes += file.bytes;
+    variable.update({{"disk_bytes", bytes}, {"layers", saved.layers.size()}});
+    if (histograms && !saved.spec.shape) {
+      // A piece of the keys is enough for the sample.
+      const auto pieces =
+          static_cast<uint32_t>(std::clamp<uint64_t>(saved.rows / kSampledRows, 1, kPartitions));
+      ASSIGN_OR_RETURN(const auto piece, OpenToRead(store, name, {0, pieces}));
+      RETURN_IF_ERROR(AddHistograms(*piece, name, saved.spec, variable));
+    }
+    report["variables"].push_back(std::move(variable));
+  }
+  return OkStatus();
+}
+
+Status DescribeDirectory(const StoreArgument& store, bool histograms, Report& report) {
+  ASSIGN_OR_RETURN(const DirectorySummary summary, Summarize(Files(), store.location));
   report = {{"kind", summary.is_save ? "save" : "data directory"}, {"disk_bytes", summary.bytes}};
   if (summary.attachment_bytes) report["attachment_bytes"] = *summary.attachment_bytes;
-  if (summary.log_records != 0) {
-    report["log_records"] = summary.log_records;
-    fmt::print(stderr,
-               "this store did not close; the figures leave out the {} writes in its log, which "
-               "opening it applies\n",
-               FormatCount(summary.log_records));
-  }
+  if (summary.log_records != 0) report["log_records"] = summary.log_records;
   report["variables"] = Report::array();
-  for (const auto& [name, saved] : summary.variables) {
-    report["variables"].push_back(DescribeVariable({.name = name,
-                                                    .spec = saved.spec,
-                                                    .steps = saved.counters.steps,
-                                                    .rows = saved.rows,
-                                                    .waiting_keys = saved.waiting_keys,
-                                                    .clock = saved.counters.clock}));
-    if (!saved.rows_exact) report["variables"].back()["rows_are_at_most"] = true;
-    if (summary.is_save) report["variables"].back()["layers"] = saved.layers.size();
+  if (summary.is_save) return DescribeSave(store, summary.variables, histograms, report);
+  ASSIGN_OR_RETURN(const auto opened, OpenToRead(store));
+  ASSIGN_OR_RETURN(const StoreStats stats, opened->Stats());
+  for (const VariableStats& variable : stats.variables) {
+    report["variables"].push_back(DescribeVariable(variable));
+    if (histograms && !variable.spec.shape)
+      RETURN_IF_ERROR(
+          AddHistograms(*opened, variable.name, variable.spec, report["variables"].back()));
   }
   return OkStatus();
 }
@@ -83,8 +107,11 @@ std::string Show(std::string_view key, const Report& value) {
 
 void PrintFields(const Report& fields, std::string_view indent) {
   for (const auto& item : fields.items()) {
-    if (item.key() == "name" || item.key() == "spec" || item.key() == "variables") continue;
-    std::string label = item.key().substr(0, item.key().rfind("_bytes"));
+    if (item.key() == "name" || item.key() == "spec" || item.key() == "variables" ||
+        item.key() == "norms" || item.key() == "ages")
+      continue;
+    std::string label =
+        item.key() == "row_bytes" ? "each row" : item.key().substr(0, item.key().rfind("_bytes"));
     std::ranges::replace(label, '_', ' ');
     fmt::print("{}{:<16}{}\n", indent, label, Show(item.key(), item.value()));
   }
@@ -98,6 +125,11 @@ void Print(const Report& report, bool json) {
     fmt::print("\n{}\n", variable["name"].get<std::string>());
     PrintFields(variable, "  ");
     PrintFields(variable["spec"], "  ");
+    for (const char* histogram : {"norms", "ages"}) {
+      if (variable.value(histogram, Report()).empty()) continue;
+      fmt::print("  {}\n", histogram);
+      PrintHistogram(variable[histogram]);
+    }
   }
 }
 
@@ -122,8 +154,8 @@ Status Inspect(const StoreArgument& store, bool json, double watch_seconds) {
   Report before;
   for (Clock::time_point last;;) {
     Report report;
-    RETURN_IF_ERROR(servers ? DescribeServers(*servers, report)
-                            : DescribeDirectory(store.location, report));
+    RETURN_IF_ERROR(servers ? DescribeServers(*servers, watch_seconds == 0, report)
+                            : DescribeDirectory(store, watch_seconds == 0, report));
     const std::chrono::duration<double> since = Clock::now() - std::exchange(last, Clock::now());
     if (!before.is_null()) AddRates(before, since.count(), report);
     if (watch_seconds > 0 && !json)

@@ -28,8 +28,10 @@ double AdagradRate(const TableOptions& table) {
   return table.optimizer.empty() ? table.lr.value_or(kDefaultRate) : kDefaultRate;
 }
 
-Status Reconfigure(Store& store, std::string_view name, const TableOptions& table) {
+Status Reconfigure(Store& store, std::string_view name, TableOptions table) {
   ASSIGN_OR_RETURN(const VariableSpec spec, store.Spec(name));
+  // Alone, a rate goes with each push.
+  if (table.optimizer.empty()) table.lr.reset();
   ASSIGN_OR_RETURN(const VariableSpec wanted, table.ApplyTo(spec));
   if (wanted == spec) return OkStatus();
   if (wanted.dtype != spec.dtype || wanted.accessor != spec.accessor) {

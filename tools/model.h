@@ -2,8 +2,8 @@
 // regression.
 #pragma once
 
+#include "formats/examples.h"
 #include "sparsekv/store.h"
-#include "tools/examples.h"
 #include "tools/table_options.h"
 
 namespace sparsekv {

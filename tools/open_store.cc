@@ -1,5 +1,7 @@
 #include "tools/open_store.h"
 
+#include "base/sizes.h"
+#include "engine/engine.h"
 #include "engine/recovery_point.h"
 #include "rpc/security.h"
 #include "sparsekv/sparsekv.h"
@@ -7,6 +9,10 @@
 
 namespace sparsekv {
 namespace {
+
+constexpr uint64_t kDefaultCommandBytes = 512 * kMiB;
+// The program, and the parts and batches on their way.
+constexpr uint64_t kBytesBesideStore = 160 * kMiB;
 
 ProgressCallback Drawing(ProgressBar& bar) {
   return [&bar](uint64_t rows) {
@@ -19,7 +25,19 @@ bool Has(const std::string& directory, std::string_view file) {
   return !directory.empty() && Files().Exists(Path(directory) / file).value_or(false);
 }
 
+Status CheckMissing(const std::string& location, IfMissing if_missing) {
+  if (location.find(':') != std::string::npos) {
+    return InvalidArgument(
+        "{} is no store's directory; write servers as grpc://host:port,host:port", location);
+  }
+  return if_missing == IfMissing::kFail
+             ? IoError("{} is neither a save nor a data directory", location)
+             : OkStatus();
+}
+
 }  // namespace
+
+bool StoreArgument::IsDataDirectory() const { return !remote() && Has(location, kRecoveryFile); }
 
 bool StoreArgument::IsSave() const {
   return !remote() && Has(location, kManifestFile) && !Has(location, kRecoveryFile);
@@ -46,13 +64,38 @@ StatusOr<std::unique_ptr<Store>> OpenStore(const StoreArgument& argument, IfMiss
     RETURN_IF_ERROR(LoadWithProgress(*store, location));
     return store;
   }
-  if (!Has(location, kRecoveryFile) && location.find(':') != std::string::npos) {
-    return InvalidArgument(
-        "{} is no store's directory; write servers as grpc://host:port,host:port", location);
-  }
-  if (!Has(location, kRecoveryFile) && if_missing == IfMissing::kFail)
-    return IoError("{} is neither a save nor a data directory", location);
+  if (!Has(location, kRecoveryFile)) RETURN_IF_ERROR(CheckMissing(location, if_missing));
   return LargeScaleKV::Open({.dir = location, .memory_bytes = argument.memory_bytes});
+}
+
+uint64_t StoreBudget(const StoreArgument& argument) {
+  const uint64_t total = argument.memory_bytes != 0 ? argument.memory_bytes : kDefaultCommandBytes;
+  return std::max((total - std::min(total, kBytesBesideStore)) / 4 * 3 / argument.stores,
+                  LargeScaleKV::kMinMemoryBytes);
+}
+
+StatusOr<std::unique_ptr<Store>> OpenToRead(const StoreArgument& argument,
+                                            const std::string& variable,
+                                            std::pair<uint32_t, uint32_t> share) {
+  if (argument.remote()) return OpenStore(argument, IfMissing::kFail);
+  if (!argument.IsSave() && !argument.IsDataDirectory())
+    return CheckMissing(argument.location, IfMissing::kFail);
+  ProgressBar bar("reading", "rows", 0);
+  ASSIGN_OR_RETURN(
+      auto store,
+      Engine::Open(
+          {.dir = argument.scratch,
+           .memory_bytes = StoreBudget(argument),
+           .server_index = share.first,
+           .server_count = share.second,
+           .source = {{.path = argument.location, .variable = variable, .progress = Drawing(bar)}}},
+          {}));
+  if (const auto& opened = store->options();
+      argument.IsDataDirectory() && opened.server_count > 1) {
+    fmt::print(stderr, "{} has only the rows of server {} of {}\n", argument.location,
+               opened.server_index, opened.server_count);
+  }
+  return store;
 }
 
 StatusOr<SaveResult> SaveWithProgress(Store& store, const std::string& directory,

@@ -47,4 +47,9 @@ void ProgressBar::Update(uint64_t done, uint64_t count) {
   fmt::print(stderr, "{}{}", kEraseLine, line.substr(0, TerminalWidth() - 1));
 }
 
+void ProgressBar::UpdateShare(double share, uint64_t count) {
+  total_ = share > 0 ? 100 : 0;
+  Update(static_cast<uint64_t>(100 * std::clamp(share, 0.0, 1.0)), count);
+}
+
 }  // namespace sparsekv

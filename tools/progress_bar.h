@@ -18,13 +18,15 @@ class ProgressBar {
 
   // `done` is out of the total, and `count` is in the unit.
   void Update(uint64_t done, uint64_t count);
+  // For work whose total is not a count. A share of 0 shows only the count.
+  void UpdateShare(double share, uint64_t count);
 
  private:
   using Clock = std::chrono::steady_clock;
 
   const std::string label_;
   const std::string unit_;
-  const uint64_t total_;
+  uint64_t total_;
   const bool visible_;
   const Clock::time_point start_ = Clock::now();
   Clock::time_point drawn_;

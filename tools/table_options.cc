@@ -29,7 +29,7 @@ Status ParseSettings(const std::string& text, Json& settings) {
 StatusOr<VariableSpec> TableOptions::ApplyTo(const VariableSpec& base) const {
   Json spec = Json::parse(ToJson(base));
   RETURN_IF_ERROR(ParseSettings(optimizer, spec["optimizer"]));
-  if (lr && !optimizer.empty()) spec["optimizer"]["lr"] = *lr;
+  if (lr) spec["optimizer"]["lr"] = *lr;
   if (weight_decay) spec["optimizer"]["weight_decay"] = *weight_decay;
   if (weight_bounds) spec["optimizer"]["weight_bounds"] = *weight_bounds;
   if (dtype) spec["dtype"] = NameOf(*dtype);

@@ -22,6 +22,7 @@ struct TableOptions {
 
   // `base` with what is set here.
   StatusOr<VariableSpec> ApplyTo(const VariableSpec& base) const;
+  bool operator==(const TableOptions&) const = default;
 };
 
 }  // namespace sparsekv

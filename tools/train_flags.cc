@@ -1,29 +1,26 @@
 #include "tools/flags.h"
 
 namespace sparsekv {
-namespace {
 
 void AddTable(CLI::App& command, TableOptions& table) {
   command.add_option("--optimizer", table.optimizer,
                      "NAME[,SETTING=VALUE...], such as ftrl,l1=0.5 (default: adagrad)");
-  command.add_option("--lr", table.lr, "The rate (default: 0.1, or with --optimizer its own)")
-      ->check(Between(0, 1e6));
+  command.add_option("--lr", table.lr, "The optimizer's rate")->check(Between(0, 1e6));
   command.add_option("--weight-decay", table.weight_decay, "Of the rows that are pushed");
   command.add_option("--weight-bounds", table.weight_bounds, "LOW,HIGH to clamp the weights to")
       ->delimiter(',');
   AddDType(command, "--dtype", table.dtype, "How weights are stored (default: float32)");
-  auto* count = command
-                    .add_option("--min-count", table.min_count,
-                                "Admit a feature once it has occurred this often")
-                    ->check(Between(1, 1e18));
+  auto* count =
+      command
+          .add_option("--min-count", table.min_count, "Admit a key once it has occurred this often")
+          ->check(Between(1, 1e18));
   command
       .add_option("--admit-probability", table.admit_probability,
-                  "The chance that a step admits a new feature")
+                  "The chance that a step admits a new key")
       ->check(Between(0, 1))
       ->excludes(count);
   command
-      .add_option("--expire-after", table.expire_after,
-                  "Drop features unseen for this many shrinks")
+      .add_option("--expire-after", table.expire_after, "Drop keys unseen for this many shrinks")
       ->check(Between(1, 1e18));
   command.add_option("--accessor", table.accessor,
                      "click_through[,SETTING=VALUE...] counts shows and clicks");
@@ -31,13 +28,11 @@ void AddTable(CLI::App& command, TableOptions& table) {
                      "For the accessor's first weight (default: as --optimizer)");
 }
 
-}  // namespace
-
 void AddTrain(CLI::App& app, Action& action) {
   const auto arguments = std::make_shared<TrainArguments>();
   DataOptions& data = arguments->data;
   CLI::App& command =
-      *app.add_subcommand("train", "Fit a click model to CSV or Criteo-format files");
+      *app.add_subcommand("train", "Fit a click model to CSV, Criteo or MultiSlot files");
   command.add_option("FILE", data.files, "Every tenth example is held out")->required()->take_all();
   command.add_option("--store", arguments->store.location,
                      "grpc://host:port,..., a data directory, or a save to start from (default: "
@@ -58,8 +53,12 @@ void AddTrain(CLI::App& app, Action& action) {
       ->check(Between(1, 1e9))
       ->capture_default_str();
   AddChoice(command, "--format", data.format,
-            {{"csv", DataFormat::kCsv}, {"criteo", DataFormat::kCriteo}},
+            {{"csv", DataFormat::kCsv},
+             {"criteo", DataFormat::kCriteo},
+             {"multislot", DataFormat::kMultiSlot}},
             "Default: told from the content");
+  command.add_option("--slots", data.slots,
+                     "Paddle's data feed file, which names a MultiSlot file's slots");
   command.add_option("--label", data.label, "The column to predict")->capture_default_str();
   command
       .add_option_function<double>(

@@ -119,6 +119,8 @@ struct LoadOptions {
   // Keeps the present spec, and starts the optimizer's state and step count afresh.
   bool weights_only = false;
   ProgressCallback progress = nullptr;
+  // On a client: the directory is this process's, and its files are sent to the servers.
+  bool upload = false;
 };
 
 // What Configure may change.

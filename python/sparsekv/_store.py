@@ -14,7 +14,7 @@ from typing import Any, Literal, Self, overload
 
 from numpy.typing import ArrayLike
 
-from sparsekv import _native
+from sparsekv import _files, _native
 from sparsekv._arrays import (
     Floats,
     PathLike,
@@ -260,6 +260,24 @@ class Store:
             self._native.load(as_name(name), as_path(directory), saved, bool(weights_only))
         finally:
             self._rows.forget()
+
+    def load_file(
+        self,
+        name: str,
+        path: PathLike,
+        *,
+        format: str | None = None,
+        keys: _files.KeyKind = "id",
+        scratch: PathLike | None = None,
+    ) -> Any:
+        """Replaces a variable's rows with a file's, or changes nothing, and returns the variable.
+
+        The file is this process's. Its format is told from the content, as by `sparsekv load`, and
+        may also be Parquet. keys="text" hashes the keys. A variable that exists keeps its spec if
+        the file fits that. `scratch` needs room for a copy of the rows.
+        """
+        _files.load(self, as_name(name), path, format, keys, scratch)
+        return self[name]
 
     def load_all(self, directory: PathLike, *, weights_only: bool = False) -> bytes | None:
         """Loads every variable of a save, all or nothing, and returns its attachment."""

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from sparsekv._arrays import Floats, Keys, as_floats, as_integer, as_keys, as_number
+from sparsekv import _files
+from sparsekv._arrays import Floats, Keys, PathLike, as_floats, as_integer, as_keys, as_number
 from sparsekv._errors import ArgumentError, ArgumentTypeError, Error
 from sparsekv._native import WriteKind
 from sparsekv._optimizers import Optimizer
@@ -64,6 +65,21 @@ class Variable:
         if changes:
             self.store._native.configure(self.name, changes)
             self.store._rows.forget()
+
+    def dump(
+        self,
+        path: PathLike,
+        *,
+        format: str | None = None,
+        scratch: PathLike | None = None,
+        shards: int = 1000,
+    ) -> int:
+        """Writes the weights to a file of this process's, and returns how many rows.
+
+        The format is told from the name, as by `sparsekv dump`, and may also be Parquet. `shards`
+        is for format="paddle". Some formats need room for a copy in `scratch`.
+        """
+        return _files.dump(self, path, format, scratch, shards)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Variable) and (other.store, other.name) == (self.store, self.name)

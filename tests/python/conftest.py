@@ -1,5 +1,6 @@
 import os
 import re
+from pathlib import Path
 
 import pytest
 
@@ -45,6 +46,13 @@ def spilling(tmp_path):
 @pytest.fixture(params=["kv", "spilling", "client"])
 def store(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def embeddings():
+    if "SPARSEKV_EMBEDDINGS" not in os.environ:
+        pytest.skip("set SPARSEKV_EMBEDDINGS to a folder with gensim's test data")
+    return Path(os.environ["SPARSEKV_EMBEDDINGS"])
 
 
 @pytest.fixture

@@ -80,6 +80,21 @@ def run(command, *, status=0, env=None, **options):
     return result
 
 
+def cli(*arguments, **options):
+    return run([COMMAND, *arguments], errors="surrogateescape", **options)
+
+
+def saved(path, name="emb"):
+    """The weights in a save or a stopped store, by key."""
+    with skv.open(path, memory="64MiB") as store:
+        return contents(store[name])
+
+
+def tree(path):
+    """Every file's bytes."""
+    return {file: file.read_bytes() for file in Path(path).rglob("*") if file.is_file()}
+
+
 def isolated(command):
     """The command, in a network of its own that has only loopback."""
     unshare = ["unshare", "--map-root-user", "--net"]

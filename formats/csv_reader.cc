@@ -1,9 +1,6 @@
-#include "tools/csv_reader.h"
-
-#include <fast_float/fast_float.h>
+#include "formats/csv_reader.h"
 
 #include <algorithm>
-#include <cmath>
 
 namespace sparsekv {
 namespace {
@@ -12,18 +9,6 @@ constexpr std::string_view kDelimiters = "\t,;|";
 constexpr size_t kMaxLinesAboveHeader = 50;
 // Each further line splits the record again.
 constexpr size_t kMaxLinesPerRecord = 1000;
-
-std::string_view Trim(std::string_view text) {
-  constexpr std::string_view kNoBreakSpace = "\xc2\xa0";
-  for (size_t before = 0; before != text.size();) {
-    before = text.size();
-    if (text.starts_with(' ') || text.starts_with('\t')) text.remove_prefix(1);
-    if (text.ends_with(' ') || text.ends_with('\t')) text.remove_suffix(1);
-    if (text.starts_with(kNoBreakSpace)) text.remove_prefix(kNoBreakSpace.size());
-    if (text.ends_with(kNoBreakSpace)) text.remove_suffix(kNoBreakSpace.size());
-  }
-  return text;
-}
 
 // Appends a quoted field's content to `out`, from just after its opening quote. Returns the place
 // after its closing quote, or npos.
@@ -38,20 +23,33 @@ size_t Unquote(std::string_view text, size_t at, std::string& out) {
 
 }  // namespace
 
-bool CsvReader::Split(std::string_view text) {
+std::string_view Splitter::Strip(std::string_view field) const {
+  if (!of_tokens_) return Trim(field);
+  while (field.starts_with(' ') || field.starts_with('\t')) field.remove_prefix(1);
+  while (field.ends_with(' ') || field.ends_with('\t')) field.remove_suffix(1);
+  return field;
+}
+
+bool Splitter::Split(std::string_view text, char delimiter) {
+  if (delimiter == ' ') {
+    SplitWords(text, fields_);
+    return true;
+  }
   fields_.clear();
   unquoted_.clear();
   unquoted_.reserve(text.size());
   for (size_t at = 0; at <= text.size();) {
-    size_t end = std::min(text.find(delimiter_, at), text.size());
-    std::string_view field = Trim(text.substr(at, end - at));
+    size_t end = std::min(text.find(delimiter, at), text.size());
+    std::string_view field = Strip(text.substr(at, end - at));
     if (field.starts_with('"')) {
       const size_t begin = unquoted_.size();
       const size_t closed = Unquote(text, field.data() - text.data() + 1, unquoted_);
       if (closed == std::string_view::npos) return false;
-      end = std::min(text.find(delimiter_, closed), text.size());
-      unquoted_ += text.substr(closed, end - closed);
-      field = Trim(std::string_view(unquoted_).substr(begin));
+      end = std::min(text.find(delimiter, closed), text.size());
+      const std::string_view after = text.substr(closed, end - closed);
+      unquoted_ += of_tokens_ ? Strip(after) : after;
+      field = std::string_view(unquoted_).substr(begin);
+      if (!of_tokens_) field = Trim(field);
     }
     fields_.push_back(field);
     at = end + 1;
@@ -69,8 +67,8 @@ StatusOr<bool> CsvReader::Seek(absl::FunctionRef<bool(Fields)> accept) {
     if (first) joined_ = Trim(line);
     for (const char delimiter : kDelimiters) {
       delimiter_ = delimiter;
-      if (Split(line) && accept(fields_)) return true;
-      if (first) widest = std::max(widest, {fields_.size(), delimiter});
+      if (Split(line) && accept(fields())) return true;
+      if (first) widest = std::max(widest, {fields().size(), delimiter});
     }
   }
   delimiter_ = widest.second;
@@ -94,37 +92,12 @@ StatusOr<bool> CsvReader::Next() {
       }
       joined_.append("\n").append(line);
     } while (!Split(joined_));
-  } while (std::ranges::all_of(fields_, &std::string_view::empty));
+  } while (std::ranges::all_of(fields(), &std::string_view::empty));
   return true;
 }
 
 Status CsvReader::ErrorHere(std::string_view what) const {
   return InvalidArgument("{}, line {}: {}", lines_.path(), record_line_, what);
-}
-
-std::optional<double> ParseNumber(std::string_view text) {
-  if (text.starts_with('+')) text.remove_prefix(1);
-  const char point = text.find(',') == std::string_view::npos ? '.' : ',';
-  double number = 0;
-  const auto parsed = fast_float::from_chars_advanced(
-      text.begin(), text.end(), number,
-      fast_float::parse_options(fast_float::chars_format::general, point));
-  return parsed.ec == std::errc() && parsed.ptr == text.end() && std::isfinite(number)
-             ? std::optional(number)
-             : std::nullopt;
-}
-
-std::string LowerCase(std::string_view text) {
-  std::string lower(text);
-  for (char& c : lower) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
-  return lower;
-}
-
-std::string Excerpt(std::string_view text) {
-  constexpr size_t kShown = 60;
-  std::string shown(text.substr(0, kShown));
-  std::ranges::replace_if(shown, [](unsigned char c) { return c < 0x20 || c == 0x7f; }, '?');
-  return fmt::format("\"{}{}\"", shown, text.size() > kShown ? "..." : "");
 }
 
 }  // namespace sparsekv

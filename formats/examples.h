@@ -1,4 +1,5 @@
-// Labelled examples from CSV and Criteo-format files. docs/command-line.md describes both.
+// Labelled examples from CSV, Criteo-format and MultiSlot files. docs/command-line.md describes
+// them.
 #pragma once
 
 #include <absl/functional/function_ref.h>
@@ -17,7 +18,7 @@ struct Example {
   std::vector<Key> features;  // One for each field that is not empty.
 };
 
-enum class DataFormat : uint8_t { kDetect, kCsv, kCriteo };
+enum class DataFormat : uint8_t { kDetect, kCsv, kCriteo, kMultiSlot };
 
 struct DataOptions {
   std::vector<std::string> files;
@@ -25,6 +26,7 @@ struct DataOptions {
   std::string label = "label";
   std::optional<double> positive_from;
   std::vector<std::string> ignored;
+  std::string slots = {};  // The path of Paddle's description of MultiSlot files.
 };
 
 // Streams the files in order. `visit` may take the example's contents, and also gets the bytes

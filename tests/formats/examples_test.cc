@@ -1,9 +1,9 @@
-#include "tools/examples.h"
+#include "formats/examples.h"
 
 #include <set>
 
+#include "formats/line_reader.h"
 #include "tests/support/testing.h"
-#include "tools/line_reader.h"
 #include "tools/metrics.h"
 
 namespace sparsekv {

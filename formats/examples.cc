@@ -1,10 +1,11 @@
-#include "tools/examples.h"
+#include "formats/examples.h"
 
 #include <algorithm>
 #include <cmath>
 
 #include "base/hash.h"
-#include "tools/csv_reader.h"
+#include "formats/csv_reader.h"
+#include "formats/multislot.h"
 
 namespace sparsekv {
 namespace {
@@ -50,12 +51,6 @@ std::string ListFields(Fields fields) {
   for (const std::string_view field : fields.first(std::min(fields.size(), kShown)))
     list += (list.empty() ? "" : ", ") + Excerpt(field);
   return fields.size() > kShown ? list + ", ..." : list;
-}
-
-// Such as 1.23457E+17, which many different ids become.
-bool RoundedBySpreadsheet(std::string_view text) {
-  return text.size() >= 5 && text.substr(text.size() - 4).starts_with("E+") &&
-         ParseNumber(text).value_or(0) >= 1e11;
 }
 
 // The examples of one file.
@@ -118,7 +113,7 @@ class ExampleReader {
     return true;
   }
 
-  uint64_t bytes_read() const { return csv_.lines().bytes_read(); }
+  const LineReader& lines() const { return csv_.lines(); }
 
  private:
   Status NoHeader() const {
@@ -210,16 +205,34 @@ Status ForEachExample(const DataOptions& options,
                       absl::FunctionRef<Status(Example&, uint64_t bytes_read)> visit) {
   uint64_t earlier_bytes = 0;
   Example example;
+  std::optional<Slots> slots;
   for (const std::string& path : options.files) {
     ASSIGN_OR_RETURN(LineReader lines, LineReader::Open(path));
-    ExampleReader reader(options, std::move(lines));
-    RETURN_IF_ERROR(reader.ReadHeader());
-    for (;;) {
-      ASSIGN_OR_RETURN(const bool more, reader.Next(example));
-      if (!more) break;
-      RETURN_IF_ERROR(visit(example, earlier_bytes + reader.bytes_read()));
+    ASSIGN_OR_RETURN(const auto first_lines, lines.Preview(kMultiSlotPreviewLines));
+    const bool multislot = options.format == DataFormat::kDetect
+                               ? !options.slots.empty() || LooksLikeMultiSlot(first_lines)
+                               : options.format == DataFormat::kMultiSlot;
+    const auto visit_all = [&](const LineReader& source,
+                               absl::FunctionRef<StatusOr<bool>()> next) -> Status {
+      for (;;) {
+        ASSIGN_OR_RETURN(const bool more, next());
+        if (!more) break;
+        RETURN_IF_ERROR(visit(example, earlier_bytes + source.bytes_read()));
+      }
+      earlier_bytes += source.bytes_read();
+      return OkStatus();
+    };
+    if (multislot) {
+      if (!slots) {
+        ASSIGN_OR_RETURN(slots, Slots::Find(options, first_lines, path));
+      }
+      RETURN_IF_ERROR(
+          visit_all(lines, [&, &known = *slots] { return known.Next(lines, example); }));
+    } else {
+      ExampleReader reader(options, std::move(lines));
+      RETURN_IF_ERROR(reader.ReadHeader());
+      RETURN_IF_ERROR(visit_all(reader.lines(), [&] { return reader.Next(example); }));
     }
-    earlier_bytes += reader.bytes_read();
   }
   return OkStatus();
 }

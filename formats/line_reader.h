@@ -3,11 +3,10 @@
 
 #include <iconv.h>
 
-#include <cstdio>
-#include <memory>
-#include <string>
+#include <deque>
+#include <vector>
 
-#include "base/status.h"
+#include "formats/input.h"
 
 namespace sparsekv {
 
@@ -18,33 +17,41 @@ class LineReader {
   static constexpr size_t kMaxLineBytes = 1 << 20;
 
   static StatusOr<LineReader> Open(const std::string& path);
+  static StatusOr<LineReader> Open(Input input);
 
   // False at the end. The line is valid until the next call.
   StatusOr<bool> Next(std::string_view& line);
+  // The next lines, up to `count` or a few megabytes. Next gives them again.
+  StatusOr<std::vector<std::string>> Preview(size_t count);
+  // An error at the last line.
+  Status ErrorHere(std::string_view what) const {
+    return InvalidArgument("{}, line {}: {}", path(), line_number_, what);
+  }
 
   // Of the last line, from 1.
   uint64_t line_number() const { return line_number_; }
-  uint64_t bytes_read() const { return bytes_read_; }
-  const std::string& path() const { return path_; }
+  uint64_t bytes_read() const { return input_.bytes_read(); }
+  const std::string& path() const { return input_.name(); }
 
  private:
   struct Closer {
-    void operator()(std::FILE* file) const { std::fclose(file); }
     void operator()(iconv_t converter) const { iconv_close(converter); }
   };
 
+  explicit LineReader(Input input) : input_(std::move(input)) {}
+  StatusOr<bool> Cut(std::string_view& line);
   Status Refill();
   Status Decode();
 
-  std::string path_;
-  std::unique_ptr<std::FILE, Closer> file_;
+  Input input_;
   std::unique_ptr<void, Closer> from_utf16_;
   std::string raw_;  // Read, and not yet decoded.
   std::string text_;
   size_t next_ = 0;  // In text_.
   bool at_end_ = false;
   uint64_t line_number_ = 0;
-  uint64_t bytes_read_ = 0;
+  std::deque<std::string> previewed_;
+  std::string line_;  // The last of those that Next gave.
 };
 
 }  // namespace sparsekv

@@ -1,0 +1,126 @@
+#include "formats/fields.h"
+
+#include <fast_float/fast_float.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cmath>
+
+#include "sparsekv/store.h"
+
+namespace sparsekv {
+namespace {
+
+template <typename Number>
+std::optional<Number> ParseReal(std::string_view text) {
+  if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
+  Number number = 0;
+  for (const char point : {'.', ','}) {
+    const auto parsed = fast_float::from_chars_advanced(
+        text.begin(), text.end(), number,
+        fast_float::parse_options(fast_float::chars_format::general, point));
+    // Out of range, it is zero or infinite.
+    if (parsed.ec != std::errc::invalid_argument && parsed.ptr == text.end() &&
+        !text.ends_with(','))
+      return number;
+  }
+  return std::nullopt;
+}
+
+template <typename Integer>
+std::optional<Integer> ParseWhole(std::string_view text) {
+  Integer number = 0;
+  const auto parsed = std::from_chars(text.begin(), text.end(), number);
+  return parsed.ec == std::errc() && parsed.ptr == text.end() ? std::optional(number)
+                                                              : std::nullopt;
+}
+
+}  // namespace
+
+std::string_view Trim(std::string_view text) {
+  constexpr std::string_view kNoBreakSpace = "\xc2\xa0";
+  for (size_t before = 0; before != text.size();) {
+    before = text.size();
+    if (text.starts_with(' ') || text.starts_with('\t')) text.remove_prefix(1);
+    if (text.ends_with(' ') || text.ends_with('\t')) text.remove_suffix(1);
+    if (text.starts_with(kNoBreakSpace)) text.remove_prefix(kNoBreakSpace.size());
+    if (text.ends_with(kNoBreakSpace)) text.remove_suffix(kNoBreakSpace.size());
+  }
+  return text;
+}
+
+void SplitWords(std::string_view line, std::vector<std::string_view>& words) {
+  const auto blank = [](char c) { return c == ' ' || c == '\t'; };
+  words.clear();
+  for (const char* end = line.begin();;) {
+    const char* begin = std::find_if_not(end, line.end(), blank);
+    if (begin == line.end()) return;
+    end = std::find_if(begin, line.end(), blank);
+    words.emplace_back(begin, end);
+  }
+}
+
+std::optional<double> ParseNumber(std::string_view text) {
+  const std::optional<double> number = ParseReal<double>(text);
+  return number && std::isfinite(*number) ? number : std::nullopt;
+}
+
+std::optional<float> ParseFloat(std::string_view text) {
+  const std::optional<float> number = ParseReal<float>(text);
+  return number ? number : ParseReal<float>(Trim(text));
+}
+
+std::optional<uint64_t> ParseCount(std::string_view text) { return ParseWhole<uint64_t>(text); }
+
+std::optional<Key> ParseId(std::string_view text) {
+  text = Trim(text);
+  // An id that has been through a float64 is exact up to 15 digits.
+  if (text.size() <= 17 && (text.ends_with(".0") || text.ends_with(",0"))) text.remove_suffix(2);
+  if (!text.starts_with('-')) return ParseCount(text.substr(text.starts_with('+') ? 1 : 0));
+  return ParseWhole<int64_t>(text);
+}
+
+bool RoundedBySpreadsheet(std::string_view text) {
+  return text.size() >= 5 && text.substr(text.size() - 4).starts_with("E+") &&
+         ParseNumber(text).value_or(0) >= 1e11;
+}
+
+StatusOr<Key> ParseKey(std::string_view text, KeyKind kind) {
+  if (text.empty()) return InvalidArgument("the key is empty");
+  if (kind == KeyKind::kText) return HashText(text);
+  if (const std::optional<Key> id = ParseId(text)) return *id;
+  if (ParseNumber(text).value_or(0) >= 1e11 &&
+      text.find_first_of("eE.,") != std::string_view::npos) {
+    return InvalidArgument(
+        "the key {} looks like an id that a spreadsheet has rounded; export the column as text",
+        Excerpt(text));
+  }
+  return InvalidArgument("the key {} is not a 64-bit integer; to hash text keys, use --keys text",
+                         Excerpt(text));
+}
+
+void AppendFloat(float value, std::string& out) {
+  std::array<char, 32> digits{};
+  const std::string_view text(digits.begin(),
+                              std::to_chars(digits.begin(), digits.end(), value).ptr);
+  out += text;
+  // So that no reader takes it for a count.
+  if (std::ranges::all_of(text, [](char c) { return c == '-' || (c >= '0' && c <= '9'); }))
+    out += ".0";
+}
+
+std::string LowerCase(std::string_view text) {
+  std::string lower(text);
+  for (char& c : lower) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
+  return lower;
+}
+
+std::string Excerpt(std::string_view text) {
+  constexpr size_t kShown = 60;
+  std::string shown(text.substr(0, kShown));
+  std::ranges::replace_if(shown, [](unsigned char c) { return c < 0x20 || c == 0x7f; }, '?');
+  return fmt::format("\"{}{}\"", shown, text.size() > kShown ? "..." : "");
+}
+
+}  // namespace sparsekv

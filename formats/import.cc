@@ -1,0 +1,253 @@
+// A file first becomes a save, which is whole or absent, and which any store can load at once.
+#include <algorithm>
+#include <numeric>
+
+#include "accessor/dense.h"
+#include "base/interrupt.h"
+#include "base/scratch_directory.h"
+#include "engine/part_file.h"
+#include "engine/requests.h"
+#include "engine/save_directory.h"
+#include "formats/repeat_finder.h"
+#include "formats/transfer.h"
+
+namespace sparsekv {
+namespace {
+
+constexpr size_t kPartBytes = 8 * kMiB;
+
+// The variable that an import replaces.
+struct Present {
+  std::optional<VariableSpec> spec;
+  int64_t clock = 0;
+};
+
+// Gives the values of a file as the blocks of a dense variable.
+class DenseBlocks final : public TableReader {
+ public:
+  static ReaderOr Of(TableReader& source, const std::string& name, const Present& present) {
+    auto blocks = std::make_unique<DenseBlocks>();
+    const FileContents& given = source.contents();
+    FileRows& all = blocks->all_;
+    all.Clear(given.columns.size());
+    for (FileRows rows;;) {
+      rows.Clear(given.columns.size());
+      RETURN_IF_ERROR(source.Read(rows));
+      if (rows.keys.empty()) break;
+      for (size_t i = 0; i < rows.columns.size(); ++i)
+        all.columns[i].insert(all.columns[i].end(), rows.columns[i].begin(), rows.columns[i].end());
+      if (all.columns[0].size() > kMaxDenseElements * sizeof(float))
+        return InvalidArgument("a dense variable may have {} elements at most", kMaxDenseElements);
+    }
+    const uint64_t count = all.columns[0].size() / sizeof(float);
+    VariableSpec spec{.dim = DenseBlockElements(count),
+                      .optimizer = given.spec.value_or(VariableSpec()).optimizer,
+                      .initializer = Constant{0},
+                      .shape = given.shape.value_or(Shape{count})};
+    // A file without a shape fits any with as many elements.
+    if (const auto shape = present.spec.value_or(spec).shape;
+        !given.shape && shape && ElementCount(*shape) == count)
+      spec.shape = shape;
+    RETURN_IF_ERROR(Validate(spec));
+    blocks->contents_ = {.columns = ColumnsOf(spec), .spec = spec};
+    blocks->contents_.columns.resize(given.columns.size());
+    all.keys.resize(DivideRoundingUp(count, spec.dim));
+    std::iota(all.keys.begin(), all.keys.end(), FirstBlockKey(name));
+    all.places.resize(all.keys.size());
+    std::iota(all.places.begin(), all.places.end(), 0);
+    for (auto& column : all.columns) column.resize(all.keys.size() * spec.dim * sizeof(float));
+    return blocks;
+  }
+
+  Status Read(FileRows& rows) override {
+    if (!all_.keys.empty()) rows = std::exchange(all_, {});
+    return OkStatus();
+  }
+  std::string Where(uint64_t place) const override {
+    return fmt::format("block {} of the array", place);
+  }
+  double share_read() const override { return 1; }
+
+ private:
+  FileRows all_;
+};
+
+StatusOr<VariableSpec> ChooseSpec(const FileContents& file, const Present& present) {
+  VariableSpec own = file.spec.value_or(VariableSpec{file.dim()});
+  if (!present.spec) return own;
+  if (present.spec->dim != own.dim || present.spec->shape != own.shape) {
+    const auto size = [](const VariableSpec& spec) {
+      return spec.shape ? fmt::format("the shape ({})", fmt::join(*spec.shape, ", "))
+                        : fmt::format("rows of dim {}", spec.dim);
+    };
+    return InvalidArgument("it has {}, and the file {}; drop it, or use another name",
+                           size(*present.spec), size(own));
+  }
+  const std::vector<Column> room = ColumnsOf(*present.spec);
+  const std::vector<Column> wanted = ColumnsOf(own);
+  const auto lost = [&](const Column& column) {
+    return std::ranges::count(wanted, column) != 0 && std::ranges::count(room, column) == 0;
+  };
+  return std::ranges::any_of(file.columns, lost) ? own : *present.spec;
+}
+
+// Turns batches into parts.
+class PartMaker {
+ public:
+  PartMaker(const TableReader& reader, SavedVariable& saved, PartWriter& parts)
+      : reader_(reader),
+        saved_(saved),
+        parts_(parts),
+        accessor_(saved.spec, saved.stored_seed),
+        records_(sizeof(Row) + accessor_.layout().payload_bytes) {
+    const std::vector<Column>& given = reader.contents().columns;
+    for (size_t i = 0; i < given.size(); ++i) {
+      const auto column = std::ranges::find(accessor_.columns(), given[i]);
+      if (column == accessor_.columns().end()) left_out_.push_back(given[i].name);
+      if (column != accessor_.columns().end())
+        kept_.emplace_back(i, column - accessor_.columns().begin());
+    }
+    records_.Reserve(kPartBytes / records_.record_bytes() + 1);
+  }
+
+  const std::vector<std::string>& left_out() const { return left_out_; }
+
+  Status Add(const FileRows& rows) {
+    const bool sound = Check(rows, 0, rows.keys.size()).ok();
+    std::vector<ColumnValue> values(kept_.size());
+    for (size_t i = 0; i < rows.keys.size(); ++i) {
+      if (!sound) RETURN_IF_ERROR(WithContext(Check(rows, i, 1), reader_.Where(rows.places[i])));
+      for (size_t j = 0; j < kept_.size(); ++j)
+        values[j] = {kept_[j].second, ValuesOf(rows, kept_[j].first, i, 1).data()};
+      records_.Resize(records_.size() + 1);
+      Row& row = records_[records_.size() - 1] = {.key = rows.keys[i]};
+      row.flags = static_cast<uint8_t>(
+          accessor_.Assign({saved_.counters}, row.key, values, Form::kAbsent, row.payload()));
+      if (records_.bytes() >= kPartBytes) RETURN_IF_ERROR(Flush());
+    }
+    saved_.rows += rows.keys.size();
+    return OkStatus();
+  }
+
+  Status Flush() {
+    RETURN_IF_ERROR(parts_.Write(accessor_.layout(), records_, saved_.layers[0]));
+    records_.Resize(0);
+    return OkStatus();
+  }
+
+ private:
+  Bytes ValuesOf(const FileRows& rows, size_t column, size_t first, size_t count) const {
+    const size_t bytes = reader_.contents().columns[column].row_bytes();
+    return Bytes(rows.columns[column]).subspan(first * bytes, count * bytes);
+  }
+
+  Status Check(const FileRows& rows, size_t first, size_t count) const {
+    WriteOp op{WriteKind::kAssign, "", std::span(rows.keys).subspan(first, count)};
+    for (const auto& [column, index] : kept_)
+      op.columns.push_back({accessor_.columns()[index].name, ValuesOf(rows, column, first, count)});
+    return CheckValues(op, {accessor_.spec(), accessor_.columns()});
+  }
+
+  const TableReader& reader_;
+  SavedVariable& saved_;
+  PartWriter& parts_;
+  const Accessor accessor_;
+  Records records_;
+  std::vector<std::pair<size_t, size_t>> kept_;  // A column in the file, and in the variable.
+  std::vector<std::string> left_out_;
+};
+
+Status CopyRows(TableReader& reader, PartMaker& maker, const Path& scratch,
+                const TransferOptions& options) {
+  RepeatFinder repeats(scratch);
+  uint64_t count = 0;
+  for (FileRows rows;;) {
+    RETURN_IF_ERROR(CheckInterrupt());
+    rows.Clear(reader.contents().columns.size());
+    RETURN_IF_ERROR(reader.Read(rows));
+    if (rows.keys.empty()) break;
+    RETURN_IF_ERROR(maker.Add(rows));
+    RETURN_IF_ERROR(repeats.Add(rows.keys, rows.places));
+    options.progress(count += rows.keys.size(), reader.share_read());
+  }
+  ASSIGN_OR_RETURN(const auto repeat, repeats.Find());
+  if (!repeat) return maker.Flush();
+  return InvalidArgument("{}: its key is repeated from {}", reader.Where(repeat->second_place),
+                         reader.Where(repeat->first_place));
+}
+
+StatusOr<Transfer> WriteSave(const SaveDirectory& directory, const std::string& name,
+                             const std::string& path, const Present& present, const Path& scratch,
+                             const TransferOptions& options) {
+  FileOptions file = options.file;
+  file.scratch = scratch;
+  if (present.spec && present.spec->accessor && !file.rule) {
+    file.rule = present.spec->optimizer;
+    file.embed_rule = present.spec->accessor->embed_optimizer;
+    file.dim = present.spec->dim;
+  }
+  ASSIGN_OR_RETURN(std::unique_ptr<TableReader> reader, OpenReader(path, file));
+  if (reader->contents().dense ||
+      (reader->contents().shape && present.spec && present.spec->shape)) {
+    ASSIGN_OR_RETURN(reader, DenseBlocks::Of(*reader, name, present));
+  }
+  StatusOr<VariableSpec> spec = ChooseSpec(reader->contents(), present);
+  if (spec.ok() && options.adjust) spec = options.adjust(*spec);
+  RETURN_IF_ERROR(InVariable(spec.status(), name));
+
+  const uint64_t id = RandomId();
+  ASSIGN_OR_RETURN(const auto draft, DraftSave::Begin(directory, id));
+  SavedVariable saved{.spec = *spec,
+                      .stored_seed = StoredSeed(*spec, name),
+                      .counters = {.clock = present.clock},
+                      .layers = {{id}}};
+  PartWriter parts(directory.files(), directory.path(), SaveDirectory::PartPrefix(id, 0));
+  PartMaker maker(*reader, saved, parts);
+  RETURN_IF_ERROR(CopyRows(*reader, maker, scratch, options));
+  RETURN_IF_ERROR(parts.Finish());
+  RETURN_IF_ERROR(draft->Commit({.variables = {{name, saved}}}));
+  return Transfer{saved.rows, *spec, maker.left_out()};
+}
+
+}  // namespace
+
+StatusOr<Transfer> ImportToSave(const std::string& save, const std::string& name,
+                                const std::string& path, const TransferOptions& options) {
+  RETURN_IF_ERROR(CheckName(name));
+  ASSIGN_OR_RETURN(const SaveDirectory directory,
+                   SaveDirectory::Resolve(Files(), std::nullopt, save));
+  ASSIGN_OR_RETURN(const bool existed, Files().Exists(directory.path()));
+  ASSIGN_OR_RETURN(const Manifest manifest, directory.ReadOrEmpty());
+  Present present;
+  if (const auto old = manifest.variables.find(name); old != manifest.variables.end())
+    present = {old->second.spec, old->second.counters.clock};
+  ASSIGN_OR_RETURN(const auto scratch, ScratchDirectory::In(options.file.scratch));
+  StatusOr<Transfer> result = WriteSave(directory, name, path, present, scratch->path(), options);
+  std::error_code ignored;
+  if (!result.ok() && !existed) remove(directory.path(), ignored);
+  return result;
+}
+
+StatusOr<Transfer> Import(Store& store, const std::string& name, const std::string& path,
+                          const TransferOptions& options) {
+  Present present;
+  if (const StatusOr<StoreStats> stats = store.Stats(name); stats.ok()) {
+    present = {stats->variables[0].spec, stats->variables[0].clock};
+  } else if (!absl::IsNotFound(stats.status())) {
+    return stats.status();
+  }
+  ASSIGN_OR_RETURN(const auto scratch, ScratchDirectory::In(options.file.scratch));
+  ASSIGN_OR_RETURN(const SaveDirectory directory,
+                   SaveDirectory::Resolve(Files(), std::nullopt, scratch->path() / "save"));
+  ASSIGN_OR_RETURN(Transfer result,
+                   WriteSave(directory, name, path, present, scratch->path(), options));
+  const auto progress = [&](uint64_t rows) {
+    options.progress(
+        rows, static_cast<double>(rows) / static_cast<double>(std::max<uint64_t>(result.rows, 1)));
+    return true;
+  };
+  RETURN_IF_ERROR(store.Load(name, directory.path(), {.progress = progress, .upload = true}));
+  return result;
+}
+
+}  // namespace sparsekv

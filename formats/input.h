@@ -1,0 +1,47 @@
+// A user's file or standard input, unpacked if it is gzip.
+#pragma once
+
+#include <memory>
+
+#include "base/files.h"
+
+struct gzFile_s;
+
+namespace sparsekv {
+
+class Input {
+ public:
+  // "-" is standard input.
+  static StatusOr<Input> Open(const std::string& path);
+
+  // The next `count` bytes, or fewer at the end. Valid until the next Peek or Take.
+  StatusOr<std::string_view> Peek(size_t count);
+  // Moves past bytes that Peek has shown.
+  void Skip(size_t count) { next_ += count; }
+  StatusOr<std::string_view> Take(size_t count);
+
+  // For messages.
+  const std::string& name() const { return name_; }
+  // Whether it can be opened again, and whether its bytes lie there as they are read.
+  bool regular() const { return regular_; }
+  bool plain() const;
+  // Of the file as it is stored.
+  uint64_t bytes_read() const;
+
+ private:
+  struct Closer {
+    void operator()(gzFile_s* file) const;
+  };
+
+  std::string name_;
+  std::unique_ptr<gzFile_s, Closer> file_;
+  bool regular_ = false;
+  bool at_end_ = false;
+  std::string buffer_;
+  size_t next_ = 0;
+};
+
+// For formats that are not read from front to back. A pipe or a gzip file is copied to `scratch`.
+StatusOr<std::unique_ptr<InputFile>> OpenForSeeking(Input input, const Path& scratch);
+
+}  // namespace sparsekv

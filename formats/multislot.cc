@@ -1,0 +1,174 @@
+#include "formats/multislot.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "formats/fields.h"
+
+namespace sparsekv {
+namespace {
+
+constexpr size_t kMaxSlots = 65536;
+
+StatusOr<std::vector<Fields>> CutSlots(Fields words) {
+  std::vector<Fields> slots;
+  while (!words.empty()) {
+    const std::optional<uint64_t> count = ParseCount(words[0]);
+    if (!count)
+      return InvalidArgument("slot {} starts with {}, which is not a count", slots.size(),
+                             Excerpt(words[0]));
+    if (*count >= words.size())
+      return InvalidArgument("slot {} promises {} values, and the line has {} left", slots.size(),
+                             *count, words.size() - 1);
+    slots.push_back(words.subspan(1, *count));
+    words = words.subspan(1 + *count);
+  }
+  return slots;
+}
+
+// For each line that is sound, each slot's value if it has just one.
+std::vector<std::vector<std::string_view>> LoneValues(std::span<const std::string> lines) {
+  std::vector<std::vector<std::string_view>> values;
+  std::vector<std::string_view> words;
+  for (const std::string& line : lines) {
+    SplitWords(line, words);
+    const auto slots = CutSlots(words);
+    if (!slots.ok() || slots->size() < 2) continue;
+    values.emplace_back();
+    for (const Fields slot : *slots) values.back().push_back(slot.size() == 1 ? slot[0] : "");
+  }
+  return values;
+}
+
+struct SlotName {
+  std::string name;
+  bool floats = false;
+};
+
+// From the text form of Paddle's DataFeedDesc.
+StatusOr<std::vector<SlotName>> ReadNames(const std::string& path) {
+  ASSIGN_OR_RETURN(LineReader lines, LineReader::Open(path));
+  std::vector<SlotName> names;
+  std::vector<std::string_view> words;
+  std::string before;
+  for (std::string_view line; names.size() <= kMaxSlots;) {
+    ASSIGN_OR_RETURN(const bool more, lines.Next(line));
+    if (!more) break;
+    std::string plain(line.substr(0, line.find('#')));
+    std::ranges::replace_if(
+        plain, [](char c) { return std::string_view("{}:\"',").find(c) != std::string_view::npos; },
+        ' ');
+    SplitWords(plain, words);
+    for (const std::string_view word : words) {
+      if (word == "slots" && before != "name") names.emplace_back();
+      if (!names.empty() && before == "name") names.back().name = LowerCase(word);
+      if (!names.empty() && before == "type") names.back().floats = word.starts_with('f');
+      before = before == "name" ? "" : word;
+    }
+  }
+  if (names.size() >= 2 && names.size() <= kMaxSlots) return names;
+  return InvalidArgument("{} must describe 2 to {} slots, as Paddle's data feed file does", path,
+                         kMaxSlots);
+}
+
+// The one slot that has a single 0 or 1 in every line. A slot of shows always has 1.
+std::optional<size_t> GuessLabel(const std::vector<std::vector<std::string_view>>& lines,
+                                 size_t count) {
+  std::map<size_t, std::vector<size_t>> slots_by_variety;
+  for (size_t slot = 0; slot < count; ++slot) {
+    std::set<double> seen;
+    for (const auto& line : lines) {
+      if (line.size() == count) seen.insert(ParseNumber(line[slot]).value_or(-1));
+    }
+    if (seen.count(0) + seen.count(1) == seen.size())
+      slots_by_variety[2 * seen.count(0) + seen.count(1)].push_back(slot);
+  }
+  if (slots_by_variety.empty() || slots_by_variety.rbegin()->second.size() != 1)
+    return std::nullopt;
+  return slots_by_variety.rbegin()->second[0];
+}
+
+}  // namespace
+
+bool LooksLikeMultiSlot(std::span<const std::string> first_lines) {
+  const auto delimited = [](const std::string& line) {
+    return Trim(line).find_first_of("\t,;|") != std::string::npos;
+  };
+  return !LoneValues(first_lines).empty() && std::ranges::none_of(first_lines, delimited);
+}
+
+StatusOr<Slots> Slots::Find(const DataOptions& options, std::span<const std::string> first_lines,
+                            const std::string& path) {
+  const auto lines = LoneValues(first_lines);
+  std::vector<SlotName> names;
+  if (!options.slots.empty()) {
+    ASSIGN_OR_RETURN(names, ReadNames(options.slots));
+  } else {
+    std::map<size_t, size_t> lines_by_slots;
+    std::pair<size_t, size_t> commonest{0, 0};
+    for (const auto& line : lines)
+      commonest = std::max(commonest, {++lines_by_slots[line.size()], line.size()});
+    if (lines.empty())
+      return InvalidArgument("{}: none of its first lines has two or more whole slots", path);
+    for (size_t i = 0; i < commonest.second; ++i) names.push_back({std::to_string(i)});
+  }
+  const auto find = [&](const std::string& name) -> std::optional<size_t> {
+    const auto slot = std::ranges::find(names, LowerCase(name), &SlotName::name);
+    return slot == names.end() ? std::nullopt : std::optional(slot - names.begin());
+  };
+  std::optional<size_t> label = find(options.label);
+  if (!label && options.label == DataOptions().label)
+    label = find("click") ? find("click") : GuessLabel(lines, names.size());
+  if (!label)
+    return InvalidArgument(
+        "{}: say with --label which of its {} slots is the label, by its number from 0 or its name "
+        "in --slots",
+        path, names.size());
+
+  Slots slots;
+  slots.label_ = *label;
+  slots.positive_from_ = options.positive_from;
+  for (const SlotName& slot : names) slots.ignored_.push_back(slot.floats || slot.name == "show");
+  for (const std::string& name : options.ignored) {
+    const std::optional<size_t> slot = find(name);
+    if (!slot || slot == label)
+      return InvalidArgument("{}: {} is not a slot that can be ignored", path, Excerpt(name));
+    slots.ignored_[*slot] = true;
+  }
+  return slots;
+}
+
+StatusOr<bool> Slots::Next(LineReader& lines, Example& example) {
+  for (words_.clear(); words_.empty();) {
+    std::string_view line;
+    ASSIGN_OR_RETURN(const bool more, lines.Next(line));
+    if (!more) return false;
+    SplitWords(Trim(line), words_);
+  }
+  const StatusOr<std::vector<Fields>> slots = CutSlots(words_);
+  if (!slots.ok()) return lines.ErrorHere(MessageOf(slots.status()));
+  if (slots->size() != ignored_.size())
+    return lines.ErrorHere(
+        fmt::format("it has {} slots, and {} are expected", slots->size(), ignored_.size()));
+  const Fields label = (*slots)[label_];
+  const std::optional<double> number = label.size() == 1 ? ParseNumber(label[0]) : std::nullopt;
+  if (!number || (!positive_from_ && *number != 0 && *number != 1))
+    return lines.ErrorHere(fmt::format(
+        "slot {} is the label, and must hold one 0 or 1; see --label and --positive-from", label_));
+  example.positive = *number >= positive_from_.value_or(1);
+  example.features.clear();
+  for (size_t slot = 0; slot < ignored_.size(); ++slot) {
+    if (slot == label_ || ignored_[slot]) continue;
+    for (const std::string_view word : (*slots)[slot]) {
+      const std::optional<Key> id = ParseId(word);
+      if (!id)
+        return lines.ErrorHere(fmt::format("{} in slot {} is not an id; --ignore a slot of floats",
+                                           Excerpt(word), slot));
+      example.features.push_back(*id);
+    }
+  }
+  return true;
+}
+
+}  // namespace sparsekv

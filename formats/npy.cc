@@ -1,0 +1,141 @@
+// NumPy's files. The keys of NAME.npy are in NAME.keys.npy.
+#include <absl/strings/str_split.h>
+
+#include "formats/tensors.h"
+
+namespace sparsekv {
+namespace {
+
+constexpr size_t kPrefixBytes = 12;
+constexpr size_t kMaxHeaderBytes = 64 * kKiB;
+constexpr size_t kAlignment = 64;
+
+std::string KeysPath(std::string path) {
+  const bool packed = path.ends_with(".gz");
+  if (packed) path.resize(path.size() - 3);
+  if (LowerCase(path).ends_with(".npy")) path.resize(path.size() - 4);
+  return path + (packed ? ".keys.npy.gz" : ".keys.npy");
+}
+
+// In a Python dict without its spaces, the text from `name`'s `open` to the next `close`.
+std::optional<std::string> Setting(const std::string& header, std::string_view name,
+                                   std::string_view open, std::string_view close) {
+  const std::string start = fmt::format("'{}':{}", name, open);
+  const size_t begin = header.find(start);
+  const size_t end =
+      begin == std::string::npos ? begin : header.find_first_of(close, begin + start.size());
+  if (end == std::string::npos) return std::nullopt;
+  return header.substr(begin + start.size(), end - begin - start.size());
+}
+
+Status ParseHeader(std::string header, Tensor& tensor) {
+  std::erase(header, ' ');
+  std::ranges::replace(header, '"', '\'');
+  const auto type = Setting(header, "descr", "'", "'");
+  const auto order = Setting(header, "fortran_order", "", ",}");
+  const auto shape = Setting(header, "shape", "(", ")");
+  if (!type || !shape || (order != "True" && order != "False"))
+    return InvalidArgument("its header does not describe a plain array");
+  const std::map<std::string, Element> elements{{"<f2", Element::kF16}, {"<f4", Element::kF32},
+                                                {"<f8", Element::kF64}, {"<i4", Element::kI32},
+                                                {"<u4", Element::kU32}, {"<i8", Element::kI64},
+                                                {"<u8", Element::kI64}};
+  if (!elements.contains(*type)) {
+    return InvalidArgument(
+        "its type is {}; weights must be little-endian floats, and keys integers of 32 or 64 bits",
+        Excerpt(*type));
+  }
+  tensor.element = elements.at(*type);
+  tensor.column_major = order == "True";
+  for (const std::string& size :
+       std::vector<std::string>(absl::StrSplit(*shape, absl::ByAnyChar(",L"), absl::SkipEmpty()))) {
+    const std::optional<uint64_t> count = ParseCount(size);
+    if (!count || tensor.shape.size() == 32)
+      return InvalidArgument("its shape {} is malformed", Excerpt(*shape));
+    tensor.shape.push_back(*count);
+  }
+  return OkStatus();
+}
+
+StatusOr<Tensor> OpenArray(Input input, const Path& scratch) {
+  Tensor tensor{input.name()};
+  ASSIGN_OR_RETURN(const std::string_view start, input.Peek(kMaxHeaderBytes));
+  if (start.size() < kPrefixBytes || !start.starts_with(kNpyMagic) || start[6] < 1 || start[6] > 3)
+    return InvalidArgument("{} is not a .npy file of version 1 to 3", tensor.name);
+  const size_t prefix = start[6] == 1 ? 10 : kPrefixBytes;
+  const size_t length = start[6] == 1 ? LoadUnaligned<uint16_t>(&AsBytes(start)[8])
+                                      : LoadUnaligned<uint32_t>(&AsBytes(start)[8]);
+  tensor.offset = prefix + length;
+  if (tensor.offset > start.size())
+    return InvalidArgument("{}: its header is cut short, or too long", tensor.name);
+  RETURN_IF_ERROR(
+      WithContext(ParseHeader(std::string(start.substr(prefix, length)), tensor), tensor.name));
+  ASSIGN_OR_RETURN(tensor.file, OpenForSeeking(std::move(input), scratch));
+  ASSIGN_OR_RETURN(const uint64_t end, tensor.End());
+  if (end != tensor.file->size())
+    return InvalidArgument("{} has {} bytes after its array", tensor.name,
+                           tensor.file->size() - end);
+  return tensor;
+}
+
+StatusOr<std::unique_ptr<Output>> StartArray(const std::string& path, std::string_view type,
+                                             const Shape& shape) {
+  std::string header = fmt::format("{{'descr': '{}', 'fortran_order': False, 'shape': ({}{}), }}",
+                                   type, fmt::join(shape, ", "), shape.size() == 1 ? "," : "");
+  header.append(-(header.size() + 11) % kAlignment, ' ').append("\n");
+  const std::array<uint16_t, 2> version_and_length{1, static_cast<uint16_t>(header.size())};
+  ASSIGN_OR_RETURN(auto output, Output::Open(path));
+  RETURN_IF_ERROR(
+      output->Write(fmt::format("{}{}{}", kNpyMagic, AsText(BytesOf(version_and_length)), header)));
+  return output;
+}
+
+class NpyWriter final : public TensorWriter {
+ public:
+  NpyWriter(std::string path, uint32_t dim, const Path& scratch)
+      : TensorWriter(dim, scratch), path_(std::move(path)) {}
+
+  Status Finish() override {
+    ASSIGN_OR_RETURN(const auto keys, StartArray(KeysPath(path_), "<i8", {rows()}));
+    ASSIGN_OR_RETURN(const auto weights, StartArray(path_, "<f4", {rows(), dim_}));
+    RETURN_IF_ERROR(keys->Write(keys_));
+    RETURN_IF_ERROR(weights->Write(weights_));
+    RETURN_IF_ERROR(keys->Finish());
+    return weights->Finish();
+  }
+
+ private:
+  const std::string path_;
+};
+
+}  // namespace
+
+ReaderOr ReadNpy(Input input, const FileOptions& options) {
+  std::optional<Tensor> keys;
+  // Either file may have been packed or unpacked since.
+  const std::string beside = KeysPath(input.name());
+  const std::string other =
+      beside.ends_with(".gz") ? beside.substr(0, beside.size() - 3) : beside + ".gz";
+  for (const std::string& path : {beside, other}) {
+    if (keys || !Files().Exists(path).value_or(false)) continue;
+    ASSIGN_OR_RETURN(Input file, Input::Open(path));
+    ASSIGN_OR_RETURN(keys, OpenArray(std::move(file), options.scratch));
+  }
+  ASSIGN_OR_RETURN(Tensor weights, OpenArray(std::move(input), options.scratch));
+  return ReadTensors(std::move(keys), {std::move(weights)});
+}
+
+WriterOr WriteNpy(const std::string& path, uint32_t dim, const FileOptions& options) {
+  if (path == "-")
+    return InvalidArgument(
+        "npy needs a second file for the keys; safetensors can go through a pipe");
+  return std::make_unique<NpyWriter>(path, dim, options.scratch);
+}
+
+Status WriteDenseNpy(const std::string& path, const Shape& shape, std::span<const float> values) {
+  ASSIGN_OR_RETURN(const auto output, StartArray(path, "<f4", shape));
+  RETURN_IF_ERROR(output->Write(AsText(std::as_bytes(values))));
+  return output->Finish();
+}
+
+}  // namespace sparsekv

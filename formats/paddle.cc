@@ -1,0 +1,170 @@
+// Finds a table's files, and walks through their lines.
+#include "formats/paddle.h"
+
+#include <algorithm>
+#include <cmath>
+#include <regex>
+
+#include "accessor/accessor.h"
+
+namespace sparsekv {
+namespace {
+
+constexpr int kLineBits = 40;
+
+// Of a table, by the name of one of its files.
+FileKind KindOf(const Path& file) {
+  static const std::regex sparse(R"(part-\d{3,}-\d{5,}(\.gz)?)");
+  static const std::regex dense(R"(part-\d{3}(\.gz)?)");
+  static const std::regex common(R"(.*\.block\d+\.txt)");
+  const std::string name = file.filename();
+  if (std::regex_match(name, sparse)) return FileKind::kPaddle;
+  if (std::regex_match(name, dense)) return FileKind::kPaddleDense;
+  if (std::regex_match(name, common)) return FileKind::kPaddleCommon;
+  return name == "Param" ? FileKind::kPaddleKv : FileKind::kDetect;
+}
+
+bool IsDirectory(const Path& path) {
+  std::error_code ignored;
+  return is_directory(path, ignored);
+}
+
+struct Table {
+  FileKind kind = FileKind::kDetect;
+  std::vector<std::string> paths;
+};
+
+StatusOr<Table> TableIn(const Path& directory, FileKind wanted) {
+  Table table{wanted == FileKind::kPaddleDouble ? FileKind::kPaddle : wanted};
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, Files().List(directory));
+  for (const std::string& name : names) {
+    const FileKind kind = KindOf(name);
+    if (table.kind == FileKind::kDetect) table.kind = kind;
+    if (kind == table.kind && kind != FileKind::kDetect) table.paths.push_back(directory / name);
+  }
+  if (wanted != FileKind::kDetect) table.kind = wanted;
+  return table;
+}
+
+StatusOr<Table> FindTable(const Path& path, FileKind wanted) {
+  if (!IsDirectory(path)) return Table{wanted == FileKind::kDetect ? KindOf(path) : wanted, {path}};
+  ASSIGN_OR_RETURN(Table own, TableIn(path, wanted));
+  if (!own.paths.empty()) return own;
+  std::map<std::string, Table> tables;
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, Files().List(path));
+  for (const std::string& name : names) {
+    if (!IsDirectory(path / name) || name.ends_with("_cache")) continue;
+    ASSIGN_OR_RETURN(Table table, TableIn(path / name, wanted));
+    if (!table.paths.empty()) tables[name] = std::move(table);
+  }
+  const auto dense = [](const auto& entry) { return entry.second.kind == FileKind::kPaddleDense; };
+  if (!std::ranges::all_of(tables, dense)) std::erase_if(tables, dense);
+  if (tables.size() == 1) return tables.begin()->second;
+  if (tables.empty())
+    return InvalidArgument("{} is a directory, and holds neither a save nor a table of Paddle's",
+                           path.native());
+  return InvalidArgument("{} has {} tables; name one, such as {}", path.native(), tables.size(),
+                         (path / tables.begin()->first).native());
+}
+
+// A file that is lost or left over would silently change the table.
+Status CheckNumbering(const Table& table) {
+  std::vector<uint64_t> numbers;
+  for (const std::string& path : table.paths) {
+    const size_t end = path.find_last_of("0123456789") + 1;
+    const size_t begin = path.find_last_not_of("0123456789", end - 1) + 1;
+    numbers.push_back(ParseCount(std::string_view(path).substr(begin, end - begin)).value_or(0));
+  }
+  std::ranges::sort(numbers);
+  for (size_t i = 0; i < numbers.size(); ++i) {
+    if (numbers[i] == i) continue;
+    return InvalidArgument("{} has {} file for shard {}",
+                           Path(table.paths[0]).parent_path().native(),
+                           numbers[i] < i ? "more than one" : "no", std::min(numbers[i], i));
+  }
+  return OkStatus();
+}
+
+}  // namespace
+
+bool LooksLikePaddle(const std::string& path) {
+  return IsDirectory(path) || KindOf(path) != FileKind::kDetect;
+}
+
+ReaderOr ReadPaddle(const std::string& path, const FileOptions& options) {
+  std::error_code ignored;
+  if (path == "-" || is_other(std::filesystem::status(path, ignored)))
+    return InvalidArgument("Paddle's files cannot come through a pipe");
+  ASSIGN_OR_RETURN(Table table, FindTable(path, options.kind));
+  if (table.kind == FileKind::kPaddleKv) return ReadPaddleKv(table.paths, options);
+  if (IsDirectory(path)) RETURN_IF_ERROR(CheckNumbering(table));
+  if (table.kind == FileKind::kPaddleDense) return ReadPaddleDense(std::move(table.paths));
+  if (table.kind == FileKind::kPaddleCommon) return ReadPaddleCommon(std::move(table.paths));
+  return ReadPaddleSparse(std::move(table.paths), options);
+}
+
+Status PartsReader::Read(FileRows& rows) {
+  for (std::string_view line; !rows.full();) {
+    ASSIGN_OR_RETURN(const bool more, Next(line));
+    if (!more) break;
+    if (const Status taken = Take(line, rows); !taken.ok()) return WithContext(taken, Here());
+    rows.places.resize(rows.keys.size(), place_);
+  }
+  return OkStatus();
+}
+
+std::string PartsReader::Where(uint64_t place) const {
+  return fmt::format("{}, line {}", paths_[place >> kLineBits], place % (uint64_t{1} << kLineBits));
+}
+
+double PartsReader::share_read() const {
+  const double left = lines_ ? 1 - ShareOfFile(lines_->path(), lines_->bytes_read()) : 0;
+  return (static_cast<double>(opened_) - left) / static_cast<double>(paths_.size());
+}
+
+StatusOr<bool> PartsReader::Next(std::string_view& line) {
+  for (;;) {
+    if (!lines_ && opened_ == paths_.size()) return false;
+    if (!lines_) {
+      ASSIGN_OR_RETURN(lines_, LineReader::Open(paths_[opened_++]));
+    }
+    ASSIGN_OR_RETURN(const bool more, lines_->Next(line));
+    place_ = (opened_ - 1) << kLineBits | lines_->line_number();
+    if (more && !Trim(line).empty()) return true;
+    if (!more) lines_.reset();
+  }
+}
+
+void PartsReader::Rewind() {
+  lines_.reset();
+  opened_ = 0;
+}
+
+Status PartsReader::PutFloats(Fields& values, size_t first, size_t end, FileRows& rows) const {
+  for (size_t column = first; column < end; ++column) {
+    const size_t width = contents_.columns[column].width;
+    for (const std::string_view field : values.first(width)) {
+      ASSIGN_OR_RETURN(const float value, ParseValue(field));
+      rows.Put(column, value);
+    }
+    values = values.subspan(width);
+  }
+  return OkStatus();
+}
+
+Status PartsReader::PutTally(std::string_view field, size_t column, FileRows& rows) {
+  const double tally = ParseNumber(field).value_or(-1);
+  if (tally < 0) return InvalidArgument("{} is not a count", Excerpt(field));
+  rows.Put(column, tally);
+  return OkStatus();
+}
+
+Status PartsReader::PutAge(std::string_view field, size_t column, FileRows& rows) {
+  const double days = ParseNumber(field).value_or(-1);
+  if (days < 0 || days != std::floor(days) || days > static_cast<double>(kMaxClock))
+    return InvalidArgument("{} is not a number of days", Excerpt(field));
+  rows.Put(column, static_cast<int64_t>(days));
+  return OkStatus();
+}
+
+}  // namespace sparsekv

@@ -1,0 +1,62 @@
+#include "formats/repeat_finder.h"
+
+#include <absl/container/flat_hash_map.h>
+
+#include "table/partition.h"
+
+namespace sparsekv {
+namespace {
+
+constexpr int kBitsPerLevel = 7;
+constexpr size_t kBranches = size_t{1} << kBitsPerLevel;
+constexpr size_t kPieceBytes = 256 * kKiB;
+
+struct Sighting {
+  Key key;
+  uint64_t place;
+};
+
+}  // namespace
+
+Status RepeatFinder::Add(std::span<const Key> keys, std::span<const uint64_t> places) {
+  std::vector<Sighting> sightings(keys.size());
+  for (size_t i = 0; i < keys.size(); ++i) sightings[i] = {keys[i], places[i]};
+  return all_.Append(std::as_bytes(std::span(sightings)));
+}
+
+StatusOr<std::optional<RepeatFinder::Repeat>> RepeatFinder::Find() {
+  RETURN_IF_ERROR(Search(all_, 0));
+  return earliest_;
+}
+
+// A spool with too many distinct keys is split by more bits of their hashes, which all differ.
+Status RepeatFinder::Search(Spool& spool, int depth) {
+  {
+    absl::flat_hash_map<Key, uint64_t> seen;
+    const Status status = spool.Replay(kPieceBytes, [&](Bytes piece) -> Status {
+      for (const auto [key, place] : SpanOf<Sighting>(piece)) {
+        const auto [first, added] = seen.try_emplace(key, place);
+        if (!added && (!earliest_ || place < earliest_->second_place))
+          earliest_ = {first->second, place};
+        if (seen.size() > keys_in_memory_) return absl::OutOfRangeError("");
+      }
+      return OkStatus();
+    });
+    if (!absl::IsOutOfRange(status)) return status;
+  }
+  std::vector<Spool> branches;
+  branches.reserve(kBranches);
+  for (size_t i = 0; i < kBranches; ++i) branches.emplace_back(scratch_);
+  RETURN_IF_ERROR(spool.Replay(kPieceBytes, [&](Bytes piece) -> Status {
+    for (const Sighting& sighting : SpanOf<Sighting>(piece))
+      RETURN_IF_ERROR(
+          branches[(HashKey(sighting.key) >> (depth * kBitsPerLevel)) % kBranches].Append(
+              BytesOf(sighting)));
+    return OkStatus();
+  }));
+  for (; !branches.empty(); branches.pop_back())
+    RETURN_IF_ERROR(Search(branches.back(), depth + 1));
+  return OkStatus();
+}
+
+}  // namespace sparsekv

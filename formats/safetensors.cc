@@ -1,0 +1,93 @@
+// One file with the tensors "keys" and "weights".
+#include <nlohmann/json.hpp>
+
+#include "engine/catalog.h"
+#include "engine/json.h"
+#include "formats/tensors.h"
+
+namespace sparsekv {
+namespace {
+
+constexpr size_t kMaxHeaderBytes = kMiB;
+
+// May throw what CatchBadJson catches.
+Status Describe(const Json& entry, Tensor& tensor) {
+  const std::map<std::string, Element> elements{{"F16", Element::kF16}, {"BF16", Element::kBF16},
+                                                {"F32", Element::kF32}, {"F64", Element::kF64},
+                                                {"I32", Element::kI32}, {"U32", Element::kU32},
+                                                {"I64", Element::kI64}, {"U64", Element::kI64}};
+  const std::string type = entry.at("dtype");
+  if (!elements.contains(type))
+    return InvalidArgument("{} has the type {}, which is not supported", tensor.name,
+                           Excerpt(type));
+  tensor.element = elements.at(type);
+  tensor.shape = entry.at("shape").get<Shape>();
+  const auto [begin, end] = entry.at("data_offsets").get<std::array<uint64_t, 2>>();
+  const uint64_t base = tensor.offset;
+  tensor.offset += std::min(begin, tensor.file->size());
+  ASSIGN_OR_RETURN(const uint64_t actual_end, tensor.End());
+  return actual_end - base == end
+             ? OkStatus()
+             : InvalidArgument("{}: its offsets do not fit its shape", tensor.name);
+}
+
+class SafetensorsWriter final : public TensorWriter {
+ public:
+  SafetensorsWriter(std::unique_ptr<Output> output, uint32_t dim, const Path& scratch)
+      : TensorWriter(dim, scratch), output_(std::move(output)) {}
+
+  Status Finish() override {
+    const uint64_t end = keys_.size() + weights_.size();
+    std::string header =
+        Json{{"keys", {{"dtype", "I64"}, {"shape", {rows()}}, {"data_offsets", {0, keys_.size()}}}},
+             {"weights",
+              {{"dtype", "F32"}, {"shape", {rows(), dim_}}, {"data_offsets", {keys_.size(), end}}}}}
+            .dump();
+    header.append(-header.size() % sizeof(Key), ' ');
+    RETURN_IF_ERROR(output_->Write(std::string(AsText(BytesOf(uint64_t{header.size()}))) + header));
+    RETURN_IF_ERROR(output_->Write(keys_));
+    RETURN_IF_ERROR(output_->Write(weights_));
+    return output_->Finish();
+  }
+
+ private:
+  const std::unique_ptr<Output> output_;
+};
+
+}  // namespace
+
+ReaderOr ReadSafetensors(Input input, const FileOptions& options) {
+  const std::string name = input.name();
+  ASSIGN_OR_RETURN(const std::string_view start, input.Peek(sizeof(uint64_t) + kMaxHeaderBytes));
+  const uint64_t length =
+      start.size() < sizeof(uint64_t) ? UINT64_MAX : LoadUnaligned<uint64_t>(AsBytes(start).data());
+  if (length > kMaxHeaderBytes || sizeof length + length > start.size())
+    return InvalidArgument("{} has no safetensors header of at most 1 MiB", name);
+  const StatusOr<Json> header = ParseJson(start.substr(sizeof length, length));
+  RETURN_IF_ERROR(WithContext(header.status(), name));
+  if (!header->is_object()) return InvalidArgument("{} has no safetensors header", name);
+  if (!header->contains("keys") || !header->contains("weights")) {
+    return InvalidArgument("{} needs the tensors \"keys\" and \"weights\", and has: {}", name,
+                           Excerpt(ListNames(header->get_ref<const Json::object_t&>())));
+  }
+  ASSIGN_OR_RETURN(const std::shared_ptr<const InputFile> file,
+                   OpenForSeeking(std::move(input), options.scratch));
+  Tensor keys{name + ", keys", file, sizeof length + length};
+  Tensor weights{name + ", weights", file, sizeof length + length};
+  Status described;
+  RETURN_IF_ERROR(WithContext(CatchBadJson([&] {
+                                described = Describe(header->at("keys"), keys);
+                                described.Update(Describe(header->at("weights"), weights));
+                                return OkStatus();
+                              }),
+                              name));
+  RETURN_IF_ERROR(described);
+  return ReadTensors(std::move(keys), {std::move(weights)});
+}
+
+WriterOr WriteSafetensors(const std::string& path, uint32_t dim, const FileOptions& options) {
+  ASSIGN_OR_RETURN(auto output, Output::Open(path));
+  return std::make_unique<SafetensorsWriter>(std::move(output), dim, options.scratch);
+}
+
+}  // namespace sparsekv

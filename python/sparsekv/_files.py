@@ -1,0 +1,74 @@
+"""Dumps and loads of other systems' formats."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+from sparsekv import _native
+from sparsekv._arrays import PathLike, as_integer, as_path, choose
+
+if TYPE_CHECKING:
+    from sparsekv._store import Store
+    from sparsekv._variables import Variable
+
+KeyKind: TypeAlias = Literal["id", "text"]
+
+
+def _options(
+    format: str | None, text_keys: bool, scratch: PathLike | None, shards: int = 1
+) -> _native.FileOptions:
+    formats = {name: name for name in [*_native.file_formats, "parquet"]}
+    return _native.FileOptions(
+        "" if format is None else choose(format, "format", formats),
+        text_keys,
+        b"" if scratch is None else as_path(scratch),
+        as_integer(shards, "shards", 1, 2**31),
+    )
+
+
+def _is_parquet(path: Path) -> bool:
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return file.read(5) == b"PAR1\x15"
+    except OSError:
+        return False
+
+
+def dump(
+    variable: "Variable", path: PathLike, format: str | None, scratch: PathLike | None, shards: int
+) -> int:
+    file = Path(os.fsdecode(as_path(path)))
+    if format == "parquet" or (format is None and file.suffix.lower() == ".parquet"):
+        from sparsekv import _parquet
+
+        return _parquet.write(variable, file)
+    options = _options(format, False, scratch, shards)
+    return variable.store._native.dump(variable.name, as_path(path), options)
+
+
+def load(
+    store: "Store",
+    name: str,
+    path: PathLike,
+    format: str | None,
+    keys: KeyKind,
+    scratch: PathLike | None,
+) -> None:
+    text_keys = choose(keys, "keys", {"id": False, "text": True})
+    file = Path(os.fsdecode(as_path(path)))
+    if format == "parquet" or (
+        format is None and (file.suffix.lower() == ".parquet" or _is_parquet(file))
+    ):
+        from sparsekv import _parquet
+
+        parent = None if scratch is None else os.fsdecode(as_path(scratch))
+        with tempfile.TemporaryDirectory(dir=parent) as directory:
+            copy = Path(directory) / "rows.npy"
+            _parquet.convert_to_npy(file, copy, text_keys)
+            with _parquet.blaming(file, copy):
+                store._native.load_file(name, as_path(copy), _options("npy", False, scratch))
+    else:
+        store._native.load_file(name, as_path(path), _options(format, text_keys, scratch))

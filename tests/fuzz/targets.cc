@@ -1,0 +1,252 @@
+#include "tests/fuzz/targets.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/scratch_directory.h"
+#include "engine/core.h"
+#include "engine/log_format.h"
+#include "engine/log_reader.h"
+#include "engine/part_file.h"
+#include "formats/examples.h"
+#include "formats/table_file.h"
+#include "sparsekv/large_scale_kv.h"
+
+namespace sparsekv {
+namespace {
+
+using Seeds = std::vector<std::string>;
+
+const Path& Scratch() {
+  static const auto directory = ScratchDirectory::In("").value();
+  return directory->path();
+}
+
+Path Put(const Path& name, std::string_view data) {
+  std::filesystem::create_directories((Scratch() / name).parent_path());
+  if (!Files().Create(Scratch() / name).value()->Append(AsBytes(data)).ok()) std::abort();
+  return Scratch() / name;
+}
+
+std::string Get(const Path& path) { return Files().ReadAll(path, kMiB).value(); }
+
+// The first byte of most inputs chooses among a target's ways.
+size_t Choose(std::string_view& data, size_t ways) {
+  if (data.empty()) return 0;
+  return static_cast<unsigned char>(std::exchange(data, data.substr(1))[0]) % ways;
+}
+
+Status ReadTable(const Path& path, FileOptions options) {
+  options.scratch = Scratch();
+  ASSIGN_OR_RETURN(const auto reader, OpenReader(path, options));
+  const std::vector<Column>& columns = reader->contents().columns;
+  for (FileRows rows;;) {
+    rows.Clear(columns.size());
+    RETURN_IF_ERROR(reader->Read(rows));
+    if (rows.keys.empty()) return OkStatus();
+    if (rows.places.size() != rows.keys.size() || reader->Where(rows.places.back()).empty())
+      std::abort();
+    for (size_t i = 0; i < columns.size(); ++i) {
+      if (rows.columns[i].size() != rows.keys.size() * columns[i].row_bytes()) std::abort();
+    }
+  }
+}
+
+Status Text(std::string_view data) {
+  const size_t way = Choose(data, 12);
+  // A second file, where the way needs one, follows a form feed.
+  const size_t split = std::min(data.find('\f'), data.size());
+  const auto ignore = [](Example&, uint64_t) { return OkStatus(); };
+  if (way < 4)
+    return ReadTable(Put("rows", data), {.kind = way < 2    ? FileKind::kDetect
+                                                 : way == 2 ? FileKind::kCsv
+                                                            : FileKind::kGlove,
+                                         .keys = static_cast<KeyKind>(way % 2)});
+  if (way < 7)
+    return ReadTable(Put("rows", data),
+                     {.kind = std::array{FileKind::kPaddle, FileKind::kPaddleDouble,
+                                         FileKind::kPaddleDense}[way - 4]});
+  if (way == 7)
+    return ReadTable(Put("rows", data),
+                     {.kind = FileKind::kPaddle, .rule = PaddleAdam(), .embed_rule = SGD()});
+  if (way == 8) {
+    Put("emb.block0.meta", data.substr(0, split));
+    return ReadTable(Put("emb.block0.txt", data.substr(std::min(split + 1, data.size()))), {});
+  }
+  if (way < 11)
+    return ForEachExample({.files = {Put("rows", data)},
+                           .format = way == 9 ? DataFormat::kDetect : DataFormat::kMultiSlot},
+                          ignore);
+  return ForEachExample({.files = {Put("rows", data.substr(std::min(split + 1, data.size())))},
+                         .slots = Put("slots", data.substr(0, split))},
+                        ignore);
+}
+
+Seeds TextSeeds() {
+  const std::vector<std::pair<char, std::string>> seeds{
+      {0, "Title\n\nKey;w0;w1\r\n1;0,5;\"2\"\r\n-7;1e-45;3\r\n"},
+      {0, ",id,0,1\n0,5,1,2\n"},
+      {1, "2 2\nthe 0.1 0.2\n. . . 1 2\n"},
+      {2, "1,0.5\n"},
+      {3, "a 1 2\n"},
+      {4, "42 1 0 1.1 2 1 -0.01 0.04\n7 0 0 4 8 4 1 2 3 4 5 6 7\n"},
+      {5, "7 0 4.4 8 4 -0.04 0.6 0 0 1 2\n"},
+      {6, "0.1 0.2 0.3\n"},
+      {7, "1 0 0 0 2 1 0.5 1 2 3 0.9 0.99\n"},
+      {8, "row_names=Param,Moment1,Moment2\nrow_dims=1,1,1\n\f5\t2\t0\t1\t1,2,3\n"},
+      {9, "label,a\n1,\"x\ny\"\n"},
+      {10, "1 1 2 7 8 0\n1 0 1 9 1 4\n"},
+      {11, "slots { name: \"click\" }\nslots { name: \"a\" type: \"float\" }\f1 0 1 0.5\n"}};
+  Seeds all;
+  for (const auto& [way, text] : seeds) all.push_back(way + text);
+  return all;
+}
+
+Status Binary(std::string_view data) {
+  const size_t way = Choose(data, 5);
+  const std::array kinds{FileKind::kDetect, FileKind::kWord2VecBinary, FileKind::kNpy,
+                         FileKind::kSafetensors, FileKind::kPaddleKv};
+  return ReadTable(Put("rows", data), {.kind = kinds.at(way), .keys = KeyKind::kText});
+}
+
+Seeds BinarySeeds() {
+  using std::string_literals::operator""s;
+  Seeds seeds{
+      "\4\0\0\0\0\1\0\0\0\0\0\0\0\5\0\0\0\0\0\0\0\1\0\0\0\0\0\0\0\0\0\0\0\6\0\0\0\10\5\20\1\20\1\0\0\0>"s};
+  for (char way = 0; const char* name : {"seed.bin", "seed.npy", "seed.safetensors"}) {
+    const auto writer = OpenWriter(Scratch() / name, {2}, {.scratch = Scratch()}).value();
+    if (!writer->Write({{5, 6}, {std::vector<std::byte>(16)}}).ok() || !writer->Finish().ok())
+      std::abort();
+    seeds.push_back(++way + Get(Scratch() / name));
+    seeds.push_back('\0' + Get(Scratch() / name));
+  }
+  return seeds;
+}
+
+VariableSpec RichSpec() {
+  return {.dim = 3,
+          .optimizer = Adam(),
+          .dtype = DType::kFloat16,
+          .admission = MinCount{2},
+          .expiry = Idle{2},
+          .accessor = ClickThrough{.embedx_threshold = 0.3, .embed_optimizer = FTRL()}};
+}
+
+// Leaves the save "save", and the log of what led to it in "log".
+const Path& Sample() {
+  static const Path root = [] {
+    Path root = Scratch() / "example";
+    const auto store = LargeScaleKV::Open({root / "data", 64 * kMiB}).value();
+    const SparseVariable emb = store->CreateSparse("emb", RichSpec()).value();
+    const std::vector<Key> keys{1, 2, 2, 3, 3, 3, 3, 4, 4};
+    Status status = store->CreateDense("w", {2}, std::array{1.0F, 2.0F}, SGD()).status();
+    status.Update(emb.Push(keys, std::vector<float>(27, 1)));
+    status.Update(store->SaveAll(root / "save", {.attachment = "attached"}).status());
+    status.Update(emb.Erase(std::span(keys).last(1)));
+    status.Update(store->SaveAll(root / "save", {.incremental = true}).status());
+    status.Update(emb.Shrink().status());
+    status.Update(store->Configure("emb", {Adagrad()}));
+    status.Update(store->Drop("w"));
+    if (!status.ok()) std::abort();
+    copy(root / "data/log", root / "log");
+    return root;
+  }();
+  return root;
+}
+
+// The checksum is made to fit, or no input would get past it.
+Status ManifestFile(std::string_view data) {
+  const std::string rest = fmt::format("\"format\": \"sparsekv-save\", {}", data);
+  Put(Sample() / "save" / kManifestFile,
+      fmt::format("{{\"checksum\": \"{}\",\n{}", Hex(HashBytes(AsBytes(rest))), rest));
+  ASSIGN_OR_RETURN(const auto store, LargeScaleKV::Open({.memory_bytes = 64 * kMiB}));
+  return store->LoadAll(Sample() / "save").status();
+}
+
+const Manifest& SampleManifest() {
+  static const Manifest manifest = ReadManifest(Files(), Sample() / "save" / kManifestFile).value();
+  return manifest;
+}
+
+Seeds ManifestSeeds() {
+  Json json = Json::parse(SealManifest(SampleManifest()));
+  json.erase("checksum");
+  json.erase("format");
+  return {json.dump().substr(1)};
+}
+
+constexpr std::array kForms{Form::kFull, Form::kShort, Form::kWaiting, Form::kAbsent};
+
+Status PartFile(std::string_view data) {
+  Part part{.form = kForms.at(Choose(data, kForms.size()))};
+  part.rows = Choose(data, 256);
+  part.file = {"part", data.size(), HashBytes(AsBytes(data))};
+  const Layout layout(RichSpec());
+  PartReader reader;
+  RETURN_IF_ERROR(reader.Read(Files(), Put("part", data), part, layout));
+  reader.Select(0, {0, kPartitions / 2});
+  std::vector<std::byte> payload(layout.payload_bytes);
+  for (size_t row = 0; row < reader.keys().size(); ++row) reader.Fill(row, payload.data());
+  return OkStatus();
+}
+
+Seeds PartSeeds() {
+  Seeds seeds;
+  for (const Layer& layer : SampleManifest().variables.at("emb").layers) {
+    for (const Part& part : layer.parts) {
+      const std::string start{
+          static_cast<char>(std::ranges::find(kForms, part.form) - kForms.begin()),
+          static_cast<char>(part.rows)};
+      seeds.push_back(start + Get(Sample() / "save" / part.file.name));
+    }
+  }
+  return seeds;
+}
+
+// Makes a segment's checksums fit, as far as its lengths do.
+void Reseal(std::string& segment) {
+  auto* bytes = reinterpret_cast<std::byte*>(segment.data());
+  if (segment.size() < sizeof(SegmentHeader)) return;
+  auto header = LoadUnaligned<SegmentHeader>(bytes);
+  header.checksum = header.Expected();
+  StoreUnaligned(bytes, header);
+  for (size_t at = sizeof header; at + sizeof(RecordHeader) <= segment.size();) {
+    auto record = LoadUnaligned<RecordHeader>(bytes + at);
+    const Bytes body =
+        AsBytes(std::string_view(segment).substr(at + sizeof record, record.body_bytes));
+    record.body_checksum = HashBytes(body);
+    record.checksum = record.Expected({header.run, header.first_position++});
+    StoreUnaligned(bytes + at, record);
+    at += sizeof record + body.size();
+  }
+}
+
+Status LogFile(std::string_view data) {
+  const bool reseal = Choose(data, 4) != 0;
+  std::string segment(data);
+  if (reseal) Reseal(segment);
+  Put(Path("log") / kSyncedFile, Seal(kLogFormat, {{"position", 0}}));
+  const Path directory = Put(Path("log") / SegmentName(1), segment).parent_path();
+  ASSIGN_OR_RETURN(auto tiers, Tiers::Open({.memory_bytes = 64 * kMiB, .files = Files()}));
+  Core core(std::move(tiers));
+  const auto replay = [&](Receipt place, const LogRecord& record) {
+    return core.Replay(place, record, Files(), Scratch());
+  };
+  ASSIGN_OR_RETURN(const LogContents contents, ReadLog(Files(), directory, 0, replay));
+  return contents.last_position != 0 ? OkStatus() : DataLoss("it has no record");
+}
+
+Seeds LogSeeds() { return {'\1' + Get(Sample() / "log" / SegmentName(1))}; }
+
+}  // namespace
+
+const std::map<std::string, FuzzTarget>& FuzzTargets() {
+  static const std::map<std::string, FuzzTarget> targets{
+      {"text", {Text, TextSeeds}},
+      {"binary", {Binary, BinarySeeds}},
+      {"manifest", {ManifestFile, ManifestSeeds}},
+      {"part", {PartFile, PartSeeds}},
+      {"log", {LogFile, LogSeeds}}};
+  return targets;
+}
+
+}  // namespace sparsekv

@@ -1,0 +1,24 @@
+// One value of a column of any type, as the commands show and compare it.
+#pragma once
+
+#include "base/bytes.h"
+#include "formats/fields.h"
+
+namespace sparsekv {
+
+// `index` counts values, over all rows.
+inline double ValueAt(const Column& column, Bytes values, size_t index) {
+  if (column.type == ColumnType::kFloat32) return LoadUnaligned<float>(&values[index * 4]);
+  if (column.type == ColumnType::kFloat64) return LoadUnaligned<double>(&values[index * 8]);
+  return static_cast<double>(LoadUnaligned<int64_t>(&values[index * 8]));
+}
+
+inline std::string TextAt(const Column& column, Bytes values, size_t index) {
+  const double value = ValueAt(column, values, index);
+  if (column.type != ColumnType::kFloat32) return fmt::format("{}", value);
+  std::string text;
+  AppendFloat(static_cast<float>(value), text);
+  return text;
+}
+
+}  // namespace sparsekv

@@ -1,0 +1,118 @@
+// The subcommands dump and load.
+#include "base/scratch_directory.h"
+#include "base/sizes.h"
+#include "engine/offline.h"
+#include "formats/transfer.h"
+#include "tools/commands.h"
+#include "tools/progress_bar.h"
+
+namespace sparsekv {
+namespace {
+
+TransferOptions OptionsOf(const FileArguments& arguments, ProgressBar& bar) {
+  TransferOptions options{.file = arguments.file, .progress = [&bar](uint64_t rows, double share) {
+                            bar.UpdateShare(share, rows);
+                          }};
+  options.file.scratch = arguments.store.scratch;
+  return options;
+}
+
+std::string Describe(const Transfer& transfer) {
+  const auto& shape = transfer.spec.shape;
+  return shape ? fmt::format("an array of shape ({})", fmt::join(*shape, ", "))
+               : fmt::format("{} rows of dim {}", FormatCount(transfer.rows), transfer.spec.dim);
+}
+
+// Null for a save, or for a place that is to become one.
+StatusOr<std::unique_ptr<Store>> OpenToChange(StoreArgument store) {
+  if (store.IsSave() || (!store.remote() && !store.IsDataDirectory() &&
+                         store.location.find(':') == std::string::npos))
+    return nullptr;
+  store.memory_bytes = StoreBudget(store);
+  return OpenStore(store, IfMissing::kFail);
+}
+
+StatusOr<Transfer> LoadFile(const FileArguments& arguments, Store* store, ProgressBar& bar) {
+  TransferOptions options = OptionsOf(arguments, bar);
+  options.adjust = [&](const VariableSpec& spec) -> StatusOr<VariableSpec> {
+    ASSIGN_OR_RETURN(VariableSpec adjusted, arguments.table.ApplyTo(spec));
+    if (arguments.file.dim == 0 || arguments.file.dim == spec.dim) return adjusted;
+    return InvalidArgument("the file has rows of dim {}, not {}", spec.dim, arguments.file.dim);
+  };
+  const TableOptions rules{.optimizer = arguments.table.optimizer,
+                           .embed_optimizer = arguments.table.embed_optimizer};
+  if (const auto named = rules.ApplyTo({.dim = 2, .accessor = ClickThrough()}); named.ok()) {
+    if (!rules.optimizer.empty()) options.file.rule = named->optimizer;
+    options.file.embed_rule = named->accessor.value_or(ClickThrough()).embed_optimizer;
+  }
+  return store != nullptr
+             ? Import(*store, arguments.variable, arguments.path, options)
+             : ImportToSave(arguments.store.location, arguments.variable, arguments.path, options);
+}
+
+StatusOr<Transfer> LoadSave(const FileArguments& arguments, Store* store, ProgressBar& bar) {
+  if (arguments.table != TableOptions())
+    return InvalidArgument("{} is a save, which brings its own spec", arguments.path);
+  ASSIGN_OR_RETURN(const DirectorySummary save, Summarize(Files(), arguments.path));
+  LoadOptions options{.source = arguments.source,
+                      .progress =
+                          [&bar](uint64_t rows) {
+                            bar.UpdateShare(0, rows);
+                            return true;
+                          },
+                      .upload = true};
+  if (options.source.empty() && save.variables.size() == 1)
+    options.source = save.variables.begin()->first;
+  std::unique_ptr<ScratchDirectory> scratch;
+  std::unique_ptr<Store> copy;
+  if (store == nullptr) {
+    ASSIGN_OR_RETURN(scratch, ScratchDirectory::In(arguments.store.scratch));
+    ASSIGN_OR_RETURN(copy, LargeScaleKV::Open({scratch->path() / "store",
+                                               StoreBudget(arguments.store), Durability::kNone}));
+    store = copy.get();
+  }
+  RETURN_IF_ERROR(store->Load(arguments.variable, arguments.path, options));
+  ASSIGN_OR_RETURN(const StoreStats stats, store->Stats(arguments.variable));
+  if (copy) {
+    RETURN_IF_ERROR(
+        copy->Save(arguments.variable, arguments.store.location, {.progress = options.progress})
+            .status());
+    RETURN_IF_ERROR(copy->Drop(arguments.variable));
+  }
+  return Transfer{stats.variables[0].rows, stats.variables[0].spec};
+}
+
+}  // namespace
+
+Status Dump(const FileArguments& arguments) {
+  ASSIGN_OR_RETURN(const auto store, OpenToRead(arguments.store, arguments.variable));
+  std::optional<ProgressBar> bar(std::in_place, "dumping", "rows", 0);
+  ASSIGN_OR_RETURN(const Transfer dumped,
+                   Export(*store, arguments.variable, arguments.path, OptionsOf(arguments, *bar)));
+  bar.reset();
+  // The file may be standard output.
+  fmt::print(stderr, "dumped {} to {}\n", Describe(dumped), arguments.path);
+  return OkStatus();
+}
+
+Status Load(const FileArguments& arguments) {
+  const StoreArgument source{arguments.path};
+  if (source.IsDataDirectory())
+    return InvalidArgument("{} is a data directory; save it first, and load the save",
+                           arguments.path);
+  if (!source.IsSave() && !arguments.source.empty())
+    return InvalidArgument("--source goes with a save, and {} is none", arguments.path);
+  ASSIGN_OR_RETURN(const auto store, OpenToChange(arguments.store));
+  std::optional<ProgressBar> bar(std::in_place, "loading", "rows", 0);
+  ASSIGN_OR_RETURN(const Transfer loaded,
+                   (source.IsSave() ? LoadSave : LoadFile)(arguments, store.get(), *bar));
+  bar.reset();
+  if (store) RETURN_IF_ERROR(store->Close());
+  if (!loaded.left_out.empty())
+    fmt::print(stderr, "the variable has no room for the file's {}\n",
+               fmt::join(loaded.left_out, ", "));
+  fmt::print("loaded {} into {}\n", Describe(loaded), arguments.variable);
+  return OkStatus();
+}
+
+}  // namespace sparsekv
