@@ -58,6 +58,15 @@ Status OutputFile::Truncate(uint64_t size) {
   return OnFile(file_->Truncate(size, {}, nullptr), path_);
 }
 
+void DropFromPageCache(int descriptor) { posix_fadvise(descriptor, 0, 0, POSIX_FADV_DONTNEED); }
+
+void DropFromPageCache(const Path& path) {
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (file < 0) return;
+  DropFromPageCache(file);
+  close(file);
+}
+
 Status OutputFile::Sync() { return OnFile(file_->Sync({}, nullptr), path_); }
 
 InputFile::InputFile(std::unique_ptr<rocksdb::FSRandomAccessFile> file, Path path, uint64_t size)

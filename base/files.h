@@ -92,6 +92,12 @@ class Files {
   std::shared_ptr<rocksdb::FileSystem> system_;
 };
 
+// Frees a file's clean pages, and starts to write the others. The next writes can then reuse them,
+// where fresh ones would push out other files or, in a virtual machine, fault on the host. It is
+// only advice, so it need not go through Files.
+void DropFromPageCache(int descriptor);
+void DropFromPageCache(const Path& path);
+
 // An exclusive flock on an existing file or directory, which also excludes this process's other
 // FileLocks. It ends with the object or the process.
 class FileLock {

@@ -1,7 +1,5 @@
 #include "engine/log.h"
 
-#include <fcntl.h>
-#include <unistd.h>
 #include <nlohmann/json.hpp>
 
 #include "engine/log_format.h"
@@ -15,16 +13,6 @@ constexpr size_t kMaxStagedBytes = 64 * kKiB;
 Status RecordSynced(const Files& files, const Path& directory, uint64_t position) {
   return files.Replace(directory / kSyncedFile, directory / "synced.tmp",
                        AsBytes(Seal(kLogFormat, {{"position", position}})));
-}
-
-// Only recovery reads the log. Freeing its synced pages lets the next appends reuse them, where
-// fresh ones would push out other files or, in a virtual machine, fault on the host. It is only
-// advice, so it need not go through Files.
-void DropFromPageCache(const Path& path) {
-  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  if (file < 0) return;
-  posix_fadvise(file, 0, 0, POSIX_FADV_DONTNEED);
-  close(file);
 }
 
 }  // namespace
@@ -138,6 +126,7 @@ Status Log::SyncAndRecord() {
   const uint64_t newest = segments_.empty() ? 0 : segments_.back().extent.first_position;
   lock.unlock();
   if (synced == recorded_) return OkStatus();
+  // Only recovery reads the log.
   DropFromPageCache(directory_ / SegmentName(newest));
   RETURN_IF_ERROR(RecordSynced(files_, directory_, synced));
   recorded_ = synced;

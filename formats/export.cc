@@ -1,6 +1,9 @@
 #include "accessor/dense.h"
 #include "base/interrupt.h"
 #include "base/scratch_directory.h"
+#include "engine/catalog.h"
+#include "engine/part_file.h"
+#include "engine/save_directory.h"
 #include "formats/transfer.h"
 
 namespace sparsekv {
@@ -16,38 +19,93 @@ Status ExportDense(Store& store, const std::string& name, const std::string& pat
   return WriteDenseNpy(path, variable.shape(), values);
 }
 
+// Gives these columns of the next rows, or nothing at the end.
+using NextBatch = absl::FunctionRef<StatusOr<std::optional<ScanBatch>>(
+    std::span<const std::string>, std::span<const ColumnPlace>)>;
+
+StatusOr<Transfer> WriteRows(const VariableSpec& spec, uint64_t expected_rows, NextBatch next,
+                             const std::string& path, const TransferOptions& options) {
+  ASSIGN_OR_RETURN(const auto scratch, ScratchDirectory::In(options.file.scratch));
+  FileOptions file = options.file;
+  file.scratch = scratch->path();
+  ASSIGN_OR_RETURN(const auto writer, OpenWriter(path, spec, file));
+  const std::vector<std::string> names = writer->columns();
+  std::vector<ColumnPlace> places;
+  for (const std::string& name : names) {
+    ASSIGN_OR_RETURN(places.emplace_back(), FindColumn(ColumnsOf(spec), name));
+  }
+  Transfer result{.spec = spec};
+  for (;;) {
+    RETURN_IF_ERROR(CheckInterrupt());
+    ASSIGN_OR_RETURN(const std::optional<ScanBatch> batch, next(names, places));
+    if (!batch) break;
+    for (size_t i = 0; i < places.size(); ++i) {
+      if (batch->columns[i].size() != batch->keys.size() * places[i].bytes)
+        return Aborted("the variable was replaced during the dump");
+    }
+    RETURN_IF_ERROR(writer->Write(*batch));
+    result.rows += batch->keys.size();
+    options.progress(result.rows, static_cast<double>(result.rows) /
+                                      static_cast<double>(std::max<uint64_t>(expected_rows, 1)));
+  }
+  RETURN_IF_ERROR(writer->Finish());
+  return result;
+}
+
+ScanBatch ColumnsOfPart(const PartReader& part, const Accessor& accessor, int64_t clock,
+                        std::span<const ColumnPlace> places) {
+  ScanBatch batch{{part.keys().begin(), part.keys().end()}};
+  for (const ColumnPlace& place : places)
+    batch.columns.emplace_back(batch.keys.size() * place.bytes);
+  std::vector<std::byte> payload(accessor.layout().payload_bytes);
+  for (size_t row = 0; row < batch.keys.size(); ++row) {
+    const Form form = part.Fill(row, payload.data());
+    for (size_t i = 0; i < places.size(); ++i)
+      accessor.Read(places[i].index, clock, form, payload.data(),
+                    &batch.columns[i][row * places[i].bytes]);
+  }
+  return batch;
+}
+
 }  // namespace
 
 StatusOr<Transfer> Export(Store& store, const std::string& name, const std::string& path,
                           const TransferOptions& options) {
   ASSIGN_OR_RETURN(const StoreStats stats, store.Stats(name));
   const VariableStats& variable = stats.variables[0];
-  Transfer result{.spec = variable.spec};
   if (variable.spec.shape) {
     RETURN_IF_ERROR(ExportDense(store, name, path, options.file.kind));
-    return result;
+    return Transfer{.spec = variable.spec};
   }
-  ASSIGN_OR_RETURN(const auto scratch, ScratchDirectory::In(options.file.scratch));
-  FileOptions file = options.file;
-  file.scratch = scratch->path();
-  ASSIGN_OR_RETURN(const auto writer, OpenWriter(path, variable.spec, file));
-  const std::vector<std::string> names = writer->columns();
-  const std::vector<Column> columns = ColumnsOf(variable.spec);
-  for (ScanCursor cursor; !cursor.done;) {
-    RETURN_IF_ERROR(CheckInterrupt());
-    ASSIGN_OR_RETURN(const ScanBatch batch, store.Scan(name, names, cursor));
-    for (size_t i = 0; i < names.size(); ++i) {
-      if (batch.columns[i].size() !=
-          batch.keys.size() * std::ranges::find(columns, names[i], &Column::name)->row_bytes())
-        return Aborted("variable \"{}\" was replaced during the dump", name);
-    }
-    RETURN_IF_ERROR(writer->Write(batch));
-    result.rows += batch.keys.size();
-    options.progress(result.rows, static_cast<double>(result.rows) /
-                                      static_cast<double>(std::max<uint64_t>(variable.rows, 1)));
-  }
-  RETURN_IF_ERROR(writer->Finish());
-  return result;
+  ScanCursor cursor;
+  const auto next = [&](auto names, auto) -> StatusOr<std::optional<ScanBatch>> {
+    if (cursor.done) return std::nullopt;
+    return store.Scan(name, names, cursor);
+  };
+  return WriteRows(variable.spec, variable.rows, next, path, options);
+}
+
+StatusOr<std::optional<Transfer>> ExportFromParts(const std::string& save, const std::string& name,
+                                                  const std::string& path,
+                                                  const TransferOptions& options) {
+  ASSIGN_OR_RETURN(const auto directory, SaveDirectory::Resolve(Files(), std::nullopt, save));
+  ASSIGN_OR_RETURN(Manifest manifest, directory.Read());
+  if (!manifest.variables.contains(name)) return NoSuchVariable(name, manifest.variables);
+  SavedVariable& saved = manifest.variables[name];
+  if (saved.layers.size() != 1 || saved.spec.shape) return std::nullopt;
+  std::erase_if(saved.layers[0].parts,
+                [](const Part& part) { return part.erased() || part.form == Form::kWaiting; });
+  std::span<const Part> parts = saved.layers[0].parts;
+  const Accessor accessor(saved.spec, saved.stored_seed);
+  PartReader reader;
+  const auto next = [&](auto, auto places) -> StatusOr<std::optional<ScanBatch>> {
+    if (parts.empty()) return std::nullopt;
+    const Part& part = std::exchange(parts, parts.subspan(1)).front();
+    ASSIGN_OR_RETURN(const Path file, directory.Locate(part.file.name));
+    RETURN_IF_ERROR(reader.Read(directory.files(), file, part, accessor.layout()));
+    return ColumnsOfPart(reader, accessor, saved.counters.clock, places);
+  };
+  return WriteRows(saved.spec, saved.rows, next, path, options);
 }
 
 }  // namespace sparsekv

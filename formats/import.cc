@@ -15,6 +15,8 @@ namespace sparsekv {
 namespace {
 
 constexpr size_t kPartBytes = 8 * kMiB;
+// The earlier ones have mostly been synced.
+constexpr size_t kCachedParts = 8;
 
 // The variable that an import replaces.
 struct Present {
@@ -94,10 +96,11 @@ StatusOr<VariableSpec> ChooseSpec(const FileContents& file, const Present& prese
 // Turns batches into parts.
 class PartMaker {
  public:
-  PartMaker(const TableReader& reader, SavedVariable& saved, PartWriter& parts)
+  PartMaker(const TableReader& reader, SavedVariable& saved, PartWriter& parts, Path directory)
       : reader_(reader),
         saved_(saved),
         parts_(parts),
+        directory_(std::move(directory)),
         accessor_(saved.spec, saved.stored_seed),
         records_(sizeof(Row) + accessor_.layout().payload_bytes) {
     const std::vector<Column>& given = reader.contents().columns;
@@ -132,6 +135,9 @@ class PartMaker {
   Status Flush() {
     RETURN_IF_ERROR(parts_.Write(accessor_.layout(), records_, saved_.layers[0]));
     records_.Resize(0);
+    const std::vector<Part>& parts = saved_.layers[0].parts;
+    for (; dropped_ + kCachedParts < parts.size(); ++dropped_)
+      DropFromPageCache(directory_ / parts[dropped_].file.name);
     return OkStatus();
   }
 
@@ -151,6 +157,8 @@ class PartMaker {
   const TableReader& reader_;
   SavedVariable& saved_;
   PartWriter& parts_;
+  const Path directory_;
+  size_t dropped_ = 0;
   const Accessor accessor_;
   Records records_;
   std::vector<std::pair<size_t, size_t>> kept_;  // A column in the file, and in the variable.
@@ -202,7 +210,7 @@ StatusOr<Transfer> WriteSave(const SaveDirectory& directory, const std::string& 
                       .counters = {.clock = present.clock},
                       .layers = {{id}}};
   PartWriter parts(directory.files(), directory.path(), SaveDirectory::PartPrefix(id, 0));
-  PartMaker maker(*reader, saved, parts);
+  PartMaker maker(*reader, saved, parts, directory.path());
   RETURN_IF_ERROR(CopyRows(*reader, maker, scratch, options));
   RETURN_IF_ERROR(parts.Finish());
   RETURN_IF_ERROR(draft->Commit({.variables = {{name, saved}}}));

@@ -10,6 +10,14 @@
 namespace sparsekv {
 namespace {
 
+constexpr size_t kCachedBytes = 32 * kMiB;
+
+// Counts `more` bytes, and keeps a large file from filling the page cache.
+void Advance(int descriptor, uint64_t& done, size_t more) {
+  if ((done + more) / kCachedBytes != done / kCachedBytes) DropFromPageCache(descriptor);
+  done += more;
+}
+
 Status CannotWrite(std::string_view what) {
   const std::string message =
       fmt::format("cannot write {}: {}", what, std::generic_category().message(errno));
@@ -28,7 +36,7 @@ Status Spool::Append(Bytes bytes) {
     file_.reset(std::fopen(path.c_str(), "w+bxe"));
     if (!file_ || unlink(path.c_str()) != 0) return Failure();
   }
-  size_ += bytes.size();
+  Advance(fileno(file_.get()), size_, bytes.size());
   return std::fwrite(bytes.data(), bytes.size(), 1, file_.get()) == 1 ? OkStatus() : Failure();
 }
 
@@ -36,13 +44,16 @@ Status Spool::Replay(size_t piece_bytes, absl::FunctionRef<Status(Bytes)> visit)
   if (!file_) return OkStatus();
   if (std::fseek(file_.get(), 0, SEEK_SET) != 0) return Failure();
   const Buffer<std::byte> buffer(std::min(piece_bytes, size_));
-  for (uint64_t left = size_; left != 0;) {
+  for (uint64_t done = 0; done != size_;) {
     RETURN_IF_ERROR(CheckInterrupt());
-    const size_t count = std::min(left, buffer.size());
+    const size_t count = std::min(size_ - done, buffer.size());
     if (std::fread(buffer.data(), count, 1, file_.get()) != 1)
       return IoError("cannot read a scratch file in {}", scratch_.native());
     RETURN_IF_ERROR(visit(buffer.span().first(count)));
-    left -= count;
+    // Dropping all would undo the reading ahead.
+    if ((done + count) / kCachedBytes != done / kCachedBytes)
+      posix_fadvise(fileno(file_.get()), 0, static_cast<off_t>(done), POSIX_FADV_DONTNEED);
+    done += count;
   }
   return OkStatus();
 }
@@ -65,6 +76,7 @@ StatusOr<std::unique_ptr<Output>> Output::Open(const std::string& path) {
     descriptor = open(output->draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   }
   if (descriptor < 0) return output->Failure();
+  output->descriptor_ = descriptor;
   // Weights hardly compress better at the slower levels.
   output->file_ = gzdopen(descriptor, path.ends_with(".gz") ? "wb1" : "wbT");
   if (output->file_ != nullptr) return output;
@@ -80,6 +92,7 @@ Output::~Output() {
 Status Output::Failure() const { return CannotWrite(path_); }
 
 Status Output::Write(std::string_view bytes) {
+  if (!draft_.empty()) Advance(descriptor_, written_, bytes.size());
   return bytes.empty() || gzfwrite(bytes.data(), bytes.size(), 1, file_) == 1 ? OkStatus()
                                                                               : Failure();
 }

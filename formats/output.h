@@ -54,6 +54,8 @@ class Output {
   std::string path_;
   Path draft_;  // Empty for a pipe or a device, which is written in place.
   gzFile_s* file_ = nullptr;
+  int descriptor_ = -1;  // The file's.
+  uint64_t written_ = 0;
 };
 
 }  // namespace sparsekv

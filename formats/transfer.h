@@ -31,4 +31,10 @@ StatusOr<Transfer> Import(Store& store, const std::string& name, const std::stri
 StatusOr<Transfer> Export(Store& store, const std::string& name, const std::string& path,
                           const TransferOptions& options);
 
+// Straight from a save's files, which needs no copy. Does nothing unless the variable is sparse and
+// has one layer.
+StatusOr<std::optional<Transfer>> ExportFromParts(const std::string& save, const std::string& name,
+                                                  const std::string& path,
+                                                  const TransferOptions& options);
+
 }  // namespace sparsekv

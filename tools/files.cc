@@ -23,6 +23,17 @@ std::string Describe(const Transfer& transfer) {
                : fmt::format("{} rows of dim {}", FormatCount(transfer.rows), transfer.spec.dim);
 }
 
+StatusOr<Transfer> DumpFile(const FileArguments& arguments, const TransferOptions& options) {
+  if (arguments.store.IsSave()) {
+    ASSIGN_OR_RETURN(
+        const auto direct,
+        ExportFromParts(arguments.store.location, arguments.variable, arguments.path, options));
+    if (direct) return *direct;
+  }
+  ASSIGN_OR_RETURN(const auto store, OpenToRead(arguments.store, arguments.variable));
+  return Export(*store, arguments.variable, arguments.path, options);
+}
+
 // Null for a save, or for a place that is to become one.
 StatusOr<std::unique_ptr<Store>> OpenToChange(StoreArgument store) {
   if (store.IsSave() || (!store.remote() && !store.IsDataDirectory() &&
@@ -85,10 +96,8 @@ StatusOr<Transfer> LoadSave(const FileArguments& arguments, Store* store, Progre
 }  // namespace
 
 Status Dump(const FileArguments& arguments) {
-  ASSIGN_OR_RETURN(const auto store, OpenToRead(arguments.store, arguments.variable));
   std::optional<ProgressBar> bar(std::in_place, "dumping", "rows", 0);
-  ASSIGN_OR_RETURN(const Transfer dumped,
-                   Export(*store, arguments.variable, arguments.path, OptionsOf(arguments, *bar)));
+  ASSIGN_OR_RETURN(const Transfer dumped, DumpFile(arguments, OptionsOf(arguments, *bar)));
   bar.reset();
   // The file may be standard output.
   fmt::print(stderr, "dumped {} to {}\n", Describe(dumped), arguments.path);

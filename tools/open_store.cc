@@ -12,7 +12,7 @@ namespace {
 
 constexpr uint64_t kDefaultCommandBytes = 512 * kMiB;
 // The program, and the parts and batches on their way.
-constexpr uint64_t kBytesBesideStore = 160 * kMiB;
+constexpr uint64_t kBytesBesideStore = 96 * kMiB;
 
 ProgressCallback Drawing(ProgressBar& bar) {
   return [&bar](uint64_t rows) {

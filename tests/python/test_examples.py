@@ -49,7 +49,9 @@ def test_the_readmes_example_learns(tmp_path):
     assert float(run_python(code, cwd=tmp_path).stdout.split()[-1]) < 0.3
 
 
-@pytest.mark.parametrize("page", ["docs/python.md", "docs/pytorch.md", "docs/streams.md"])
+@pytest.mark.parametrize(
+    "page", ["docs/python.md", "docs/pytorch.md", "docs/streams.md", "docs/files.md"]
+)
 def test_a_pages_code_runs(page, tmp_path):
     blocks = python_blocks(page)
     assert blocks
