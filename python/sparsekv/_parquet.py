@@ -100,7 +100,7 @@ def _weights_of(path: Path, columns: list[Any], first: int, dim: int | None) -> 
     dim = lengths[0] if dim is None else dim
     if (odd := np.flatnonzero(lengths != dim)).size:
         raise ArgumentError(
-            f"{path}, index {first + odd[0]}: it has {lengths[odd[0]]} values, and {dim} are expected"
+            f"{path}, index {first + odd[0]}: it has {lengths[odd[0]]} values, and needs {dim}"
         )
     flat = columns[0].flatten().to_numpy(zero_copy_only=False)
     return np.asarray(flat, np.float32).reshape(len(lengths), dim)

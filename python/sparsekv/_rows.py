@@ -38,7 +38,7 @@ def reads_zeros(missing: str) -> bool:
     return choose(missing, "missing", {"init": False, "zeros": True})
 
 
-def type_of(column: str) -> type:
+def type_of(column: str) -> Any:
     return _TYPES.get(column, np.float32)
 
 

@@ -45,7 +45,7 @@ class Lookup:
         if self.gradients is None:
             return
         kept = slice(None) if self.padding is None else self.keys != self.padding
-        columns = {WEIGHTS: rows, **self.tallies}
+        columns: dict[str, NDArray[Any]] = {WEIGHTS: rows, **self.tallies}
         self.gradients.resolve().add((self.keys[kept], {k: v[kept] for k, v in columns.items()}))
 
 
