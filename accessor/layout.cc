@@ -77,8 +77,9 @@ std::vector<Field> Layout::FieldsOf(Form form) const {
     }
     if (field.width != 0) kept.push_back(std::move(field));
   }
-  std::ranges::stable_sort(kept, std::greater(),
-                           [](const Field& field) { return field.bytes / field.width; });
+  std::ranges::sort(kept, std::greater(), [](const Field& field) {
+    return std::pair(field.bytes / field.width, ~field.offset);
+  });
   return kept;
 }
 

@@ -36,8 +36,8 @@ Status CopySave(const SaveDirectory& directory, const LargeScaleKV::Source& sour
   const PartSource parts{directory.files(),
                          [&](const std::string& file) { return directory.Locate(file); },
                          [&](uint64_t rows) {
-                           if (!source.progress || source.progress(done += rows))
-                             return CheckInterrupt();
+                           done += rows;
+                           if (!source.progress || source.progress(done)) return CheckInterrupt();
                            return absl::CancelledError("cancelled by the caller");
                          }};
   for (const auto& [name, saved] : manifest.variables) {

@@ -93,6 +93,8 @@ class ExampleReader {
     // A feature depends on its column's name, so files may order their columns differently.
     for (ColumnUse& column : columns_) column.seed = HashBytes(AsBytes(column.name));
     while (columns_.back().name.empty()) columns_.pop_back();
+    ASSIGN_OR_RETURN(id_column_, FindNamed(options_.id_column));
+    ASSIGN_OR_RETURN(watched_column_, FindNamed(options_.watched_column));
     return IgnoreColumns();
   }
 
@@ -108,8 +110,12 @@ class ExampleReader {
           fmt::format("it has {} fields, and {} are expected", fields.size(), columns_.size()));
     }
     example.features.clear();
-    for (size_t i = 0; i < columns_.size(); ++i)
+    for (size_t i = 0; i < columns_.size(); ++i) {
+      const size_t before = example.features.size();
       RETURN_IF_ERROR(TakeField(columns_[i], fields[i], example));
+      if (i == id_column_) example.id = fields[i];
+      if (i == watched_column_) example.watched = {before, example.features.size()};
+    }
     return true;
   }
 
@@ -129,6 +135,16 @@ class ExampleReader {
         "{}: found no header with the column {} and at least one other (see --label); the first "
         "line has: {}",
         path, Excerpt(options_.label), ListFields(first));
+  }
+
+  // Past the last column for an empty name.
+  StatusOr<size_t> FindNamed(const std::string& name) const {
+    if (name.empty()) return columns_.size();
+    const size_t index =
+        std::ranges::find(columns_, LowerCase(name), &ColumnUse::name) - columns_.begin();
+    if (index < columns_.size()) return index;
+    return csv_.ErrorHere(fmt::format("there is no column {}; the line has: {}", Excerpt(name),
+                                      ListFields(csv_.fields())));
   }
 
   Status IgnoreColumns() {
@@ -196,6 +212,8 @@ class ExampleReader {
   const DataOptions& options_;
   CsvReader csv_;
   std::vector<ColumnUse> columns_;
+  size_t id_column_ = 0;
+  size_t watched_column_ = 0;
   bool holds_example_ = false;  // A file without a header starts with one.
 };
 

@@ -16,6 +16,9 @@ namespace sparsekv {
 struct Example {
   bool positive = false;
   std::vector<Key> features;  // One for each field that is not empty.
+  std::string id = {};        // From DataOptions::id_column.
+  // The features of DataOptions::watched_column are [first, second).
+  std::pair<uint32_t, uint32_t> watched = {0, 0};
 };
 
 enum class DataFormat : uint8_t { kDetect, kCsv, kCriteo, kMultiSlot };
@@ -27,6 +30,8 @@ struct DataOptions {
   std::optional<double> positive_from;
   std::vector<std::string> ignored;
   std::string slots = {};  // The path of Paddle's description of MultiSlot files.
+  std::string id_column = {};
+  std::string watched_column = {};
 };
 
 // Streams the files in order. `visit` may take the example's contents, and also gets the bytes

@@ -85,12 +85,7 @@ StatusOr<VariableSpec> ChooseSpec(const FileContents& file, const Present& prese
     return InvalidArgument("it has {}, and the file {}; drop it, or use another name",
                            size(*present.spec), size(own));
   }
-  const std::vector<Column> room = ColumnsOf(*present.spec);
-  const std::vector<Column> wanted = ColumnsOf(own);
-  const auto lost = [&](const Column& column) {
-    return std::ranges::count(wanted, column) != 0 && std::ranges::count(room, column) == 0;
-  };
-  return std::ranges::any_of(file.columns, lost) ? own : *present.spec;
+  return *present.spec;
 }
 
 // Turns batches into parts.

@@ -75,18 +75,18 @@ StatusOr<std::vector<SlotName>> ReadNames(const std::string& path) {
 // The one slot that has a single 0 or 1 in every line. A slot of shows always has 1.
 std::optional<size_t> GuessLabel(const std::vector<std::vector<std::string_view>>& lines,
                                  size_t count) {
-  std::map<size_t, std::vector<size_t>> slots_by_variety;
+  std::vector<size_t> labels;
+  std::vector<size_t> ones;
   for (size_t slot = 0; slot < count; ++slot) {
     std::set<double> seen;
     for (const auto& line : lines) {
       if (line.size() == count) seen.insert(ParseNumber(line[slot]).value_or(-1));
     }
     if (seen.count(0) + seen.count(1) == seen.size())
-      slots_by_variety[2 * seen.count(0) + seen.count(1)].push_back(slot);
+      (seen.contains(0) ? labels : ones).push_back(slot);
   }
-  if (slots_by_variety.empty() || slots_by_variety.rbegin()->second.size() != 1)
-    return std::nullopt;
-  return slots_by_variety.rbegin()->second[0];
+  if (labels.empty()) labels = ones;
+  return labels.size() == 1 ? std::optional(labels[0]) : std::nullopt;
 }
 
 }  // namespace
@@ -128,6 +128,12 @@ StatusOr<Slots> Slots::Find(const DataOptions& options, std::span<const std::str
 
   Slots slots;
   slots.label_ = *label;
+  for (const auto& [name, slot] :
+       {std::pair(&options.id_column, &slots.id_), {&options.watched_column, &slots.watched_}}) {
+    if (name->empty()) continue;
+    *slot = find(*name);
+    if (!*slot) return InvalidArgument("{} has no slot {}", path, Excerpt(*name));
+  }
   slots.positive_from_ = options.positive_from;
   for (const SlotName& slot : names) slots.ignored_.push_back(slot.floats || slot.name == "show");
   for (const std::string& name : options.ignored) {
@@ -159,7 +165,10 @@ StatusOr<bool> Slots::Next(LineReader& lines, Example& example) {
   example.positive = *number >= positive_from_.value_or(1);
   example.features.clear();
   for (size_t slot = 0; slot < ignored_.size(); ++slot) {
+    if (slot == id_) example.id = (*slots)[slot].empty() ? "" : (*slots)[slot][0];
     if (slot == label_ || ignored_[slot]) continue;
+    if (slot == watched_)
+      example.watched = {example.features.size(), example.features.size() + (*slots)[slot].size()};
     for (const std::string_view word : (*slots)[slot]) {
       const std::optional<Key> id = ParseId(word);
       if (!id)

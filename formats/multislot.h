@@ -22,6 +22,8 @@ class Slots {
  private:
   std::vector<bool> ignored_;
   size_t label_ = 0;
+  std::optional<size_t> id_;
+  std::optional<size_t> watched_;
   std::optional<double> positive_from_;
   std::vector<std::string_view> words_;
 };

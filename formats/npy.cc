@@ -11,7 +11,7 @@ constexpr size_t kMaxHeaderBytes = 64 * kKiB;
 constexpr size_t kAlignment = 64;
 
 std::string KeysPath(std::string path) {
-  const bool packed = path.ends_with(".gz");
+  const bool packed = LowerCase(path).ends_with(".gz");
   if (packed) path.resize(path.size() - 3);
   if (LowerCase(path).ends_with(".npy")) path.resize(path.size() - 4);
   return path + (packed ? ".keys.npy.gz" : ".keys.npy");
@@ -116,8 +116,10 @@ ReaderOr ReadNpy(Input input, const FileOptions& options) {
   const std::string beside = KeysPath(input.name());
   const std::string other =
       beside.ends_with(".gz") ? beside.substr(0, beside.size() - 3) : beside + ".gz";
-  for (const std::string& path : {beside, other}) {
-    if (keys || !Files().Exists(path).value_or(false)) continue;
+  std::error_code ignored;
+  const std::string beside_target = KeysPath(std::filesystem::canonical(input.name(), ignored));
+  for (const std::string& path : {beside, other, beside_target}) {
+    if (keys || !input.regular() || !Files().Exists(path).value_or(false)) continue;
     ASSIGN_OR_RETURN(Input file, Input::Open(path));
     ASSIGN_OR_RETURN(keys, OpenArray(std::move(file), options.scratch));
   }
@@ -126,7 +128,7 @@ ReaderOr ReadNpy(Input input, const FileOptions& options) {
 }
 
 WriterOr WriteNpy(const std::string& path, uint32_t dim, const FileOptions& options) {
-  if (path == "-")
+  if (IsStream(path))
     return InvalidArgument(
         "npy needs a second file for the keys; safetensors can go through a pipe");
   return std::make_unique<NpyWriter>(path, dim, options.scratch);

@@ -6,6 +6,7 @@
 
 #include "base/hash.h"
 #include "base/interrupt.h"
+#include "formats/fields.h"
 
 namespace sparsekv {
 namespace {
@@ -58,6 +59,12 @@ Status Spool::Replay(size_t piece_bytes, absl::FunctionRef<Status(Bytes)> visit)
   return OkStatus();
 }
 
+bool IsStream(const std::string& path) {
+  std::error_code ignored;
+  return path == "-" || path == "/dev/stdout" || path.starts_with("/dev/fd/") ||
+         is_other(std::filesystem::status(path, ignored));
+}
+
 StatusOr<std::unique_ptr<Output>> Output::Open(const std::string& path) {
   auto output = std::make_unique<Output>();
   output->path_ = path == "-" ? "standard output" : path;
@@ -66,19 +73,20 @@ StatusOr<std::unique_ptr<Output>> Output::Open(const std::string& path) {
   int descriptor = -1;
   if (path == "-") {
     descriptor = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0);
-  } else if (exists(kind) && !is_regular_file(kind)) {
-    descriptor = open(path.c_str(), O_WRONLY | O_CLOEXEC);
+  } else if (IsStream(path) || is_directory(kind)) {
+    descriptor = open(path.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC);
   } else {
     // A link stays a link.
     if (exists(kind)) output->path_ = std::filesystem::canonical(path, ignored);
     output->draft_ =
         Path(output->path_).replace_filename(fmt::format(".sparsekv-{}.tmp", Hex(RandomId())));
-    descriptor = open(output->draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    descriptor = open(output->draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC,
+                      exists(kind) ? static_cast<mode_t>(kind.permissions()) : 0666);
   }
   if (descriptor < 0) return output->Failure();
   output->descriptor_ = descriptor;
   // Weights hardly compress better at the slower levels.
-  output->file_ = gzdopen(descriptor, path.ends_with(".gz") ? "wb1" : "wbT");
+  output->file_ = gzdopen(descriptor, LowerCase(path).ends_with(".gz") ? "wb1" : "wbT");
   if (output->file_ != nullptr) return output;
   close(descriptor);
   return output->Failure();

@@ -34,6 +34,9 @@ class Spool {
   uint64_t size_ = 0;
 };
 
+// Standard output, a pipe or a device, which is written in place.
+bool IsStream(const std::string& path);
+
 // A user's file, which appears whole or not at all. "-" is standard output, and a name that ends in
 // .gz is compressed.
 class Output {
@@ -52,7 +55,7 @@ class Output {
   Status Failure() const;
 
   std::string path_;
-  Path draft_;  // Empty for a pipe or a device, which is written in place.
+  Path draft_;  // Empty for a stream.
   gzFile_s* file_ = nullptr;
   int descriptor_ = -1;  // The file's.
   uint64_t written_ = 0;

@@ -88,7 +88,9 @@ Status CheckNumbering(const Table& table) {
 }  // namespace
 
 bool LooksLikePaddle(const std::string& path) {
-  return IsDirectory(path) || KindOf(path) != FileKind::kDetect;
+  // Spark and others name files as a dense table does.
+  return IsDirectory(path) ||
+         (KindOf(path) != FileKind::kDetect && KindOf(path) != FileKind::kPaddleDense);
 }
 
 ReaderOr ReadPaddle(const std::string& path, const FileOptions& options) {

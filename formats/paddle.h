@@ -6,7 +6,7 @@
 
 namespace sparsekv {
 
-// By its name: any directory, or one file of a table.
+// By its name: any directory, or one file of a sparse table.
 bool LooksLikePaddle(const std::string& path);
 // `path` is one file, a table's directory, or a checkpoint with one table of the kind wanted.
 ReaderOr ReadPaddle(const std::string& path, const FileOptions& options);

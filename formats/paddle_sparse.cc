@@ -47,6 +47,7 @@ class SparseReader final : public PartsReader {
       return OkStatus();
     }
     std::vector<std::string> choices;
+    choices.reserve(fitting.size());
     for (const VariableSpec& spec : fitting)
       choices.push_back(fmt::format("--optimizer {} (dim {})", NameOf(spec.optimizer), spec.dim));
     if (!fitting.empty()) {

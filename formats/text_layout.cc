@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <ranges>
 
 #include "formats/csv_reader.h"
 
@@ -10,21 +11,27 @@ namespace {
 
 // The first wins a tie: "1;0,5" is not comma-separated.
 constexpr std::string_view kDelimiters = "\t;|, ";
-constexpr std::array<std::string_view, 5> kKeyNames{"key", "id", "token", "word", "feasign"};
+constexpr auto kKeyNames =
+    std::to_array<std::string_view>({"key", "keys", "id", "token", "word", "feasign"});
 
 bool IsKeyName(std::string_view field) {
-  return std::ranges::count(kKeyNames, LowerCase(Trim(field))) != 0;
+  const std::string name = LowerCase(Trim(field));
+  return std::ranges::count(kKeyNames, name) != 0 || name.ends_with("_id");
 }
 
-// Such as a data frame's "key,0,1,2".
-bool NumbersItsColumns(Fields fields, KeyKind keys) {
-  const size_t first = fields[0].empty() && fields.size() > 2 && IsKeyName(fields[1]) ? 2 : 1;
-  if (!fields[0].empty() && !IsKeyName(fields[0]) &&
-      (keys == KeyKind::kText || ParseNumber(fields[0]) || fields.size() < 3))
-    return false;
-  const uint64_t start = fields[first] == "1" ? 1 : 0;
-  for (size_t i = first; i < fields.size(); ++i) {
-    if (ParseCount(fields[i]) != start + i - first) return false;
+// What data frames call their row numbers.
+bool IsIndexName(std::string_view field) {
+  return field.empty() || field == "index" || field == "Unnamed: 0";
+}
+
+// Whether the fields beside the names are 0, 1, 2... or 1, 2, 3..., as a data frame's columns are.
+bool CountsUp(Fields fields) {
+  std::optional<uint64_t> last;
+  for (size_t i = 0; i < fields.size(); ++i) {
+    if (IsKeyName(fields[i]) || (i == 0 && !ParseFloat(fields[0]))) continue;
+    const std::optional<uint64_t> number = ParseCount(fields[i]);
+    if (!number || (last ? *number != *last + 1 : *number > 1)) return false;
+    last = number;
   }
   return true;
 }
@@ -34,23 +41,40 @@ struct Line {
 
   Kind kind = Kind::kOther;
   size_t width = 0;
+  // Of a header.
+  size_t key_names = 0;
   size_t key_field = 0;
   bool has_index = false;
+  // Of a row.
+  bool counts_up = false;
+  bool has_points = false;
+  bool key_ends_in_value = false;
   std::optional<std::pair<uint64_t, uint64_t>> counts = std::nullopt;
 };
 
 Line Classify(Fields fields, char delimiter, KeyKind keys) {
-  Line line{.width = fields.size()};
-  if (fields.size() < 2) return line;
   const size_t numbers =
       std::ranges::count_if(fields, [](auto field) { return ParseFloat(field).has_value(); });
-  if (numbers == 0 || (delimiter != ' ' && NumbersItsColumns(fields, keys))) {
+  if (numbers == 0 && fields.size() > 2 && fields[0] == "#") fields = fields.subspan(1);
+  Line line{.width = fields.size()};
+  if (fields.size() < 2) return line;
+  line.key_names = std::ranges::count_if(fields, IsKeyName);
+  line.counts_up = CountsUp(fields);
+  const bool named = line.key_names != 0 || IsIndexName(fields[0]) ||
+                     (keys == KeyKind::kId && !ParseFloat(fields[0]) && fields.size() > 2);
+  // A row of NA is no header.
+  const bool distinct = std::ranges::adjacent_find(fields) == fields.end();
+  if ((numbers == 0 && distinct) || (delimiter != ' ' && named && line.counts_up)) {
     line.kind = Line::Kind::kHeader;
     line.key_field = static_cast<size_t>(std::ranges::find_if(fields, IsKeyName) - fields.begin()) %
                      fields.size();
-    line.has_index = line.key_field != 0 && fields[0].empty();
+    line.has_index = line.key_field != 0 && IsIndexName(fields[0]);
   } else if (numbers + 1 >= fields.size() && (delimiter != ' ' || ParseFloat(fields.back()))) {
     line.kind = Line::Kind::kRow;
+    line.has_points = fields[1].find('.') != std::string_view::npos;
+    const size_t cut = fields[0].find_last_of(kDelimiters);
+    const std::string_view end = cut == std::string_view::npos ? "" : fields[0].substr(cut + 1);
+    line.key_ends_in_value = end.find('.') != std::string_view::npos && ParseFloat(end);
   }
   const auto rows = ParseCount(fields[0]);
   const auto dim = ParseCount(fields[1]);
@@ -93,7 +117,7 @@ Fields Filled(Fields fields) {
   return fields;
 }
 
-TextLayout FindLayout(std::span<const std::string> lines, const FileOptions& options) {
+StatusOr<TextLayout> FindLayout(std::span<const std::string> lines, const FileOptions& options) {
   const FileKind kind = options.kind;
   const std::string_view delimiters = kind == FileKind::kDetect ? kDelimiters
                                       : kind == FileKind::kTsv  ? "\t"
@@ -106,7 +130,7 @@ TextLayout FindLayout(std::span<const std::string> lines, const FileOptions& opt
     if (reading.rows != 0) reading.widest = 0;
     if (!best || reading.merit() > best->merit()) best = std::move(reading);
   }
-  if (!best) return {};
+  if (!best) return TextLayout();
   const std::vector<Line>& all = best->lines;
   const auto first_row = std::ranges::find_if(all, [&](const Line& line) {
     return line.kind == Line::Kind::kRow && line.width == best->width;
@@ -117,18 +141,42 @@ TextLayout FindLayout(std::span<const std::string> lines, const FileOptions& opt
     layout.dim = first == all.end() ? 0 : first->width - 1;
   }
 
+  const bool spaced = layout.delimiter == ' ';
+  const auto is_row = [](const Line& line) {
+    return line.kind == Line::Kind::kRow && !line.counts;
+  };
+  auto rows = all | std::views::filter(is_row);
+  if (!rows.empty() && std::ranges::all_of(rows, &Line::key_ends_in_value))
+    return InvalidArgument("line {}: its key and its values are not parted by the same delimiter",
+                           first_row - all.begin() + 1);
+
   // Only lines above a header are titles. Elsewhere they may be damaged rows.
+  int best_fit = 0;
   for (auto line = all.begin(); line != all.end() && line <= first_row; ++line) {
-    const bool spaced = layout.delimiter == ' ';
     const size_t above = line - all.begin() + 1;
-    if (line->counts && kind != FileKind::kGlove && (spaced || line != first_row)) {
-      return {layout.delimiter, above, line->counts->second, line->counts->first};
-    }
-    if (line->kind == Line::Kind::kHeader &&
-        (first_row == all.end() || line->width == best->width || !spaced)) {
-      layout = {layout.delimiter, above,           line->width - (line->has_index ? 2 : 1),
-                std::nullopt,     line->key_field, line->has_index};
-    }
+    if (line->counts && kind != FileKind::kGlove && (spaced || line != first_row))
+      return TextLayout{layout.delimiter, above, line->counts->second, line->counts->first};
+    const bool as_wide = line->width == best->width;
+    const bool named = line->key_names != 0;
+    const int fit = as_wide                            ? (named ? 4 : 3)
+                    : named                            ? 2
+                    : spaced || first_row == all.end() ? 0
+                                                       : 1;
+    if (line->kind != Line::Kind::kHeader || fit <= best_fit ||
+        (spaced && !as_wide && first_row != all.end()))
+      continue;
+    if (line->key_names > 1)
+      return InvalidArgument("line {}: more than one column has the name of a key", above);
+    best_fit = fit;
+    layout = {layout.delimiter, above,           line->width - (line->has_index ? 2 : 1),
+              std::nullopt,     line->key_field, line->has_index};
+  }
+  if (best_fit == 0 && all.end() - first_row > 1 && first_row->counts_up && first_row->width > 2 &&
+      first_row[1].has_points && kind != FileKind::kGlove) {
+    return InvalidArgument(
+        "line {}: it may be a header or a row; name a header's first column key, or write a row's "
+        "values with decimal points",
+        first_row - all.begin() + 1);
   }
   return layout;
 }

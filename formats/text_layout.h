@@ -16,7 +16,8 @@ struct TextLayout {
   bool has_index = false;  // The first field is a data frame's row number.
 };
 
-TextLayout FindLayout(std::span<const std::string> lines, const FileOptions& options);
+// An error begins with the line.
+StatusOr<TextLayout> FindLayout(std::span<const std::string> lines, const FileOptions& options);
 
 // Without the empty ones at the end, which spreadsheets add.
 Fields Filled(Fields fields);

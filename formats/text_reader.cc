@@ -53,7 +53,7 @@ class TextReader final : public TableReader {
         rows_read_, Hint());
   }
 
-  Status Take(Fields fields, FileRows& rows) const {
+  Status Take(Fields fields, FileRows& rows) {
     const size_t first_value = layout_.has_index ? 1 : 0;
     const size_t width = first_value + 1 + layout_.dim;
     const bool spaced = layout_.delimiter == ' ';
@@ -74,6 +74,12 @@ class TextReader final : public TableReader {
     for (size_t i = first_value; i < width; ++i) {
       if (i == layout_.key_field) continue;
       ASSIGN_OR_RETURN(const float value, ParseValue(fields[i]));
+      points_ = points_ || fields[i].find('.') != std::string_view::npos;
+      commas_ = commas_ || fields[i].find(',') != std::string_view::npos;
+      if (points_ && commas_)
+        return InvalidArgument(
+            "the file has decimal points, so its commas may mark thousands; write numbers without "
+            "them");
       rows.Put(0, value);
     }
     return OkStatus();
@@ -83,6 +89,8 @@ class TextReader final : public TableReader {
   const TextLayout layout_;
   const KeyKind keys_;
   uint64_t rows_read_ = 0;
+  bool points_ = false;
+  bool commas_ = false;
 };
 
 }  // namespace
@@ -95,7 +103,9 @@ ReaderOr ReadText(Input input, const FileOptions& options) {
   if (filled == first.end())
     return InvalidArgument("{} is empty, or starts with {} blank lines", lines.path(),
                            kLayoutLines);
-  const TextLayout layout = FindLayout(first, options);
+  const StatusOr<TextLayout> found = FindLayout(first, options);
+  if (!found.ok()) return InvalidArgument("{}, {}", lines.path(), MessageOf(found.status()));
+  const TextLayout& layout = *found;
   const std::string where =
       fmt::format("{}, line {}", lines.path(),
                   std::max<size_t>(layout.lines_above, filled - first.begin() + 1));

@@ -21,8 +21,8 @@ struct Transfer {
   std::vector<std::string> left_out;  // The file's columns that the spec has no room for.
 };
 
-// Both replace the variable's rows with the file's, or change nothing. The variable keeps its spec,
-// unless the file has state that needs another.
+// Both replace the variable's rows with the file's, or change nothing. A variable that exists
+// keeps its spec.
 StatusOr<Transfer> ImportToSave(const std::string& save, const std::string& name,
                                 const std::string& path, const TransferOptions& options);
 StatusOr<Transfer> Import(Store& store, const std::string& name, const std::string& path,

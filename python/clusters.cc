@@ -37,6 +37,16 @@ void Stop(const Owned<T>& self) {
 
 void BindGroup(nb::module_& module) {
   nb::class_<GroupHandle>(module, "Group")
+      .def("__init__",
+           [](GroupHandle* self, const StoreHandle& store, const std::string& name,
+              const std::string& job, uint32_t rank, uint32_t size, double timeout) {
+             auto joined = store.With([&](Store& inner) {
+               return Group::Join(inner, {name, job, rank, size, FromSeconds(timeout)});
+             });
+             new (self) GroupHandle(Keeping(store.shared(), std::move(joined)));
+           })
+      .def("leave", Unlocked(&Group::Leave))
+      .def("abort", Abort<Group>)
       .def(
           "all_gather",
           [](const GroupHandle& self, const nb::bytes& data, Seconds timeout) {

@@ -6,6 +6,7 @@
 #include "formats/table_file.h"
 #include "sparsekv/communicator.h"
 #include "sparsekv/server.h"
+#include "tools/model.h"
 #include "tools/open_store.h"
 #include "tools/table_options.h"
 
@@ -48,6 +49,9 @@ struct TrainArguments {
   std::string load;
   std::string save;
   std::string serving_export;
+  std::string dump_fields;
+  uint64_t dump_interval = 1;
+  RareIds rare;
   std::optional<double> min_score;
   bool json = false;
 };

@@ -96,6 +96,12 @@ StatusOr<Transfer> LoadSave(const FileArguments& arguments, Store* store, Progre
 }  // namespace
 
 Status Dump(const FileArguments& arguments) {
+  std::error_code ignored;
+  const Path target = std::filesystem::canonical(arguments.path, ignored);
+  const std::string name = target.filename();
+  if ((name.ends_with(".json") || name.starts_with("part-")) &&
+      equivalent(target.parent_path(), arguments.store.location, ignored))
+    return InvalidArgument("{} is a file of the store itself", arguments.path);
   std::optional<ProgressBar> bar(std::in_place, "dumping", "rows", 0);
   ASSIGN_OR_RETURN(const Transfer dumped, DumpFile(arguments, OptionsOf(arguments, *bar)));
   bar.reset();
@@ -106,6 +112,9 @@ Status Dump(const FileArguments& arguments) {
 
 Status Load(const FileArguments& arguments) {
   const StoreArgument source{arguments.path};
+  if (std::error_code ignored; std::filesystem::is_regular_file(arguments.store.location, ignored))
+    return InvalidArgument("{} is a file; the store comes first, and the file last",
+                           arguments.store.location);
   if (source.IsDataDirectory())
     return InvalidArgument("{} is a data directory; save it first, and load the save",
                            arguments.path);

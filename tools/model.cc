@@ -2,8 +2,10 @@
 
 #include <array>
 #include <cmath>
+#include <numbers>
 
 #include "accessor/dense.h"
+#include "accessor/layout.h"
 
 namespace sparsekv {
 namespace {
@@ -61,18 +63,33 @@ Status FactorizationMachine::Prepare(Store& store, uint32_t factors, const Table
   return OkStatus();
 }
 
-StatusOr<FactorizationMachine> FactorizationMachine::Open(Store& store, const TableOptions& table) {
+StatusOr<FactorizationMachine> FactorizationMachine::Open(Store& store, const TableOptions& table,
+                                                          RareIds rare) {
   ASSIGN_OR_RETURN(const VariableSpec spec, store.Spec(kFeatures));
-  return FactorizationMachine(store, spec, table);
+  if (rare.threshold > 0 && !spec.accessor && MinCountOf(spec) == nullptr)
+    return InvalidArgument("--rare-below needs rows that count: give --accessor, or --min-count 1");
+  return FactorizationMachine(store, spec, table, rare);
 }
 
 FactorizationMachine::FactorizationMachine(Store& store, const VariableSpec& spec,
-                                           const TableOptions& table)
+                                           const TableOptions& table, RareIds rare)
     : store_(&store),
       factors_(spec.dim - 1),
       counts_clicks_(spec.accessor.has_value()),
       lr_(table.lr),
-      bias_lr_(AdagradRate(table)) {}
+      bias_lr_(AdagradRate(table)),
+      rare_(rare) {}
+
+float FactorizationMachine::WeightOf(const Example& example, size_t first) const {
+  if (rare_.threshold == 0) return 1;
+  const auto [begin, end] = rare_.watched_only
+                                ? example.watched
+                                : std::pair<uint32_t, uint32_t>(0, example.features.size());
+  double fewest = rare_.threshold;
+  for (size_t i = begin; i < end; ++i) fewest = std::min(fewest, shows_[first + i]);
+  return static_cast<float>(
+      std::log(std::numbers::e + rare_.ratio * (rare_.threshold - fewest) / rare_.threshold));
+}
 
 StatusOr<std::span<const float>> FactorizationMachine::Predict(std::span<const Example> batch) {
   keys_.clear();
@@ -81,8 +98,14 @@ StatusOr<std::span<const float>> FactorizationMachine::Predict(std::span<const E
   rows_.resize(keys_.size() * (1 + factors_));
   const Key bias_key = FirstBlockKey(kBias);
   float bias = 0;
+  ReadOp features{kFeatures, keys_, {{kWeights, std::as_writable_bytes(std::span(rows_))}}};
+  if (rare_.threshold > 0) {
+    shows_.resize(keys_.size());
+    features.columns.push_back(
+        {counts_clicks_ ? kShow : kCount, std::as_writable_bytes(std::span(shows_))});
+  }
   RETURN_IF_ERROR(store_->Read(std::array{
-      ReadOp{kFeatures, keys_, {{kWeights, std::as_writable_bytes(std::span(rows_))}}},
+      std::move(features),
       ReadOp{kBias, {&bias_key, 1}, {{kWeights, std::as_writable_bytes(std::span(&bias, 1))}}}}));
 
   logits_.assign(batch.size(), bias);
@@ -112,7 +135,8 @@ Status FactorizationMachine::Update(std::span<const Example> batch) {
   float bias_gradient = 0;
   float* row = rows_.data();
   for (size_t i = 0; i < batch.size(); ++i) {
-    const float error = 1 / (1 + std::exp(-logits_[i])) - (batch[i].positive ? 1.0F : 0.0F);
+    const float error = WeightOf(batch[i], (row - rows_.data()) / (1 + factors_)) *
+                        (1 / (1 + std::exp(-logits_[i])) - (batch[i].positive ? 1.0F : 0.0F));
     const float* sums = factor_sums_.data() + i * factors_;
     bias_gradient += error;
     for (size_t feature = 0; feature < batch[i].features.size(); ++feature, row += 1 + factors_) {

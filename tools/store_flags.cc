@@ -16,8 +16,9 @@ Action Tidily(Action action) {
   return [action = std::move(action)] {
     struct sigaction handling{};
     handling.sa_handler = [](int) { interrupted = true; };
+    sigaction(SIGTERM, &handling, nullptr);
     handling.sa_flags = SA_RESETHAND;
-    for (const int signal : {SIGINT, SIGTERM}) sigaction(signal, &handling, nullptr);
+    sigaction(SIGINT, &handling, nullptr);
     std::signal(SIGPIPE, SIG_IGN);
     const auto check = [] { return interrupted.load(); };
     const InterruptScope scope(check);

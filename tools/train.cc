@@ -9,6 +9,7 @@
 #include "tools/commands.h"
 #include "tools/metrics.h"
 #include "tools/model.h"
+#include "tools/prediction_file.h"
 #include "tools/progress_bar.h"
 
 namespace sparsekv {
@@ -54,6 +55,16 @@ class Trainer {
         team_(team) {}
 
   Status Run() {
+    // Now, so that a wrong path does not cost the training.
+    std::optional<PredictionFile> predictions;
+    if (const std::string& path = arguments_.dump_fields; !path.empty()) {
+      ASSIGN_OR_RETURN(auto output,
+                       Output::Open(role_.workers == 1 ? Path(path)
+                                                       : Path(path).replace_filename(fmt::format(
+                                                             "{}-{}", role_.index,
+                                                             Path(path).filename().native()))));
+      predictions.emplace(std::move(output), arguments_.dump_interval);
+    }
     if (!arguments_.load.empty())
       RETURN_IF_ERROR(OnFirst([&] { return LoadWithProgress(store_, arguments_.load); }));
     RETURN_IF_ERROR(OnFirst([&] {
@@ -65,6 +76,7 @@ class Trainer {
     if (team_ != nullptr) RETURN_IF_ERROR(team_->Barrier(kLongestTimeout));
     if (arguments_.epochs != 0)
       seconds_ = std::chrono::duration<double>(Clock::now() - start).count();
+    if (predictions) RETURN_IF_ERROR(DumpFields(*predictions));
     ASSIGN_OR_RETURN(const Metrics metrics, Evaluate());
     return OnFirst([&]() -> Status {
       if (!arguments_.save.empty())
@@ -110,7 +122,8 @@ class Trainer {
 
   Status Fit(Communicator* communicator) {
     Store& store = communicator != nullptr ? *communicator : store_;
-    ASSIGN_OR_RETURN(const auto model, FactorizationMachine::Open(store, arguments_.table));
+    ASSIGN_OR_RETURN(const auto model,
+                     FactorizationMachine::Open(store, arguments_.table, arguments_.rare));
     std::vector models(arguments_.threads, model);
     const auto train = [&](size_t worker, Batch batch) -> Status {
       ASSIGN_OR_RETURN(const std::span<const float> logits, models[worker].Predict(batch));
@@ -156,6 +169,31 @@ class Trainer {
                loss_.exchange(0) / examples,
                std::chrono::duration<double>(Clock::now() - start).count());
     return OkStatus();
+  }
+
+  Status DumpFields(PredictionFile& file) {
+    ASSIGN_OR_RETURN(FactorizationMachine model,
+                     FactorizationMachine::Open(store_, arguments_.table));
+    std::vector<bool> held_out;  // For each example in the batch.
+    Batcher batcher(arguments_.batch, [&](Batch batch) -> Status {
+      ASSIGN_OR_RETURN(const std::span<const float> logits, model.Predict(batch));
+      for (size_t i = 0; i < batch.size(); ++i)
+        RETURN_IF_ERROR(file.Add(batch[i], logits[i], held_out[i]));
+      held_out.clear();
+      return OkStatus();
+    });
+    ProgressBar bar("predicting", "examples", census_.examples);
+    uint64_t number = 0;
+    RETURN_IF_ERROR(ForEachExample(arguments_.data, [&](Example& example, uint64_t) {
+      bar.Update(number, number);
+      if (number++ % role_.workers != role_.index) return OkStatus();
+      if (arguments_.data.id_column.empty()) example.id = std::to_string(number);
+      if (!file.Samples(example)) return OkStatus();
+      held_out.push_back(number % kHoldOutEvery == 0);
+      return batcher.Add(example);
+    }));
+    RETURN_IF_ERROR(batcher.Flush());
+    return file.Finish();
   }
 
   // Over all trainers' examples.

@@ -99,8 +99,33 @@ void AddTrain(CLI::App& app, Action& action) {
   auto* serving = command.add_option("--export", arguments->serving_export,
                                      "Save the weights alone here afterwards");
   AddMinScore(command, arguments->min_score)->needs(serving);
+  auto* dump = command.add_option(
+      "--dump-fields", arguments->dump_fields,
+      "Afterwards, write each example's id, label and prediction to this CSV file");
+  command.add_option("--dump-interval", arguments->dump_interval, "Only for one id in this many")
+      ->check(Between(1, 1e18))
+      ->needs(dump);
+  command
+      .add_option("--id-column", data.id_column, "Gives those ids (default: the example's number)")
+      ->needs(dump);
+  auto* rare = command
+                   .add_option("--rare-below", arguments->rare.threshold,
+                               "Examples with an id shown less often weigh more")
+                   ->check(Between(0, 1e18));
+  command
+      .add_option("--rare-ratio", arguments->rare.ratio,
+                  "An id never shown gives the weight ln(e + this)")
+      ->check(Between(0, 1e18))
+      ->needs(rare)
+      ->capture_default_str();
+  command
+      .add_option("--rare-column", data.watched_column, "Whose ids count (default: any column's)")
+      ->needs(rare);
   command.add_flag("--json", arguments->json, "Print the result as JSON");
-  command.callback([&action, arguments] { action = [arguments] { return Train(*arguments); }; });
+  command.callback([&action, arguments] {
+    arguments->rare.watched_only = !arguments->data.watched_column.empty();
+    action = [arguments] { return Train(*arguments); };
+  });
 }
 
 }  // namespace sparsekv

@@ -24,6 +24,8 @@ from sparsekv._errors import (
     UnavailableError,
     UnknownVariableError,
 )
+from sparsekv._federated import FLCommunicator, FLStrategy
+from sparsekv._monitor import Monitor
 from sparsekv._open import Client, LargeScaleKV, ReadOnlyStore, connect, open
 from sparsekv._optimizers import (
     FTRL,
@@ -41,6 +43,7 @@ from sparsekv._optimizers import (
     RowwiseAdagrad,
     Summary,
 )
+from sparsekv._pipeline import HeterClient, MicroBatch
 from sparsekv._results import SaveResult, StoreStats, VariableStats
 from sparsekv._spec import (
     Admission,
@@ -78,13 +81,18 @@ __all__ = [
     "DeadlineError",
     "DenseVariable",
     "Error",
+    "FLCommunicator",
+    "FLStrategy",
     "FileError",
     "FullError",
+    "HeterClient",
     "Idle",
     "Initializer",
     "LargeScaleKV",
     "Message",
+    "MicroBatch",
     "MinCount",
+    "Monitor",
     "Normal",
     "Optimizer",
     "PaddleAdagrad",

@@ -3,13 +3,17 @@
 import functools
 import io
 import json
-from typing import Any, Literal, TypeAlias
+import os
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
 from sparsekv import _native
-from sparsekv._arrays import as_array, as_number, choose
+from sparsekv._arrays import as_array, as_number, as_text, choose
 from sparsekv._errors import ArgumentError, ArgumentTypeError
+
+if TYPE_CHECKING:
+    from sparsekv._store import Store
 
 Reduction: TypeAlias = Literal["sum", "min", "max"]
 
@@ -36,6 +40,15 @@ def _decode(data: bytes | None) -> Any:
     if kind == _ARRAY:
         return np.load(io.BytesIO(body), allow_pickle=False)[()]
     return json.loads(body) if kind == _JSON else body
+
+
+def join_group(
+    store: "Store", name: str, job: str | None, rank: int, size: int, timeout: float
+) -> _native.Group:
+    """`store` may be a communicator, whose own group stays apart from this one."""
+    inner = getattr(store, "_store", store)
+    given = os.environ.get("SPARSEKV_JOB", "") if job is None else as_text(job, "job")
+    return _native.Group(inner._native, name, given, rank, size, timeout)
 
 
 def as_timeout(timeout: float | None) -> float | None:

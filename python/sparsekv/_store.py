@@ -273,8 +273,8 @@ class Store:
         """Replaces a variable's rows with a file's, or changes nothing, and returns the variable.
 
         The file is this process's. Its format is told from the content, as by `sparsekv load`, and
-        may also be Parquet. keys="text" hashes the keys. A variable that exists keeps its spec if
-        the file fits that. `scratch` needs room for a copy of the rows.
+        may also be Parquet. keys="text" hashes the keys. A variable that exists keeps its spec.
+        `scratch` needs room for a copy of the rows.
         """
         _files.load(self, as_name(name), path, format, keys, scratch)
         return self[name]

@@ -50,7 +50,8 @@ def test_the_readmes_example_learns(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["docs/python.md", "docs/pytorch.md", "docs/streams.md", "docs/files.md"]
+    "page",
+    ["docs/python.md", "docs/pytorch.md", "docs/streams.md", "docs/files.md", "docs/strategies.md"],
 )
 def test_a_pages_code_runs(page, tmp_path):
     blocks = python_blocks(page)

@@ -29,10 +29,14 @@ def dense_optimizer(name, parameters):
     return torch.optim.Adagrad(parameters, LR, initial_accumulator_value=0.1)
 
 
-def loss_of(model, step, rank=0, ranks=1):
+def batch_of(step):
     generator = torch.Generator().manual_seed(step)
     keys = (ROWS * torch.rand(BATCH, 3, generator=generator) ** 2).long()
-    targets = keys.float().sin().sum(1, keepdim=True)
+    return keys, keys.float().sin().sum(1, keepdim=True)
+
+
+def loss_of(model, step, rank=0, ranks=1):
+    keys, targets = batch_of(step)
     return nn.functional.mse_loss(model(keys.chunk(ranks)[rank]), targets.chunk(ranks)[rank])
 
 

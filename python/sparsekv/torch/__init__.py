@@ -11,17 +11,23 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("sparsekv.torch needs PyTorch: pip install torch") from error
 
-from sparsekv.torch._checkpoint import load_checkpoint, save_checkpoint
+from sparsekv.torch._checkpoint import check_save, load_checkpoint, save_checkpoint
 from sparsekv.torch._collection import EmbeddingBagCollection
+from sparsekv.torch._distribute import DistributedOptimizer, distribute
 from sparsekv.torch._modules import Embedding, EmbeddingBag
 from sparsekv.torch._optimizer import SparseOptimizer
+from sparsekv.torch._pass_cache import PassCache
 from sparsekv.torch._prefetch import prefetch
 
 __all__ = [
+    "DistributedOptimizer",
     "Embedding",
     "EmbeddingBag",
     "EmbeddingBagCollection",
+    "PassCache",
     "SparseOptimizer",
+    "check_save",
+    "distribute",
     "load_checkpoint",
     "prefetch",
     "save_checkpoint",

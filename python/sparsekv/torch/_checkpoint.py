@@ -1,16 +1,24 @@
 """Checkpoints that hold a model's dense half and its tables together."""
 
 import io
+import json
+import os
+import pickle
 import warnings
+import zipfile
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from sparsekv._arrays import PathLike
+from sparsekv._arrays import PathLike, as_path
 from sparsekv._errors import FileError
 from sparsekv._results import SaveResult
+from sparsekv._spec import decode_spec
 from sparsekv._store import Store
+from sparsekv.torch._optimizer import find_gradients
+from sparsekv.torch._translate import find_tables
 
 
 def save_checkpoint(
@@ -50,3 +58,51 @@ def load_checkpoint(
             " save_checkpoint did not write it"
         )
     return torch.load(io.BytesIO(attachment), map_location=map_location, weights_only=weights_only)
+
+
+def _describe(shape: Any, dtype: Any, dim: int = 0) -> str:
+    kind = str(dtype).removeprefix("torch.")
+    return f"{kind} rows of dim {dim}" if shape is None else f"{kind} of shape {tuple(shape)}"
+
+
+def check_save(model: torch.nn.Module, directory: PathLike, *, key: str = "model") -> list[str]:
+    """Returns a sentence for each name, width or type in which a save does not fit the model.
+
+    It reads no rows. The model may have stored modules, or be one for `distribute`. Its other
+    parameters are sought among the variables, and in the state that save_checkpoint was given:
+    under `key`, or at its top.
+    """
+    folder = Path(os.fsdecode(as_path(directory)))
+    try:
+        manifest = json.loads((folder / "manifest.json").read_bytes())
+        specs = {k: decode_spec(json.dumps(v["spec"])) for k, v in manifest["variables"].items()}
+        file = manifest.get("attachment") and folder / Path(manifest["attachment"]["file"]).name
+        is_state = file and zipfile.is_zipfile(file)
+        state = torch.load(file, map_location="meta", weights_only=True) if is_state else {}
+    except (OSError, ValueError, KeyError, RuntimeError, pickle.UnpicklingError) as error:
+        raise FileError(f"cannot read the save at {folder}: {error}") from None
+    state = state.get(key, state) if isinstance(state, dict) else {}
+    tensors = {name: each for name, each in state.items() if isinstance(each, torch.Tensor)}
+    saved = {name: _describe(each.shape, each.dtype) for name, each in tensors.items()}
+    saved |= {name: _describe(spec.shape, spec.dtype, spec.dim) for name, spec in specs.items()}
+
+    tables = find_tables(model)
+    wanted = {
+        name: _describe(each.shape, each.dtype)
+        for name, each in model.state_dict().items()
+        if name in saved
+    }
+    for name, each in model.named_parameters():
+        sparse = each in tables and (name in specs or name not in saved)
+        if each.requires_grad or name in saved:
+            wanted[name] = _describe(
+                None if sparse else each.shape, each.dtype, each.shape[1] if sparse else 0
+            )
+    for gradients in find_gradients(model):
+        spec = gradients.variable.spec
+        wanted[gradients.variable.name] = _describe(None, spec.dtype, spec.dim)
+    return [
+        f"{name}: the model has {wanted.get(name, 'none')}, and the save {saved.get(name, 'none')}"
+        for name in sorted(wanted.keys() | saved.keys())
+        if wanted.get(name) != saved.get(name)
+    ]

@@ -89,15 +89,19 @@ class EmbeddingBagCollection(StoredModule):
             raise ArgumentTypeError("features must be a dict or a KeyedJaggedTensor")
         given = _split_jagged(features) if jagged else features
         by_store: dict[Store, dict[str, Bags]] = defaultdict(dict)
-        inputs = {}
+        inputs, pooled = {}, {}
         for name, variable in self.variables.items():
             if name not in given:
                 raise ArgumentError(f'the feature "{name}" is not among {list(given)}')
             arguments = _as_arguments(given[name])
-            by_store[variable.store][name] = Bags.parse(*arguments).without(self.padding_idx)
+            if (cached := self._cached(variable)) is not None:
+                pooled[name] = cached.pool(
+                    arguments, self.modes[name], False, *self._reading(variable)
+                )
+            else:
+                by_store[variable.store][name] = Bags.parse(*arguments).without(self.padding_idx)
             inputs[name] = features.values() if jagged else arguments[0]
 
-        pooled = {}
         for store, bags in by_store.items():
             reads = [
                 Read(self.variables[name].name, each.keys, missing=self.missing)

@@ -17,6 +17,7 @@ from sparsekv._arrays import Floats, Keys
 from sparsekv._errors import FullError
 from sparsekv._rows import WEIGHTS
 from sparsekv._variables import SparseVariable
+from sparsekv.torch._cached_rows import CachedRows
 
 # Flat keys, and the columns of their push.
 Part: TypeAlias = tuple[Keys, dict[str, NDArray[Any]]]
@@ -76,6 +77,7 @@ class Gradients:
         self.variable = variable
         # Lookups take it as an input, so that autograd calls their backward.
         self.anchor = torch.empty(0, device="cpu", requires_grad=True)
+        self.cached: CachedRows | None = None  # During a PassCache's pass.
         self._optimizers: list[weakref.ref[Any]] = []
         self._joined: Gradients | None = None
         self._lock = threading.Lock()
@@ -133,6 +135,8 @@ class Gradients:
 
     def merged(self) -> torch.Tensor:
         """Each key's summed gradient. Never empty, since every rank must check for overflow."""
+        if self.cached is not None and (gradient := self.cached.gradient()) is not None:
+            return gradient._values()
         with self._lock:
             if self._merged is None:
                 rows = self._merge() if self._parts else None
@@ -153,6 +157,8 @@ class Gradients:
             return taken
 
     def clear(self) -> None:
+        if self.cached is not None:
+            self.cached.weights.grad = None
         with self._lock:
             self._reset()
 

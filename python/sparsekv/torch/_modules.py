@@ -11,6 +11,7 @@ from sparsekv._arrays import as_keys, as_uint64, choose
 from sparsekv._errors import ArgumentError, ArgumentTypeError
 from sparsekv._rows import WEIGHTS, Read, reads_zeros
 from sparsekv._variables import Missing, SparseVariable, assign_matrix
+from sparsekv.torch._cached_rows import CachedRows
 from sparsekv.torch._gradients import Gradients
 from sparsekv.torch._lookup import Bags, Lookup, pool, tallies_of, track
 
@@ -59,6 +60,13 @@ class StoredModule(torch.nn.Module):
 
     def _destination(self, variable: SparseVariable) -> Gradients | None:
         return self._gradients[variable] if torch.is_grad_enabled() and not self.freeze else None
+
+    def _cached(self, variable: SparseVariable) -> CachedRows | None:
+        return self._gradients[variable].resolve().cached
+
+    def _reading(self, variable: SparseVariable) -> tuple[int | None, str, bool]:
+        """The last arguments of a cached lookup."""
+        return self.padding_idx, self.missing, self._destination(variable) is not None
 
     def _counting(self, show: Any, click: Any) -> set[SparseVariable]:
         """The variables that take these counts."""
@@ -134,6 +142,8 @@ class Embedding(_OneTable):
         `show` and `click` go with the gradients to a click-through variable. They may lack the
         keys' last axes, as a batch's labels do.
         """
+        if (cached := self._cached(self.variable)) is not None:
+            return self._place(cached.lookup(input, *self._reading(self.variable)), input)
         name, keys = self.variable.name, as_keys(input)
         tallies = tallies_of(keys.shape, show, click) if self._counting(show, click) else {}
         reads = [Read(name, keys, missing=self.missing)]
@@ -186,6 +196,11 @@ class EmbeddingBag(_OneTable):
 
         `show` and `click`, one for each bag, go with the gradients to a click-through variable.
         """
+        if (cached := self._cached(self.variable)) is not None:
+            arguments, reading = (input, offsets, per_sample_weights), self._reading(self.variable)
+            return self._place(
+                cached.pool(arguments, self.mode, self.include_last_offset, *reading), input
+            )
         bags = Bags.parse(input, offsets, per_sample_weights, self.include_last_offset)
         bags = bags.without(self.padding_idx)
         rows = self.variable.pull(bags.keys, missing=self.missing)

@@ -21,7 +21,7 @@ from sparsekv.torch._gradients import Gradients
 from sparsekv.torch._modules import StoredModule
 
 
-def _find_gradients(model: torch.nn.Module | Iterable[torch.nn.Module]) -> list[Gradients]:
+def find_gradients(model: torch.nn.Module | Iterable[torch.nn.Module]) -> list[Gradients]:
     """Returns one for each variable, joining those of modules that share it."""
     found: dict[SparseVariable, Gradients] = {}
     for root in [model] if isinstance(model, torch.nn.Module) else model:
@@ -31,9 +31,13 @@ def _find_gradients(model: torch.nn.Module | Iterable[torch.nn.Module]) -> list[
             if isinstance(module, StoredModule):
                 for variable, own in module._gradients.items():
                     own.resolve().join(found.setdefault(variable, own.resolve()))
-    if not found:
-        raise ArgumentError("the model has no Embedding, EmbeddingBag or collection of sparsekv's")
     return list(found.values())
+
+
+def require_gradients(model: torch.nn.Module | Iterable[torch.nn.Module]) -> list[Gradients]:
+    if found := find_gradients(model):
+        return found
+    raise ArgumentError("the model has no Embedding, EmbeddingBag or collection of sparsekv's")
 
 
 def _distributed() -> bool:
@@ -68,7 +72,7 @@ class SparseOptimizer(torch.optim.Optimizer):
         *,
         process_group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        self._gradients = _find_gradients(model)
+        self._gradients = require_gradients(model)
         self._process_group = process_group
         stores = dict.fromkeys(each.variable.store for each in self._gradients)
         self._communicators = [store for store in stores if isinstance(store, Communicator)]
@@ -104,13 +108,14 @@ class SparseOptimizer(torch.optim.Optimizer):
         for each, group, first_rate in zip(
             self._gradients, self.param_groups, self._first_rates, strict=True
         ):
-            if (taken := each.resolve().take()) is None:
-                continue
             # A rate that nobody has set here follows the variable through configure and load.
             untouched = group["lr"] == first_rate and "initial_lr" not in group
             lr = None if untouched else group["lr"]
-            write = Write(WriteKind.push, each.variable.name, *taken, lr)
-            writes[each.variable.store].append(write)
+            if (cached := each.resolve().cached) is not None:
+                cached.step(lr)
+            if (taken := each.resolve().take()) is not None:
+                write = Write(WriteKind.push, each.variable.name, *taken, lr)
+                writes[each.variable.store].append(write)
         for store, its_writes in writes.items():
             store._rows.write(its_writes)
         for communicator in self._communicators:

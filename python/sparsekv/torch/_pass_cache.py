@@ -1,0 +1,95 @@
+"""Trains pass after pass on a device, with no calls to the store within one."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from sparsekv._arrays import Keys, as_keys
+from sparsekv._communicator import Communicator
+from sparsekv._errors import ArgumentError, Error
+from sparsekv.torch._cached_rows import CachedRows, check_cacheable
+from sparsekv.torch._gradients import Gradients
+from sparsekv.torch._modules import StoredModule
+from sparsekv.torch._optimizer import require_gradients
+
+_T = TypeVar("_T")
+
+
+class PassCache:
+    """Keeps the rows of one pass on `device`, where the modules and SparseOptimizer use them.
+
+    Args:
+        model: Its variables must be on a client or a LargeScaleKV, under SGD, Adagrad,
+            RowwiseAdagrad, Adam or AdamW, without admission or an accessor.
+        device: It needs room for two passes' rows and optimizer state.
+    """
+
+    def __init__(self, model: torch.nn.Module, device: torch.device | str = "cpu") -> None:
+        self.device = torch.device(device)
+        self._gradients = require_gradients(model)
+        self._paddings: dict[str, list[int]] = {each.variable.name: [] for each in self._gradients}
+        for module in model.modules():
+            if isinstance(module, StoredModule) and module.padding_idx is not None:
+                for variable in module._gradients:
+                    self._paddings[variable.name].append(module.padding_idx)
+        for each in self._gradients:
+            check_cacheable(each.variable)
+            if isinstance(each.variable.store, Communicator):
+                raise ArgumentError("a pass cache takes the place of a Communicator; use its store")
+
+    def passes(self, passes: Iterable[_T], keys: Callable[[_T], Any]) -> Iterator[_T]:
+        """Yields each pass once its rows are here, fetches the next meanwhile, and writes back.
+
+        `keys` gives all that a pass will look up: an array or a list of them, or a dict of those by
+        variable name. A variable that the dict leaves out is not cached. It and `passes` run on
+        another thread. Leaving the loop early writes back too.
+        """
+        source = iter(passes)
+
+        def prepare() -> tuple[_T, dict[Gradients, CachedRows]] | None:
+            for item in source:
+                return item, self._fetch(keys(item))
+            return None
+
+        changed: dict[Gradients, Keys] = {}
+
+        def end(gradients: Gradients, rows: CachedRows) -> None:
+            gradients.resolve().cached = None
+            changed[gradients] = rows.write_back()
+
+        with ThreadPoolExecutor(1, "sparsekv-pass") as executor:
+            ready = prepare()
+            while ready is not None:
+                (item, tables), ready = ready, None
+                with ExitStack() as stack:
+                    for gradients, rows in tables.items():
+                        if gradients.resolve().cached is not None:
+                            raise Error("another pass is under way; close its iterator first")
+                        rows.begin(changed.get(gradients, rows.keys[:0]))
+                        gradients.resolve().cached = rows
+                        stack.callback(end, gradients, rows)
+                    following = executor.submit(prepare)
+                    yield item
+                ready = following.result()
+                # What the store was given directly is not known.
+                for gradients, rows in ready[1].items() if ready else ():
+                    changed[gradients] = changed[gradients] if gradients in tables else rows.keys
+
+    def _fetch(self, given: Any) -> dict[Gradients, CachedRows]:
+        by_name = given if isinstance(given, Mapping) else dict.fromkeys(self._paddings, given)
+        if unknown := by_name.keys() - self._paddings.keys():
+            raise ArgumentError(
+                f"the model has no variable {unknown.pop()!r}, only {list(self._paddings)}"
+            )
+        tables = {}
+        for each in self._gradients:
+            if (wanted := by_name.get(name := each.variable.name)) is not None:
+                several = isinstance(wanted, list | tuple) and wanted and np.ndim(wanted[0])
+                arrays = [*(wanted if several else [wanted]), self._paddings[name]]
+                distinct = np.unique(np.concatenate([as_keys(array).ravel() for array in arrays]))
+                tables[each] = CachedRows(each.variable, distinct, self.device)
+        return tables

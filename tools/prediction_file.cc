@@ -1,0 +1,36 @@
+#include "tools/prediction_file.h"
+
+#include <cmath>
+
+#include "base/hash.h"
+#include "formats/fields.h"
+
+namespace sparsekv {
+namespace {
+
+// An apostrophe keeps a spreadsheet from running text as a formula.
+std::string AsField(std::string_view id) {
+  if (ParseId(id) && id.find(',') == std::string_view::npos) return std::string(id);
+  std::string field = id.find_first_of("=+-@\t\r") == 0 ? "\"'" : "\"";
+  for (const char c : id) field.append(c == '"' ? 2 : 1, c);
+  return field + '"';
+}
+
+}  // namespace
+
+bool PredictionFile::Samples(const Example& example) const {
+  return HashBytes(AsBytes(example.id)) % interval_ == 0;
+}
+
+Status PredictionFile::Add(const Example& example, float logit, bool held_out) {
+  text_ += fmt::format("{},{:d},{},{:d}\n", AsField(example.id), example.positive,
+                       1 / (1 + std::exp(-logit)), held_out);
+  return text_.size() < 64 * kKiB ? OkStatus() : output_->Write(std::exchange(text_, {}));
+}
+
+Status PredictionFile::Finish() {
+  RETURN_IF_ERROR(output_->Write(text_));
+  return output_->Finish();
+}
+
+}  // namespace sparsekv

@@ -1,0 +1,25 @@
+// What `train --dump-fields` writes: a CSV line for each example in the sample.
+#pragma once
+
+#include "formats/examples.h"
+#include "formats/output.h"
+
+namespace sparsekv {
+
+class PredictionFile {
+ public:
+  PredictionFile(std::unique_ptr<Output> output, uint64_t interval)
+      : output_(std::move(output)), interval_(interval) {}
+
+  // One id in `interval`, and the same ones in every run.
+  bool Samples(const Example& example) const;
+  Status Add(const Example& example, float logit, bool held_out);
+  Status Finish();
+
+ private:
+  std::unique_ptr<Output> output_;
+  uint64_t interval_;
+  std::string text_ = "id,label,prediction,held_out\n";
+};
+
+}  // namespace sparsekv
