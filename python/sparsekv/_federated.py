@@ -107,10 +107,13 @@ class FLCommunicator:
         group = self._joined(as_client=False)
         deadline = time.monotonic() + as_number(timeout, "timeout")
         with suppress(DeadlineError):
-            while len(self._reports.keys() | self._finished) < self.clients:
-                client, tag, data = group.receive(max(deadline - time.monotonic(), 0))
-                if self._answers.get(client, (None,))[0] == tag:
-                    self._post(client, *self._answers[client])
+            while True:
+                # Even with all here, a client that has come back may have a newer report.
+                complete = len(self._reports.keys() | self._finished) == self.clients
+                wait = 0 if complete else max(deadline - time.monotonic(), 0)
+                client, tag, data = group.receive(wait)
+                if client in self._finished or self._answers.get(client, (None,))[0] == tag:
+                    self._post(client, tag, self._answers[client][1])
                 else:
                     self._reports[client] = tag, json.loads(data)
         return {client: info for client, (_, info) in sorted(self._reports.items())}
@@ -127,7 +130,8 @@ class FLCommunicator:
             answers[client] = strategy.next_state, _encode(strategy, "a strategy")
         for client, (state, data) in answers.items():
             self._answers[client] = self._reports.pop(client)[0], data
-            (self._finished.add if state == "finish" else self._finished.discard)(client)
+            if state == "finish":
+                self._finished.add(client)
             self._post(client, *self._answers[client])
 
     def __enter__(self) -> Self:

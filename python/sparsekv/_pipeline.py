@@ -4,6 +4,7 @@ import io
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -14,10 +15,11 @@ from sparsekv import _native
 from sparsekv._arrays import as_array, as_integer, as_number, as_text
 from sparsekv._collectives import as_timeout, join_group
 from sparsekv._communicator import reason_to_abort
-from sparsekv._errors import ArgumentError, ArgumentTypeError, Error, FullError
+from sparsekv._errors import ArgumentError, ArgumentTypeError, DeadlineError, Error, FullError
 from sparsekv._store import Store
 
 _T = TypeVar("_T")
+_DRAIN_SECONDS = 0.05
 # A message's tag is its micro-batch's number times _KINDS, plus one of these.
 _FORWARD, _BACKWARD, _FINISHED, _STOPPED = range(_KINDS := 4)
 
@@ -57,7 +59,7 @@ class HeterClient:
     this worker has no more data.
 
     Args:
-        store: Carries the messages, of up to 16 MiB each and 64 MiB in all.
+        store: Carries the messages, of up to 16 MiB each.
         stages: How many workers each stage has, such as [4, 1].
         rank: This worker's number, counted through the stages in order. The default is RANK.
         in_flight: How many of a first-stage worker's micro-batches may await their gradients.
@@ -93,6 +95,7 @@ class HeterClient:
         self._awaited: set[int] = set()
         self._inbox: tuple[deque[MicroBatch], deque[MicroBatch]] = deque(), deque()
         self._sent = 0
+        self._sender = ThreadPoolExecutor(1, "sparsekv-pipeline")
         self._stopped_by: int | None = None
         self._group = join_group(
             store,
@@ -191,7 +194,11 @@ class HeterClient:
         if self.is_running() and (reason := reason_to_abort(error)) is not None:
             self._group.abort(reason)
             self._stopped_by = self.rank
-        elif self._upstream or self._senders or self._awaited:
+            return
+        while self.stage == 0 and self._awaited and self.is_running():
+            self._receive(None)
+            self._awaited -= {batch.number for batch in self._inbox[_BACKWARD]}
+        if self._upstream or self._senders or self._awaited:
             self.stop()
         else:
             self._leave(_FINISHED, itertools.chain(*self._ranks[self.stage + 1 : self.stage + 2]))
@@ -214,7 +221,13 @@ class HeterClient:
         self._check_running()
         data = _pack(arrays)
         try:
-            self._group.send(rank, number * _KINDS + kind, data)
+            sent = self._sender.submit(self._group.send, rank, number * _KINDS + kind, data)
+            # The mailbox may be full of messages for this very worker.
+            while wait([sent], _DRAIN_SECONDS).not_done:
+                with suppress(DeadlineError):
+                    while self.is_running():
+                        self._receive(0)
+            sent.result()
         except Error:
             # If the recipient has left, its word on that is the better error.
             with suppress(Error):

@@ -88,6 +88,18 @@ def test_three_stages_with_several_workers_and_micro_batches(kv):
     assert results[:2] == [[(0, 100), (1, 200), (2, 300)], [(3, 400), (4, 500)]]
 
 
+def test_a_full_mailbox_and_an_early_leaver_stop_nobody(kv):
+    def work(rank):
+        large = {"x": np.zeros(15 << 20, np.uint8)}
+        with skv.HeterClient(kv, [2, 1], rank=rank) as pipeline:
+            if pipeline.stage == 0:
+                return len([pipeline.send_forward(large) for _ in range(4)])
+            return len([pipeline.send_backward(number, large) for number, _ in pipeline])
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(work, range(3))) == [4, 4, 8]
+
+
 def test_stopping_one_stage_stops_all(kv):
     first, middle, last = (skv.HeterClient(kv, [1, 1, 1], rank=rank) for rank in range(3))
     with first, middle, last:

@@ -3,6 +3,7 @@
 import copy
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -224,14 +225,19 @@ def test_a_pass_that_ends_early_is_written_back(kv):
     emb = kv.create_sparse("emb", 1, optimizer=skv.SGD(1), initializer=skv.Constant(0))
     module = skt.Embedding(emb)
     optimizer = skt.SparseOptimizer(module)
-    for ids in skt.PassCache(module).passes([torch.tensor([1, 2])] * 2, lambda ids: {"emb": ids}):
+    cache = skt.PassCache(module)
+    for ids in cache.passes([torch.tensor([1, 2])] * 2, lambda ids: {"emb": ids}):
         module(ids[:1]).sum().backward()
         optimizer.step()
+        cache.flush()
+        assert contents(emb) == {1: [-1]}
         emb.add([1], [[10]])
+        module(ids[1:]).sum().backward()
         with pytest.raises(skv.ArgumentError, match="key 3 is not in this pass"):
             module(torch.tensor([3]))
         break
-    assert contents(emb) == {1: [9]}
+    optimizer.step()
+    assert contents(emb) == {1: [9], 2: [-1]}
     emb.configure(optimizer=skv.FTRL())
     with pytest.raises(skv.ArgumentError, match="FTRL"):
         skt.PassCache(module)
@@ -261,3 +267,23 @@ def test_check_save_lists_every_mismatch(kv, tmp_path):
     assert skt.check_save(plain, tmp_path / "b") == skt.check_save(moved, tmp_path / "b") == []
     with pytest.raises(skv.FileError):
         skt.check_save(plain, tmp_path)
+
+
+def test_ranks_skip_a_dense_overflow_together(kv):
+    def work(rank):
+        model = nn.Linear(1, 1)
+        model.register_buffer("ids", torch.tensor([rank]).expand(2, 3))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        model, optimizer = skt.distribute(model, optimizer, kv, rank=rank, world_size=2)
+        scaler = torch.amp.GradScaler("cpu", init_scale=4)
+        for x in (float("inf") if rank else 1.0, 1.0):
+            optimizer.zero_grad()
+            scaler.scale(model(torch.tensor([x])).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        optimizer.close()
+        return scaler.get_scale(), int(model.ids.sum())
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(work, range(2))) == [(2, 0), (2, 0)]
+    assert kv.stats().variables["weight"].steps == 1

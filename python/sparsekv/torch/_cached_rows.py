@@ -70,7 +70,8 @@ class CachedRows:
         self._fetched = np.empty(self.weights.shape, np.float32)
         self._absent = torch.empty(keys.size, dtype=torch.bool, device=device)
         self._changed = torch.zeros_like(self._absent)
-        self._first_step = self._step = 0
+        self.written = np.zeros(keys.size, bool)
+        self._written_step = self._step = 0
         self._fetch(np.arange(keys.size))
 
     def begin(self, changed_since: Keys) -> None:
@@ -78,7 +79,7 @@ class CachedRows:
         stats = self.variable.store._rows.fetch(self.variable.name)
         if stats.spec != self._spec:
             raise ArgumentError(f'variable "{self.variable.name}" changed its spec between passes')
-        self._first_step = self._step = stats.steps
+        self._written_step = self._step = stats.steps
         self._fetch(np.flatnonzero(np.isin(self.keys, changed_since, assume_unique=True)))
 
     @torch.no_grad()
@@ -172,21 +173,22 @@ class CachedRows:
             column[places] = state[name]
         self._changed[places], self._absent[places] = True, False
 
-    def write_back(self) -> Keys:
-        """Adds the changes, so that other trainers' stay. Returns the keys that had any."""
+    def write_back(self) -> None:
+        """Adds the changes since the last call, so that other trainers' stay."""
         name, rows = self.variable.name, self.variable.store._rows
         changed = self._changed.nonzero().flatten()
         for index in changed.split(self._piece) if len(changed) else ():
             some = index.cpu().numpy()
-            deltas = self.weights.detach()[index].cpu().numpy() - self._fetched[some]
+            weights = self.weights.detach()[index].cpu().numpy()
+            deltas = weights - self._fetched[some]
             state = {column: values[index] for column, values in self._state.items()}
             writes = [Write(WriteKind.add, name, self.keys[some], {WEIGHTS: deltas})]
             rows.write(
                 writes + [Write(WriteKind.assign, name, self.keys[some], state)] * bool(state)
             )
+            self._fetched[some], self.written[some], self._changed[index] = weights, True, False
         # Only a push counts a step.
         empty = Write(WriteKind.push, name, self.keys[:0], {WEIGHTS: self._fetched[:0]})
-        for done in range(self._first_step, self._step, _STEPS_PER_WRITE):
-            rows.write([empty] * min(_STEPS_PER_WRITE, self._step - done))
-        keys: Keys = self.keys[changed.cpu().numpy()]
-        return keys
+        while count := min(_STEPS_PER_WRITE, self._step - self._written_step):
+            rows.write([empty] * count)
+            self._written_step += count

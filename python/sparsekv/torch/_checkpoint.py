@@ -84,7 +84,11 @@ def check_save(model: torch.nn.Module, directory: PathLike, *, key: str = "model
     state = state.get(key, state) if isinstance(state, dict) else {}
     tensors = {name: each for name, each in state.items() if isinstance(each, torch.Tensor)}
     saved = {name: _describe(each.shape, each.dtype) for name, each in tensors.items()}
-    saved |= {name: _describe(spec.shape, spec.dtype, spec.dim) for name, spec in specs.items()}
+    saved |= {
+        name: _describe(spec.shape, spec.dtype, spec.dim)
+        for name, spec in specs.items()
+        if name not in tensors
+    }
 
     tables = find_tables(model)
     wanted = {

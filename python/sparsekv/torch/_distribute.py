@@ -16,6 +16,7 @@ from sparsekv._rows import WEIGHTS, Write
 from sparsekv._store import DEFAULT_OPTIMIZER, Store
 from sparsekv._variables import SparseVariable, assign_matrix
 from sparsekv.torch import _translate
+from sparsekv.torch._gradients import Gradients
 from sparsekv.torch._optimizer import SparseOptimizer, find_gradients
 
 _BROADCAST_BYTES = 1 << 20
@@ -28,11 +29,11 @@ class _Group:
     """A parameter group, which is still the dict of the user's optimizer."""
 
     settings: dict[str, Any]
-    kind: type
+    source: torch.optim.Optimizer
     rule: Optimizer
 
     def rate(self) -> float:
-        now = _translate.rule_of(self.kind, self.settings)
+        now = _translate.rule_of(type(self.source), self.settings)
         if dataclasses.replace(now, lr=self.rule.lr) != self.rule:
             raise ArgumentError(
                 f"only the rate may change in training, and {self.rule} became {now}"
@@ -63,10 +64,26 @@ class DistributedOptimizer(SparseOptimizer):
         handles = {tables[each.variable]: each.new_handle() for each in self._gradients}
         for group in groups:
             group.settings["params"] = [handles.get(p, p) for p in group.settings["params"]]
+        # GradScaler's check reaches us only through a table's stand-in, so there must be one.
+        self._spare = [] if handles else [Gradients(SparseVariable(communicator, "none"))]
+        groups[0].settings["params"] += [each.new_handle() for each in self._spare]
         torch.optim.Optimizer.__init__(self, [group.settings for group in groups], {})
-        for each in self._gradients:
+        self._groups = groups
+        for each in self._gradients + self._spare:
             each.claim(self)
         self._pull()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Refused, since the store would not know the parameters."""
+        if hasattr(self, "_groups"):
+            raise ArgumentError("give the optimizer all of its parameters before distribute")
+        super().add_param_group(param_group)
+
+    def _agree_on_overflow(self, found: torch.Tensor) -> None:
+        dense = [p.grad for p, _ in self._dense.values() if p.grad is not None]
+        if not all(gradient.to_dense().isfinite().all() for gradient in dense):
+            found.fill_(1)
+        super()._agree_on_overflow(found)
 
     def parameters(self) -> list[torch.Tensor]:
         """Returns the dense parameters and a stand-in for each table, for clip_grad_norm_."""
@@ -74,6 +91,15 @@ class DistributedOptimizer(SparseOptimizer):
 
     @torch.compiler.disable
     def _push(self) -> None:
+        for name, (parameter, _) in self._dense.items():
+            if parameter._version != self._versions[name]:
+                raise ArgumentError(
+                    f"{name} was changed here, which the step would undo; assign the store's"
+                    " variable, and call synchronize()"
+                )
+        for group in self._groups:
+            # Or a scheduler that was made for the old optimizer warns.
+            group.source.__dict__["_opt_called"] = True
         writes: dict[Store, list[Write]] = {self.communicator: []}
         for name, (parameter, group) in self._dense.items():
             if parameter.grad is not None:
@@ -82,6 +108,8 @@ class DistributedOptimizer(SparseOptimizer):
                     Write(WriteKind.push, name, None, columns, group.rate())
                 )
         for each, group in zip(self._gradients, self._table_groups, strict=True):
+            if (cached := each.resolve().cached) is not None:
+                cached.step(group.rate())
             if (taken := each.resolve().take()) is not None:
                 write = Write(WriteKind.push, each.variable.name, *taken, group.rate())
                 writes.setdefault(each.variable.store, []).append(write)
@@ -94,6 +122,7 @@ class DistributedOptimizer(SparseOptimizer):
     def _pull(self) -> None:
         for name, value in self.communicator.pull(dict.fromkeys(self._dense)).items():
             self._dense[name][0].copy_(torch.from_numpy(value))
+        self._versions = {name: parameter._version for name, (parameter, _) in self._dense.items()}
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the gradients."""
@@ -133,7 +162,9 @@ def _groups_of(optimizers: Iterable[torch.optim.Optimizer]) -> list[_Group]:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise ArgumentTypeError(f"{optimizer!r} is not an optimizer of PyTorch's")
         kind = type(optimizer)
-        groups += [_Group(g, kind, _translate.rule_of(kind, g)) for g in optimizer.param_groups]
+        groups += [
+            _Group(g, optimizer, _translate.rule_of(kind, g)) for g in optimizer.param_groups
+        ]
         if any(state and state.get("step", 1) for state in optimizer.state.values()):
             raise ArgumentError(f"the {kind.__name__} has taken steps, whose state would be lost")
     return groups
@@ -148,7 +179,9 @@ def _broadcast(communicator: Communicator, tensors: Iterable[torch.Tensor]) -> N
             piece = data[start : start + _BROADCAST_BYTES]
             first = trainers.all_gather(bytes(piece) if communicator.rank == 0 else b"", None)[0]
             piece[:] = first or b""
-        tensor.detach().copy_(copy)
+        if communicator.rank != 0:
+            # An expanded tensor cannot be written in place.
+            tensor.data = copy.to(tensor.device)
 
 
 def _create(

@@ -136,16 +136,20 @@ class Gradients:
     def merged(self) -> torch.Tensor:
         """Each key's summed gradient. Never empty, since every rank must check for overflow."""
         if self.cached is not None and (gradient := self.cached.gradient()) is not None:
-            return gradient._values()
+            return self._watched(gradient._values())
         with self._lock:
             if self._merged is None:
                 rows = self._merge() if self._parts else None
                 tensor = torch.from_numpy(
                     np.zeros(1, np.float32) if rows is None or not rows.size else rows
                 )
-                self._merged = tensor.as_subclass(_MergedGradient)
-                self._merged.owner = weakref.ref(self)
+                self._merged = self._watched(tensor)
             return self._merged
+
+    def _watched(self, tensor: torch.Tensor) -> _MergedGradient:
+        watched = tensor.as_subclass(_MergedGradient)
+        watched.owner = weakref.ref(self)
+        return watched
 
     def take(self) -> Part | None:
         """Returns the gradients, if there was a lookup, and forgets them."""

@@ -11,6 +11,7 @@ import torch
 from sparsekv._arrays import Keys, as_keys
 from sparsekv._communicator import Communicator
 from sparsekv._errors import ArgumentError, Error
+from sparsekv._rows import WEIGHTS
 from sparsekv.torch._cached_rows import CachedRows, check_cacheable
 from sparsekv.torch._gradients import Gradients
 from sparsekv.torch._modules import StoredModule
@@ -29,7 +30,8 @@ class PassCache:
     """
 
     def __init__(self, model: torch.nn.Module, device: torch.device | str = "cpu") -> None:
-        self.device = torch.device(device)
+        # With its index, since the current device belongs to a thread.
+        self.device = torch.empty(0, device=device).device
         self._gradients = require_gradients(model)
         self._paddings: dict[str, list[int]] = {each.variable.name: [] for each in self._gradients}
         for module in model.modules():
@@ -46,7 +48,7 @@ class PassCache:
 
         `keys` gives all that a pass will look up: an array or a list of them, or a dict of those by
         variable name. A variable that the dict leaves out is not cached. It and `passes` run on
-        another thread. Leaving the loop early writes back too.
+        another thread. Call flush before you save within the loop, or leave it early.
         """
         source = iter(passes)
 
@@ -59,7 +61,12 @@ class PassCache:
 
         def end(gradients: Gradients, rows: CachedRows) -> None:
             gradients.resolve().cached = None
-            changed[gradients] = rows.write_back()
+            rows.write_back()
+            changed[gradients] = rows.keys[rows.written]
+            # What no step has used yet goes with the next one, straight to the store.
+            if (left := rows.gradient()) is not None:
+                its_keys = rows.keys[left.indices()[0].cpu().numpy()]
+                gradients.resolve().add((its_keys, {WEIGHTS: left.values().cpu().numpy()}))
 
         with ThreadPoolExecutor(1, "sparsekv-pass") as executor:
             ready = prepare()
@@ -78,6 +85,12 @@ class PassCache:
                 # What the store was given directly is not known.
                 for gradients, rows in ready[1].items() if ready else ():
                     changed[gradients] = changed[gradients] if gradients in tables else rows.keys
+
+    def flush(self) -> None:
+        """Writes back what the present pass has trained so far."""
+        for each in self._gradients:
+            if (rows := each.resolve().cached) is not None:
+                rows.write_back()
 
     def _fetch(self, given: Any) -> dict[Gradients, CachedRows]:
         by_name = given if isinstance(given, Mapping) else dict.fromkeys(self._paddings, given)
