@@ -148,7 +148,7 @@ StatusOr<ScanBatch> ScanRows(const Variable& variable, std::span<const std::stri
   for (size_t i = 0; i < rows.size(); ++i) {
     if (!rows[i].visible()) continue;
     visible.push_back(&rows[i]);
-    batch.keys.push_back(rows[i].key);
+    batch.keys.push_back(Key{rows[i].key});
   }
   for (const ColumnPlace& place : places) {
     std::byte* out = batch.columns.emplace_back(visible.size() * place.bytes).data();

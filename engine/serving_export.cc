@@ -22,7 +22,7 @@ Records ServingExport::Convert(const Records& rows, size_t begin, size_t end,
     const Row* row = &rows[i];
     if (!row->visible()) continue;
     if (min_score_ && source_.Score(clock_, row->payload()) < *min_score_) {
-      left_out.push_back(row->key);
+      left_out.push_back(Key{row->key});
       continue;
     }
     if (rows.record_bytes() != whole.record_bytes()) {

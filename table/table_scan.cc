@@ -50,7 +50,7 @@ Status Table::FindKeys(const RowTest& test, FoundKeys found) {
   std::vector<Key> keys;
   size_t seen = 0;
   const auto look_at = [&](const Row& row) {
-    if (row.present() && test(row)) keys.push_back(row.key);
+    if (row.present() && test(row)) keys.push_back(Key{row.key});
     return ++seen < kMaxRowsPerBatch && keys.size() < keys_per_fetch();
   };
   const auto deliver = [&] {
