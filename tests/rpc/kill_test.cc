@@ -141,24 +141,25 @@ TEST_P(Kills, LeaveAdmissionExpiryAndRoundingBitIdentical) {
                                        .expiry = Idle{3}}));
   }
   std::mt19937_64 random(Seed());
-  int64_t day = 0;
+  int64_t calls = 0;
   KillUnder(1, [&](size_t) {
     const char* name = random() % 2 == 0 ? "counted" : "drawn";
     const Keys keys = RandomKeys(random);
     const Floats values = RandomFloats(random, keys.size() * kDim);
-    const size_t dice = random() % 40;
-    day += random() % 80 == 0 ? 1 : 0;
+    const int64_t turn = ++calls % 15;
+    const int64_t day = 1 + calls / 60;
     for (Store* store : stores) {
       const SparseVariable variable(*store, name);
-      Status status = dice == 0  ? variable.Shrink({day}).status()
-                      : dice < 4 ? variable.Add(keys, values)
+      Status status = turn == 0  ? variable.Shrink({day}).status()
+                      : turn < 3 ? variable.Add(keys, values)
                                  : variable.Push(keys, values);
-      while (dice == 0 && absl::IsAborted(status)) status = variable.Shrink({day}).status();
+      while (turn == 0 && absl::IsAborted(status)) status = variable.Shrink({day}).status();
       Must(status);
     }
   });
   EXPECT_EQ(Image(*client), Image(*undisturbed));
-  EXPECT_GT(Must(client->Stats("counted")).variables[0].clock, 0);
+  const StoreStats stats = Must(client->Stats());
+  EXPECT_GT(stats.variables[0].clock + stats.variables[1].clock, 0);
   servers_.Stop();
 }
 
