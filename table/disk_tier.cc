@@ -209,6 +209,12 @@ class RocksDbTier final : public DiskTier {
     rocksdb::Checkpoint* created = nullptr;
     RETURN_IF_ERROR(FromRocksDb(rocksdb::Checkpoint::Create(db_.get(), &created)));
     const std::unique_ptr<rocksdb::Checkpoint> checkpoint(created);
+    // A checkpoint waits for RocksDB's purges, and 7.8 can miss the wake-up after the last. This
+    // pair wakes every waiter. At worst it cuts short a compaction that only frees disk.
+    const Periodic nudge(std::chrono::seconds(2), [this] {
+      db_->DisableManualCompaction();
+      db_->EnableManualCompaction();
+    });
     RETURN_IF_ERROR(FromRocksDb(checkpoint->CreateCheckpoint(directory, /*log_size_for_flush=*/0)));
     return Inventory(directory);
   }
