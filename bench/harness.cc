@@ -1,60 +1,21 @@
 #include "bench/harness.h"
 
-#include <benchmark/benchmark.h>
+#include <sys/mman.h>
+#include <nlohmann/json.hpp>
 
 #include <algorithm>
 
 namespace sparsekv {
-namespace {
 
-bool all_targets_met = true;
-
-class StepsPerSecond : public benchmark::BenchmarkReporter {
- public:
-  bool ReportContext(const Context& /*context*/) override { return true; }
-  void ReportRuns(const std::vector<Run>& runs) override {
-    rate = static_cast<double>(runs[0].iterations) / runs[0].real_accumulated_time;
-  }
-  double rate = 0;
-};
-
-double TimeRound(const Side& side, double seconds) {
-  side.prepare();
-  auto* round = benchmark::RegisterBenchmark("round", [&](benchmark::State& state) {
-    while (state.KeepRunning()) side.step();
-  });
-  (seconds == 0 ? round->Iterations(1) : round->MinTime(seconds))->UseRealTime();
-  StepsPerSecond reporter;
-  benchmark::RunSpecifiedBenchmarks(&reporter, "round");
-  benchmark::ClearRegisteredBenchmarks();
-  return reporter.rate;
-}
-
-void Judge(const std::string& what, double value, bool met, std::string_view relation,
-           double target) {
-  fmt::print("  {:<62} {:8.2f}  ({} {}) {}\n", what, value, relation, target,
-             met ? "ok" : "MISSED");
-  std::fflush(stdout);
-  all_targets_met &= met;
-}
-
-}  // namespace
-
-Batches::Batches(size_t rows) : keys_(2048 * kBatchKeys) {
-  std::mt19937_64 random(1);
-  for (Key& key : keys_) key = KeyOfRow(random() % rows);
+Batches::Batches(size_t rows, double skew, uint64_t seed)
+    : keys_(std::make_shared<std::vector<Key>>(2048 * kBatchKeys)) {
+  Traffic traffic(rows, skew, seed);
+  for (Key& key : *keys_) key = traffic.NextKey();
 }
 
 KeySpan Batches::Next() {
-  return KeySpan(keys_).subspan(std::exchange(next_, (next_ + kBatchKeys) % keys_.size()),
-                                kBatchKeys);
-}
-
-Floats Gradients(uint32_t dim) {
-  std::mt19937_64 random(2);
-  Floats gradients(kBatchKeys * dim);
-  for (float& value : gradients) value = std::uniform_real_distribution<float>(-1, 1)(random);
-  return gradients;
+  return KeySpan(*keys_).subspan(std::exchange(next_, (next_ + kBatchKeys) % keys_->size()),
+                                 kBatchKeys);
 }
 
 void ForEachBatchOfRows(size_t rows, const std::function<void(KeySpan)>& visit) {
@@ -65,50 +26,81 @@ void ForEachBatchOfRows(size_t rows, const std::function<void(KeySpan)>& visit) 
   }
 }
 
+SparseVariable Create(Store& store, uint32_t dim) {
+  return Must(store.CreateSparse("emb", {.dim = dim, .optimizer = RowwiseAdagrad{}}));
+}
+
 SparseVariable Fill(Store& store, uint32_t dim, size_t rows) {
-  SparseVariable emb = Must(store.CreateSparse("emb", BenchSpec(dim)));
-  const Floats gradients = Gradients(dim);
+  SparseVariable emb = Create(store, dim);
+  const Floats gradients = BatchGradients(dim);
   ForEachBatchOfRows(rows, [&](KeySpan keys) {
     Must(emb.Push(keys, std::span(gradients).first(keys.size() * dim)));
   });
   return emb;
 }
 
-std::vector<double> Alternate(const std::string& title, const std::vector<Side>& sides,
-                              double units_per_step, std::string_view unit, int rounds,
-                              double seconds) {
-  std::vector<std::vector<double>> rates(sides.size());
-  for (int round = 0; round < rounds; ++round) {
-    for (size_t i = 0; i < sides.size(); ++i)
-      rates[i].push_back(TimeRound(sides[i], seconds) * units_per_step);
-  }
-  fmt::print("{}\n", title);
-  std::vector<double> medians;
-  for (size_t i = 0; i < sides.size(); ++i) {
-    std::ranges::sort(rates[i]);
-    medians.push_back(rates[i][rounds / 2]);
-    fmt::print("  {:<62} {:8.2f}  {}/s ({:.2f} to {:.2f})\n", sides[i].name, medians[i], unit,
-               rates[i].front(), rates[i].back());
-  }
-  return medians;
-}
-
-void AtLeast(const std::string& what, double value, double floor) {
-  Judge(what, value, value >= floor, "at least", floor);
-}
-void AtMost(const std::string& what, double value, double ceiling) {
-  Judge(what, value, value <= ceiling, "at most", ceiling);
-}
-bool AllTargetsMet() { return all_targets_met; }
-
-void Require(bool ok, const char* what) {
+void Require(bool ok, const std::string& what) {
   if (!ok) throw std::runtime_error(what);
 }
 
-double SecondsOf(const std::function<void()>& work) {
+double SecondsOf(const Work& work) {
   const auto start = std::chrono::steady_clock::now();
   work();
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+void TouchFreeMemory(size_t bytes) {
+  void* memory = mmap(nullptr, bytes, PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  Require(memory != MAP_FAILED, "there is too little memory");
+  madvise(memory, bytes, MADV_HUGEPAGE);
+  std::memset(memory, 1, bytes);
+  munmap(memory, bytes);
+}
+
+Round Timed(Work step, double units_per_step, double seconds) {
+  return [step = std::move(step), units_per_step, seconds] {
+    double steps = 0;
+    double spent = 0;
+    for (; steps == 0 || spent < seconds; ++steps) spent += SecondsOf(step);
+    return steps * units_per_step / spent;
+  };
+}
+
+Round After(Work prepare, Round round) {
+  return [prepare = std::move(prepare), round = std::move(round)] {
+    prepare();
+    return round();
+  };
+}
+
+double Median(Series series) {
+  std::ranges::sort(series);
+  return series[series.size() / 2];
+}
+
+Series Ratios(const Series& above, const Series& below, double scale) {
+  Series ratios(above.size());
+  for (size_t i = 0; i < ratios.size(); ++i) ratios[i] = scale * above[i] / below[i];
+  return ratios;
+}
+
+void Line::Report(const std::string& column, const Series& values,
+                  std::optional<Target> target) const {
+  nlohmann::json cell{{"table", table}, {"line", name}, {"column", column}, {"values", values}};
+  if (target)
+    cell[target->bound == Target::Bound::kAtLeast ? "at_least" : "at_most"] = target->limit;
+  if (target && target->aim) cell["aim"] = *target->aim;
+  fmt::print("{}\n", cell.dump());
+  std::fflush(stdout);
+}
+
+std::vector<Series> Line::Alternate(const std::vector<Side>& sides, int rounds) const {
+  std::vector<Series> rates(sides.size());
+  for (int round = 0; round < rounds; ++round) {
+    for (size_t i = 0; i < sides.size(); ++i) rates[i].push_back(sides[i].round());
+  }
+  for (size_t i = 0; i < sides.size(); ++i) Report(sides[i].name, rates[i]);
+  return rates;
 }
 
 }  // namespace sparsekv

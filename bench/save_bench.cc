@@ -1,5 +1,4 @@
 // Saves and loads of rows in memory, and what a save costs the pushes beside it.
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,16 +9,10 @@ namespace sparsekv {
 namespace {
 
 constexpr uint32_t kDim = 64;
+constexpr size_t kTouchedBytes = 4 * kGiB;
 
-// A virtual machine may give free pages back to its host, and then touching them costs several
-// times the work that we measure. This starts every round with enough pages that it still has.
-void TouchFreeMemory() {
-  constexpr size_t kBytes = 4 * kGiB;
-  void* memory = mmap(nullptr, kBytes, PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  Require(memory != MAP_FAILED, "there is too little memory");
-  madvise(memory, kBytes, MADV_HUGEPAGE);
-  std::memset(memory, 1, kBytes);
-  munmap(memory, kBytes);
+void Check(const std::string& what, const Series& values, Target target) {
+  Line{"Saves", what}.Report("Result", values, target);
 }
 
 void WriteAndSync(const Path& path, uint64_t bytes, Bytes piece) {
@@ -31,11 +24,11 @@ void WriteAndSync(const Path& path, uint64_t bytes, Bytes piece) {
 
 void CompareWithTheDisk(Store& store, const TempDir& dir) {
   const uint64_t bytes = Must(store.SaveAll(dir / "save")).bytes_written;
-  const Floats noise = Gradients(kDim);
+  const Floats noise = BatchGradients(kDim);
   const auto clear = [&] {
     for (const char* name : {"save", "plain"}) std::filesystem::remove_all(dir / name);
     sync();
-    TouchFreeMemory();
+    TouchFreeMemory(kTouchedBytes);
   };
   std::unique_ptr<LargeScaleKV> target;
   const auto load = [&] { Must(target->LoadAll(dir / "save")); };
@@ -43,26 +36,28 @@ void CompareWithTheDisk(Store& store, const TempDir& dir) {
     target.reset();
     std::filesystem::remove_all(dir / "data");
     target = Must(LargeScaleKV::Open({.dir = data}));
-    TouchFreeMemory();
+    TouchFreeMemory(kTouchedBytes);
   };
-  const auto rates = Alternate(
-      "Saving and loading 10M rows of dim 64",
-      {{"a plain synced write of as many bytes",
-        [&] { WriteAndSync(dir / "plain", bytes, std::as_bytes(std::span(noise))); }, clear},
-       {"save", [&] { Must(store.SaveAll(dir / "save")); }, clear},
-       {"load into a store that is memory only", load, [&] { open_target(""); }},
-       {"load into a store with a directory", load, [&] { open_target(dir / "data"); }}},
-      static_cast<double>(bytes) / 1e6, "MB", 3, 0);
+  const auto once = [&](Work prepare, Work step) {
+    return After(std::move(prepare), Timed(std::move(step), static_cast<double>(bytes) / 1e6, 0));
+  };
+  const auto rates = Line{"MB/s", "10M rows of dim 64"}.Alternate(
+      {{"Plain synced write",
+        once(clear, [&] { WriteAndSync(dir / "plain", bytes, std::as_bytes(std::span(noise))); })},
+       {"Save", once(clear, [&] { Must(store.SaveAll(dir / "save")); })},
+       {"Load, memory only", once([&] { open_target(""); }, load)},
+       {"Load, with a directory", once([&] { open_target(dir / "data"); }, load)}},
+      3);
   Require(Must(target->Size("emb")) == kRows, "the load lost rows");
-  AtLeast("save / plain write", rates[1] / rates[0], 0.7);
-  AtLeast("load into memory / save", rates[2] / rates[1], 1);
-  AtLeast("load into a directory / save", rates[3] / rates[1], 1);
+  Check("Save, as a share of the plain write", Ratios(rates[1], rates[0]), AtLeast(0.7));
+  Check("Load, memory only, as a share of the save", Ratios(rates[2], rates[1]), AtLeast(1));
+  Check("Load, with a directory, as a share of the save", Ratios(rates[3], rates[1]), AtLeast(1));
 }
 
 void PushBesideSaves(Store& store, const SparseVariable& emb, const TempDir& dir) {
   constexpr int kRounds = 3;
   Batches batches(kRows);
-  const Floats gradients = Gradients(kDim);
+  const Floats gradients = BatchGradients(kDim);
   double slowest = 0;
   const auto push_rate_until = [&](const std::function<bool()>& done) {
     double pushes = 0;
@@ -78,7 +73,7 @@ void PushBesideSaves(Store& store, const SparseVariable& emb, const TempDir& dir
     sync();
     const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(2);
     const double alone = push_rate_until([&] { return std::chrono::steady_clock::now() > end; });
-    TouchFreeMemory();
+    TouchFreeMemory(kTouchedBytes);
     auto save = std::async(std::launch::async, [&] { Must(store.SaveAll(dir / "save")); });
     shares.push_back(push_rate_until([&] {
                        return save.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
@@ -86,26 +81,21 @@ void PushBesideSaves(Store& store, const SparseVariable& emb, const TempDir& dir
                      alone);
     save.get();
   }
-  std::ranges::sort(shares);
-  fmt::print("Pushes during a save\n");
-  AtLeast(fmt::format("share of their rate without one ({:.2f} to {:.2f})", shares.front(),
-                      shares.back()),
-          shares[kRounds / 2], 0.5);
-  AtMost("slowest push of all rounds, ms", 1000 * slowest, 100);
+  Check("Pushes during a save, as a share of their usual rate", shares, AtLeast(0.5));
+  Check("The slowest of those pushes, ms", {1000 * slowest}, AtMost(100));
 }
 
 void SaveAnIncrement(Store& store, const SparseVariable& emb, const TempDir& dir) {
   const uint64_t before = Must(store.SaveAll(dir / "save")).bytes_written;
-  const Floats gradients = Gradients(kDim);
+  const Floats gradients = BatchGradients(kDim);
   ForEachBatchOfRows(kRows / 100, [&](KeySpan keys) {
     Must(emb.Push(keys, std::span(gradients).first(keys.size() * kDim)));
   });
   const uint64_t increment =
       Must(store.SaveAll(dir / "save", {.incremental = true})).bytes_written +
       std::filesystem::file_size(dir / "save/manifest.json");
-  fmt::print("An incremental save after 1% of the rows have changed\n");
-  AtMost("percent of a full save's bytes",
-         100 * static_cast<double>(increment) / static_cast<double>(before), 2);
+  Check("An increment after 1% of the rows change, percent of the bytes",
+        {100 * static_cast<double>(increment) / static_cast<double>(before)}, AtMost(2));
 }
 
 }  // namespace

@@ -3,7 +3,6 @@
 #include <hiredis/hiredis.h>
 #include <unistd.h>
 
-#include "base/sizes.h"
 #include "bench/harness.h"
 
 namespace sparsekv {
@@ -117,11 +116,12 @@ void GrpcBenchmark() {
     redis.Get(sample, redis_rows, dim);
     Require(rows == redis_rows, "Redis and the store disagree");
 
-    const auto rates = Alternate(fmt::format("Pull over loopback, dim {}", dim),
-                                 {{"sparsekv", [&] { Must(emb.Pull(batches.Next(), rows)); }},
-                                  {"Redis MGET", [&] { redis.Get(batches.Next(), rows, dim); }}},
-                                 kBatchKeys / 1e6, "M keys");
-    AtLeast("ratio", rates[0] / rates[1], dim == 16 ? 5 : 3);
+    const Line line{"M keys/s", fmt::format("Pull, dim {}", dim)};
+    Batches their_batches = batches;
+    const auto rates = line.Alternate(
+        {{"sparsekv", Timed([&] { Must(emb.Pull(batches.Next(), rows)); })},
+         {"Redis MGET", Timed([&] { redis.Get(their_batches.Next(), rows, dim); })}});
+    line.Report("Ratio", Ratios(rates[0], rates[1]), dim == 16 ? AtLeast(5, 10) : AtLeast(3, 5));
   }
 }
 
@@ -132,15 +132,17 @@ void LogBenchmark() {
   const Served unlogged({"--dir", dir / "none", "--durability", "none"});
   const std::array variables{Fill(*logged.client, kDim), Fill(*unlogged.client, kDim)};
   Batches batches(kRows);
-  const Floats gradients = Gradients(kDim);
+  const Floats gradients = BatchGradients(kDim);
   // Rounds are long enough to include recovery points. Syncing first keeps the disk work that one
   // side left out of the other's round.
-  const auto rates = Alternate(
-      "Push over loopback, dim 16",
-      {{"durability log", [&] { Must(variables[0].Push(batches.Next(), gradients)); }, sync},
-       {"durability none", [&] { Must(variables[1].Push(batches.Next(), gradients)); }, sync}},
-      kBatchKeys / 1e6, "M keys", 3, 10);
-  AtLeast("ratio", rates[0] / rates[1], 0.6);
+  const auto round = [&](const SparseVariable& emb) {
+    return After(sync,
+                 Timed([&] { Must(emb.Push(batches.Next(), gradients)); }, kBatchMillions, 10));
+  };
+  const Line line{"M keys/s", "Push, dim 16"};
+  const auto rates =
+      line.Alternate({{"log", round(variables[0])}, {"none", round(variables[1])}}, 3);
+  line.Report("Ratio", Ratios(rates[0], rates[1]), AtLeast(0.6));
 }
 
 void SpillBenchmark() {
@@ -151,18 +153,16 @@ void SpillBenchmark() {
   const TempDir dir;
   const Served served(
       {"--dir", dir / "data", "--memory", std::to_string(kBudget), "--save-root", dir.path()});
-  fmt::print("A server with a budget of 256 MiB, and {} rows of dim {}\n",
-             FormatCount(kSpilledRows), kDim);
-  const auto phase = [&](std::string_view name, const std::function<void()>& work) {
-    const double seconds = SecondsOf(work);
+  const auto phase = [&](const std::string& name, const Work& work) {
+    const Line line{"Phase", name};
+    line.Report("Seconds", {SecondsOf(work)});
     const auto peak = static_cast<double>(MemoryBytes(served.server.process().pid(), "VmHWM"));
-    AtMost(fmt::format("peak resident MiB after {} ({:.0f} s)", name, seconds), peak / kMiB,
-           256 + 128);
+    line.Report("Most resident so far, MiB", {peak / kMiB}, AtMost(256 + 128));
   };
 
   const SparseVariable emb(*served.client, "emb");
   Batches batches(kSpilledRows);
-  const Floats gradients = Gradients(kDim);
+  const Floats gradients = BatchGradients(kDim);
   Floats rows(gradients.size());
   const auto train = [&] {
     for (int step = 0; step < kSteps; ++step) {
@@ -171,21 +171,21 @@ void SpillBenchmark() {
       Must(emb.Push(keys, gradients));
     }
   };
-  phase("filling", [&] { Fill(*served.client, kDim, kSpilledRows); });
+  phase("Creating the rows by pushes", [&] { Fill(*served.client, kDim, kSpilledRows); });
   phase(fmt::format("{} uniform pulls and pushes", kSteps), train);
   const KeySpan sample = batches.Next();
   Floats saved_rows(rows.size());
   Must(emb.Pull(sample, saved_rows));
-  phase("saving, while training as much again", [&] {
+  phase("Saving, while training as much again", [&] {
     Store::PendingSave save = Must(served.client->StartSave(std::nullopt, "save", {}));
     train();
     Must(save.get());
   });
-  phase("loading", [&] { Must(served.client->LoadAll("save")); });
+  phase("Loading", [&] { Must(served.client->LoadAll("save")); });
   Must(emb.Pull(sample, rows));
   Require(rows == saved_rows && Must(emb.Size()) == kSpilledRows,
           "the load differs from what was saved");
-  phase("training again", train);
+  phase("Training again", train);
 }
 
 }  // namespace sparsekv

@@ -54,7 +54,8 @@ StatusOr<std::unique_ptr<Engine>> Engine::Open(Options options, const Tuning& tu
       .memory_bytes = options.memory_bytes,
       .files = tuning.files,
       .shards = tuning.shards,
-      .max_resident_rows = tuning.max_resident_rows};
+      .max_resident_rows = tuning.max_resident_rows,
+      .direct_reads = tuning.direct_reads};
   Backing backing;
   if (options.source) {
     ASSIGN_OR_RETURN(backing, CopySource(options, tiers));

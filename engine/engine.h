@@ -13,6 +13,7 @@ struct Tuning {
   uint32_t shards = 0;
   size_t max_resident_rows = 0;
   uint64_t log_bytes_per_point = 0;
+  bool direct_reads = false;
 };
 
 class Engine final : public LargeScaleKV, private Participants {

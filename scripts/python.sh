@@ -24,7 +24,7 @@ make_venv() {
   pip_install 'pip>=25.1'
   # The checkout's package and command, without a second build.
   echo "$root/python" >"$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')/sparsekv.pth"
-  ln -sfn ../../build/bin/sparsekv "$venv/bin/sparsekv"
+  ln -sfnr "$root/build/bin/sparsekv" "$venv/bin/sparsekv"
   echo "$root" >"$venv/made-for"
 }
 
@@ -47,4 +47,10 @@ need_python() {
     pip_install --group "$root/pyproject.toml:$group"
     echo "$wanted" >"$venv/has-$group"
   done
+}
+
+# need_peer GROUP: installs it into .peers/GROUP.
+need_peer() {
+  local venv=$root/.peers/$1
+  need_python "$1"
 }

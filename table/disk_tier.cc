@@ -76,11 +76,12 @@ class WithoutArchive : public rocksdb::FileSystemWrapper {
 
 class RocksDbTier final : public DiskTier {
  public:
-  RocksDbTier(const Files& files, Path directory, size_t memory_bytes)
+  RocksDbTier(const Files& files, Path directory, size_t memory_bytes, bool direct_reads)
       : files_(files),
         directory_(std::move(directory)),
         env_(rocksdb::NewCompositeEnv(std::make_shared<WithoutArchive>(files.system()))) {
     TuneRocksDb(memory_bytes, options_);
+    options_.use_direct_reads = direct_reads;
     options_.env = env_.get();
     options_.listeners.push_back(writer_.listener());
   }
@@ -296,8 +297,8 @@ class RocksDbTier final : public DiskTier {
 }  // namespace
 
 StatusOr<std::unique_ptr<DiskTier>> DiskTier::Open(const Files& files, const Path& directory,
-                                                   size_t memory_bytes) {
-  auto tier = std::make_unique<RocksDbTier>(files, directory, memory_bytes);
+                                                   size_t memory_bytes, bool direct_reads) {
+  auto tier = std::make_unique<RocksDbTier>(files, directory, memory_bytes, direct_reads);
   RETURN_IF_ERROR(tier->Open());
   return tier;
 }

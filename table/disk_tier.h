@@ -39,7 +39,7 @@ class DiskTier {
 
   // Memtables, block cache, filters and indexes share `memory_bytes`.
   static StatusOr<std::unique_ptr<DiskTier>> Open(const Files& files, const Path& directory,
-                                                  size_t memory_bytes);
+                                                  size_t memory_bytes, bool direct_reads);
   virtual ~DiskTier() = default;
 
   // Replaces `out` with one full-sized record for each key, which is absent if the disk has none.

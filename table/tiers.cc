@@ -29,8 +29,8 @@ uint32_t ShardCount(const TierOptions& options) {
 StatusOr<std::unique_ptr<Tiers>> Tiers::Open(const TierOptions& options) {
   std::unique_ptr<DiskTier> disk;
   if (!options.directory.empty()) {
-    ASSIGN_OR_RETURN(
-        disk, DiskTier::Open(options.files, options.directory, DiskShare(options.memory_bytes)));
+    ASSIGN_OR_RETURN(disk, DiskTier::Open(options.files, options.directory,
+                                          DiskShare(options.memory_bytes), options.direct_reads));
   }
   return std::make_unique<Tiers>(options, std::move(disk));
 }

@@ -25,6 +25,7 @@ struct TierOptions {
   Files files;
   uint32_t shards = 0;           // 0 chooses by the budget.
   size_t max_resident_rows = 0;  // A second limit, which lets tests spill small tables. 0 is none.
+  bool direct_reads = false;     // Bypasses the page cache, for measuring the disk itself.
 };
 
 // Thread-safe. It must outlive its tables.

@@ -101,6 +101,20 @@ struct ShrinkArguments {
 };
 Status ShrinkStore(const ShrinkArguments& arguments);
 
+struct BenchArguments {
+  StoreArgument store;
+  uint64_t rows = 1'000'000;
+  uint32_t dim = 16;
+  TableOptions table;
+  size_t batch = 4096;
+  uint32_t threads = 1;
+  double skew = 0;
+  double seconds = 5;
+  bool json = false;
+};
+// Uses a variable of its own, and drops it afterwards.
+Status Bench(const BenchArguments& arguments);
+
 // Parses the arguments, runs a subcommand, and returns the exit status.
 int RunCommandLine(int argc, const char* const* argv);
 

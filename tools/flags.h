@@ -82,6 +82,11 @@ void AddDType(CLI::App& command, const std::string& flag, Value& value, const st
       help);
 }
 
+inline void AddWireDType(CLI::App& command, StoreArgument& store) {
+  AddDType(command, "--wire-dtype", store.client.wire_dtype,
+           "How weights and gradients travel to servers (default: float32)");
+}
+
 inline CLI::Option* AddMinScore(CLI::App& command, std::optional<double>& score) {
   return command.add_option("--min-score", score, "Leave out click-through rows that score less")
       ->check(Between(0, 1e300));

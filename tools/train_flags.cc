@@ -79,8 +79,7 @@ void AddTrain(CLI::App& app, Action& action) {
                                   "Steps between shrinks (default: none)")
                       ->check(Between(1, 1e18));
   AddMinNorm(command, arguments->min_norm)->needs(shrinks);
-  AddDType(command, "--wire-dtype", arguments->store.client.wire_dtype,
-           "How weights and gradients travel to servers (default: float32)");
+  AddWireDType(command, arguments->store);
   command.add_option("--epochs", arguments->epochs, "0 only evaluates")
       ->check(Between(0, 1e6))
       ->capture_default_str();

@@ -1,20 +1,21 @@
-"""Loads and dumps a table of ten times the memory allowed. See docs/performance.md."""
+"""Loads and dumps a table of ten times the memory allowed."""
 
 import json
 import os
 import subprocess
-import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-COMMAND = Path(__file__).parents[1] / "build" / "bin" / "sparsekv"
+from bench.figures import COMMAND, Cell
+
 MEMORY_MIB, DIM, ROWS, PIECE = 256, 64, 10_500_000, 10_500
 
 
-def generate(path, rows):
+def generate(path: Path, rows: int) -> None:
     rng = np.random.default_rng(0)
     keys = {"dtype": "I64", "shape": [rows], "data_offsets": [0, 8 * rows]}
     weights = {
@@ -31,43 +32,39 @@ def generate(path, rows):
             file.write(rng.standard_normal((PIECE, DIM), np.float32))
 
 
-def measure(*arguments):
+def timed(*arguments: str | Path) -> tuple[float, float]:
     """Seconds, and the most MiB resident."""
     os.sync()
     start = time.perf_counter()
     command = [COMMAND, *arguments, "--memory", f"{MEMORY_MIB}MiB"]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status != 0:
-        sys.exit(process.stderr.read().decode())
+        raise subprocess.CalledProcessError(status, command)
     return time.perf_counter() - start, usage.ru_maxrss / 1024
 
 
-def run(rows):
+def run(rows: int) -> dict[str, tuple[float, float]]:
     with tempfile.TemporaryDirectory() as directory:
         tensors, text = Path(directory) / "t.safetensors", Path(directory) / "t.csv"
         first, second = Path(directory) / "first", Path(directory) / "second"
         generate(tensors, rows)
-        figures = {"load safetensors": measure("load", first, "t", tensors, "--optimizer", "sgd")}
+        figures = {"Load safetensors": timed("load", first, "t", tensors, "--optimizer", "sgd")}
         tensors.unlink()
-        figures["dump safetensors"] = measure("dump", first, "t", tensors)
+        figures["Dump safetensors"] = timed("dump", first, "t", tensors)
         tensors.unlink()
-        figures["dump CSV"] = measure("dump", first, "t", text)
-        figures["load CSV"] = measure("load", second, "t", text, "--optimizer", "sgd")
+        figures["Dump CSV"] = timed("dump", first, "t", text)
+        figures["Load CSV"] = timed("load", second, "t", text, "--optimizer", "sgd")
         text.unlink()
-        figures["diff"] = measure("diff", first, second)
+        figures["Diff"] = timed("diff", first, second)
         return figures
 
 
-small, large = run(ROWS // 10), run(ROWS)
-print(f"{ROWS:,} rows of dim {DIM} ({ROWS * DIM * 4 >> 20} MiB) in {MEMORY_MIB} MiB, and a tenth")
-met = True
-for name, (seconds, peak) in large.items():
-    ratio = seconds / small[name][0]
-    good = peak <= MEMORY_MIB and (ratio < 13 or name == "diff")
-    met &= good
-    print(
-        f"  {name:18}{seconds:6.1f} s {peak:4.0f} MiB {ratio:5.1f} times a tenth's",
-        "ok" if good else "MISSED",
-    )
-sys.exit(0 if met else 1)
+def measure() -> Iterator[Cell]:
+    small, large = run(ROWS // 10), run(ROWS)
+    for name, (seconds, peak) in large.items():
+        yield Cell("Work", name, "Seconds", [seconds])
+        yield Cell("Work", name, "Most resident, MiB", [peak], at_most=MEMORY_MIB)
+        # A diff sorts both sides.
+        most = None if name == "Diff" else 13
+        yield Cell("Work", name, "Times a tenth's", [seconds / small[name][0]], at_most=most)

@@ -1,0 +1,73 @@
+"""A table in the trainer's process, beside those of PyTorch, FBGEMM and TensorFlow."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bench.figures import ROOT, Cell, compare, python_of
+
+
+class Side:
+    """A process that runs bench/sides/worker.py."""
+
+    def __init__(self, process: subprocess.Popen[str]) -> None:
+        self._process = process
+
+    def ask(self, *request: Any) -> Any:
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        if answer := self._process.stdout and self._process.stdout.readline():
+            return json.loads(answer)
+        raise subprocess.CalledProcessError(self._process.wait(), self._process.args)
+
+    def trained_rows(self) -> np.ndarray:
+        with tempfile.NamedTemporaryFile(suffix=".npy") as file:
+            self.ask("check", file.name)
+            return np.load(file.name)
+
+
+@contextmanager
+def start(python: Path | str, table: str, dim: int) -> Iterator[Side]:
+    command = [python, "-m", "bench.sides.worker", table, str(dim)]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, cwd=ROOT, stdin=pipe, stdout=pipe, text=True) as process:
+        yield Side(process)
+
+
+def beside(
+    ours: str,
+    python: Path | str,
+    theirs: str,
+    threads: Mapping[str, int],
+    floor: float,
+    aim: float,
+) -> Iterator[Cell]:
+    for dim in (16, 64):
+        with ExitStack() as stack:
+            store = stack.enter_context(start(sys.executable, ours, dim))
+            peer = stack.enter_context(start(python, theirs, dim))
+            np.testing.assert_allclose(store.trained_rows(), peer.trained_rows(), atol=1e-5)
+            sides = {"sparsekv": partial(store.ask, "round", 1)}
+            sides |= {name: partial(peer.ask, "round", count) for name, count in threads.items()}
+            yield from compare("M keys/s", f"Dim {dim}", sides, 5, floor, aim)
+
+
+def beside_torch() -> Iterator[Cell]:
+    threads = {"PyTorch, 1 thread": 1, "PyTorch, 2 threads": 2}
+    return beside("ours:Bags", sys.executable, "pytorch:Bags", threads, floor=2, aim=4)
+
+
+def beside_fbgemm() -> Iterator[Cell]:
+    threads = {"FBGEMM, 1 thread": 1, "FBGEMM, 2 threads": 2}
+    return beside("ours:RowwiseBags", python_of("fbgemm"), "fbgemm:Bags", threads, floor=0.5, aim=1)
+
+
+def beside_tfra() -> Iterator[Cell]:
+    return beside("ours:Rows", python_of("tfra"), "tfra:Rows", {"TFRA": 0}, floor=2, aim=5)

@@ -1,0 +1,58 @@
+"""What a benchmark yields: the cells of its tables."""
+
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+COMMAND = ROOT / "build" / "bin" / "sparsekv"
+
+
+@dataclass(frozen=True)
+class Cell:
+    table: str
+    line: str
+    column: str
+    values: list[float]  # One from each round.
+    at_least: float | None = None
+    at_most: float | None = None
+    aim: float | None = None
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.values)
+
+    @property
+    def judged(self) -> bool:
+        return self.at_least is not None or self.at_most is not None
+
+    @property
+    def missed(self) -> bool:
+        return (self.at_least is not None and self.median < self.at_least) or (
+            self.at_most is not None and self.median > self.at_most
+        )
+
+
+def compare(
+    table: str,
+    line: str,
+    sides: Mapping[str, Callable[[], float]],
+    rounds: int,
+    floor: float,
+    aim: float,
+) -> list[Cell]:
+    """Runs the sides' rounds in turn, and judges the first side against the best of the others."""
+    rates: dict[str, list[float]] = {name: [] for name in sides}
+    for _ in range(rounds):
+        for name, run_round in sides.items():
+            rates[name].append(run_round())
+    ours, *others = cells = [Cell(table, line, name, each) for name, each in rates.items()]
+    best = max(others, key=lambda cell: cell.median)
+    ratios = [above / below for above, below in zip(ours.values, best.values, strict=True)]
+    return [*cells, Cell(table, line, "Ratio", ratios, at_least=floor, aim=aim)]
+
+
+def python_of(peer: str) -> Path:
+    """In the environment that ./dev has made for it."""
+    return ROOT / ".peers" / peer / "bin" / "python"

@@ -1,0 +1,190 @@
+// Tables in memory. Each knows its width at compile time, and has room for all rows from the start.
+#include <absl/container/flat_hash_map.h>
+#include <sys/mman.h>
+#include <libcuckoo/cuckoohash_map.hh>
+
+#include <array>
+#include <cstring>
+#include <unordered_map>
+#include <vector>
+
+#include "bench/peers/adagrad.h"
+
+namespace sparsekv::peers {
+namespace {
+
+template <typename T>
+struct HugePages {
+  using value_type = T;  // NOLINT(readability-identifier-naming)
+
+  HugePages() = default;
+  template <typename Other>
+  explicit HugePages(const HugePages<Other>& /*other*/) {}
+  bool operator==(const HugePages&) const = default;
+
+  T* allocate(size_t count) {
+    void* memory = mmap(nullptr, count * sizeof(T), PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) throw std::bad_alloc();
+    madvise(memory, count * sizeof(T), MADV_HUGEPAGE);
+    return static_cast<T*>(memory);
+  }
+  void deallocate(T* memory, size_t count) { munmap(memory, count * sizeof(T)); }
+};
+
+template <size_t Dim>
+using Row = std::array<float, Dim + 1>;
+
+template <size_t Dim>
+Row<Dim> ToRow(const float* values) {
+  Row<Dim> row;
+  std::memcpy(row.data(), values, sizeof row);
+  return row;
+}
+
+// Each of the rest has Insert(key, row), and Visit(keys, use), which calls use(i, row) in order.
+
+// The rows are in the buckets, as in TensorFlow Recommenders Addons. Its locks are taken only once.
+template <size_t Dim>
+class Cuckoo {
+ public:
+  explicit Cuckoo(size_t rows) : map_(rows), locked_(map_.lock_table()) {}
+  void Insert(uint64_t key, const float* row) { locked_.insert(key, ToRow<Dim>(row)); }
+  void Visit(Keys keys, auto use) {
+    for (size_t i = 0; i < keys.size(); ++i) use(i, locked_.find(keys[i])->second.data());
+  }
+
+ private:
+  using Map = libcuckoo::cuckoohash_map<uint64_t, Row<Dim>, absl::Hash<uint64_t>>;
+  Map map_;
+  typename Map::locked_table locked_;
+};
+
+template <size_t Dim>
+class Vectors {
+ public:
+  explicit Vectors(size_t rows) { map_.reserve(rows); }
+  void Insert(uint64_t key, const float* row) { map_.try_emplace(key, row, row + Dim + 1); }
+  void Visit(Keys keys, auto use) {
+    for (size_t i = 0; i < keys.size(); ++i) use(i, map_.find(keys[i])->second.data());
+  }
+
+ private:
+  std::unordered_map<uint64_t, std::vector<float>> map_;
+};
+
+// Visits rows whose places are known, with their memory asked for well ahead.
+template <size_t Dim>
+void Gather(size_t count, auto row_at, auto use) {
+  constexpr size_t kGroup = 16;
+  const auto prefetch = [&](size_t i, size_t offset) {
+    __builtin_prefetch(reinterpret_cast<const char*>(row_at(i)) + offset);
+  };
+  for (size_t first = 0; first < count + 2 * kGroup; first += kGroup) {
+    // The first touches of pages go back to back, so that their misses in the TLB overlap.
+    for (size_t i = first; i < std::min(first + kGroup, count); ++i) prefetch(i, 0);
+    for (size_t i = first - kGroup; i != first; ++i) {
+      if (i < count) {
+        for (size_t offset = 64; offset < sizeof(Row<Dim>); offset += 64) prefetch(i, offset);
+      }
+      if (i - kGroup < count) use(i - kGroup, row_at(i - kGroup));
+    }
+  }
+}
+
+template <size_t Dim, bool Tuned>
+class Slab {
+ public:
+  explicit Slab(size_t rows) {
+    slab_.reserve(rows);
+    map_.reserve(rows);
+  }
+  void Insert(uint64_t key, const float* row) {
+    map_.emplace(key, slab_.emplace_back(ToRow<Dim>(row)).data());
+  }
+  void Visit(Keys keys, auto use) {
+    if constexpr (Tuned) {
+      constexpr size_t kAhead = 16;
+      found_.resize(keys.size());
+      for (size_t i = 0; i < keys.size(); ++i) {
+        if (i + kAhead < keys.size()) map_.prefetch(keys[i + kAhead]);
+        found_[i] = map_.find(keys[i])->second;
+      }
+      Gather<Dim>(keys.size(), [found = found_.data()](size_t i) { return found[i]; }, use);
+    } else {
+      for (size_t i = 0; i < keys.size(); ++i) use(i, map_.find(keys[i])->second);
+    }
+  }
+
+ private:
+  template <typename T>
+  using Allocator = std::conditional_t<Tuned, HugePages<T>, std::allocator<T>>;
+
+  std::vector<Row<Dim>, Allocator<Row<Dim>>> slab_;
+  absl::flat_hash_map<uint64_t, float*, absl::Hash<uint64_t>, std::equal_to<>,
+                      Allocator<std::pair<const uint64_t, float*>>>
+      map_;
+  std::vector<float*> found_;
+};
+
+template <size_t Dim>
+using PlainSlab = Slab<Dim, false>;
+template <size_t Dim>
+using TunedSlab = Slab<Dim, true>;
+
+template <size_t Dim>
+class Array {
+ public:
+  Array(size_t rows, uint64_t row_of_key) : row_of_key_(row_of_key) { rows_.reserve(rows); }
+  void Insert(uint64_t /*key*/, const float* row) { rows_.push_back(ToRow<Dim>(row)); }
+  void Visit(Keys keys, auto use) {
+    const auto row_at = [keys, rows = rows_.data(), factor = row_of_key_](size_t i) {
+      return rows[keys[i] * factor].data();
+    };
+    Gather<Dim>(keys.size(), row_at, use);
+  }
+
+ private:
+  uint64_t row_of_key_;
+  std::vector<Row<Dim>, HugePages<Row<Dim>>> rows_;
+};
+
+template <template <size_t> typename Rows, size_t Dim>
+class InMemory final : public Peer {
+ public:
+  explicit InMemory(const Shape& shape, auto... more) : shape_(shape), rows_(shape.rows, more...) {}
+
+  void Insert(uint64_t key, const float* row) override { rows_.Insert(key, row); }
+  [[gnu::flatten]] void Pull(Keys keys, float* weights) override {
+    rows_.Visit(keys, [=](size_t i, const float* row) {
+      std::memcpy(weights + i * Dim, row, Dim * sizeof(float));
+    });
+  }
+  [[gnu::flatten]] void Push(Keys keys, const float* gradients) override {
+    rows_.Visit(keys, [gradients, shape = shape_](size_t i, float* row) {
+      Descend(shape, Dim, gradients + i * Dim, row);
+    });
+  }
+
+ private:
+  Shape shape_;
+  Rows<Dim> rows_;
+};
+
+template <template <size_t> typename Rows>
+std::unique_ptr<Peer> Make(const Shape& shape, auto... more) {
+  if (shape.dim == 16) return std::make_unique<InMemory<Rows, 16>>(shape, more...);
+  return std::make_unique<InMemory<Rows, 64>>(shape, more...);
+}
+
+}  // namespace
+
+std::unique_ptr<Peer> Libcuckoo(const Shape& shape) { return Make<Cuckoo>(shape); }
+std::unique_ptr<Peer> FlatHashMap(const Shape& shape) { return Make<PlainSlab>(shape); }
+std::unique_ptr<Peer> UnorderedMap(const Shape& shape) { return Make<Vectors>(shape); }
+std::unique_ptr<Peer> PrefetchingFlatHashMap(const Shape& shape) { return Make<TunedSlab>(shape); }
+std::unique_ptr<Peer> PlainArray(const Shape& shape, uint64_t row_of_key) {
+  return Make<Array>(shape, row_of_key);
+}
+
+}  // namespace sparsekv::peers
