@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "accessor/rule.h"
+#include "base/bytes.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "accessor/adagrad.cc"
@@ -29,10 +30,12 @@ void RowwiseAdagradKernel(const Coefficients& coefficients, size_t dim,
                           std::span<const RowUpdate> rows) {
   const float rate = coefficients[0];
   const float eps = coefficients[1];
-  for (const RowUpdate row : rows) {
-    const float sum = *row.state += MeanSquare(row.gradient, dim);
-    DescendAll(rate / (std::sqrt(sum) + eps), row.gradient, row.weights, dim);
-  }
+  WithCommonDim(dim, [=](auto width) HWY_ATTR {
+    for (const RowUpdate row : rows) {
+      const float sum = *row.state += MeanSquare(row.gradient, width);
+      DescendAll(rate / (std::sqrt(sum) + eps), row.gradient, row.weights, width);
+    }
+  });
 }
 
 // These two step by the sum as it was before the push.

@@ -17,9 +17,9 @@ namespace hn = hwy::HWY_NAMESPACE;
 template <typename Body>
 HWY_INLINE void ForEachVector(size_t count, const Body& body) {
   const hn::ScalableTag<float> wide;
-  size_t i = 0;
-  for (; i + hn::Lanes(wide) <= count; i += hn::Lanes(wide)) body(wide, i);
-  for (; i < count; ++i) body(hn::CappedTag<float, 1>(), i);
+  const size_t whole = count - count % hn::Lanes(wide);
+  for (size_t i = 0; i < whole; i += hn::Lanes(wide)) body(wide, i);
+  for (size_t i = whole; i < count; ++i) body(hn::CappedTag<float, 1>(), i);
 }
 
 // weights -= rate * step
@@ -55,13 +55,13 @@ HWY_INLINE hn::Vec<D> Approach(D d, hn::Vec<D> average, hn::Vec<D> value, float 
 HWY_INLINE float MeanSquare(const float* values, size_t count) {
   const hn::ScalableTag<float> d;
   auto sums = hn::Zero(d);
-  size_t i = 0;
-  for (; i + hn::Lanes(d) <= count; i += hn::Lanes(d)) {
+  const size_t whole = count - count % hn::Lanes(d);
+  for (size_t i = 0; i < whole; i += hn::Lanes(d)) {
     const auto value = hn::LoadU(d, values + i);
     sums = hn::MulAdd(value, value, sums);
   }
   float sum = hn::GetLane(hn::SumOfLanes(d, sums));
-  for (; i < count; ++i) sum += values[i] * values[i];
+  for (size_t i = whole; i < count; ++i) sum += values[i] * values[i];
   return sum / static_cast<float>(count);
 }
 

@@ -54,11 +54,15 @@ inline void PrefetchLine(const void* address) {
   asm volatile("");
 }
 
-inline void PrefetchBytes(const void* first, size_t count) {
+inline void PrefetchLaterLines(const void* first, size_t count) {
   const auto* bytes = static_cast<const std::byte*>(first);
-  PrefetchLine(bytes);
   for (size_t offset = 64; offset < count; offset += 64) PrefetchLine(bytes + offset);
   PrefetchLine(bytes + count - 1);
+}
+
+inline void PrefetchBytes(const void* first, size_t count) {
+  PrefetchLine(first);
+  PrefetchLaterLines(first, count);
 }
 
 // For a few cache lines, a call to memcpy costs more than the copying.
@@ -70,6 +74,23 @@ inline void CopyRow(std::byte* to, const std::byte* from, size_t count) {
   for (size_t offset = 0; offset < count; offset += 64) {
     std::memcpy(to + offset, from + offset, 64);
     asm volatile("");  // Keeps GCC from turning the loop back into that call.
+  }
+}
+
+// Calls body(dim), with a constant for the commonest widths, so that its short loops unroll.
+template <typename Body>
+[[gnu::always_inline]] inline void WithCommonDim(size_t dim, const Body& body) {
+  switch (dim) {
+    case 8:
+      return body(std::integral_constant<size_t, 8>());
+    case 16:
+      return body(std::integral_constant<size_t, 16>());
+    case 32:
+      return body(std::integral_constant<size_t, 32>());
+    case 64:
+      return body(std::integral_constant<size_t, 64>());
+    default:
+      return body(dim);
   }
 }
 

@@ -50,7 +50,7 @@ def main() -> int:
                     print(f"{name}: {cell.table}")
                 print(report.describe(cell), flush=True)
                 cells.append(cell)
-        except (subprocess.SubprocessError, AssertionError) as error:
+        except (subprocess.SubprocessError, OSError, AssertionError) as error:
             problems.append(f"{name} failed: {error}")
             continue
         if not arguments.print_only:

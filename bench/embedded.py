@@ -1,6 +1,7 @@
 """A table in the trainer's process, beside those of PyTorch, FBGEMM and TensorFlow."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -37,7 +38,11 @@ class Side:
 def start(python: Path | str, table: str, dim: int) -> Iterator[Side]:
     command = [python, "-m", "bench.sides.worker", table, str(dim)]
     pipe = subprocess.PIPE
-    with subprocess.Popen(command, cwd=ROOT, stdin=pipe, stdout=pipe, text=True) as process:
+    # Puts PyTorch's tensors on huge pages, as our rows are.
+    env = os.environ | {"THP_MEM_ALLOC_ENABLE": "1"}
+    with subprocess.Popen(
+        command, cwd=ROOT, env=env, stdin=pipe, stdout=pipe, text=True
+    ) as process:
         yield Side(process)
 
 

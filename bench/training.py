@@ -50,7 +50,8 @@ def generate(everything: Path, training: Path) -> None:
 def train_ours(everything: Path) -> tuple[float, float]:
     table = ["--optimizer", RULE, "--accessor", "click_through,embedx_threshold=0"]
     trainer = [COMMAND, "train", everything, *MODEL, *table, "--epochs", 1, "--batch", job.BATCH]
-    result = json.loads(run(COMMAND, "launch", "--", *trainer, "--shuffle", 0, "--threads", 2))
+    printed = run(COMMAND, "launch", "--", *trainer, "--shuffle", 0, "--threads", 2)
+    result = json.loads(printed[printed.index("{") : printed.rindex("}") + 1])
     return result["examples_per_second"], result["auc"]
 
 

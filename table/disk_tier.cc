@@ -25,7 +25,7 @@ namespace {
 
 // Reads within one MultiGet are serial, so the disk's queue depth comes from these threads.
 constexpr size_t kReadThreads = 8;
-constexpr size_t kKeysPerMultiGet = 256;
+constexpr size_t kKeysPerMultiGet = 64;
 
 // The table's id and the key's hash, big-endian, so that a partition is one range of keys.
 class DiskKey {
@@ -80,7 +80,7 @@ class RocksDbTier final : public DiskTier {
       : files_(files),
         directory_(std::move(directory)),
         env_(rocksdb::NewCompositeEnv(std::make_shared<WithoutArchive>(files.system()))) {
-    TuneRocksDb(memory_bytes, options_);
+    TuneRocksDb(memory_bytes, load_, options_);
     options_.use_direct_reads = direct_reads;
     options_.env = env_.get();
     options_.listeners.push_back(writer_.listener());
@@ -124,6 +124,7 @@ class RocksDbTier final : public DiskTier {
                                       ? batch.Put(key.slice(), ValueOf(records[i], table.sizes))
                                       : batch.Delete(key.slice())));
     }
+    NoteLoad();
     return writer_.Write(*db_, batch);
   }
 
@@ -141,6 +142,7 @@ class RocksDbTier final : public DiskTier {
       const std::lock_guard lock(ingest_mutex_);
       status = FromRocksDb(db_->IngestExternalFile({path}, options));
     }
+    NoteLoad();
     if (!status.ok()) files_.Remove(path).IgnoreError();
     return status;
   }
@@ -229,6 +231,11 @@ class RocksDbTier final : public DiskTier {
   }
 
  private:
+  void NoteLoad() {
+    load_.keys = Property(*db_, rocksdb::DB::Properties::kEstimateNumKeys);
+    load_.bytes = file_bytes();
+  }
+
   Status ReadSorted(DiskTable table, std::span<const std::pair<uint64_t, size_t>> order,
                     Records& out) {
     std::vector<DiskKey> keys;
@@ -284,6 +291,7 @@ class RocksDbTier final : public DiskTier {
   const Path directory_;
   const std::unique_ptr<rocksdb::Env> env_;
   RocksDbWriter writer_;
+  DiskLoad load_;
   rocksdb::Options options_;
   std::unique_ptr<rocksdb::DB> db_;
 

@@ -74,7 +74,7 @@ bool Index::Rebuild(size_t count, const Arena& arena) {
     if (i >= size) continue;
     if (i + 2 * kAhead < size) PrefetchLine(&records[i + 2 * kAhead]);
     hash = HashKey(records[i].key);
-    buckets.Prefetch(hash);
+    PrefetchLine(&buckets.HomeOf(hash));
   }
   return true;
 }

@@ -51,24 +51,10 @@ class Buckets {
 
   // The rest need count() > 0.
 
-  void Prefetch(uint32_t hash) const { PrefetchLine(&At(Home(hash))); }
-
-  // The likeliest record in the first bucket, or kNoRow. Tells `rival` of a second candidate, and
-  // prefetches the next bucket if the search would go on there.
-  template <typename Rival>
-  uint32_t Guess(uint32_t hash, const Rival& rival) const {
-    const uint32_t at = Home(hash);
-    const Bucket& bucket = At(at);
-    const uint32_t slots = bucket.Match(Tag(hash));
-    if (slots == 0) [[unlikely]] {
-      if (bucket.passed != 0) PrefetchLine(&At(Next(at)));
-      return kNoRow;
-    }
-    if (const uint32_t others = slots & (slots - 1); others != 0) [[unlikely]] {
-      rival(bucket.rows[std::countr_zero(others)]);
-    }
-    return bucket.rows[std::countr_zero(slots)];
-  }
+  // Where a search starts, and the tag that it looks for.
+  const Bucket& HomeOf(uint32_t hash) const { return At(Home(hash)); }
+  static uint8_t Tag(uint32_t hash) { return std::max<uint8_t>(hash, 1); }
+  void PrefetchSecond(uint32_t hash) const { PrefetchLine(&At(Next(Home(hash)))); }
 
   // The first record with a matching tag for which `accept` is true, or kNoRow.
   template <typename Accept>
@@ -102,7 +88,6 @@ class Buckets {
   void Renumber(uint32_t hash, uint32_t row, uint32_t new_row) const;
 
  private:
-  static uint8_t Tag(uint32_t hash) { return std::max<uint8_t>(hash, 1); }
   uint32_t Home(uint32_t hash) const { return uint64_t{hash} * count_ >> 32; }
   uint32_t Next(uint32_t at) const { return at + 1 == count_ ? 0 : at + 1; }
   Bucket& At(uint32_t at) const {

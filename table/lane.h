@@ -20,17 +20,20 @@ class Lane {
   size_t record_bytes() const { return arena_.record_bytes(); }
   size_t bytes() const { return arena_.bytes() + index_.bytes(); }
   // Needs a record to be there.
-  ShardView view() const { return {index_.buckets(), arena_.view(), &arena_}; }
+  ShardView view() const { return {index_.buckets(), arena_.view()}; }
 
-  // LookUp, in this lane. Its capacity must not change meanwhile.
+  // Lookup::Run, in this lane. Its capacity must not change meanwhile.
   template <typename Visitor>
-  void Visit(Entries entries, size_t bytes, Visitor visit) const {
-    if (index_.capacity() != 0) {
-      LookUp(
-          entries, bytes, [own = view()](const Entry&) -> const ShardView& { return own; }, visit);
+  [[gnu::flatten]] void Visit(Entries entries, size_t bytes, Visitor visit) const {
+    if (index_.capacity() == 0) {
+      for (size_t i = 0; i < entries.size(); ++i) visit(i, kNoRow, static_cast<Row*>(nullptr));
       return;
     }
-    for (size_t i = 0; i < entries.size(); ++i) visit(i, kNoRow, static_cast<Row*>(nullptr));
+    constexpr size_t kRun = Lookup<Keys>::kMaxKeys;
+    for (size_t first = 0; first < entries.size(); first += kRun) {
+      Lookup(Keys{&entries[first], view(), &arena_}, std::min(kRun, entries.size() - first))
+          .Run(bytes, [&](size_t i, uint32_t number, Row* row) { visit(first + i, number, row); });
+    }
   }
   // Or kNoRow.
   uint32_t Find(const Entry& entry) const;
@@ -69,6 +72,18 @@ class Lane {
   uint32_t laps = 0;
 
  private:
+  struct Keys {
+    const Entry* entries;
+    ShardView view;
+    const Arena* arena;
+
+    Key key(size_t i) const { return entries[i].key; }
+    Probe probe(size_t i) const { return {&view, entries[i].hash}; }
+    const ShardView& ViewOf(Probe /*probe*/) const { return view; }
+    // A removal leaves a stale copy of the last row.
+    bool Holds(uint32_t number) const { return number < arena->size(); }
+  };
+
   struct Capture {
     uint32_t since;
     uint32_t until;

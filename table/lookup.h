@@ -12,69 +12,143 @@ namespace sparsekv {
 struct ShardView {
   Buckets buckets;  // Not empty.
   Arena::View records;
-  const Arena* arena;
 };
 
-// Calls visit(i, number, row) for each entry in order, with `row` null if view_of(entry) does not
-// have it. The first `bytes` of each record are prefetched. `visit` may insert and remove rows.
-template <typename ViewOf, typename Visitor>
-[[gnu::flatten]] void LookUp(Entries entries, size_t bytes, ViewOf view_of, Visitor visit) {
-  // Keys pass through four stages, a group at a time. A prefetch that misses the TLB holds up the
-  // instructions behind it, so the first touches of a group's pages go back to back, and overlap.
-  constexpr size_t kGroup = 16;
-  constexpr size_t kRing = 4 * kGroup;
-  bytes = std::min<size_t>(bytes, 512);  // Past that, the CPU's own prefetcher has caught on.
-  std::array<uint32_t, kRing> guesses;
-  std::array<Row*, kRing> rows;
+struct Probe {
+  const ShardView* view;
+  uint32_t hash;
+};
 
-  const auto prefetch_bucket = [&](size_t i) {
-    view_of(entries[i]).buckets.Prefetch(entries[i].hash);
-  };
-  const auto guess = [&](size_t i, const ShardView& view, uint32_t number) {
-    guesses[i % kRing] = number;
-    rows[i % kRing] = number == kNoRow ? nullptr : &view.records[number];
-  };
-  const auto try_first_bucket = [&](size_t i) {
-    const ShardView& view = view_of(entries[i]);
-    guess(i, view, view.buckets.Guess(entries[i].hash, [&](uint32_t rival) {
-      PrefetchBytes(&view.records[rival], bytes);
-    }));
-  };
-  const auto prefetch_row = [&](size_t i) {
-    if (guesses[i % kRing] == kNoRow) [[unlikely]] {
-      const ShardView& view = view_of(entries[i]);
-      guess(i, view, view.buckets.Find(entries[i].hash, [](uint32_t) { return true; }));
-      if (guesses[i % kRing] == kNoRow) return;
-    }
-    PrefetchBytes(rows[i % kRing], bytes);
-  };
-  const auto confirm = [&](size_t i) {
-    const ShardView& view = view_of(entries[i]);
-    const Key key = entries[i].key;
-    uint32_t number = guesses[i % kRing];
-    Row* row = number < view.arena->size() ? rows[i % kRing] : nullptr;
-    if (row == nullptr || row->key != key) [[unlikely]] {
-      number = view.buckets.Find(entries[i].hash,
-                                 [&](uint32_t other) { return view.records[other].key == key; });
-      row = number == kNoRow ? nullptr : &view.records[number];
-    }
-    visit(i, number, row);
-  };
+// A run of up to kMaxKeys, in two passes: one over buckets, and one over rows. A core can wait for
+// only so many cache lines at once, and two short loops keep it at that limit, where one long loop
+// does not. `keys` has key(i) and probe(i).
+template <typename Keys>
+class Lookup {
+ public:
+  static constexpr size_t kMaxKeys = 1024;
 
-  const size_t count = entries.size();
-  for (size_t i = 0; i < std::min(count, kGroup); ++i) prefetch_bucket(i);
-  for (size_t first = 0; first < count + 2 * kGroup; first += kGroup) {
-    const size_t end = std::min(first + kGroup, count);
-    for (size_t i = first; i < end; ++i) try_first_bucket(i);
-    for (size_t i = first; i < end; ++i) PrefetchLine(rows[i % kRing]);
-    for (size_t i = end; i < std::min(first + 2 * kGroup, count) && first < count; ++i)
-      prefetch_bucket(i);
-    // An index below zero wraps, and so fails the same test as one past the end.
-    for (size_t i = first; i < first + kGroup; ++i) {
-      if (i - kGroup < count) prefetch_row(i - kGroup);
-      if (i - 2 * kGroup < count) confirm(i - 2 * kGroup);
+  Lookup(Keys keys, size_t count) : keys_(keys), count_(count) { GuessRows(); }
+
+  // Calls visit(i, number, row) for each key in order, with `row` null if its view does not have
+  // it. The first `bytes` of each record are prefetched. `visit` may insert and remove rows.
+  template <typename Visitor>
+  void Run(size_t bytes, Visitor visit) {
+    bytes = std::min(bytes, kMaxPrefetchedBytes);
+    const size_t count = count_;
+    const Keys keys = keys_;
+    const auto touch_group = [&](size_t first) {
+#pragma GCC unroll 16
+      for (size_t i = 0; i < kGroup; ++i) PrefetchLine(rows_[first + i]);
+    };
+    touch_group(0);
+    touch_group(kGroup);
+    for (size_t i = 0; i < kGroup; ++i) PrefetchLaterLines(rows_[i], bytes);
+    for (size_t i = 0; i < count; ++i) {
+      if (i % kGroup == 0) touch_group(i + 2 * kGroup);
+      PrefetchLaterLines(rows_[i + kGroup], bytes);
+      Row* row = rows_[i];
+      uint32_t number = numbers_[i];
+      if (row->key != keys.key(i) || !keys.Holds(number)) [[unlikely]] {
+        std::tie(number, row) = Search(keys.key(i), keys.probe(i));
+      }
+      visit(i, number, row);
     }
   }
-}
+
+ private:
+  // Past that, the CPU's own prefetcher has caught on.
+  static constexpr size_t kMaxPrefetchedBytes = 512;
+  static constexpr size_t kBucketsAhead = 32;
+  // A prefetch that misses the TLB holds up the instructions behind it, so the first touches of a
+  // group's rows go back to back, and overlap.
+  static constexpr size_t kGroup = 8;
+  static constexpr size_t kBucketGroup = 16;
+
+  [[gnu::noinline]] static std::pair<uint32_t, Row*> Search(Key key, Probe probe) {
+    const Arena::View records = probe.view->records;
+    const uint32_t number = probe.view->buckets.Find(
+        probe.hash, [&](uint32_t other) { return records[other].key == key; });
+    return {number, number == kNoRow ? nullptr : &records[number]};
+  }
+
+  // By tags alone, so that it touches no row. One guess in fifty is wrong.
+  [[gnu::noinline, gnu::flatten]] void GuessRows() {
+    struct Rival {
+      uint32_t place;
+      uint32_t number;
+      Row* row;
+    };
+    constexpr size_t kRing = 2 * kBucketsAhead;
+    std::array<const ShardView*, kRing> views;
+    std::array<const Bucket*, kRing> buckets{};
+    std::array<uint32_t, kRing> hashes;
+    std::array<uint16_t, kMaxKeys> displaced;
+    std::array<Rival, kMaxKeys> rivals;
+    size_t displaced_count = 0;
+    size_t rival_count = 0;
+    const size_t count = count_;
+    const Keys keys = keys_;
+
+    const auto start = [&](size_t i) {
+      const Probe probe = keys.probe(i);
+      views[i % kRing] = probe.view;
+      hashes[i % kRing] = probe.hash;
+      buckets[i % kRing] = &probe.view->buckets.HomeOf(probe.hash);
+    };
+    const auto finish = [&](uint32_t i) {
+      const Probe probe{views[i % kRing], hashes[i % kRing]};
+      const Bucket* bucket = buckets[i % kRing];
+      const ShardView& view = keys.ViewOf(probe);
+      const uint32_t slots = bucket->Match(Buckets::Tag(probe.hash));
+      if (slots == 0) [[unlikely]] {
+        rows_[i] = &nowhere_.header;
+        numbers_[i] = kNoRow;
+        if (bucket->passed == 0) return;
+        view.buckets.PrefetchSecond(probe.hash);
+        displaced[displaced_count++] = i;
+        return;
+      }
+      rows_[i] = &view.records[numbers_[i] = bucket->rows[std::countr_zero(slots)]];
+      if (const uint32_t others = slots & (slots - 1); others != 0) [[unlikely]] {
+        const uint32_t number = bucket->rows[std::countr_zero(others)];
+        rivals[rival_count++] = {i, number, &view.records[number]};
+      }
+    };
+    std::fill_n(&rows_[count], 3 * kGroup, &nowhere_.header);
+    for (size_t first = 0; first < count + kBucketsAhead; first += kBucketGroup) {
+      if (first < count) {
+        for (size_t i = first; i < std::min(first + kBucketGroup, count); ++i) start(i);
+#pragma GCC unroll 16
+        for (size_t i = 0; i < kBucketGroup; ++i) PrefetchLine(buckets[first % kRing + i]);
+      }
+      if (first < kBucketsAhead) continue;
+      for (size_t i = first - kBucketsAhead;
+           i < std::min(first - kBucketsAhead + kBucketGroup, count); ++i)
+        finish(i);
+    }
+
+    for (const Rival& rival : std::span(rivals).first(rival_count)) PrefetchLine(rival.row);
+    for (const size_t i : std::span(displaced).first(displaced_count)) {
+      const auto [view, hash] = keys.probe(i);
+      numbers_[i] = view->buckets.Find(hash, [](uint32_t) { return true; });
+      if (numbers_[i] != kNoRow) rows_[i] = &view->records[numbers_[i]];
+    }
+    for (const auto& [i, number, row] : std::span(rivals).first(rival_count)) {
+      const bool right = row->key == keys.key(i);
+      rows_[i] = right ? row : rows_[i];
+      numbers_[i] = right ? number : numbers_[i];
+    }
+  }
+
+  const Keys keys_;
+  const size_t count_;
+  // What a key without a guess points to, so that prefetching needs no test.
+  struct {
+    Row header{};
+    std::array<std::byte, kMaxPrefetchedBytes> rest;
+  } nowhere_;
+  std::array<Row*, kMaxKeys + 3 * kGroup> rows_;
+  std::array<uint32_t, kMaxKeys> numbers_;
+};
 
 }  // namespace sparsekv

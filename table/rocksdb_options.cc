@@ -45,7 +45,35 @@ class FileChecksumFactory : public rocksdb::FileChecksumGenFactory {
   const char* Name() const override { return "SparsekvFileChecksums"; }
 };
 
-rocksdb::BlockBasedTableOptions TableOptions(size_t cache_bytes) {
+// Reading a filter that the cache has dropped costs as much as the read that it might spare. So the
+// last level, which has most of the keys, goes without once the filters have outgrown the cache.
+class FiltersThatFit : public rocksdb::FilterPolicy {
+ public:
+  FiltersThatFit(size_t cache_bytes, const DiskLoad& load)
+      : cache_bytes_(cache_bytes), load_(load) {}
+
+  const char* Name() const override { return bloom_->Name(); }
+  const char* CompatibilityName() const override { return bloom_->CompatibilityName(); }
+  rocksdb::FilterBitsReader* GetFilterBitsReader(const rocksdb::Slice& contents) const override {
+    return bloom_->GetFilterBitsReader(contents);
+  }
+  rocksdb::FilterBitsBuilder* GetBuilderWithContext(
+      const rocksdb::FilterBuildingContext& context) const override {
+    const uint64_t wanted = load_.keys * kBitsPerKey / 8 + load_.bytes / kDataBytesPerIndexByte;
+    return context.is_bottommost && wanted > cache_bytes_ ? nullptr
+                                                          : bloom_->GetBuilderWithContext(context);
+  }
+
+ private:
+  static constexpr int kBitsPerKey = 10;
+  static constexpr int kDataBytesPerIndexByte = 180;
+
+  const std::unique_ptr<const FilterPolicy> bloom_{rocksdb::NewBloomFilterPolicy(kBitsPerKey)};
+  const size_t cache_bytes_;
+  const DiskLoad& load_;
+};
+
+rocksdb::BlockBasedTableOptions TableOptions(size_t cache_bytes, const DiskLoad& load) {
   rocksdb::LRUCacheOptions cache;
   cache.capacity = cache_bytes;
   cache.num_shard_bits = 2;
@@ -57,7 +85,7 @@ rocksdb::BlockBasedTableOptions TableOptions(size_t cache_bytes) {
   table.format_version = 5;
   table.checksum = rocksdb::kXXH3;
   table.block_size = 4 * kKiB;
-  table.filter_policy.reset(rocksdb::NewBloomFilterPolicy(10));
+  table.filter_policy = std::make_shared<FiltersThatFit>(cache_bytes, load);
   table.optimize_filters_for_memory = false;
   table.index_type = rocksdb::BlockBasedTableOptions::kTwoLevelIndexSearch;
   table.partition_filters = true;
@@ -65,12 +93,14 @@ rocksdb::BlockBasedTableOptions TableOptions(size_t cache_bytes) {
   table.cache_index_and_filter_blocks = true;
   table.cache_index_and_filter_blocks_with_high_priority = true;
   table.pin_top_level_index_and_filter = true;
+  // Every read asks these few small files.
+  table.metadata_cache_options.partition_pinning = rocksdb::PinningTier::kFlushedAndSimilar;
   return table;
 }
 
 }  // namespace
 
-void TuneRocksDb(size_t memory_bytes, rocksdb::Options& options) {
+void TuneRocksDb(size_t memory_bytes, const DiskLoad& load, rocksdb::Options& options) {
   const size_t memtable_bytes = std::min(memory_bytes / 5, 128 * kMiB);
   options.write_buffer_size = memtable_bytes;
   // RocksDbWriter keeps to two. At its own limit, RocksDB would refuse to retry a failed flush.
@@ -78,7 +108,7 @@ void TuneRocksDb(size_t memory_bytes, rocksdb::Options& options) {
   options.memtable_whole_key_filtering = true;
   options.memtable_prefix_bloom_size_ratio = 0.02;
   options.table_factory.reset(
-      rocksdb::NewBlockBasedTableFactory(TableOptions(memory_bytes - 2 * memtable_bytes)));
+      rocksdb::NewBlockBasedTableFactory(TableOptions(memory_bytes - 2 * memtable_bytes, load)));
 
   options.compression = rocksdb::kNoCompression;
   options.level_compaction_dynamic_level_bytes = true;

@@ -119,33 +119,38 @@ void Shard::Unpin(Entries entries, bool spilled) {
   });
 }
 
+[[gnu::noinline]] Row& Shard::Open(const Entry& entry, uint32_t number, const BatchEditor& editor) {
+  if (number == kNoRow) number = Bring(entry, Row::kAbsent);
+  wide().HandOverIfCaptured(number);
+  Row& row = wide()[number];
+  if (!row.present()) {
+    editor.Initialize(row.key, row.payload());
+    ++keys_.rows;
+    ++rows_in_memory_;
+  }
+  return row;
+}
+
 void Shard::Edit(Entries entries, size_t first_entry, const BatchEditor& editor, bool pinned) {
-  std::array<std::byte*, BatchEditor::kMaxRows> payloads{};
-  size_t inserted = 0;
-  wide().Visit(entries, wide().record_bytes(), [&](size_t i, uint32_t number, Row* row) {
-    if (row == nullptr) {
-      number = Bring(entries[i], Row::kAbsent);
-      row = &wide()[number];
-      ++inserted;
+  constexpr size_t kRows = BatchEditor::kMaxRows;
+  std::array<std::byte*, kRows> payloads{};
+  const size_t size_before = wide().size();
+  const auto visit = [=, this, &editor, &payloads, capturing = wide().capturing(), epoch = epoch_,
+                      unpins = uint16_t{pinned}](size_t i, uint32_t number, Row* row) {
+    if (row == nullptr || capturing || !row->present()) [[unlikely]] {
+      row = &Open(entries[i], number, editor);
     }
-    if (wide().capturing()) wide().HandOverIfCaptured(number);
-    if (!row->present()) {
-      editor.Initialize(row->key, row->payload());
-      ++keys_.rows;
-      ++rows_in_memory_;
-    }
-    row->epoch = epoch_;
-    row->pins -= pinned ? 1 : 0;
+    row->epoch = epoch;
+    row->pins -= unpins;
     row->flags = Row::kDirty;
     row->Warm();
-
-    const size_t slot = i % BatchEditor::kMaxRows;
-    payloads[slot] = row->payload();
-    if (slot == BatchEditor::kMaxRows - 1 || i == entries.size() - 1) {
-      editor.EditBatch(first_entry + i - slot, std::span(payloads).first(slot + 1));
-    }
-  });
-  if (!pinned) Release(entries.size() - inserted);
+    payloads[i % kRows] = row->payload();
+    if (i % kRows == kRows - 1) editor.EditBatch(first_entry + i + 1 - kRows, payloads);
+  };
+  wide().Visit(entries, wide().record_bytes(), visit);
+  if (const size_t rest = entries.size() % kRows; rest != 0)
+    editor.EditBatch(first_entry + entries.size() - rest, std::span(payloads).first(rest));
+  if (!pinned) Release(entries.size() - (wide().size() - size_before));
 }
 
 void Shard::Edit(Entries entries, size_t first_entry, const RowEditor& editor, bool pinned,

@@ -98,6 +98,8 @@ class alignas(64) Shard {
   Lane& narrow() { return lanes_[kNarrow]; }
   // Puts the key in the wide lane, from the narrow one or else with `flags`. Uses up a reservation.
   uint32_t Bring(const Entry& entry, uint8_t flags);
+  // Readies a row for a BatchEditor: creates it if need be, and serves the snapshot.
+  Row& Open(const Entry& entry, uint32_t number, const BatchEditor& editor);
   // Needs room in `to`. Returns the row's new number.
   uint32_t Move(LaneId from, uint32_t number, LaneId to, uint32_t hash);
   void Remove(LaneId id, uint32_t number);

@@ -4,7 +4,7 @@ namespace sparsekv {
 namespace {
 
 // A writer waits for at most this many.
-constexpr size_t kKeysPerSharedHold = 1024;
+constexpr size_t kKeysPerSharedHold = 2048;
 
 inline void CopyOut(const Row& row, uint32_t position, std::span<const Extract> extracts) {
   for (const Extract& extract : extracts) {
@@ -22,6 +22,46 @@ void CopyOutNarrow(const Row& row, size_t record_bytes, uint32_t position,
     std::memcpy(out, reinterpret_cast<const std::byte*>(&row) + offset, held);
     std::memset(out + held, 0, extract.bytes - held);
   }
+}
+
+// Keys in the caller's order, whose shards do not change meanwhile.
+struct UngroupedKeys {
+  const Key* keys;
+  const Routes* routes;
+  const ShardView* views;
+
+  Key key(size_t i) const { return keys[i]; }
+  Probe probe(size_t i) const {
+    const uint64_t hash = HashKey(keys[i]);
+    return {&views[routes->OwnerOf(hash)], static_cast<uint32_t>(hash)};
+  }
+  static const ShardView& ViewOf(Probe probe) { return *probe.view; }
+  static bool Holds(uint32_t number) { return number != kNoRow; }
+};
+
+[[gnu::flatten]] void CopyRun(UngroupedKeys keys, size_t count, size_t first_position,
+                              size_t row_bytes, std::span<const Extract> extracts,
+                              std::vector<uint32_t>& unknown) {
+  Lookup lookup(keys, count);
+  const auto run = [&](size_t bytes, auto copy) {
+    lookup.Run(bytes, [=, &unknown](size_t i, uint32_t, const Row* row) {
+      if (row != nullptr && row->present()) [[likely]] {
+        copy(*row, first_position + i);
+      } else {
+        unknown.push_back(first_position + i);
+      }
+    });
+  };
+  if (extracts.size() != 1 || extracts[0].offset != sizeof(Row) ||
+      extracts[0].bytes % sizeof(float) != 0)
+    return run(row_bytes,
+               [=](const Row& row, size_t position) { CopyOut(row, position, extracts); });
+  WithCommonDim(extracts[0].bytes / sizeof(float), [&](auto dim) {
+    run(sizeof(Row) + dim * sizeof(float),
+        [dim, out = extracts[0].out](const Row& row, size_t position) {
+          CopyRow(out + position * dim * sizeof(float), row.payload(), dim * sizeof(float));
+        });
+  });
 }
 
 }  // namespace
@@ -62,40 +102,32 @@ void Table::ForEachGroup(const KeyBatch& batch, const Work& work) {
 // locks, a little at a time, and goes in the caller's order.
 size_t Table::ReadInOrder(std::span<const Key> keys, size_t row_bytes,
                           std::span<const Extract> extracts, std::vector<uint32_t>& unknown) {
-  if (keys.size() < kKeysPerSharedHold / 4 || sizes_.has_short_rows()) return 0;
+  if (keys.size() < kKeysPerSharedHold / 8 || sizes_.has_short_rows()) return 0;
   const Routes& routes = tiers_.routes();
-  const size_t keys_per_hold = std::clamp<size_t>(kBlockBytes / row_bytes, 1, kKeysPerSharedHold);
-  const Buffer<Entry> entries(keys_per_hold);  // Their positions are those of their shards.
-  std::vector<ShardView> views(shards_.size());
+  const size_t keys_per_hold = std::clamp<size_t>(kMiB / row_bytes, 1, kKeysPerSharedHold);
+  // The last is for keys of other servers, which no shard has.
+  std::vector<ShardView> views(shards_.size() + 1);
   std::vector<std::shared_lock<SpinningMutex>> locks;
   locks.reserve(shards_.size());
   size_t done = 0;
   for (; done < keys.size() && !spilled(); locks.clear()) {
-    const size_t count = std::min(keys_per_hold, keys.size() - done);
-    for (size_t i = 0; i < count; ++i) {
-      const uint64_t hash = HashKey(keys[done + i]);
-      entries[i] = {keys[done + i], static_cast<uint32_t>(hash), routes.OwnerOf(hash)};
-      if (entries[i].position == routes.owners()) return done;
-    }
     for (size_t i = 0; i < shards_.size(); ++i) {
       if (!locks.emplace_back(shards_[i]->mutex, std::try_to_lock) ||
           shards_[i]->lane(kWide).size() == 0)
         return done;
       views[i] = shards_[i]->lane(kWide).view();
     }
+    views.back() = views.front();
     if (spilled()) break;
-    const auto view_of = [all = views.data()](const Entry& entry) -> const ShardView& {
-      return all[entry.position];
-    };
-    LookUp(entries.span().first(count), row_bytes, view_of,
-           [=, &unknown](size_t i, uint32_t, const Row* row) {
-             if (row != nullptr && row->present()) [[likely]] {
-               CopyOut(*row, done + i, extracts);
-             } else {
-               unknown.push_back(done + i);
-             }
-           });
-    done += count;
+    for (const size_t end = std::min(done + keys_per_hold, keys.size()); done < end;) {
+      const size_t count = std::min(end - done, Lookup<UngroupedKeys>::kMaxKeys);
+      const size_t known_before = unknown.size();
+      CopyRun({&keys[done], &routes, views.data()}, count, done, row_bytes, extracts, unknown);
+      for (size_t i = known_before; i < unknown.size(); ++i) {
+        if (routes.OwnerOf(HashKey(keys[unknown[i]])) == routes.owners()) return done;
+      }
+      done += count;
+    }
   }
   return done;
 }

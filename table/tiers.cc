@@ -1,5 +1,8 @@
 #include "table/tiers.h"
 
+#include <algorithm>
+#include <bit>
+
 #include "base/threads.h"
 #include "table/eviction.h"
 #include "table/table.h"
@@ -16,11 +19,15 @@ constexpr std::chrono::milliseconds kIdleRoundPause{1};
 
 size_t DiskShare(size_t budget_bytes) { return budget_bytes / 6; }
 
-// Few shards waste less in part-filled blocks. Many keep each index rebuild short.
+// Few shards waste less in part-filled blocks, and give each lookup a longer run of keys. Many keep
+// each index rebuild short.
 uint32_t ShardCount(const TierOptions& options) {
   uint32_t shards = options.shards;
-  if (shards == 0)
-    shards = options.memory_bytes < 128 * kMiB ? 8 : options.memory_bytes < 64 * kGiB ? 32 : 128;
+  if (shards == 0) {
+    shards = options.memory_bytes < 128 * kMiB
+                 ? 8
+                 : std::clamp<size_t>(std::bit_floor(options.memory_bytes / kGiB), 16, 128);
+  }
   return std::min(shards, options.range.size());
 }
 

@@ -76,7 +76,7 @@ class Vectors {
 // Visits rows whose places are known, with their memory asked for well ahead.
 template <size_t Dim>
 void Gather(size_t count, auto row_at, auto use) {
-  constexpr size_t kGroup = 16;
+  constexpr size_t kGroup = 8;
   const auto prefetch = [&](size_t i, size_t offset) {
     __builtin_prefetch(reinterpret_cast<const char*>(row_at(i)) + offset);
   };
@@ -104,11 +104,14 @@ class Slab {
   }
   void Visit(Keys keys, auto use) {
     if constexpr (Tuned) {
+      constexpr size_t kGroup = 8;
       constexpr size_t kAhead = 16;
       found_.resize(keys.size());
-      for (size_t i = 0; i < keys.size(); ++i) {
-        if (i + kAhead < keys.size()) map_.prefetch(keys[i + kAhead]);
-        found_[i] = map_.find(keys[i])->second;
+      for (size_t first = 0; first < keys.size(); first += kGroup) {
+        for (size_t i = first + kAhead; i < std::min(first + kAhead + kGroup, keys.size()); ++i)
+          map_.prefetch(keys[i]);
+        for (size_t i = first; i < std::min(first + kGroup, keys.size()); ++i)
+          found_[i] = map_.find(keys[i])->second;
       }
       Gather<Dim>(keys.size(), [found = found_.data()](size_t i) { return found[i]; }, use);
     } else {
