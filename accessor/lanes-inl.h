@@ -52,17 +52,19 @@ HWY_INLINE hn::Vec<D> Approach(D d, hn::Vec<D> average, hn::Vec<D> value, float 
   return hn::MulAdd(hn::Sub(value, average), hn::Set(d, gain), average);
 }
 
-HWY_INLINE float MeanSquare(const float* values, size_t count) {
+HWY_INLINE float DotOf(const float* x, const float* y, size_t count) {
   const hn::ScalableTag<float> d;
   auto sums = hn::Zero(d);
   const size_t whole = count - count % hn::Lanes(d);
-  for (size_t i = 0; i < whole; i += hn::Lanes(d)) {
-    const auto value = hn::LoadU(d, values + i);
-    sums = hn::MulAdd(value, value, sums);
-  }
+  for (size_t i = 0; i < whole; i += hn::Lanes(d))
+    sums = hn::MulAdd(hn::LoadU(d, x + i), hn::LoadU(d, y + i), sums);
   float sum = hn::GetLane(hn::SumOfLanes(d, sums));
-  for (size_t i = whole; i < count; ++i) sum += values[i] * values[i];
-  return sum / static_cast<float>(count);
+  for (size_t i = whole; i < count; ++i) sum += x[i] * y[i];
+  return sum;
+}
+
+HWY_INLINE float MeanSquare(const float* values, size_t count) {
+  return DotOf(values, values, count) / static_cast<float>(count);
 }
 
 }  // namespace sparsekv::HWY_NAMESPACE

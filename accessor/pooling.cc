@@ -1,7 +1,8 @@
 #include "accessor/pooling.h"
 
 #include <algorithm>
-#include <numeric>
+
+#include "accessor/vectors.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "accessor/pooling.cc"
@@ -96,8 +97,7 @@ Status WeightGradients(const Bags& bags, std::span<const float> rows,
   for (size_t bag = 0; bag + 1 < bags.bounds.size(); ++bag) {
     const std::span<const float> gradient = pooled_gradients.subspan(bag * bags.dim, bags.dim);
     for (int64_t row = bags.bounds[bag]; row < bags.bounds[bag + 1]; ++row) {
-      weight_gradients[row] =
-          std::transform_reduce(gradient.begin(), gradient.end(), &rows[row * bags.dim], 0.0F);
+      weight_gradients[row] = Dot(gradient.data(), &rows[row * bags.dim], bags.dim);
     }
   }
   return OkStatus();

@@ -26,6 +26,8 @@ bool AllFiniteKernel(const float* values, size_t count) {
   return finite;
 }
 
+float DotKernel(const float* x, const float* y, size_t count) { return DotOf(x, y, count); }
+
 void AddToKernel(float* sums, const float* terms, size_t count) {
   ForEachVector(count, [&](auto d, size_t i) HWY_ATTR {
     hn::StoreU(hn::Add(hn::LoadU(d, sums + i), hn::LoadU(d, terms + i)), d, sums + i);
@@ -52,12 +54,17 @@ HWY_AFTER_NAMESPACE();
 namespace sparsekv {
 
 HWY_EXPORT(AllFiniteKernel);
+HWY_EXPORT(DotKernel);
 HWY_EXPORT(AddToKernel);
 HWY_EXPORT(CombineKernel);
 HWY_EXPORT(ClampKernel);
 
 bool AllFinite(std::span<const float> values) {
   return HWY_DYNAMIC_DISPATCH(AllFiniteKernel)(values.data(), values.size());
+}
+
+float Dot(const float* x, const float* y, size_t count) {
+  return HWY_DYNAMIC_DISPATCH(DotKernel)(x, y, count);
 }
 
 void AddTo(float* sums, const float* terms, size_t count) {

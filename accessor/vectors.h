@@ -8,6 +8,8 @@ namespace sparsekv {
 
 bool AllFinite(std::span<const float> values);
 
+float Dot(const float* x, const float* y, size_t count);
+
 // sums[i] += terms[i]
 void AddTo(float* sums, const float* terms, size_t count);
 

@@ -50,7 +50,9 @@ def generate(everything: Path, training: Path) -> None:
 def train_ours(everything: Path) -> tuple[float, float]:
     table = ["--optimizer", RULE, "--accessor", "click_through,embedx_threshold=0"]
     trainer = [COMMAND, "train", everything, *MODEL, *table, "--epochs", 1, "--batch", job.BATCH]
-    printed = run(COMMAND, "launch", "--", *trainer, "--shuffle", 0, "--threads", 2)
+    printed = run(
+        COMMAND, "launch", "--", *trainer, "--shuffle", 0, "--threads", 4, "--mode", "async"
+    )
     result = json.loads(printed[printed.index("{") : printed.rindex("}") + 1])
     return result["examples_per_second"], result["auc"]
 

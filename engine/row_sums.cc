@@ -26,7 +26,8 @@ class TallyAdder {
 
   // `place` may be one past the end.
   void Add(size_t position, size_t place) const {
-    const auto add = [&](Bytes given, double fallback, std::vector<double>& to) {
+    const auto add = [&](Bytes given, double fallback,
+                         std::vector<double>& to) __attribute__((always_inline)) {
       const double value =
           given.empty() ? fallback : LoadUnaligned<double>(&given[position * sizeof(double)]);
       double& sum = place < to.size() ? to[place] : to.emplace_back();
@@ -75,17 +76,28 @@ void RowSums::Add(const WriteOp& push) {
     places_.reserve(push.keys.size());
     sums_.rows.reserve(rows.size());
   }
-  const TallyAdder tallies(push, sums_);
-  for (size_t i = 0; i < push.keys.size(); ++i) {
-    const float* row = &rows[i * dim_];
+  // The places come first, so that each loop knows what to prefetch.
+  constexpr size_t kAhead = 8;
+  const size_t count = push.keys.size();
+  const Buffer<uint32_t> places(count);
+  for (size_t i = 0; i < count; ++i) {
+    if (i + kAhead < count) places_.prefetch(push.keys[i + kAhead]);
     const auto [place, added] = places_.try_emplace(push.keys[i], size());
-    if (added) {
-      sums_.keys.push_back(push.keys[i]);
+    if (added) sums_.keys.push_back(push.keys[i]);
+    places[i] = place->second;
+  }
+  const TallyAdder tallies(push, sums_);
+  for (size_t i = 0; i < count; ++i) {
+    if (i + kAhead < count && places[i + kAhead] * dim_ < sums_.rows.size())
+      PrefetchBytes(&sums_.rows[places[i + kAhead] * dim_],
+                    sizeof(float) * std::min<size_t>(dim_, 32));
+    const float* row = &rows[i * dim_];
+    if (places[i] * dim_ == sums_.rows.size()) {
       sums_.rows.insert(sums_.rows.end(), row, row + dim_);
     } else {
-      AddTo(&sums_.rows[place->second * dim_], row, dim_);
+      AddTo(sums_.rows.data() + places[i] * dim_, row, dim_);
     }
-    tallies.Add(i, place->second);
+    tallies.Add(i, places[i]);
   }
 }
 

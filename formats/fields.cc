@@ -51,14 +51,23 @@ std::string_view Trim(std::string_view text) {
 }
 
 void SplitWords(std::string_view line, std::vector<std::string_view>& words) {
-  const auto blank = [](char c) { return c == ' ' || c == '\t'; };
   words.clear();
-  for (const char* end = line.begin();;) {
-    const char* begin = std::find_if_not(end, line.end(), blank);
-    if (begin == line.end()) return;
-    end = std::find_if(begin, line.end(), blank);
-    words.emplace_back(begin, end);
+  // Where words begin and end, in turn. A branch at each of them would be mispredicted.
+  std::array<const char*, 256> edges;
+  size_t count = 0;
+  for (const char* next = line.begin(); next != line.end();) {
+    const char* const stop = next + std::min<size_t>(line.end() - next, edges.size() - 2);
+    for (bool inside = count == 1; next != stop; ++next) {
+      const bool letter =
+          (*next != ' ') & (*next != '\t');  // NOLINT(readability-implicit-bool-conversion)
+      edges[count] = next;
+      count += std::exchange(inside, letter) != letter ? 1 : 0;
+    }
+    for (size_t i = 0; i + 1 < count; i += 2) words.emplace_back(edges[i], edges[i + 1]);
+    if (count % 2 == 1) edges[0] = edges[count - 1];
+    count %= 2;
   }
+  if (count == 1) words.emplace_back(edges[0], line.end());
 }
 
 std::optional<double> ParseNumber(std::string_view text) {
@@ -71,7 +80,17 @@ std::optional<float> ParseFloat(std::string_view text) {
   return number ? number : ParseReal<float>(Trim(text));
 }
 
-std::optional<uint64_t> ParseCount(std::string_view text) { return ParseWhole<uint64_t>(text); }
+std::optional<uint64_t> ParseCount(std::string_view text) {
+  if (text.empty() || text.size() > std::numeric_limits<uint64_t>::digits10)
+    return ParseWhole<uint64_t>(text);
+  // It cannot overflow, and checking for that takes most of from_chars' time.
+  uint64_t count = 0;
+  for (const char c : text) {
+    if (c < '0' || c > '9') return std::nullopt;
+    count = 10 * count + (c - '0');
+  }
+  return count;
+}
 
 std::optional<Key> ParseId(std::string_view text) {
   text = Trim(text);

@@ -51,6 +51,7 @@ StatusOr<std::string_view> Input::Peek(size_t count) {
           "cannot read {}: {}{}", name_,
           code == Z_ERRNO ? "" : "its gzip data is damaged: ", why.substr(why.find(' ') + 1));
     at_end_ = buffer_.size() < kept + kReadBytes;
+    bytes_read_ = std::max<int64_t>(gzoffset(file_.get()), 0);
   }
   return std::string_view(buffer_).substr(next_, count);
 }
@@ -62,8 +63,6 @@ StatusOr<std::string_view> Input::Take(size_t count) {
 }
 
 bool Input::plain() const { return gzdirect(file_.get()) != 0; }
-
-uint64_t Input::bytes_read() const { return std::max<int64_t>(gzoffset(file_.get()), 0); }
 
 StatusOr<std::unique_ptr<InputFile>> OpenForSeeking(Input input, const Path& scratch) {
   const Files files;

@@ -26,7 +26,7 @@ class Input {
   bool regular() const { return regular_; }
   bool plain() const;
   // Of the file as it is stored.
-  uint64_t bytes_read() const;
+  uint64_t bytes_read() const { return bytes_read_; }
 
  private:
   struct Closer {
@@ -39,6 +39,7 @@ class Input {
   bool at_end_ = false;
   std::string buffer_;
   size_t next_ = 0;
+  uint64_t bytes_read_ = 0;  // Kept, since asking zlib takes a system call.
 };
 
 // For formats that are not read from front to back. A pipe or a gzip file is copied to `scratch`.

@@ -8,6 +8,18 @@ namespace {
 
 constexpr size_t kReadBytes = 1 << 16;
 
+// In windows, so that the search for an ending that the file never uses stops soon.
+size_t FirstLineLength(std::string_view text) {
+  constexpr size_t kWindow = 512;
+  for (size_t first = 0; first < text.size(); first += kWindow) {
+    const std::string_view window = text.substr(first, kWindow);
+    const size_t feed = window.find('\n');
+    const size_t end = std::min(feed, window.substr(0, feed).find('\r'));
+    if (end != std::string_view::npos) return first + end;
+  }
+  return text.size();
+}
+
 }  // namespace
 
 StatusOr<LineReader> LineReader::Open(const std::string& path) {
@@ -88,8 +100,7 @@ StatusOr<bool> LineReader::Next(std::string_view& line) {
 StatusOr<bool> LineReader::Cut(std::string_view& line) {
   for (;;) {
     const std::string_view rest = std::string_view(text_).substr(next_);
-    const size_t length =
-        std::ranges::find_if(rest, [](char c) { return c == '\n' || c == '\r'; }) - rest.begin();
+    const size_t length = FirstLineLength(rest);
     if (length > kMaxLineBytes) {
       return InvalidArgument("{}, line {}: it is longer than {} bytes", path(),
                              line_number_ + previewed_.size() + 1, kMaxLineBytes);

@@ -6,6 +6,7 @@
 
 #include "accessor/dense.h"
 #include "accessor/layout.h"
+#include "accessor/vectors.h"
 
 namespace sparsekv {
 namespace {
@@ -112,18 +113,12 @@ StatusOr<std::span<const float>> FactorizationMachine::Predict(std::span<const E
   factor_sums_.assign(batch.size() * factors_, 0);
   const float* row = rows_.data();
   for (size_t i = 0; i < batch.size(); ++i) {
-    // The sum of the pairs' dot products is half of |sum|^2 less the squares.
     float* sums = factor_sums_.data() + i * factors_;
-    float pairs = 0;
     for (size_t feature = 0; feature < batch[i].features.size(); ++feature, row += 1 + factors_) {
-      logits_[i] += row[0];
-      for (size_t f = 0; f < factors_; ++f) {
-        sums[f] += row[1 + f];
-        pairs -= row[1 + f] * row[1 + f];
-      }
+      // Its pairs with all the features before it.
+      logits_[i] += row[0] + Dot(sums, row + 1, factors_);
+      AddTo(sums, row + 1, factors_);
     }
-    for (size_t f = 0; f < factors_; ++f) pairs += sums[f] * sums[f];
-    logits_[i] += pairs / 2;
     if (!std::isfinite(logits_[i]))
       return InvalidArgument("the model has diverged; try a lower --lr");
   }
@@ -141,7 +136,7 @@ Status FactorizationMachine::Update(std::span<const Example> batch) {
     bias_gradient += error;
     for (size_t feature = 0; feature < batch[i].features.size(); ++feature, row += 1 + factors_) {
       row[0] = error;
-      for (size_t f = 0; f < factors_; ++f) row[1 + f] = error * (sums[f] - row[1 + f]);
+      Combine(error, sums, -error, row + 1, {row + 1, factors_});
     }
   }
   const Key bias_key = FirstBlockKey(kBias);
