@@ -35,6 +35,8 @@ def generate(path: Path, rows: int) -> None:
 def timed(*arguments: str | Path) -> tuple[float, float]:
     """Seconds, and the most MiB resident."""
     os.sync()
+    # A child inherits this process's peak, which other benchmarks have raised.
+    Path("/proc/self/clear_refs").write_text("5")
     start = time.perf_counter()
     command = [COMMAND, *arguments, "--memory", f"{MEMORY_MIB}MiB"]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL)

@@ -1,4 +1,4 @@
-// Runs one benchmark, and prints its figures as lines of JSON. bench/run.py calls it.
+// Runs one benchmark, and prints its figures as lines of JSON. bench/__main__.py calls it.
 #include <map>
 
 #include "bench/harness.h"

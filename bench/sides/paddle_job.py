@@ -30,6 +30,7 @@ def raise_loopback() -> None:
 
 def launch() -> None:
     raise_loopback()
+    os.chdir(sys.argv[2])  # Paddle leaves files where it runs.
     common = os.environ | {
         "PADDLE_PSERVERS_IP_PORT_LIST": "127.0.0.1:36011",
         "PADDLE_TRAINER_ENDPOINTS": "127.0.0.1:36012",
