@@ -38,8 +38,10 @@ class Side:
 def start(python: Path | str, table: str, dim: int) -> Iterator[Side]:
     command = [python, "-m", "bench.sides.worker", table, str(dim)]
     pipe = subprocess.PIPE
-    # These put PyTorch's tensors and TFRA's buckets on huge pages, as our rows are.
-    env = os.environ | {"THP_MEM_ALLOC_ENABLE": "1", "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+    # These put the peers' tables on huge pages, as our rows are. The second slows PyTorch down.
+    env = os.environ | {"THP_MEM_ALLOC_ENABLE": "1"}
+    if table.startswith("tfra"):
+        env["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
     with subprocess.Popen(
         command, cwd=ROOT, env=env, stdin=pipe, stdout=pipe, text=True
     ) as process:

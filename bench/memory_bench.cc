@@ -181,7 +181,7 @@ void GrowthBenchmark() {
   }
   const Line line{"Milliseconds", "A batch of new keys"};
   line.Report("Median", medians);
-  line.Report("Slowest", slowest, AtMost(250, 20));
+  line.Report("Slowest after the first", slowest, AtMost(250, 20));
 }
 
 }  // namespace sparsekv

@@ -15,6 +15,8 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
+constexpr uint64_t kMaxDrawnKeys = uint64_t{1} << 24;
+
 // A fair sample of the calls' times, in fixed memory.
 class Latencies {
  public:
@@ -77,45 +79,54 @@ class LoadTest {
     return OkStatus();
   }
 
-  // Returns the calls a second, leaving out the time that drawing the keys took.
-  StatusOr<double> CallRepeatedly(bool push, uint64_t seed, Latencies& latencies) {
+  // Drawing a key can take longer than pulling it, so each thread's batches are drawn beforehand.
+  // Pulls and pushes get different ones.
+  std::vector<Key> DrawBatches(uint64_t seed) const {
     Traffic traffic(arguments_.rows, arguments_.skew, seed);
-    std::vector<Key> keys(arguments_.batch);
+    const uint64_t wanted = std::min(4 * arguments_.rows, kMaxDrawnKeys / arguments_.threads);
+    std::vector<Key> keys(std::max<size_t>(wanted / arguments_.batch, 1) * arguments_.batch);
+    for (Key& key : keys) key = traffic.NextKey();
+    return keys;
+  }
+
+  Status CallUntil(Clock::time_point end, bool push, std::span<const Key> batches,
+                   Latencies& latencies) {
     std::vector<float> rows(gradients_.size());
-    const auto end = Clock::now() + Seconds(arguments_.seconds);
-    double calls = 0;
-    double busy_seconds = 0;
+    size_t first = 0;
     do {
-      for (Key& key : keys) key = traffic.NextKey();
+      const std::span<const Key> keys = batches.subspan(first, arguments_.batch);
+      first = (first + keys.size()) % batches.size();
       const Clock::time_point start = Clock::now();
       Status status = push ? variable_.Push(keys, gradients_) : variable_.Pull(keys, rows);
-      const double seconds = Seconds(Clock::now() - start).count();
+      latencies.Add(Seconds(Clock::now() - start).count());
       status.Update(CheckInterrupt());
       if (!status.ok()) {
         failed_ = true;
         return status;
       }
-      latencies.Add(seconds);
-      busy_seconds += seconds;
-      ++calls;
     } while (!failed_ && Clock::now() < end);
-    return calls / busy_seconds;
+    return OkStatus();
   }
 
   StatusOr<Json> Measure(bool push) {
     Latencies latencies;
-    std::vector<std::future<StatusOr<double>>> threads;
+    std::vector<std::vector<Key>> batches;
+    for (uint64_t i = 0; i < arguments_.threads; ++i) {
+      RETURN_IF_ERROR(CheckInterrupt());
+      batches.push_back(DrawBatches(2 * i + (push ? 1 : 0)));
+    }
+    const Clock::time_point start = Clock::now();
+    const auto end =
+        start + std::chrono::duration_cast<Clock::duration>(Seconds(arguments_.seconds));
+    std::vector<std::future<Status>> threads;
     // The first is this one, which hears of Ctrl-C.
     for (uint64_t i = 0; i < arguments_.threads; ++i) {
-      threads.push_back(std::async(i == 0 ? std::launch::deferred : std::launch::async, [&, i] {
-        return CallRepeatedly(push, 2 * i + (push ? 1 : 0), latencies);
-      }));
+      threads.push_back(std::async(i == 0 ? std::launch::deferred : std::launch::async,
+                                   [&, i] { return CallUntil(end, push, batches[i], latencies); }));
     }
-    double rate = 0;
-    for (auto& thread : threads) {
-      ASSIGN_OR_RETURN(const double own, thread.get());
-      rate += own;
-    }
+    for (auto& thread : threads) RETURN_IF_ERROR(thread.get());
+    const double rate =
+        static_cast<double>(latencies.calls()) / Seconds(Clock::now() - start).count();
     return Json{{"calls", latencies.calls()},
                 {"calls_per_second", rate},
                 {"keys_per_second", rate * static_cast<double>(arguments_.batch)},
