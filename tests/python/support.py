@@ -138,6 +138,20 @@ def contents(variable):
     }
 
 
+def image(kv):
+    """Each variable's counters and columns, in plain types. The last keys have no rows."""
+    variables = {}
+    for name, stats in kv.stats().variables.items():
+        variable, columns = kv[name], list(stats.columns)
+        if isinstance(variable, skv.DenseVariable):
+            rows = variable.pull(columns=columns)
+        else:
+            rows = variable.pull([*range(-20, 60), 2**40, -(2**63)], columns=columns)
+        counters = [stats.rows, stats.waiting_keys, stats.steps, stats.clock]
+        variables[name] = {"counters": counters} | {c: v.tolist() for c, v in rows.items()}
+    return variables
+
+
 def fill_beyond_memory(kv):
     """Gives a store of 16 MiB rows that push its other variables' out."""
     if "ballast" not in kv:
@@ -146,5 +160,5 @@ def fill_beyond_memory(kv):
         kv["ballast"].push(keys, np.ones((500, 1024)))
 
 
-def python_blocks(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -1,0 +1,113 @@
+"""The public names, flags and protocol fields. Run this to add new ones to the record."""
+
+import importlib
+import inspect
+import pkgutil
+import re
+import sys
+import tempfile
+
+from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorSet
+
+import sparsekv
+from support import ROOT, cli, run
+
+RECORD = ROOT / "tests/fixtures/surface.txt"
+NOT_CONSTRUCTED_BY_USERS = {
+    *("Store", "Client", "ReadOnlyStore", "Variable", "SparseVariable", "DenseVariable"),
+    *("Spec", "SaveResult", "StoreStats", "VariableStats", "DistributedOptimizer", "Servers"),
+}
+PROTOCOL_METHODS = re.compile("__(call|contains|enter|getitem|iter|len)__")
+
+
+def parameters(name, function):
+    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if parameter.name == "self":
+            continue
+        place = "keyword" if parameter.kind >= parameter.KEYWORD_ONLY else position
+        stars = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}.get(parameter.kind, "")
+        default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
+        yield f"{name}({stars}{parameter.name}{default}) {place}"
+
+
+def members(name, cls):
+    for base in cls.__mro__[1:-1]:
+        if base.__module__ == "builtins" or hasattr(sparsekv, base.__name__):
+            yield f"{name} is a {base.__name__}"
+    # What a public base has is recorded there.
+    own = [cls, *(b for b in cls.__mro__[1:] if is_private_base(b))]
+    for member in {m for base in own for m in [*vars(base), *inspect.get_annotations(base)]}:
+        value = inspect.getattr_static(cls, member, None)
+        if member == "__init__" and cls.__name__ not in NOT_CONSTRUCTED_BY_USERS:
+            yield from parameters(name, value)
+        elif not member.startswith("_") or PROTOCOL_METHODS.fullmatch(member):
+            yield f"{name}.{member}"
+            if inspect.isfunction(value) or isinstance(value, classmethod | staticmethod):
+                yield from parameters(f"{name}.{member}", getattr(cls, member))
+
+
+def is_private_base(cls):
+    return cls.__module__.startswith("sparsekv") and not hasattr(sparsekv, cls.__name__)
+
+
+def python_names():
+    found = pkgutil.walk_packages(sparsekv.__path__, "sparsekv.")
+    for module_name in ["sparsekv", *(each.name for each in found if "._" not in each.name)]:
+        module = importlib.import_module(module_name)
+        for member in module.__all__:
+            name, value = f"{module_name}.{member}", getattr(module, member)
+            yield name
+            if inspect.isclass(value):
+                yield from members(name, value)
+            elif inspect.isfunction(value):
+                yield from parameters(name, value)
+
+
+def flags():
+    subcommands = cli("--help").stdout.partition("Subcommands:")[2]
+    for command in re.findall(r"^  (\w+)", subcommands, re.MULTILINE):
+        yield command
+        text = cli(command, "--help").stdout
+        for names in re.findall(r"^  (-[-\w,]+)", text, re.MULTILINE):
+            yield from (f"{command} {flag}" for flag in names.split(","))
+
+
+def enum_values(scope, enums):
+    return (f"{scope}{e.name}.{v.name} = {v.number}" for e in enums for v in e.value)
+
+
+def fields(scope, messages):
+    for message in messages:
+        name = scope + message.name
+        for field in message.field:
+            kind = field.type_name or FieldDescriptorProto.Type.Name(field.type)[5:].lower()
+            repeated = "repeated " * (field.label == field.LABEL_REPEATED)
+            yield f"{name}.{field.name} = {field.number} {repeated}{kind}"
+        yield from enum_values(f"{name}.", message.enum_type)
+        yield from fields(f"{name}.", message.nested_type)
+
+
+def protocol():
+    with tempfile.NamedTemporaryFile() as output:
+        source = [f"-I{ROOT / 'rpc'}", "sparsekv/v1/sparsekv.proto"]
+        run([sys.executable, "-m", "grpc_tools.protoc", f"-o{output.name}", *source])
+        [file] = FileDescriptorSet.FromString(output.read()).file
+    yield from fields("", file.message_type)
+    yield from enum_values("", file.enum_type)
+    for service in file.service:
+        for call in service.method:
+            request = "stream " * call.client_streaming + call.input_type
+            yield f"{file.package}.{service.name}/{call.name}({request}) {call.output_type}"
+
+
+def present():
+    kinds = {"python": python_names(), "command": flags(), "protocol": protocol()}
+    return {f"{kind} {line}" for kind, lines in kinds.items() for line in lines}
+
+
+def recorded():
+    return set(RECORD.read_text().splitlines())
+
+
+if __name__ == "__main__":
+    RECORD.write_text("".join(f"{line}\n" for line in sorted(recorded() | present())))

@@ -1,0 +1,54 @@
+"""What earlier releases stored still opens, and what they made public is still there."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import sparsekv as skv
+import surface
+from support import ROOT, cli, contents, image
+
+RELEASES = sorted(path.parent for path in ROOT.glob("tests/fixtures/releases/*/expected.json"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def release(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "release")
+
+
+def assert_holds(kv, release, stored, pushes):
+    assert contents(kv["plain"]) == {key: [-pushes * key, -pushes] for key in range(60)}
+    expected, found = json.loads((release / "expected.json").read_text())[stored], image(kv)
+    assert found.keys() == expected.keys()
+    for name, columns in expected.items():
+        for column, values in columns.items():
+            # A log replayed on another type of CPU may differ in the last bit.
+            np.testing.assert_allclose(
+                found[name][column], values, rtol=1e-5, atol=1e-7, err_msg=f"{name}: {column}"
+            )
+
+
+def test_a_released_save_loads(release, store):
+    shutil.copytree(release / "save", release.parent / "save")
+    directory = "save" if isinstance(store, skv.Client) else release / "save"
+    assert store.load_all(directory) == b"attached"
+    assert_holds(store, release, "save", pushes=2)
+    cli("verify", release / "save")
+
+
+def test_a_released_data_directory_opens_with_its_spilled_rows_and_its_log(release):
+    assert list(release.glob("data/point-*/rocksdb/*.sst")) and list(release.glob("data/log/*"))
+    cli("verify", release / "data")
+    for _ in range(2):
+        with skv.LargeScaleKV(release / "data", memory="16MiB") as kv:
+            assert_holds(kv, release, "data", pushes=3)
+
+
+@pytest.mark.unsanitized
+def test_the_public_surface_only_grows():
+    assert RELEASES
+    present, recorded = surface.present(), surface.recorded()
+    assert not recorded - present, "these were released, and must keep working"
+    assert not present - recorded, "to make these public for good, run tests/python/surface.py"
