@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 #include <string_view>
 
 #include "base/hash.h"
@@ -27,5 +28,11 @@ inline uint32_t DenseBlockElements(uint64_t elements) {
 
 // Depends on the name so that small variables do not all land on one server.
 inline Key FirstBlockKey(std::string_view name) { return HashBytes(AsBytes(name)); }
+
+inline std::vector<Key> BlockKeys(std::string_view name, uint64_t elements) {
+  std::vector<Key> keys(DivideRoundingUp(elements, DenseBlockElements(elements)));
+  std::iota(keys.begin(), keys.end(), FirstBlockKey(name));
+  return keys;
+}
 
 }  // namespace sparsekv

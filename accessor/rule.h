@@ -71,6 +71,10 @@ Rule MakeRule(const PaddleSharedAdam& adam, RuleShape shape);
 Rule MakeRule(const Summary& summary, RuleShape shape);
 Rule MakeRule(const AdamD2Sum& adam, RuleShape shape);
 
+inline std::string_view NameOf(const Optimizer& optimizer) {
+  return std::visit([](const auto& chosen) { return chosen.kName; }, optimizer);
+}
+
 inline Rule RuleOf(const Optimizer& optimizer, RuleShape shape) {
   return std::visit([&](const auto& chosen) { return MakeRule(chosen, shape); }, optimizer);
 }

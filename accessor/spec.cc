@@ -63,9 +63,7 @@ Status CheckOptimizer(const Optimizer& optimizer, bool dense) {
     return InvalidArgument("sgd: nesterov needs momentum, and no dampening");
   if (RuleOf(optimizer, {1, dense}).suits != (dense ? Rule::Suits::kSparse : Rule::Suits::kDense))
     return OkStatus();
-  return InvalidArgument("{} is for {} variables",
-                         std::visit([](const auto& chosen) { return chosen.kName; }, optimizer),
-                         dense ? "sparse" : "dense");
+  return InvalidArgument("{} is for {} variables", NameOf(optimizer), dense ? "sparse" : "dense");
 }
 
 Status CheckDense(const VariableSpec& spec, const Shape& shape) {

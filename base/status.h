@@ -1,9 +1,9 @@
-// Error constructors and early-return macros. docs/architecture.md lists what each code means.
+// Error constructors and early-return macros. docs/cpp.md lists what each code means.
 #pragma once
 
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <string>
 #include <string_view>

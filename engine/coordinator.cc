@@ -111,10 +111,7 @@ class Coordinator::Dialogue {
     RETURN_IF_ERROR(Start(std::move(request)).status());
     RETURN_IF_ERROR(Next(JobMessage{.attachment = SealManifest(manifest)}, count()).status());
     for (const StoredFile& file : manifest.Contents()) {
-      ASSIGN_OR_RETURN(const Path located, directory.Locate(file.name));
-      RETURN_IF_ERROR(CheckSize(directory.files(), located, file));
-      ASSIGN_OR_RETURN(std::string bytes, directory.files().ReadAll(located, kMaxAttachmentBytes));
-      RETURN_IF_ERROR(CheckChecksum(located, file, HashBytes(AsBytes(bytes))));
+      ASSIGN_OR_RETURN(std::string bytes, directory.ReadFile(file));
       RETURN_IF_ERROR(Next(JobMessage{.attachment = std::move(bytes)}, count()).status());
     }
     return Next(JobMessage(), count());
@@ -296,8 +293,7 @@ Status Coordinator::Configure(std::string_view name, VariableSpec spec,
   RETURN_IF_ERROR(InVariable(Validate(spec), name));
   ASSIGN_OR_RETURN(const auto dialogue, Open(nullptr));
   RETURN_IF_ERROR(
-      dialogue->Start({{"job", "configure"}, {"name", name}, {"spec", Json::parse(ToJson(spec))}})
-          .status());
+      dialogue->Start({{"job", "configure"}, {"name", name}, {"spec", EncodeSpec(spec)}}).status());
   return dialogue->CommitEverywhere();
 }
 

@@ -12,7 +12,6 @@ namespace {
 
 // Each retry means that a load, drop or configure overtook the write.
 constexpr int kMaxWriteAttempts = 100;
-constexpr size_t kMaxOps = 4 * kMaxVariables;
 
 Status CheckCurrent(const Variable& variable) {
   if (!variable.retired && !variable.frozen) return OkStatus();
@@ -26,8 +25,7 @@ Status CheckSameSpec(const Variable& existing, const VariableSpec& spec) {
 }
 
 std::string ConfigureChange(const Variable& variable) {
-  return Json{{"configure", variable.name}, {"spec", Json::parse(ToJson(variable.accessor.spec()))}}
-      .dump();
+  return Json{{"configure", variable.name}, {"spec", EncodeSpec(variable.accessor.spec())}}.dump();
 }
 
 }  // namespace
@@ -111,7 +109,7 @@ Status Core::Create(const Origin& origin, std::string_view name, const VariableS
 
   const VariablePtr variable = NewVariable(*tiers_, name, spec, StoredSeed(spec, name));
   if (first_rows != nullptr) RETURN_IF_ERROR(WriteUnlogged(variable, *first_rows));
-  const std::string change = Json{{"create", name}, {"spec", Json::parse(ToJson(spec))}}.dump();
+  const std::string change = Json{{"create", name}, {"spec", EncodeSpec(spec)}}.dump();
   const auto check = [&] {
     existing = catalog_.Find(name);
     return existing ? absl::AlreadyExistsError("") : catalog_.CheckRoomFor(1);

@@ -1,5 +1,7 @@
 #include "engine/data_directory.h"
 
+#include "engine/log_format.h"
+
 #include <algorithm>
 
 namespace sparsekv {
@@ -62,7 +64,7 @@ Status DataDirectory::Lock() {
     if (name == kLogDirectory) {
       ASSIGN_OR_RETURN(const auto inside, files_.List(root_ / name));
       taken = !std::ranges::all_of(inside, [](const std::string& file) {
-        return file == "synced.json" || file == "synced.tmp";
+        return file == kSyncedFile || file == kSyncedDraftFile;
       });
     }
     if (taken) {

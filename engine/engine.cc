@@ -242,13 +242,13 @@ StatusOr<uint64_t> Engine::LastSequence(uint64_t writer) {
   return core_.journal().ledger().LastSequence(writer);
 }
 
-StatusOr<std::shared_ptr<void>> Engine::Attachment(
+StatusOr<std::shared_ptr<void>> Engine::Extension(
     absl::FunctionRef<StatusOr<std::shared_ptr<void>>()> make) {
-  const std::lock_guard lock(attachment_mutex_);
-  if (!attachment_) {
-    ASSIGN_OR_RETURN(attachment_, make());
+  const std::lock_guard lock(extension_mutex_);
+  if (!extension_) {
+    ASSIGN_OR_RETURN(extension_, make());
   }
-  return attachment_;
+  return extension_;
 }
 
 Status Engine::MakeRecoveryPoint() {

@@ -69,7 +69,7 @@ class Engine final : public LargeScaleKV, private Participants {
   StatusOr<Ledger::Groups> Groups();
   StatusOr<uint64_t> LastSequence(uint64_t writer);
   // The one object that a higher layer keeps with this store, which `make` makes on first use.
-  StatusOr<std::shared_ptr<void>> Attachment(
+  StatusOr<std::shared_ptr<void>> Extension(
       absl::FunctionRef<StatusOr<std::shared_ptr<void>>()> make);
 
   const Options& options() const { return options_; }
@@ -92,8 +92,8 @@ class Engine final : public LargeScaleKV, private Participants {
   std::unique_ptr<ThreadPool> prefetchers_;  // Null in a store that is memory only.
   const std::unique_ptr<Jobs> jobs_;
   Coordinator coordinator_{*this};
-  std::mutex attachment_mutex_;
-  std::shared_ptr<void> attachment_;  // Guarded by attachment_mutex_.
+  std::mutex extension_mutex_;
+  std::shared_ptr<void> extension_;  // Guarded by extension_mutex_.
 };
 
 }  // namespace sparsekv

@@ -42,14 +42,6 @@ StatusOr<LoadPlan> Plan(const Catalog& catalog, const std::string& name,
   return plan;
 }
 
-StatusOr<std::string> ReadAttachment(const SaveDirectory& directory, const StoredFile& file) {
-  ASSIGN_OR_RETURN(const Path path, directory.Locate(file.name));
-  RETURN_IF_ERROR(CheckSize(directory.files(), path, file));
-  ASSIGN_OR_RETURN(std::string bytes, directory.files().ReadAll(path, kMaxAttachmentBytes));
-  RETURN_IF_ERROR(CheckChecksum(path, file, HashBytes(AsBytes(bytes))));
-  return bytes;
-}
-
 // The other side of Dialogue::Upload.
 StatusOr<SaveDirectory> ReceiveSave(Job& job, const Path& path) {
   ASSIGN_OR_RETURN(const auto directory, SaveDirectory::Resolve(Files(), std::nullopt, path));
@@ -88,7 +80,7 @@ Status RunLoad(const JobContext& context, Job& job, const Json& request, const s
     }
     std::erase_if(manifest.variables, [&](const auto& entry) { return entry.first != source; });
   } else if (manifest.attachment && context.server_index == 0) {
-    ASSIGN_OR_RETURN(ready.attachment, ReadAttachment(directory, *manifest.attachment));
+    ASSIGN_OR_RETURN(ready.attachment, directory.ReadFile(*manifest.attachment));
   }
 
   Core& core = context.core;

@@ -11,7 +11,7 @@ namespace {
 constexpr size_t kMaxStagedBytes = 64 * kKiB;
 
 Status RecordSynced(const Files& files, const Path& directory, uint64_t position) {
-  return files.Replace(directory / kSyncedFile, directory / "synced.tmp",
+  return files.Replace(directory / kSyncedFile, directory / kSyncedDraftFile,
                        AsBytes(Seal(kLogFormat, {{"position", position}})));
 }
 

@@ -11,6 +11,7 @@ namespace sparsekv {
 
 inline constexpr FileFormat kLogFormat{"sparsekv-log", 1};
 inline constexpr std::string_view kSyncedFile = "synced.json";
+inline constexpr std::string_view kSyncedDraftFile = "synced.tmp";
 
 inline std::string SegmentName(uint64_t first_position) {
   return fmt::format("{:020}.log", first_position);

@@ -63,6 +63,8 @@ std::vector<StoredFile> Manifest::Contents() const {
   return files;
 }
 
+Json EncodeSpec(const VariableSpec& spec) { return Json::parse(ToJson(spec)); }
+
 VariableSpec DecodeSpec(const Json& json) {
   StatusOr<VariableSpec> spec = SpecFromJson(json.dump());
   Require(spec.status());
@@ -101,7 +103,7 @@ Json Encode(const SavedVariable& variable) {
     layers.push_back({{"id", Hex(layer.id)}, {"parts", std::move(parts)}});
   }
   Json json = Encode(variable.counters);
-  json.update({{"spec", Json::parse(ToJson(variable.spec))},
+  json.update({{"spec", EncodeSpec(variable.spec)},
                {"stored_seed", Hex(variable.stored_seed)},
                {"rows", variable.rows},
                {"waiting_keys", variable.waiting_keys},

@@ -51,6 +51,7 @@ struct Manifest {
 };
 
 // The decoders throw what CatchBadJson catches. No name that they accept can leave a directory.
+Json EncodeSpec(const VariableSpec& spec);
 VariableSpec DecodeSpec(const Json& json);
 Json Encode(Counters counters);
 Counters DecodeCounters(const Json& json);

@@ -12,7 +12,7 @@ Json Encode(const LoggedLoad& load) {
   Json plans = Json::array();
   for (const LoadPlan& plan : load.plans) {
     plans.push_back({{"name", plan.name},
-                     {"spec", Json::parse(ToJson(plan.spec))},
+                     {"spec", EncodeSpec(plan.spec)},
                      {"stored_seed", Hex(plan.stored_seed)},
                      {"counters", Encode(plan.counters)},
                      {"saved", Encode(plan.saved)},

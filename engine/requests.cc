@@ -63,8 +63,7 @@ Status CheckPushColumns(const WriteOp& op, const VariableSpec& spec) {
   for (const ColumnIn& column : std::span(op.columns).subspan(1)) {
     if (FindGiven(op, column.name) != &column)
       return InvalidArgument("{} is given twice", column.name);
-    if (column.name != kCount && column.name != kShow && column.name != kClick)
-      return InvalidArgument("a push cannot carry \"{}\"", column.name);
+    RETURN_IF_ERROR(CheckTallyName(column.name));
     if (column.name != kCount && !spec.accessor)
       return InvalidArgument("{} needs the click-through accessor", column.name);
     if (column.bytes.size() != op.keys.size() * sizeof(double)) {
@@ -189,6 +188,11 @@ Status CheckCreate(std::string_view name, const VariableSpec& spec, const WriteO
     return InVariable(InvalidArgument("its first rows must be an assign to it"), name);
   }
   return InVariable(Validate(spec), name);
+}
+
+Status CheckTallyName(std::string_view name) {
+  if (name == kCount || name == kShow || name == kClick) return OkStatus();
+  return InvalidArgument("a push cannot carry \"{}\"", name);
 }
 
 Status CheckShrink(const ShrinkOptions& options) {

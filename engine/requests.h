@@ -10,6 +10,7 @@ namespace sparsekv {
 
 // Of a count in a push. Sums of repeated keys stop there too, since they may be sent on.
 inline constexpr double kMaxTally = 1e18;
+inline constexpr size_t kMaxOps = 4 * kMaxVariables;  // In one write.
 // A server ignores the rest of a longer prefetch.
 inline constexpr size_t kMaxPrefetchKeys = 1 << 18;
 
@@ -17,6 +18,8 @@ Status CheckName(std::string_view name);
 // Puts the variable's name before an error's message.
 Status InVariable(const Status& status, std::string_view name);
 Status CheckCreate(std::string_view name, const VariableSpec& spec, const WriteOp* first_rows);
+// Of a push's columns after the first.
+Status CheckTallyName(std::string_view name);
 Status CheckShrink(const ShrinkOptions& options);
 
 // Such writes are counted, so each must reach every server.

@@ -1,5 +1,7 @@
 #include "engine/save_directory.h"
 
+#include "sparsekv/operations.h"
+
 #include <algorithm>
 #include <charconv>
 #include <set>
@@ -153,6 +155,14 @@ StatusOr<Manifest> SaveDirectory::Read() const {
 StatusOr<Manifest> SaveDirectory::ReadOrEmpty() const {
   ASSIGN_OR_RETURN(const bool exists, files_.Exists(path_ / kManifestFile));
   return exists ? Read() : Manifest();
+}
+
+StatusOr<std::string> SaveDirectory::ReadFile(const StoredFile& file) const {
+  ASSIGN_OR_RETURN(const Path path, Locate(file.name));
+  RETURN_IF_ERROR(CheckSize(files_, path, file));
+  ASSIGN_OR_RETURN(std::string bytes, files_.ReadAll(path, kMaxAttachmentBytes));
+  RETURN_IF_ERROR(CheckChecksum(path, file, HashBytes(AsBytes(bytes))));
+  return bytes;
 }
 
 Status SaveDirectory::CheckPending(uint64_t id) const {

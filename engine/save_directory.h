@@ -13,6 +13,8 @@ class SaveDirectory {
 
   // Where to read the file of this name.
   StatusOr<Path> Locate(std::string_view name) const;
+  // All of it, checked against its size and checksum.
+  StatusOr<std::string> ReadFile(const StoredFile& file) const;
   // Without a save, an error that lists what is there.
   StatusOr<Manifest> Read() const;
   StatusOr<Manifest> ReadOrEmpty() const;

@@ -2,7 +2,6 @@
 #include "sparsekv/store.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "accessor/dense.h"
 #include "base/status.h"
@@ -44,9 +43,7 @@ class Blocks {
 
  private:
   Blocks(std::string_view name, size_t elements)
-      : dim_(DenseBlockElements(elements)), keys_(DivideRoundingUp(elements, dim_)) {
-    std::iota(keys_.begin(), keys_.end(), FirstBlockKey(name));
-  }
+      : dim_(DenseBlockElements(elements)), keys_(BlockKeys(name, elements)) {}
 
   uint32_t dim_;
   std::vector<Key> keys_;

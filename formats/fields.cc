@@ -93,6 +93,7 @@ std::optional<uint64_t> ParseCount(std::string_view text) {
 }
 
 std::optional<Key> ParseId(std::string_view text) {
+  if (const std::optional<Key> plain = ParseCount(text)) return plain;
   text = Trim(text);
   // An id that has been through a float64 is exact up to 15 digits.
   if (text.size() <= 17 && (text.ends_with(".0") || text.ends_with(",0"))) text.remove_suffix(2);

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include <fmt/ranges.h>
 #include "accessor/dense.h"
 #include "base/interrupt.h"
 #include "base/scratch_directory.h"
@@ -53,8 +54,7 @@ class DenseBlocks final : public TableReader {
     RETURN_IF_ERROR(Validate(spec));
     blocks->contents_ = {.columns = ColumnsOf(spec), .spec = spec};
     blocks->contents_.columns.resize(given.columns.size());
-    all.keys.resize(DivideRoundingUp(count, spec.dim));
-    std::iota(all.keys.begin(), all.keys.end(), FirstBlockKey(name));
+    all.keys = BlockKeys(name, count);
     all.places.resize(all.keys.size());
     std::iota(all.places.begin(), all.places.end(), 0);
     for (auto& column : all.columns) column.resize(all.keys.size() * spec.dim * sizeof(float));

@@ -11,8 +11,8 @@ namespace {
 
 constexpr size_t kMaxSlots = 65536;
 
-StatusOr<std::vector<Fields>> CutSlots(Fields words) {
-  std::vector<Fields> slots;
+Status CutSlots(Fields words, std::vector<Fields>& slots) {
+  slots.clear();
   while (!words.empty()) {
     const std::optional<uint64_t> count = ParseCount(words[0]);
     if (!count)
@@ -24,7 +24,7 @@ StatusOr<std::vector<Fields>> CutSlots(Fields words) {
     slots.push_back(words.subspan(1, *count));
     words = words.subspan(1 + *count);
   }
-  return slots;
+  return OkStatus();
 }
 
 // For each line that is sound, each slot's value if it has just one.
@@ -33,10 +33,10 @@ std::vector<std::vector<std::string_view>> LoneValues(std::span<const std::strin
   std::vector<std::string_view> words;
   for (const std::string& line : lines) {
     SplitWords(line, words);
-    const auto slots = CutSlots(words);
-    if (!slots.ok() || slots->size() < 2) continue;
+    std::vector<Fields> slots;
+    if (!CutSlots(words, slots).ok() || slots.size() < 2) continue;
     values.emplace_back();
-    for (const Fields slot : *slots) values.back().push_back(slot.size() == 1 ? slot[0] : "");
+    for (const Fields slot : slots) values.back().push_back(slot.size() == 1 ? slot[0] : "");
   }
   return values;
 }
@@ -152,12 +152,12 @@ StatusOr<bool> Slots::Next(LineReader& lines, Example& example) {
     if (!more) return false;
     SplitWords(Trim(line), words_);
   }
-  const StatusOr<std::vector<Fields>> slots = CutSlots(words_);
-  if (!slots.ok()) return lines.ErrorHere(MessageOf(slots.status()));
-  if (slots->size() != ignored_.size())
+  if (const Status cut = CutSlots(words_, slots_); !cut.ok())
+    return lines.ErrorHere(MessageOf(cut));
+  if (slots_.size() != ignored_.size())
     return lines.ErrorHere(
-        fmt::format("it has {} slots, and {} are expected", slots->size(), ignored_.size()));
-  const Fields label = (*slots)[label_];
+        fmt::format("it has {} slots, and {} are expected", slots_.size(), ignored_.size()));
+  const Fields label = slots_[label_];
   const std::optional<double> number = label.size() == 1 ? ParseNumber(label[0]) : std::nullopt;
   if (!number || (!positive_from_ && *number != 0 && *number != 1))
     return lines.ErrorHere(fmt::format(
@@ -165,11 +165,11 @@ StatusOr<bool> Slots::Next(LineReader& lines, Example& example) {
   example.positive = *number >= positive_from_.value_or(1);
   example.features.clear();
   for (size_t slot = 0; slot < ignored_.size(); ++slot) {
-    if (slot == id_) example.id = (*slots)[slot].empty() ? "" : (*slots)[slot][0];
+    if (slot == id_) example.id = slots_[slot].empty() ? "" : slots_[slot][0];
     if (slot == label_ || ignored_[slot]) continue;
     if (slot == watched_)
-      example.watched = {example.features.size(), example.features.size() + (*slots)[slot].size()};
-    for (const std::string_view word : (*slots)[slot]) {
+      example.watched = {example.features.size(), example.features.size() + slots_[slot].size()};
+    for (const std::string_view word : slots_[slot]) {
       const std::optional<Key> id = ParseId(word);
       if (!id)
         return lines.ErrorHere(fmt::format("{} in slot {} is not an id; --ignore a slot of floats",

@@ -26,6 +26,7 @@ class Slots {
   std::optional<size_t> watched_;
   std::optional<double> positive_from_;
   std::vector<std::string_view> words_;
+  std::vector<std::span<const std::string_view>> slots_;  // Of words_.
 };
 
 }  // namespace sparsekv

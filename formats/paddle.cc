@@ -105,7 +105,7 @@ ReaderOr ReadPaddle(const std::string& path, const FileOptions& options) {
   return ReadPaddleSparse(std::move(table.paths), options);
 }
 
-Status PartsReader::Read(FileRows& rows) {
+Status PaddleTextReader::Read(FileRows& rows) {
   for (std::string_view line; !rows.full();) {
     ASSIGN_OR_RETURN(const bool more, Next(line));
     if (!more) break;
@@ -115,16 +115,16 @@ Status PartsReader::Read(FileRows& rows) {
   return OkStatus();
 }
 
-std::string PartsReader::Where(uint64_t place) const {
+std::string PaddleTextReader::Where(uint64_t place) const {
   return fmt::format("{}, line {}", paths_[place >> kLineBits], place % (uint64_t{1} << kLineBits));
 }
 
-double PartsReader::share_read() const {
+double PaddleTextReader::share_read() const {
   const double left = lines_ ? 1 - ShareOfFile(lines_->path(), lines_->bytes_read()) : 0;
   return (static_cast<double>(opened_) - left) / static_cast<double>(paths_.size());
 }
 
-StatusOr<bool> PartsReader::Next(std::string_view& line) {
+StatusOr<bool> PaddleTextReader::Next(std::string_view& line) {
   for (;;) {
     if (!lines_ && opened_ == paths_.size()) return false;
     if (!lines_) {
@@ -137,12 +137,12 @@ StatusOr<bool> PartsReader::Next(std::string_view& line) {
   }
 }
 
-void PartsReader::Rewind() {
+void PaddleTextReader::Rewind() {
   lines_.reset();
   opened_ = 0;
 }
 
-Status PartsReader::PutFloats(Fields& values, size_t first, size_t end, FileRows& rows) const {
+Status PaddleTextReader::PutFloats(Fields& values, size_t first, size_t end, FileRows& rows) const {
   for (size_t column = first; column < end; ++column) {
     const size_t width = contents_.columns[column].width;
     for (const std::string_view field : values.first(width)) {
@@ -154,14 +154,14 @@ Status PartsReader::PutFloats(Fields& values, size_t first, size_t end, FileRows
   return OkStatus();
 }
 
-Status PartsReader::PutTally(std::string_view field, size_t column, FileRows& rows) {
+Status PaddleTextReader::PutTally(std::string_view field, size_t column, FileRows& rows) {
   const double tally = ParseNumber(field).value_or(-1);
   if (tally < 0) return InvalidArgument("{} is not a count", Excerpt(field));
   rows.Put(column, tally);
   return OkStatus();
 }
 
-Status PartsReader::PutAge(std::string_view field, size_t column, FileRows& rows) {
+Status PaddleTextReader::PutAge(std::string_view field, size_t column, FileRows& rows) {
   const double days = ParseNumber(field).value_or(-1);
   if (days < 0 || days != std::floor(days) || days > static_cast<double>(kMaxClock))
     return InvalidArgument("{} is not a number of days", Excerpt(field));

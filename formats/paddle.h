@@ -1,4 +1,4 @@
-// PaddlePaddle's checkpoints. docs/paddle.md describes them.
+// PaddlePaddle's checkpoints. docs/migration.md describes them.
 #pragma once
 
 #include "formats/line_reader.h"
@@ -17,10 +17,18 @@ bool IsPaddleRule(const Optimizer& optimizer);
 
 // The rest is for paddle_*.cc.
 
+// The vectors that CommonSparseTable and LargeScaleKV keep for Adam, beside "Param".
+inline constexpr std::array<std::string_view, 2> kMoments{"Moment1", "Moment2"};
+
+inline FileContents ContentsFor(uint32_t dim, bool adam) {
+  const VariableSpec spec{dim, adam ? Optimizer(Adam()) : SGD()};
+  return adam ? FileContents{ColumnsOf(spec), spec} : FileContents::OfWeights(dim);
+}
+
 // A table in text files of one row a line.
-class PartsReader : public TableReader {
+class PaddleTextReader : public TableReader {
  public:
-  explicit PartsReader(std::vector<std::string> paths) : paths_(std::move(paths)) {}
+  explicit PaddleTextReader(std::vector<std::string> paths) : paths_(std::move(paths)) {}
 
   Status Read(FileRows& rows) final;
   std::string Where(uint64_t place) const final;

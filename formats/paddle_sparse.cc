@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include <fmt/ranges.h>
+#include "accessor/rule.h"
 #include "formats/paddle.h"
 
 namespace sparsekv {
@@ -21,14 +23,10 @@ std::vector<Optimizer> UsualRules() {
           PaddleSharedAdam{.weight_bounds = kBounds}};
 }
 
-std::string_view NameOf(const Optimizer& rule) {
-  return std::visit([](const auto& chosen) { return chosen.kName; }, rule);
-}
-
-class SparseReader final : public PartsReader {
+class SparseReader final : public PaddleTextReader {
  public:
   SparseReader(std::vector<std::string> paths, bool doubles)
-      : PartsReader(std::move(paths)), doubles_(doubles) {}
+      : PaddleTextReader(std::move(paths)), doubles_(doubles) {}
 
   Status Start(const FileOptions& options) {
     std::set<size_t> widths;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include <fmt/ranges.h>
 #include "accessor/dense.h"
 #include "accessor/precision.h"
 

@@ -140,7 +140,7 @@ void BindFleet(nb::module_& module) {
       .def_ro("index", &Role::index)
       .def_ro("workers", &Role::workers)
       .def_ro("servers", &Role::servers)
-      .def("shard", [](const Role& self, size_t count) { return self.Shard(count); });
+      .def_prop_ro("job", &Role::workers_job);
   nb::enum_<Fleet::World>(module, "World")
       .value("worker", Fleet::World::kWorkers)
       .value("server", Fleet::World::kServers)
@@ -171,7 +171,8 @@ void BindFleet(nb::module_& module) {
            })
       .def("save_model",
            [](const FleetHandle& self, const nb::bytes& directory, bool incremental) {
-             Unlocked (&Fleet::SaveModel)(self, FromBytes(directory), incremental);
+             Unlocked (&Fleet::SaveModel)(self, FromBytes(directory),
+                                          SaveOptions{.incremental = incremental});
            })
       .def("members",
            [](const FleetHandle& self, Fleet::World world) {
@@ -187,11 +188,11 @@ void BindClusters(nb::module_& module) {
   nb::class_<Server::Options>(module, "ServerOptions")
       .def("__init__",
            [](Server::Options* self, const std::string& listen, const nb::bytes& save_root,
-              const std::string& token, bool insecure, const nb::bytes& tls_cert,
-              const nb::bytes& tls_key, const nb::bytes& tls_ca, const std::string& metrics) {
+              bool insecure, const nb::bytes& tls_cert, const nb::bytes& tls_key,
+              const nb::bytes& tls_ca, const std::string& metrics) {
              new (self) Server::Options{listen,
                                         FromBytes(save_root),
-                                        token,
+                                        /*token=*/"",
                                         insecure,
                                         FromBytes(tls_cert),
                                         FromBytes(tls_key),

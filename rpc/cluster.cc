@@ -26,7 +26,7 @@ StatusOr<Connections> OpenAll(std::string_view addresses, const Client::Options&
 Status TakeHello(Connection& server, const grpc::ByteBuffer& message) {
   v1::HelloReply hello;
   RETURN_IF_ERROR(Unpack(message, hello).status());
-  if (hello.protocol_version() != kProtocolVersion) {
+  if (hello.protocol_version() < kProtocolVersion) {
     return FailedPrecondition("it speaks version {} of the protocol, and this client version {}",
                               hello.protocol_version(), kProtocolVersion);
   }

@@ -20,15 +20,12 @@ Status FillIn(Store& store, Communicator::Options& options) {
     ASSIGN_OR_RETURN(const Role role, Role::FromEnvironment());
     options.rank = options.rank.value_or(role.index);
     options.world_size = options.world_size.value_or(role.workers);
-    options.job = options.job.value_or(role.job + role.attempt);
+    options.job = options.job.value_or(role.workers_job());
   }
   ASSIGN_OR_RETURN(const auto timeout, TimeoutOf(store));
   options.timeout = options.timeout.value_or(timeout);
   RETURN_IF_ERROR(CheckTimeout(*options.timeout));
-  if (*options.rank >= *options.world_size || *options.world_size > kMaxGroupSize) {
-    return InvalidArgument("rank {} of {} is impossible: ranks count from 0, and there may be {}",
-                           *options.rank, *options.world_size, kMaxGroupSize);
-  }
+  RETURN_IF_ERROR(CheckRank(*options.rank, *options.world_size));
   if (options.threads == 0 || options.queue_size == 0 || options.geo_steps == 0)
     return InvalidArgument("threads, queue_size and geo_steps must be at least 1");
   if (options.geo_memory_bytes > kMaxGeoBytes)
@@ -262,9 +259,8 @@ StatusOr<Communicator::DenseValues> Communicator::PullDense() {
   std::vector<ReadOp> reads;
   for (const VariableStats& variable : stats.variables) {
     if (!variable.spec.shape) continue;
-    std::vector<Key>& blocks =
-        keys.emplace_back(DivideRoundingUp(ElementCount(*variable.spec.shape), variable.spec.dim));
-    std::iota(blocks.begin(), blocks.end(), FirstBlockKey(variable.name));
+    const std::vector<Key>& blocks =
+        keys.emplace_back(BlockKeys(variable.name, ElementCount(*variable.spec.shape)));
     std::vector<float>& value = values[variable.name];
     value.resize(blocks.size() * variable.spec.dim);
     reads.push_back(

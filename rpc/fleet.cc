@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <fmt/ranges.h>
 #include "base/interrupt.h"
 #include "base/keeping.h"
 #include "rpc/group_host.h"
@@ -60,7 +61,7 @@ class FleetProcess final : public Fleet {
     RETURN_IF_ERROR(Enter(World::kWorkers).status());
     options.rank = role_.index;
     options.world_size = role_.workers;
-    options.job = role_.job + role_.attempt;
+    options.job = role_.workers_job();
     ASSIGN_OR_RETURN(auto communicator, Communicator::Open(*store_, options));
     RETURN_IF_ERROR(communicator->Start());
     return communicator_ = Keeping(store_, std::move(communicator));
@@ -70,10 +71,8 @@ class FleetProcess final : public Fleet {
     return OnFirstWorker([&](Store& store) { return store.LoadAll(directory).status(); });
   }
 
-  Status SaveModel(const std::string& directory, bool incremental) override {
-    return OnFirstWorker([&](Store& store) {
-      return store.SaveAll(directory, {.incremental = incremental}).status();
-    });
+  Status SaveModel(const std::string& directory, const SaveOptions& options) override {
+    return OnFirstWorker([&](Store& store) { return store.SaveAll(directory, options).status(); });
   }
 
   StatusOr<std::shared_ptr<Group>> Members(World world) override {
@@ -144,7 +143,7 @@ class FleetProcess final : public Fleet {
     const uint32_t before_servers = world == World::kServers ? 0 : role_.workers;
     const Group::Options options{
         .name = NameOf(world),
-        .job = workers ? role_.job + role_.attempt : role_.job,
+        .job = workers ? role_.workers_job() : role_.job,
         .rank = role_.index + (role_.is_server ? before_servers : 0),
         .size = before_servers + static_cast<uint32_t>(workers ? 0 : role_.servers.size()),
         .timeout = client_options_.timeout};
@@ -164,7 +163,7 @@ class FleetProcess final : public Fleet {
                              communicator->options().mode == Communicator::Mode::kSync;
     if (steps_aside) RETURN_IF_ERROR(communicator->Stop());
     RETURN_IF_ERROR(workers->Barrier(kLongestTimeout));
-    Status status = OnFirstRank(*workers, role_.index == 0, [&] { return work(*store); });
+    Status status = OnFirstRank(*workers, role_.is_first_worker(), [&] { return work(*store); });
     if (steps_aside) status.Update(communicator->Start());
     return status;
   }

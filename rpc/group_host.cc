@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "engine/requests.h"
+#include "rpc/member.h"
 #include "rpc/wire.h"
 
 namespace sparsekv {
@@ -24,9 +25,7 @@ Status CheckJoin(const v1::Membership& who, const Request::Join& join) {
     return InvalidArgument("a group needs a name, and it and the job's may have {} bytes at most",
                            kMaxNameBytes);
   }
-  if (join.size() <= kMaxGroupSize && who.rank() < join.size()) return OkStatus();
-  return InvalidArgument("rank {} of {} is impossible: ranks count from 0, and there may be {}",
-                         who.rank(), join.size(), kMaxGroupSize);
+  return CheckRank(who.rank(), join.size());
 }
 
 v1::GroupReply Pending(std::span<const uint32_t> missing = {}) {
@@ -73,7 +72,7 @@ v1::GroupReply ServeReceive(GroupState& group, uint32_t rank, uint64_t after) {
 
 StatusOr<std::shared_ptr<GroupHost>> GroupHost::Of(Engine& engine) {
   ASSIGN_OR_RETURN(const std::shared_ptr<void> attached,
-                   engine.Attachment([&]() -> StatusOr<std::shared_ptr<void>> {
+                   engine.Extension([&]() -> StatusOr<std::shared_ptr<void>> {
                      const auto host = std::make_shared<GroupHost>(engine);
                      ASSIGN_OR_RETURN(const auto records, engine.Groups());
                      for (const auto& [name, json] : records) {
@@ -190,8 +189,7 @@ StatusOr<Receipt> GroupHost::Write(const v1::Membership& who, const Origin& orig
     if (op.kind != WriteKind::kPush || op.columns.empty() || op.columns[0].name != kWeights)
       return InvalidArgument("a step may hold only pushes");
     for (const ColumnIn& column : std::span(op.columns).subspan(1)) {
-      if (column.name != kCount && column.name != kShow && column.name != kClick)
-        return InvalidArgument("a push cannot carry \"{}\"", column.name);
+      RETURN_IF_ERROR(CheckTallyName(column.name));
     }
     pushes.push_back(HeldPush::Copy(op));
   }

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include <fmt/ranges.h>
 #include "base/hash.h"
 #include "engine/json.h"
 

@@ -97,9 +97,10 @@ class Handlers::Allowance {
 
 template <typename Request>
 StatusOr<Payload> Handlers::Accept(const Incoming& message, Request& request) {
-  constexpr size_t kLimit = std::is_same_v<Request, v1::StepRequest>    ? kMaxMessageBytes
-                            : std::is_same_v<Request, v1::GroupRequest> ? kMaxMailBytes + kKiB
-                                                                        : kMaxHeaderBytes;
+  constexpr size_t kLimit = std::is_same_v<Request, v1::StepRequest> ? kMaxMessageBytes
+                            : std::is_same_v<Request, v1::GroupRequest>
+                                ? kMaxGroupMessageBytes + kKiB
+                                : kMaxHeaderBytes;
   ASSIGN_OR_RETURN(Payload payload, Unpack(message.bytes, request, kLimit));
   const v1::Session& session = request.session();
   const LargeScaleKV::Options& self = engine_.options();

@@ -27,6 +27,12 @@ milliseconds BeatInterval(milliseconds timeout) {
 
 }  // namespace
 
+Status CheckRank(uint32_t rank, uint32_t size) {
+  if (rank < size && size <= kMaxGroupSize) return OkStatus();
+  return InvalidArgument("rank {} of {} is impossible: ranks count from 0, and there may be {}",
+                         rank, size, kMaxGroupSize);
+}
+
 Status CheckTimeout(milliseconds timeout) {
   if (timeout.count() > 0 && timeout <= kLongestTimeout) return OkStatus();
   return InvalidArgument("the timeout must be above zero, and {} hours at most",
@@ -184,8 +190,9 @@ Status Member::Fail(const Status& status) {
 StatusOr<std::vector<std::optional<std::string>>> Member::AllGather(std::string_view data,
                                                                     Timeout timeout) {
   RETURN_IF_ERROR(CheckTimeout(timeout.value_or(options_.timeout)));
-  if (data.size() > kMaxMailBytes)
-    return InvalidArgument("a collective takes {} MiB from a member at most", kMaxMailBytes / kMiB);
+  if (data.size() > kMaxGroupMessageBytes)
+    return InvalidArgument("a collective takes {} MiB from a member at most",
+                           kMaxGroupMessageBytes / kMiB);
   const std::lock_guard one_at_a_time(gather_mutex_);
   RETURN_IF_ERROR(Told(CheckPresent()));
   v1::GroupRequest request = NewRequest();
@@ -227,8 +234,8 @@ Status Group::AllReduce(std::span<double> values, Reduction reduction, Timeout t
 }
 
 Status Member::Send(uint32_t rank, int64_t tag, std::string_view data) {
-  if (data.size() > kMaxMailBytes)
-    return InvalidArgument("a message may have {} MiB at most", kMaxMailBytes / kMiB);
+  if (data.size() > kMaxGroupMessageBytes)
+    return InvalidArgument("a message may have {} MiB at most", kMaxGroupMessageBytes / kMiB);
   const std::lock_guard one_at_a_time(send_mutex_);
   RETURN_IF_ERROR(Told(CheckPresent()));
   v1::GroupRequest request = NewRequest();

@@ -18,6 +18,7 @@ class GroupRequest;
 class Membership;
 }  // namespace v1
 
+Status CheckRank(uint32_t rank, uint32_t size);
 Status CheckTimeout(std::chrono::milliseconds timeout);
 // A client's own, or the default.
 StatusOr<std::chrono::milliseconds> TimeoutOf(Store& store);

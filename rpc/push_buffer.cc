@@ -1,6 +1,7 @@
 #include "rpc/push_buffer.h"
 
 #include "base/bytes.h"
+#include "engine/requests.h"
 
 namespace sparsekv {
 
@@ -54,8 +55,7 @@ std::vector<HeldPush> Average(std::vector<std::vector<HeldPush>> trainers) {
 }
 
 Status PushBuffer::Add(std::span<const WriteOp> ops) {
-  if (bytes_ + BytesOfPushes(ops) > kMaxRequestBytes ||
-      runs_.size() + ops.size() > 4 * kMaxVariables) {
+  if (bytes_ + BytesOfPushes(ops) > kMaxRequestBytes || runs_.size() + ops.size() > kMaxOps) {
     return ResourceExhausted("more pushes are waiting than one write can carry; end a step sooner");
   }
   for (const WriteOp& op : ops) {

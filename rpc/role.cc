@@ -78,16 +78,12 @@ StatusOr<Role> Role::FromEnvironment() {
   return role;
 }
 
-std::pair<size_t, size_t> Role::Shard(size_t count) const {
-  const auto begin_of = [&](size_t rank) {
-    return rank * (count / workers) + std::min(rank, count % workers);
-  };
-  return is_server ? std::pair<size_t, size_t>() : std::pair(begin_of(index), begin_of(index + 1));
-}
-
 std::vector<std::string> Role::FileShard(std::span<const std::string> files) const {
-  const auto [begin, end] = Shard(files.size());
-  return {files.begin() + begin, files.begin() + end};
+  if (is_server) return {};
+  const auto start_of = [&](size_t rank) {
+    return files.begin() + rank * (files.size() / workers) + std::min(rank, files.size() % workers);
+  };
+  return {start_of(index), start_of(index + 1)};
 }
 
 void Role::PrintOnRank(std::ostream& out, std::string_view message, uint32_t rank) const {

@@ -12,6 +12,14 @@
 #include "base/bytes.h"
 #include "rpc/addresses.h"
 
+// Newer gRPC has its core's credentials here, and its C++ class holds one of them.
+#if __has_include(<grpc/credentials.h>)
+#include <grpc/credentials.h>
+#define SPARSEKV_CORE_CREDENTIALS nullptr
+#else
+#define SPARSEKV_CORE_CREDENTIALS
+#endif
+
 namespace sparsekv {
 namespace {
 
@@ -87,7 +95,9 @@ void CheckCall(void* expected, grpc_auth_context* /*context*/, const grpc_metada
 class GuardedCredentials final : public grpc::ServerCredentials {
  public:
   GuardedCredentials(std::string token, TlsFiles tls)
-      : token_(std::move(token)), tls_(std::move(tls)) {}
+      : ServerCredentials(SPARSEKV_CORE_CREDENTIALS),
+        token_(std::move(token)),
+        tls_(std::move(tls)) {}
 
   void SetAuthMetadataProcessor(const std::shared_ptr<grpc::AuthMetadataProcessor>&) override {}
 

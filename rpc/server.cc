@@ -166,7 +166,7 @@ class GrpcServer final : public Server {
           "cannot listen on {}: the port is in use, or the address is not this machine's", address);
     await_service_->Start();
     server_->GetHealthCheckService()->SetServingStatus(
-        v1::GroupRequest::descriptor()->file()->service(0)->full_name(), true);
+        std::string(v1::GroupRequest::descriptor()->file()->service(0)->full_name()), true);
     address_ = fmt::format("{}:{}", HostOf(address), port);
     return OkStatus();
   }

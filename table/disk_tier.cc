@@ -93,13 +93,14 @@ class RocksDbTier final : public DiskTier {
 
   Status Open() {
 #if ROCKSDB_MAJOR >= 10
-    return FromRocksDb(rocksdb::DB::Open(options_, directory_, &db_));
+    const rocksdb::Status status = rocksdb::DB::Open(options_, directory_, &db_);
 #else
     rocksdb::DB* db = nullptr;
     const rocksdb::Status status = rocksdb::DB::Open(options_, directory_, &db);
     db_.reset(db);
-    return FromRocksDb(status);
 #endif
+    if (status.ok()) NoteLoad();
+    return FromRocksDb(status);
   }
 
   Status Read(DiskTable table, std::span<const Key> keys, Records& out) override {

@@ -21,7 +21,8 @@ struct Probe {
 
 // A run of up to kMaxKeys, in two passes: one over buckets, and one over rows. A core can wait for
 // only so many cache lines at once, and two short loops keep it at that limit, where one long loop
-// does not. `keys` has key(i) and probe(i).
+// does not. `keys` has key(i), probe(i), ViewOf(probe), which lets one shard's view stay in
+// registers, and Holds(number).
 template <typename Keys>
 class Lookup {
  public:

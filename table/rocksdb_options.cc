@@ -125,6 +125,7 @@ void TuneRocksDb(size_t memory_bytes, const DiskLoad& load, rocksdb::Options& op
   options.paranoid_checks = true;
   options.avoid_flush_during_shutdown = true;
   options.allow_fallocate = false;
+  options.db_host_id.clear();  // Or each file would name the machine.
   options.stats_dump_period_sec = 0;
   options.stats_persist_period_sec = 0;
   options.info_log = std::make_shared<SilentLogger>();

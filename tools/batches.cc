@@ -42,8 +42,15 @@ BatchWorkers::BatchWorkers(size_t count, std::function<Status(size_t, Batch)> wo
 
 Status BatchWorkers::Add(Batch batch) {
   if (threads_.empty()) return work_(0, batch);
-  std::vector<Example> copy(batch.begin(), batch.end());
   std::unique_lock lock(mutex_);
+  std::vector<Example> copy;
+  if (!spent_.empty()) {
+    copy = std::move(spent_.back());
+    spent_.pop_back();
+  }
+  lock.unlock();
+  copy.assign(batch.begin(), batch.end());
+  lock.lock();
   changed_.wait(lock, [&] { return queue_.size() < 2 * threads_.size() || !failure_.ok(); });
   queue_.push_back(std::move(copy));
   changed_.notify_all();
@@ -62,10 +69,11 @@ void BatchWorkers::Work(size_t worker) {
   for (;;) {
     changed_.wait(lock, [&] { return !queue_.empty() || finished_ || !failure_.ok(); });
     if (queue_.empty() || !failure_.ok()) break;
-    const std::vector<Example> batch = std::move(queue_.front());
+    std::vector<Example> batch = std::move(queue_.front());
     queue_.pop_front();
     changed_.notify_all();
     unlocked([&] { return work_(worker, batch); });
+    spent_.push_back(std::move(batch));
   }
   unlocked([this, failure = failure_] { return done_(failure); });
 }

@@ -66,9 +66,10 @@ class BatchWorkers {
   const std::function<Status(const Status&)> done_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::deque<std::vector<Example>> queue_;  // Guarded by mutex_.
-  bool finished_ = false;                   // Guarded by mutex_.
-  Status failure_;                          // Guarded by mutex_.
+  std::deque<std::vector<Example>> queue_;   // Guarded by mutex_.
+  std::vector<std::vector<Example>> spent_;  // For their memory. Guarded by mutex_.
+  bool finished_ = false;                    // Guarded by mutex_.
+  Status failure_;                           // Guarded by mutex_.
   std::vector<std::thread> threads_;
 };
 

@@ -1,4 +1,3 @@
-#include <numeric>
 
 #include "accessor/dense.h"
 #include "tools/column_values.h"
@@ -34,8 +33,7 @@ StatusOr<Pulled> Pull(Store& store, const GetArguments& arguments, const Variabl
 Status PrintDense(Store& store, const GetArguments& arguments, const VariableSpec& spec,
                   const Shape& shape) {
   const uint64_t count = ElementCount(shape);
-  std::vector<Key> blocks(DivideRoundingUp(count, spec.dim));
-  std::iota(blocks.begin(), blocks.end(), FirstBlockKey(arguments.variable));
+  const std::vector<Key> blocks = BlockKeys(arguments.variable, count);
   ASSIGN_OR_RETURN(const Pulled pulled, Pull(store, arguments, spec, blocks));
   for (size_t column = 0; column < pulled.columns.size(); ++column) {
     for (size_t i = 0; i < count; ++i)

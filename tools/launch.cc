@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include <fmt/ranges.h>
 #include "base/hash.h"
 #include "tools/commands.h"
 #include "tools/supervisor.h"

@@ -136,7 +136,9 @@ Status FactorizationMachine::Update(std::span<const Example> batch) {
     bias_gradient += error;
     for (size_t feature = 0; feature < batch[i].features.size(); ++feature, row += 1 + factors_) {
       row[0] = error;
-      Combine(error, sums, -error, row + 1, {row + 1, factors_});
+      // In two steps, so that a lone feature gets exactly 0.
+      Combine(1, sums, -1, row + 1, {row + 1, factors_});
+      Combine(error, row + 1, 0, sums, {row + 1, factors_});
     }
   }
   const Key bias_key = FirstBlockKey(kBias);

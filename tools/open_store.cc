@@ -2,6 +2,7 @@
 
 #include "base/sizes.h"
 #include "engine/engine.h"
+#include "engine/offline.h"
 #include "engine/recovery_point.h"
 #include "rpc/security.h"
 #include "sparsekv/sparsekv.h"
@@ -37,7 +38,9 @@ Status CheckMissing(const std::string& location, IfMissing if_missing) {
 
 }  // namespace
 
-bool StoreArgument::IsDataDirectory() const { return !remote() && Has(location, kRecoveryFile); }
+bool StoreArgument::IsDataDirectory() const {
+  return !remote() && !location.empty() && sparsekv::IsDataDirectory(Files(), location);
+}
 
 bool StoreArgument::IsSave() const {
   return !remote() && Has(location, kManifestFile) && !Has(location, kRecoveryFile);
@@ -90,8 +93,7 @@ StatusOr<std::unique_ptr<Store>> OpenToRead(const StoreArgument& argument,
            .server_count = share.second,
            .source = {{.path = argument.location, .variable = variable, .progress = Drawing(bar)}}},
           {}));
-  if (const auto& opened = store->options();
-      argument.IsDataDirectory() && opened.server_count > 1) {
+  if (const auto& opened = store->options(); !argument.IsSave() && opened.server_count > 1) {
     fmt::print(stderr, "{} has only the rows of server {} of {}\n", argument.location,
                opened.server_index, opened.server_count);
   }

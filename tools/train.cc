@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <fmt/ranges.h>
 #include "base/sizes.h"
 #include "rpc/member.h"
 #include "sparsekv/fleet.h"
@@ -272,7 +273,7 @@ class Trainer {
   Store& store_;
   Group* const team_;
   std::atomic<uint64_t> steps_ = 0;
-  std::mutex shrink_mutex_;  // A store runs one shrink at a time.
+  std::mutex shrink_mutex_;  // Two at once could choose the same clock.
   // Of this epoch.
   std::atomic<uint64_t> trained_ = 0;
   std::atomic<double> loss_ = 0;
@@ -303,7 +304,7 @@ Status Train(const TrainArguments& arguments) {
   std::unique_ptr<Group> team;
   if (role.workers > 1) {
     ASSIGN_OR_RETURN(const auto timeout, TimeoutOf(*store));
-    ASSIGN_OR_RETURN(team, Group::Join(*store, {"train", role.job + role.attempt, role.index,
+    ASSIGN_OR_RETURN(team, Group::Join(*store, {"train", role.workers_job(), role.index,
                                                 role.workers, timeout}));
     census = CheckData(arguments.data);
     if (census.ok()) RETURN_IF_ERROR(team->Barrier(kLongestTimeout));

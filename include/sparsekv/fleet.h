@@ -25,10 +25,10 @@ struct Role {
   static absl::StatusOr<Role> FromEnvironment();
 
   bool is_first_worker() const { return !is_server && index == 0; }
+  // Restarted workers are another job, where the servers are not.
+  std::string workers_job() const { return attempt.empty() ? job : job + "#" + attempt; }
   // This worker's contiguous share. The first workers get one more if they do not divide evenly.
   std::vector<std::string> FileShard(std::span<const std::string> files) const;
-  // The same for `count` things of any kind: where the share begins and ends.
-  std::pair<size_t, size_t> Shard(size_t count) const;
   void PrintOnRank(std::ostream& out, std::string_view message, uint32_t rank) const;
 };
 
@@ -55,7 +55,7 @@ class Fleet {
   // Every worker calls these. They flush and meet, and the first worker loads or saves for all.
   // A kSync communicator stops meanwhile, and then starts again.
   virtual absl::Status InitModel(const std::string& directory) = 0;
-  virtual absl::Status SaveModel(const std::string& directory, bool incremental) = 0;
+  virtual absl::Status SaveModel(const std::string& directory, const SaveOptions& options) = 0;
 
   // For barriers, reductions and gathers. In kAll, the servers' ranks follow the workers'.
   virtual absl::StatusOr<std::shared_ptr<Group>> Members(World world) = 0;

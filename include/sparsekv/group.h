@@ -8,7 +8,7 @@
 namespace sparsekv {
 
 inline constexpr uint32_t kMaxGroupSize = 4096;
-inline constexpr size_t kMaxMailBytes = size_t{16} << 20;
+inline constexpr size_t kMaxGroupMessageBytes = size_t{16} << 20;
 
 struct Message {
   uint32_t sender = 0;
@@ -26,6 +26,8 @@ enum class Reduction : uint8_t { kSum, kMin, kMax };
 class Group {
  public:
   struct Options {
+    // The library uses "trainers", "workers", "servers", "all", "train", "federation" and names
+    // that begin with "pipeline".
     std::string name = "group";
     // Members of different jobs are never in one group. Without it, a new group begins when a
     // rank is taken twice.

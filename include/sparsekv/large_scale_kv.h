@@ -10,7 +10,7 @@ namespace sparsekv {
 enum class Durability : uint8_t {
   kLog,   // A crash of the process. After power loss, all but about the last second.
   kSync,  // Power loss.
-  kNone,  // A clean close. After a crash the store is as it was last closed.
+  kNone,  // A clean close. After a crash the store is at its last recovery point.
 };
 
 // A store in this process.

@@ -42,13 +42,14 @@ struct ReadOp {
   std::span<uint8_t> found = {};
 };
 
+// The log and the protocol hold these numbers.
 enum class WriteKind : uint8_t {
   // One optimizer step. The first column, "weights", holds gradients. "count", "show" and "click"
   // may follow. Repeated keys are summed.
-  kPush,
-  kAdd,     // Adds to the weights, bypassing the optimizer. Repeated keys are summed.
-  kAssign,  // Sets columns. Setting "weights" resets those not given. The last repeat wins.
-  kErase,   // Takes no columns.
+  kPush = 0,
+  kAdd = 1,     // Adds to the weights, bypassing the optimizer. Repeated keys are summed.
+  kAssign = 2,  // Sets columns. Setting "weights" resets those not given. The last repeat wins.
+  kErase = 3,   // Takes no columns.
 };
 
 struct WriteOp {

@@ -1,4 +1,9 @@
 // Start with store.h. sparsekv::engine provides it and LargeScaleKV, and sparsekv::rpc the rest.
+//
+// A program that compiles against these headers will compile against later ones, if it allows for
+// this: classes gain methods, so only the library derives from them; structs gain members at the
+// end; and enums and variants gain alternatives. Range, and each struct's Fields, are the
+// library's own. There is no stable ABI.
 #pragma once
 
 #include "sparsekv/client.h"

@@ -130,7 +130,7 @@ struct ClickThrough {
 };
 
 // How weights are stored or sent. Calls always take and give float32.
-enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16 };
+enum class DType : uint8_t { kFloat32 = 0, kFloat16 = 1, kBFloat16 = 2 };
 
 // "float32", "float16" and "bfloat16".
 std::string_view NameOf(DType dtype);

@@ -16,6 +16,7 @@ from sparsekv._communicator import Communicator, Message
 from sparsekv._errors import (
     AccessError,
     ArgumentError,
+    ArgumentTypeError,
     DataLossError,
     DeadlineError,
     Error,
@@ -73,6 +74,7 @@ __all__ = [
     "AdamW",
     "Admission",
     "ArgumentError",
+    "ArgumentTypeError",
     "ClickThrough",
     "Client",
     "Communicator",

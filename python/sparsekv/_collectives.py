@@ -4,7 +4,8 @@ import functools
 import io
 import json
 import os
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
 
 Reduction: TypeAlias = Literal["sum", "min", "max"]
 
+# The library's limit, in seconds.
+LONGEST_TIMEOUT = 23 * 3600
+
+_T = TypeVar("_T")
 _JSON, _ARRAY, _BYTES = b"j", b"a", b"b"
 
 
@@ -49,6 +54,15 @@ def join_group(
     inner = getattr(store, "_store", store)
     given = os.environ.get("SPARSEKV_JOB", "") if job is None else as_text(job, "job")
     return _native.Group(inner._native, name, given, rank, size, timeout)
+
+
+def file_shard(files: Iterable[_T], index: int, count: int) -> list[_T]:
+    """A contiguous share. The first ones get any that are left over."""
+    if isinstance(files, str | bytes):
+        raise ArgumentTypeError("files must be a list of names, not one")
+    every = list(files)
+    each, extra = divmod(len(every), count)
+    return every[index * each + min(index, extra) :][: each + (index < extra)]
 
 
 def as_timeout(timeout: float | None) -> float | None:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, cast
 
 from numpy.typing import ArrayLike
 
@@ -126,9 +126,9 @@ class Communicator(Store):
         return self
 
     @property
-    def mode(self) -> str:
+    def mode(self) -> Mode:
         """One of "sync", "async", "half_async" and "geo"."""
-        return self._options.mode.name
+        return cast(Mode, self._options.mode.name)
 
     @property
     def rank(self) -> int:

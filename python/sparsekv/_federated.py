@@ -9,12 +9,12 @@ from typing import Any, Literal, NamedTuple, Self
 
 from sparsekv import _native
 from sparsekv._arrays import as_integer, as_number, choose
-from sparsekv._collectives import join_group
+from sparsekv._collectives import LONGEST_TIMEOUT, join_group
 from sparsekv._errors import ArgumentError, ArgumentTypeError, DeadlineError, Error
 from sparsekv._store import Store
 
 # A group fails over a member that is silent for most of its timeout, so this one has the longest.
-_GROUP_TIMEOUT = 23 * 3600
+_GROUP_TIMEOUT = LONGEST_TIMEOUT
 # Mail is lost when a server restarts, so a client that waits repeats its report.
 _REPEAT_SECONDS = 2
 _MAX_MESSAGE_BYTES = 4096

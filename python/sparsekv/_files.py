@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from sparsekv import _native
 from sparsekv._arrays import PathLike, as_integer, as_path, choose
+from sparsekv._errors import FileError
 
 if TYPE_CHECKING:
     from sparsekv._store import Store
@@ -65,6 +66,8 @@ def load(
         from sparsekv import _parquet
 
         parent = None if scratch is None else os.fsdecode(as_path(scratch))
+        if parent is not None and not os.path.isdir(parent):
+            raise FileError(f"scratch must be a directory, and {parent} is none")
         with tempfile.TemporaryDirectory(dir=parent) as directory:
             copy = Path(directory) / "rows.npy"
             _parquet.convert_to_npy(file, copy, text_keys)

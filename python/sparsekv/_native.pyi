@@ -51,7 +51,6 @@ class ServerOptions:
         self,
         listen: str,
         save_root: bytes,
-        token: str,
         insecure: bool,
         cert: bytes,
         key: bytes,
@@ -143,7 +142,7 @@ class Role:
     index: int
     workers: int
     servers: list[str]
-    def shard(self, count: int, /) -> tuple[int, int]: ...
+    job: str
 
 class World(enum.Enum):
     worker = ...

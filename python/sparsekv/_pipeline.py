@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from sparsekv import _native
 from sparsekv._arrays import as_array, as_integer, as_number, as_text
-from sparsekv._collectives import as_timeout, join_group
+from sparsekv._collectives import as_timeout, file_shard, join_group
 from sparsekv._communicator import reason_to_abort
 from sparsekv._errors import ArgumentError, ArgumentTypeError, DeadlineError, Error, FullError
 from sparsekv._store import Store
@@ -65,7 +65,7 @@ class HeterClient:
         in_flight: How many of a first-stage worker's micro-batches may await their gradients.
         timeout: Seconds within which a dead worker is noticed, and the default wait for a message.
         name: Tells apart the pipelines of one store.
-        job: Workers of different jobs are never in one pipeline. It defaults to SPARSEKV_JOB.
+        job: Workers of different jobs are never in one pipeline. The default is a Communicator's.
     """
 
     def __init__(
@@ -100,7 +100,7 @@ class HeterClient:
         self._group = join_group(
             store,
             f"pipeline {name}".strip(),
-            job,
+            _native.Role().job if job is None else job,
             self.rank,
             self._size,
             as_number(timeout, "timeout"),
@@ -113,12 +113,8 @@ class HeterClient:
 
     def get_heter_file_shard(self, files: Iterable[_T]) -> list[_T]:
         """Returns this worker's contiguous share, among those of its stage."""
-        if isinstance(files, str | bytes):
-            raise ArgumentTypeError("files must be a list of names, not one")
-        every, peers = list(files), self._ranks[self.stage]
-        each, extra = divmod(len(every), len(peers))
-        index = peers.index(self.rank)
-        return every[index * each + min(index, extra) :][: each + (index < extra)]
+        peers = self._ranks[self.stage]
+        return file_shard(files, peers.index(self.rank), len(peers))
 
     def send_forward(self, arrays: Mapping[str, ArrayLike], number: int | None = None) -> int:
         """Sends to the next stage's workers in turn, and returns the micro-batch's number.

@@ -6,7 +6,7 @@ from typing import Any
 from sparsekv._spec import Spec, decode_spec
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class VariableStats:
     """One variable. `columns` gives the width of "weights", and of each state and counter."""
 
@@ -22,7 +22,7 @@ class VariableStats:
     clock: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StoreStats:
     """A store's variables by name, and its sizes. A client adds up its servers."""
 
@@ -33,7 +33,7 @@ class StoreStats:
     log_bytes: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SaveResult:
     """`fallbacks` says why, for each variable that an incremental save wrote in full."""
 

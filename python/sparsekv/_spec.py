@@ -92,7 +92,7 @@ class ClickThrough(Settings, kind="click_through"):
     embed_optimizer: Optimizer | None = field(default=None, metadata={"base": Optimizer})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Spec:
     """A variable's definition. Only a dense one has a `shape`, and its rows are blocks of it."""
 

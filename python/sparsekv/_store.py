@@ -25,7 +25,7 @@ from sparsekv._arrays import (
     as_number,
     as_path,
 )
-from sparsekv._errors import ArgumentError, UnknownVariableError
+from sparsekv._errors import ArgumentError, ArgumentTypeError, UnknownVariableError
 from sparsekv._optimizers import Adagrad, Optimizer
 from sparsekv._results import SaveResult, StoreStats, decode_stats
 from sparsekv._rows import WEIGHTS, Read, Rows, Write
@@ -57,13 +57,23 @@ def _close_all() -> None:
             stack.callback(store._close_at_exit)
 
 
+def _finish(save: _native.Save, show_progress: bool) -> SaveResult:
+    rows, size, fallbacks = save.finish(show_progress)
+    return SaveResult(rows_written=rows, bytes_written=size, fallbacks=fallbacks)
+
+
+def _check_by_name(given: object, what: str) -> None:
+    if not isinstance(given, Mapping):
+        raise ArgumentTypeError(f"{what} must be a dict by variable, not a {type(given).__name__}")
+
+
 def _finish_in_background(store: Store, save: _native.Save) -> Future[SaveResult]:
     future: Future[SaveResult] = Future()
     future.set_running_or_notify_cancel()
 
     def finish(_kept_open: Store) -> None:
         try:
-            future.set_result(SaveResult(*save.finish(False)))
+            future.set_result(_finish(save, False))
         except Exception as error:
             future.set_exception(error)
 
@@ -101,7 +111,16 @@ class Store:
         `dtype` is how the weights are stored. Calls take and give float32 whatever it is.
         """
         spec = encode_spec(
-            Spec(dim, optimizer, initializer, seed, None, dtype, admission, expiry, accessor)
+            Spec(
+                dim=dim,
+                optimizer=optimizer,
+                initializer=initializer,
+                seed=seed,
+                dtype=dtype,
+                admission=admission,
+                expiry=expiry,
+                accessor=accessor,
+            )
         )
         self._native.create_sparse(as_name(name), json.dumps(spec))
         self._rows.fetch(name)
@@ -138,6 +157,7 @@ class Store:
         self, keys: Mapping[str, ArrayLike | None], *, missing: Missing = "init"
     ) -> dict[str, Floats]:
         """Pulls from many variables in one round trip. A dense variable's keys are None."""
+        _check_by_name(keys, "keys")
         reads = [
             Read(name, None if some is None else as_keys(some), missing=missing)
             for name, some in keys.items()
@@ -155,7 +175,10 @@ class Store:
         grads, a dict may hold "weights" and any of "count", "show" and "click". `lr` is one rate
         for all, or rates by name.
         """
+        _check_by_name(grads, "grads")
         rates = lr if isinstance(lr, Mapping) else dict.fromkeys(grads, lr)
+        if strays := rates.keys() - grads.keys():
+            raise ArgumentError(f"lr names {strays.pop()!r}, and grads only {list(grads)}")
         writes = []
         for name, given in grads.items():
             keys, values = None, given
@@ -181,7 +204,7 @@ class Store:
         save = self._start_save(
             as_name(name), directory, incremental, None, weights_only, min_score
         )
-        return SaveResult(*save.finish(True))
+        return _finish(save, True)
 
     @overload
     def save_all(
@@ -226,7 +249,7 @@ class Store:
         """
         data = None if attachment is None else as_bytes(attachment, "an attachment")
         save = self._start_save(None, directory, incremental, data, weights_only, min_score)
-        return SaveResult(*save.finish(True)) if wait else _finish_in_background(self, save)
+        return _finish(save, True) if wait else _finish_in_background(self, save)
 
     def _start_save(
         self,

@@ -37,8 +37,17 @@ class Variable:
     """A name in a store. The handle follows the name through loads."""
 
     def __init__(self, store: Store, name: str) -> None:
-        self.store = store
-        self.name = name
+        self._store, self._name = store, name
+
+    @property
+    def store(self) -> Store:
+        """Where it lives."""
+        return self._store
+
+    @property
+    def name(self) -> str:
+        """What it is called there."""
+        return self._name
 
     @property
     def spec(self) -> Spec:

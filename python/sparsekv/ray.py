@@ -99,7 +99,7 @@ class Servers:
     """Running servers. It can be passed to tasks and actors, and holds the job's token."""
 
     addresses: tuple[str, ...]
-    actors: tuple[Any, ...] = field(repr=False)
+    _actors: tuple[Any, ...] = field(repr=False)
     token: str = field(repr=False)
 
     def connect(self, *, timeout: float = 60) -> Client:
@@ -110,9 +110,9 @@ class Servers:
 
     def shutdown(self, *, timeout: float = 600) -> None:
         """Closes the servers' stores, and ends the actors."""
-        stops = [actor.stop.remote() for actor in self.actors]
+        stops = [actor.stop.remote() for actor in self._actors]
         _, late = ray.wait(stops, num_returns=len(stops), timeout=timeout)
-        for actor in self.actors:
+        for actor in self._actors:
             ray.kill(actor)
         if late:
             raise DeadlineError(f"the servers did not close within {timeout} s")
@@ -199,5 +199,6 @@ def start(
     except ray.exceptions.RayError as error:
         for each in actors:
             ray.kill(each)
-        raise Error(f"the servers did not start: {error}") from None
+        kind = DeadlineError if isinstance(error, ray.exceptions.GetTimeoutError) else Error
+        raise kind(f"the servers did not start: {error}") from None
     return Servers(tuple(addresses), tuple(actors), token)

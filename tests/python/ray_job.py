@@ -30,9 +30,9 @@ def push(servers, rank):
         for number in range(PUSHES):
             kv["emb"].push(KEYS, np.ones(100))
             if (rank, number) == (0, 100):
-                ray.kill(servers.actors[0], no_restart=False)
+                ray.kill(servers._actors[0], no_restart=False)
             if (rank, number) == (1, 200):
-                os.kill(ray.get(servers.actors[1].pid.remote()), signal.SIGKILL)
+                os.kill(ray.get(servers._actors[1].pid.remote()), signal.SIGKILL)
 
 
 def train(config):
@@ -56,8 +56,8 @@ def main(directory):
         ray.init(cluster.address, _node_ip_address="127.0.0.1", log_to_driver=False)
         with sparsekv.ray.start(dir=directory, memory="32MiB") as servers:
             assert servers.token not in repr(servers)
-            assert len(set(map(node_of, servers.actors))) == 2
-            before = ray.get([actor.pid.remote() for actor in servers.actors])
+            assert len(set(map(node_of, servers._actors))) == 2
+            before = ray.get([actor.pid.remote() for actor in servers._actors])
             emb = servers.connect().create_sparse(
                 "emb", 1, optimizer=skv.SGD(1), initializer=skv.Constant(0)
             )
@@ -69,7 +69,7 @@ def main(directory):
                 run_config=ray.train.RunConfig(storage_path=f"{directory}/results"),
             ).fit()
             assert (emb.pull(KEYS) == -2 * PUSHES - 20).all()
-            after = ray.get([actor.pid.remote() for actor in servers.actors])
+            after = ray.get([actor.pid.remote() for actor in servers._actors])
             assert not set(before) & set(after)
         assert not any(os.path.exists(f"/proc/{pid}") for pid in after)
     finally:

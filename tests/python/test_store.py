@@ -269,3 +269,13 @@ def test_every_public_name_has_a_docstring(package):
         methods = [m for n, m in members if not n.startswith("_") and inspect.isfunction(m)]
         for each in [thing, *methods]:
             assert each.__doc__ or each.__name__ == "extra_repr", each
+
+
+def test_a_call_on_many_variables_refuses_stray_names_and_lists(kv):
+    kv.create_sparse("emb", 1)
+    with pytest.raises(skv.ArgumentError, match="'emv'"):
+        kv.push({"emb": ([1], [[1]])}, lr={"emv": 0.5})
+    for call in kv.pull, kv.push:
+        with pytest.raises(skv.ArgumentTypeError, match="dict"):
+            call(["emb"])
+    assert len(kv["emb"]) == 0

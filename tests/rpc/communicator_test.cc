@@ -271,14 +271,14 @@ TEST_P(Trainers, MessagesArriveInOrderThroughABoundedMailbox) {
   InThreads(2, [&](size_t rank) {
     for (int tag = 0; tag < 8; ++tag) {
       if (rank == 0) {
-        Must(sender->Send(1, tag, std::string(kMaxMailBytes, 'x')));
+        Must(sender->Send(1, tag, std::string(kMaxGroupMessageBytes, 'x')));
         ++sent;
         continue;
       }
       EXPECT_LE(sent, tag + 3);
       const Message message = Must(receiver->Receive({}));
       EXPECT_EQ(std::tuple(message.sender, message.tag, message.data.size()),
-                std::tuple(0, tag, kMaxMailBytes));
+                std::tuple(0, tag, kMaxGroupMessageBytes));
     }
   });
   Must(receiver->Leave());

@@ -32,7 +32,7 @@ TEST(Fleet, ServersAndWorkersRunOneProgram) {
       const auto trainer = Must(fleet->InitWorker({Communicator::Mode::kAsync}));
       const SparseVariable emb = Must(trainer->CreateSparse("emb", PlainSgd(1)));
       Must(emb.Push(KeyRange(0, 50), Floats(50, 1)));
-      Must(fleet->SaveModel("save", false));
+      Must(fleet->SaveModel("save", {}));
       Must(emb.Push(KeyRange(0, 50), Floats(50, 1)));
       Must(fleet->InitModel("save"));
       EXPECT_EQ(Pull(*trainer, "emb", KeyRange(0, 50)), Floats(50, -2));

@@ -120,7 +120,6 @@ def init_server(
     server = _native.ServerOptions(
         as_text(listen, "listen"),
         as_path(save_root),
-        "",
         bool(insecure),
         optional_path(tls_cert),
         optional_path(tls_key),

@@ -9,7 +9,6 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 from sparsekv import _collectives, _native
 from sparsekv._arrays import choose
-from sparsekv._errors import ArgumentTypeError
 from sparsekv.fleet import _process
 
 __all__ = ["all_gather", "all_reduce", "barrier", "get_file_shard", "print_on_rank"]
@@ -47,10 +46,8 @@ def all_gather(
 
 def get_file_shard(files: Iterable[_T]) -> list[_T]:
     """Returns this trainer's contiguous share. The first trainers get any that are left over."""
-    if isinstance(files, str | bytes):
-        raise ArgumentTypeError("files must be a list of names, not one")
-    every = list(files)
-    return every[slice(*_process.get_role().shard(len(every)))]
+    role = _process.get_role()
+    return [] if role.is_server else _collectives.file_shard(files, role.index, role.workers)
 
 
 def print_on_rank(message: object, rank_id: int = 0) -> None:

@@ -8,7 +8,7 @@ import warnings
 import zipfile
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 
@@ -21,6 +21,19 @@ from sparsekv.torch._optimizer import find_gradients
 from sparsekv.torch._translate import find_tables
 
 
+@overload
+def save_checkpoint(
+    store: Store,
+    directory: PathLike,
+    state: Any,
+    *,
+    incremental: bool = ...,
+    wait: Literal[True] = ...,
+) -> SaveResult: ...
+@overload
+def save_checkpoint(
+    store: Store, directory: PathLike, state: Any, *, incremental: bool = ..., wait: Literal[False]
+) -> Future[SaveResult]: ...
 def save_checkpoint(
     store: Store, directory: PathLike, state: Any, *, incremental: bool = False, wait: bool = True
 ) -> SaveResult | Future[SaveResult]:
@@ -34,7 +47,7 @@ def save_checkpoint(
     buffer.seek(0)
     if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(buffer):
         warnings.warn(
-            f"the state has {', '.join(unsafe)}, so load_checkpoint will need weights_only=False",
+            f"the state has {', '.join(unsafe)}, so load_checkpoint will need allow_pickle=True",
             stacklevel=2,
         )
     if wait:
@@ -45,11 +58,12 @@ def save_checkpoint(
 
 
 def load_checkpoint(
-    store: Store, directory: PathLike, *, map_location: Any = None, weights_only: bool = True
+    store: Store, directory: PathLike, *, map_location: Any = None, allow_pickle: bool = False
 ) -> Any:
     """Loads every variable, and returns the state that was saved with them.
 
-    `map_location` and `weights_only` are those of torch.load.
+    `map_location` is that of torch.load. `allow_pickle` admits any object into the state, and so
+    lets the checkpoint run code.
     """
     attachment = store.load_all(directory)
     if attachment is None:
@@ -57,7 +71,7 @@ def load_checkpoint(
             f"the variables of {directory!r} are loaded, but it has no state, since"
             " save_checkpoint did not write it"
         )
-    return torch.load(io.BytesIO(attachment), map_location=map_location, weights_only=weights_only)
+    return torch.load(io.BytesIO(attachment), map_location, weights_only=not allow_pickle)
 
 
 def _describe(shape: Any, dtype: Any, dim: int = 0) -> str:

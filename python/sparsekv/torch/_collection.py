@@ -94,6 +94,8 @@ class EmbeddingBagCollection(StoredModule):
             if name not in given:
                 raise ArgumentError(f'the feature "{name}" is not among {list(given)}')
             arguments = _as_arguments(given[name])
+            if len(arguments) > 3:
+                raise ArgumentError(f'the feature "{name}" takes keys, offsets and weights at most')
             if (cached := self._cached(variable)) is not None:
                 pooled[name] = cached.pool(
                     arguments, self.modes[name], False, *self._reading(variable)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from sparsekv._collectives import LONGEST_TIMEOUT
 from sparsekv._communicator import Communicator, Mode
 from sparsekv._errors import ArgumentError, ArgumentTypeError
 from sparsekv._native import WriteKind
@@ -17,11 +18,11 @@ from sparsekv._store import DEFAULT_OPTIMIZER, Store
 from sparsekv._variables import SparseVariable, assign_matrix
 from sparsekv.torch import _translate
 from sparsekv.torch._gradients import Gradients
-from sparsekv.torch._optimizer import SparseOptimizer, find_gradients
+from sparsekv.torch._optimizer import SparseOptimizer, add_step, find_gradients
 
 _BROADCAST_BYTES = 1 << 20
 # Rank 0 may take long to send large tables. Its death is noticed all the same.
-_SETUP_SECONDS = 23 * 3600
+_SETUP_SECONDS = LONGEST_TIMEOUT
 
 
 @dataclasses.dataclass
@@ -108,11 +109,7 @@ class DistributedOptimizer(SparseOptimizer):
                     Write(WriteKind.push, name, None, columns, group.rate())
                 )
         for each, group in zip(self._gradients, self._table_groups, strict=True):
-            if (cached := each.resolve().cached) is not None:
-                cached.step(group.rate())
-            if (taken := each.resolve().take()) is not None:
-                write = Write(WriteKind.push, each.variable.name, *taken, group.rate())
-                writes.setdefault(each.variable.store, []).append(write)
+            add_step(each, group.rate(), writes)
         for store, its_writes in writes.items():
             store._rows.write(its_writes)
         self.communicator.step()

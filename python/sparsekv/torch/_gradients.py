@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from sparsekv import _native
 from sparsekv._arrays import Floats, Keys
-from sparsekv._errors import FullError
+from sparsekv._errors import ArgumentError, FullError
 from sparsekv._rows import WEIGHTS
 from sparsekv._variables import SparseVariable
 from sparsekv.torch._cached_rows import CachedRows
@@ -67,7 +67,7 @@ class _Handle(torch.Tensor):
         if value is None:
             self.gradients.resolve().clear()
         elif value is not self.grad:
-            raise ValueError("a stored variable's gradient can only be changed in place")
+            raise ArgumentError("a stored variable's gradient can only be changed in place")
 
 
 class Gradients:

@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -19,6 +18,17 @@ from sparsekv._store import Store
 from sparsekv._variables import SparseVariable
 from sparsekv.torch._gradients import Gradients
 from sparsekv.torch._modules import StoredModule
+
+
+def add_step(gradients: Gradients, lr: float | None, writes: dict[Store, list[Write]]) -> None:
+    """Trains any cached rows, and adds a push of the other gradients to `writes`."""
+    if (cached := gradients.resolve().cached) is not None:
+        cached.step(lr)
+    if (taken := gradients.resolve().take()) is not None:
+        variable = gradients.variable
+        writes.setdefault(variable.store, []).append(
+            Write(WriteKind.push, variable.name, *taken, lr)
+        )
 
 
 def find_gradients(model: torch.nn.Module | Iterable[torch.nn.Module]) -> list[Gradients]:
@@ -104,18 +114,14 @@ class SparseOptimizer(torch.optim.Optimizer):
 
     @torch.compiler.disable
     def _push(self) -> None:
-        writes: dict[Store, list[Write]] = defaultdict(list)
+        writes: dict[Store, list[Write]] = {}
         for each, group, first_rate in zip(
             self._gradients, self.param_groups, self._first_rates, strict=True
         ):
             # A rate that nobody has set here follows the variable through configure and load.
             untouched = group["lr"] == first_rate and "initial_lr" not in group
             lr = None if untouched else group["lr"]
-            if (cached := each.resolve().cached) is not None:
-                cached.step(lr)
-            if (taken := each.resolve().take()) is not None:
-                write = Write(WriteKind.push, each.variable.name, *taken, lr)
-                writes[each.variable.store].append(write)
+            add_step(each, lr, writes)
         for store, its_writes in writes.items():
             store._rows.write(its_writes)
         for communicator in self._communicators:

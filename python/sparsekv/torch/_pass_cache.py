@@ -94,6 +94,7 @@ class PassCache:
 
     def _fetch(self, given: Any) -> dict[Gradients, CachedRows]:
         by_name = given if isinstance(given, Mapping) else dict.fromkeys(self._paddings, given)
+        by_name = {getattr(variable, "name", variable): keys for variable, keys in by_name.items()}
         if unknown := by_name.keys() - self._paddings.keys():
             raise ArgumentError(
                 f"the model has no variable {unknown.pop()!r}, only {list(self._paddings)}"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from sparsekv._arrays import as_integer
+from sparsekv._errors import ArgumentTypeError
 from sparsekv._variables import SparseVariable
 
 _Batch = TypeVar("_Batch")
@@ -13,18 +14,22 @@ _Batch = TypeVar("_Batch")
 
 @dataclass(frozen=True)
 class _Prefetching(Generic[_Batch]):
-    loader: Iterable[_Batch]
-    keys_of: Callable[[_Batch], Mapping[SparseVariable, Any]]
-    depth: int
+    _loader: Iterable[_Batch]
+    _keys_of: Callable[[_Batch], Mapping[SparseVariable, Any]]
+    _depth: int
 
     def __iter__(self) -> Iterator[_Batch]:
         ahead: deque[_Batch] = deque()
         try:
-            for batch in self.loader:
-                for variable, keys in self.keys_of(batch).items():
+            for batch in self._loader:
+                for variable, keys in self._keys_of(batch).items():
+                    if not isinstance(variable, SparseVariable):
+                        raise ArgumentTypeError(
+                            f"give keys by sparse variable, not by {variable!r}"
+                        )
                     variable.prefetch(keys)
                 ahead.append(batch)
-                if len(ahead) > self.depth:
+                if len(ahead) > self._depth:
                     yield ahead.popleft()
         except Exception:
             # The batches before a bad one are still good.
@@ -34,12 +39,12 @@ class _Prefetching(Generic[_Batch]):
 
     def __getattr__(self, name: str) -> Any:
         """The loader's, such as `sampler`."""
-        if name == "loader":
+        if name == "_loader":
             raise AttributeError(name)
-        return getattr(self.loader, name)
+        return getattr(self._loader, name)
 
     def __len__(self) -> int:
-        return len(self.loader)  # type: ignore[arg-type]
+        return len(self._loader)  # type: ignore[arg-type]
 
 
 def prefetch(
