@@ -1,12 +1,10 @@
-"""The examples, and the code in the docs."""
+"""The programs in examples/."""
 
 import random
 import re
 import sys
 
-import pytest
-
-from support import COMMAND, ROOT, python_blocks, python_command, run, run_python
+from support import ROOT, run
 
 
 def figures(example, *arguments):
@@ -42,27 +40,3 @@ def test_two_tower_learns_tastes(tmp_path):
 def test_two_tower_on_movielens(movielens):
     recalls = figures("two_tower.py", movielens)
     assert recalls[0] < 0.02 < 0.1 < recalls[-1]
-
-
-def test_the_readmes_example_learns(tmp_path):
-    [code] = python_blocks("README.md")
-    assert float(run_python(code, cwd=tmp_path).stdout.split()[-1]) < 0.3
-
-
-@pytest.mark.parametrize(
-    "page",
-    ["docs/python.md", "docs/pytorch.md", "docs/streams.md", "docs/files.md", "docs/strategies.md"],
-)
-def test_a_pages_code_runs(page, tmp_path):
-    blocks = python_blocks(page)
-    assert blocks
-    assert run_python("\n".join(blocks), cwd=tmp_path).stderr == ""
-
-
-def test_the_clusters_pages_code_runs_under_launch(tmp_path):
-    launch = [COMMAND, "launch", "--servers=2", "--trainers=2", "--"]
-    outputs = [
-        sorted(run([*launch, *python_command(code)], cwd=tmp_path).stdout.splitlines())
-        for code in python_blocks("docs/clusters.md")
-    ]
-    assert outputs == [[f"[trainer {r}] [-0.5 -1. ]" for r in range(2)], ["[trainer 0] 3 files"]]
