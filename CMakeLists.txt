@@ -5,7 +5,9 @@ option(SPARSEKV_TESTS "Build the tests" OFF)
 option(SPARSEKV_PYTHON "Build the Python module" OFF)
 option(SPARSEKV_BENCHMARKS "Build the benchmarks" OFF)
 set(SPARSEKV_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
+option(SPARSEKV_COVERAGE "Count the lines of the store that run" OFF)
 
+include(GNUInstallDirs)
 include(cmake/Compiler.cmake)
 include(cmake/Dependencies.cmake)
 
@@ -16,26 +18,34 @@ function(sparsekv_library folder)
   add_library(sparsekv_${folder} STATIC ${sources})
   add_library(sparsekv::${folder} ALIAS sparsekv_${folder})
   target_link_libraries(sparsekv_${folder} ${ARGN})
+  if(SPARSEKV_COVERAGE AND folder MATCHES "accessor|table|engine|rpc")
+    target_compile_options(sparsekv_${folder} PRIVATE --coverage -fprofile-update=atomic)
+    target_link_options(sparsekv_${folder} INTERFACE --coverage)
+  endif()
 endfunction()
+
+# It has only headers, so users of the installed libraries do not need it.
+set(json $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
 sparsekv_library(base
   PUBLIC absl::status absl::statusor absl::cleanup fmt::fmt Threads::Threads
-  PRIVATE RocksDB::rocksdb-shared PkgConfig::xxhash)
-target_include_directories(sparsekv_base PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+  PRIVATE RocksDB::rocksdb-shared PkgConfig::sparsekv_libxxhash)
+target_include_directories(sparsekv_base PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}> $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(sparsekv_base PUBLIC cxx_std_20)
 if(SPARSEKV_HAVE_XXH_DISPATCH)
   target_compile_definitions(sparsekv_base PRIVATE SPARSEKV_HAVE_XXH_DISPATCH)
 endif()
 
-sparsekv_library(accessor PUBLIC sparsekv::base PRIVATE hwy::hwy nlohmann_json::nlohmann_json)
+sparsekv_library(accessor PUBLIC sparsekv::base PRIVATE hwy::hwy ${json})
 sparsekv_library(table PUBLIC sparsekv::base PRIVATE RocksDB::rocksdb-shared)
 sparsekv_library(engine
   PUBLIC sparsekv::accessor sparsekv::table absl::flat_hash_map
-  PRIVATE nlohmann_json::nlohmann_json)
+  PRIVATE ${json})
 
 sparsekv_library(formats
   PUBLIC sparsekv::engine
-  PRIVATE absl::strings FastFloat::fast_float nlohmann_json::nlohmann_json ZLIB::ZLIB)
+  PRIVATE absl::strings FastFloat::fast_float ${json} ZLIB::ZLIB)
 
 set(generated ${PROJECT_BINARY_DIR}/generated)
 add_custom_command(
@@ -43,28 +53,29 @@ add_custom_command(
   COMMAND protobuf::protoc -I ${PROJECT_SOURCE_DIR}/rpc --cpp_out ${generated} sparsekv/v1/sparsekv.proto
   DEPENDS rpc/sparsekv/v1/sparsekv.proto)
 add_library(sparsekv_proto STATIC ${generated}/sparsekv/v1/sparsekv.pb.cc)
-target_include_directories(sparsekv_proto SYSTEM PUBLIC ${generated})
+target_include_directories(sparsekv_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
 target_link_libraries(sparsekv_proto PUBLIC protobuf::libprotobuf gRPC::grpc++)
 sparsekv_library(rpc
   PUBLIC sparsekv::engine
-  PRIVATE sparsekv_proto absl::synchronization gRPC::grpc++_reflection nlohmann_json::nlohmann_json
+  PRIVATE sparsekv_proto absl::synchronization gRPC::grpc++_reflection ${json}
           OpenSSL::Crypto prometheus-cpp::pull)
 
 sparsekv_library(tools
   PUBLIC sparsekv::formats sparsekv::rpc
-  PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json spdlog::spdlog)
+  PRIVATE CLI11::CLI11 ${json} spdlog::spdlog)
 target_compile_definitions(sparsekv_tools PRIVATE SPARSEKV_VERSION="${PROJECT_VERSION}")
 
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 # Executables only: jemalloc cannot be loaded into a running Python, and sanitizers bring their own.
 if(NOT SPARSEKV_SANITIZE)
-  set(runtime PkgConfig::jemalloc)
+  set(runtime PkgConfig::sparsekv_jemalloc)
 elseif(SPARSEKV_SANITIZE STREQUAL "thread")
   add_library(sparsekv_tsan OBJECT tests/tsan/absl_mutex.cc)
   set(runtime sparsekv_tsan)
 endif()
 add_executable(sparsekv tools/main.cc)
 target_link_libraries(sparsekv PRIVATE ${runtime} sparsekv::tools)
+include(cmake/Install.cmake)
 
 if(SPARSEKV_PYTHON)
   add_subdirectory(python)
@@ -78,10 +89,13 @@ endif()
 if(SPARSEKV_TESTS)
   enable_testing()
   add_subdirectory(tests)
+  # So that warnings and lint reach it. A test builds it as users do.
+  add_library(sparsekv_example OBJECT examples/cpp/fit.cc)
+  target_link_libraries(sparsekv_example PRIVATE sparsekv::rpc)
 endif()
 if(SPARSEKV_SANITIZE MATCHES "fuzzer")
   add_executable(sparsekv_fuzz tests/fuzz/main.cc tests/fuzz/targets.cc)
-  target_link_libraries(sparsekv_fuzz PRIVATE sparsekv::formats nlohmann_json::nlohmann_json)
+  target_link_libraries(sparsekv_fuzz PRIVATE sparsekv::formats ${json})
   target_link_options(sparsekv_fuzz PRIVATE -fsanitize=fuzzer)
 endif()
 if(SPARSEKV_BENCHMARKS)

@@ -1,6 +1,3 @@
-find_package(libcuckoo REQUIRED)
-pkg_check_modules(hiredis REQUIRED IMPORTED_TARGET hiredis)
-
 add_library(sparsekv_peers STATIC peers/maps.cc peers/rocksdb.cc)
 target_include_directories(sparsekv_peers PRIVATE ${PROJECT_SOURCE_DIR})
 target_compile_options(sparsekv_peers PRIVATE -O3 -march=native -ffp-contract=fast -fopenmp-simd)
@@ -11,4 +8,4 @@ file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_executable(sparsekv_bench ${sources})
 target_link_libraries(sparsekv_bench PRIVATE
   ${runtime} sparsekv::tools sparsekv_peers sparsekv_process nlohmann_json::nlohmann_json
-  PkgConfig::hiredis)
+  PkgConfig::sparsekv_hiredis)

@@ -1,22 +1,24 @@
+# Finds all that this build needs, and names all that is missing at once.
+include(${CMAKE_CURRENT_LIST_DIR}/Libraries.cmake)
+
+sparsekv_find(CLI11 libcli11-dev cli11)
+sparsekv_find(FastFloat libfast-float-dev fast_float)
+sparsekv_find(nlohmann_json nlohmann-json3-dev nlohmann_json)
+sparsekv_find(spdlog libspdlog-dev spdlog)
+sparsekv_find_module(jemalloc libjemalloc-dev jemalloc)
+if(SPARSEKV_TESTS)
+  sparsekv_find(GTest "libgtest-dev libgmock-dev" "gtest gmock")
+endif()
+if(SPARSEKV_BENCHMARKS)
+  sparsekv_find(libcuckoo libcuckoo-dev "there is none")
+  sparsekv_find_module(hiredis libhiredis-dev libhiredis)
+endif()
+if(sparsekv_missing)
+  message(FATAL_ERROR "sparsekv needs libraries that are not installed:${sparsekv_missing}\n"
+          "On Debian, ./dev build installs them, also without root. Elsewhere, "
+          "environment.yml has them all.")
+endif()
+
 include(CheckLibraryExists)
-
-find_package(Threads REQUIRED)
-find_package(PkgConfig REQUIRED)
-find_package(absl REQUIRED)
-find_package(fmt REQUIRED)
-find_package(hwy REQUIRED)
-find_package(nlohmann_json REQUIRED)
-find_package(RocksDB REQUIRED)
-find_package(Protobuf REQUIRED)
-find_package(gRPC REQUIRED)
-find_package(OpenSSL REQUIRED)
-find_package(prometheus-cpp REQUIRED)
-find_package(CLI11 REQUIRED)
-find_package(spdlog REQUIRED)
-find_package(FastFloat REQUIRED)
-find_package(ZLIB REQUIRED)
-pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
-pkg_check_modules(jemalloc REQUIRED IMPORTED_TARGET jemalloc)
-
-check_library_exists("${xxhash_LINK_LIBRARIES}" XXH3_64bits_update_dispatch ""
+check_library_exists("${sparsekv_libxxhash_LINK_LIBRARIES}" XXH3_64bits_update_dispatch ""
                      SPARSEKV_HAVE_XXH_DISPATCH)

@@ -11,7 +11,9 @@ target_compile_definitions(_native PRIVATE SPARSEKV_VERSION="${PROJECT_VERSION}"
 # Other extensions carry their own protobuf and Abseil, whose names must not meet ours.
 target_link_options(_native PRIVATE -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
-install(TARGETS _native LIBRARY DESTINATION sparsekv COMPONENT python)
-install(TARGETS sparsekv RUNTIME DESTINATION sparsekv/_bin COMPONENT python)
+# Only the wheel's build asks for this component.
+set(in_wheel COMPONENT python EXCLUDE_FROM_ALL)
+install(TARGETS _native LIBRARY DESTINATION sparsekv ${in_wheel})
+install(TARGETS sparsekv RUNTIME DESTINATION sparsekv/_bin ${in_wheel})
 install(FILES ${PROJECT_SOURCE_DIR}/rpc/sparsekv/v1/sparsekv.proto DESTINATION sparsekv/v1
-        COMPONENT python)
+        ${in_wheel})

@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/sparsekv/clang-tidy
-folders=(base accessor table engine formats rpc tools python include tests bench)
+folders=(base accessor table engine formats rpc tools python include tests bench examples)
 
 # Skips a file that has passed with the same contents, headers, settings and clang-tidy.
 tidy() {

@@ -19,6 +19,7 @@
   BENCH_PACKAGES=(libcuckoo-dev libhiredis-dev redis-tools)
   LINT_PACKAGES=(clang-format-19 clang-tidy-19 shellcheck)
   FUZZ_PACKAGES=(clang-19 libclang-rt-19-dev)
+  WHEEL_PACKAGES=(patchelf)
 }
 
 deps=${root:?}/.deps
@@ -55,9 +56,9 @@ unpack() {
     [[ -e $deps/unpacked/$package ]] && continue
     # The C library must stay the one that the system's loader came with.
     if [[ $package != libc6 ]]; then
-      dpkg-deb --fsys-tarfile "$file" | tar -x --keep-directory-symlink -C "$sysroot"
-    fi
-    touch "$deps/unpacked/$package"
+      dpkg-deb --fsys-tarfile "$file" | tar -xv --keep-directory-symlink -C "$sysroot"
+    fi >"$deps/files"
+    mv "$deps/files" "$deps/unpacked/$package"
   done
   while IFS= read -r -d '' link; do
     target=$sysroot$(readlink "$link")

@@ -1,4 +1,3 @@
-find_package(GTest REQUIRED)
 include(GoogleTest)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
@@ -10,5 +9,4 @@ target_link_libraries(sparsekv_tests PRIVATE
 target_compile_definitions(sparsekv_tests PRIVATE SPARSEKV_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 # Optimizing the tests costs more time than it saves.
 target_compile_options(sparsekv_tests PRIVATE -O0)
-gtest_discover_tests(sparsekv_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
-                     )
+gtest_discover_tests(sparsekv_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)

@@ -257,6 +257,7 @@ def test_a_call_beyond_the_bytes_in_flight_is_refused_at_once(serve):
         assert (kv.variables(), len(emb)) == (["emb"], 0)
 
 
+@pytest.mark.unsanitized
 def test_64_clients_get_exact_sums_in_bounded_memory(serve, tmp_path, record_property):
     budget, in_flight, fixed = 64, 32, 128  # MiB. docs/operations.md gives the bound.
     server = serve("--dir", tmp_path, f"--memory={budget}MiB", f"--in-flight={in_flight}MiB")

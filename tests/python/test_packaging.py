@@ -1,27 +1,34 @@
 """Installs the package as users do. `./dev package --check` runs these."""
 
+import re
 import sys
 import tempfile
 
 import pytest
 
 import sparsekv as skv
-from support import ROOT, Server, python_blocks, run
+from support import ROOT, Server, blocks, run
 
 pytestmark = [pytest.mark.packaging, pytest.mark.timeout(3000)]
 
+# What every Linux that the wheel's tag admits has.
+SYSTEM_LIBRARIES = r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|z)\.so.*"
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+
+@pytest.mark.parametrize("source", ["*.whl", "*.tar.gz"])
 def test_an_installed_package_runs_the_readme_and_serves(source, tmp_path):
-    [wheel] = (ROOT / "dist").glob("*.whl")
+    [file] = (ROOT / "dist").glob(source)
     python = tmp_path / "venv/bin/python"
     run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"])
     install = [sys.executable, "-m", "pip", "--python", python, "install", "--no-compile"]
-    # With these, the build in pip's own clone can reuse what ccache has from the wheel's.
+    # With these, the build in pip's own directory can reuse what ccache has from the wheel's.
     env = {"CCACHE_BASEDIR": tempfile.gettempdir(), "SKBUILD_BUILD_DIR": "build-package"}
-    run([*install, wheel if source == "wheel" else f"git+{ROOT.as_uri()}"], env=env, timeout=2000)
-    found = run([python, "-c", "import sparsekv; print(sparsekv.__file__)"], cwd=tmp_path).stdout
-    assert found.startswith(str(tmp_path))
+    run([*install, file], env=env, timeout=2000)
+    [package] = tmp_path.glob("venv/lib/*/site-packages/sparsekv")
+    if source == "*.whl":
+        linked = run(["ldd", package / "_bin/sparsekv", *package.glob("*.so")]).stdout
+        for name, path in re.findall(r"(\S+) => (\S+)", linked):
+            assert path.startswith(str(tmp_path)) or re.fullmatch(SYSTEM_LIBRARIES, name), name
 
     server = Server(command=tmp_path / "venv/bin/sparsekv")
     try:
@@ -31,5 +38,5 @@ def test_an_installed_package_runs_the_readme_and_serves(source, tmp_path):
         server.kill()
 
     run([*install, "torch"], timeout=1000)
-    [code] = python_blocks("README.md")
+    [code] = blocks("README.md", "python")
     assert float(run([python, "-c", code], cwd=tmp_path).stdout.split()[-1]) < 0.3
