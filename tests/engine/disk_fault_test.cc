@@ -329,6 +329,12 @@ class SickDisk : public DiskFaults {
       EXPECT_EQ(Must(emb.Size()), rows);
       EXPECT_TRUE(Pull(*store, "emb", KeyRange(0, rows)) == Floats(rows * 256, -1));
       disk.Intercept([](const Call&) { return Fault::kNone; });
+      // A flush that failed just before that may not have reported yet. It can fail one write.
+      for (int i = 0, failures = 0; i < 10; ++i) {
+        if ((status = push()).ok()) continue;
+        EXPECT_THAT(std::string(MessageOf(status)), testing::HasSubstr("cannot spill"));
+        ASSERT_EQ(++failures, 1) << status;
+      }
     }
     for (int i = 0; i < 10; ++i) Must(push());
     if (GetParam() == Durability::kNone) Must(store->Close());
