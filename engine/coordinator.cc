@@ -21,7 +21,7 @@ using Messages = std::vector<JobMessage>;
 // Throws what CatchBadJson catches.
 Json Parse(std::string_view reply) {
   StatusOr<Json> json = ParseJson(reply);
-  if (!json.ok()) throw std::invalid_argument(json.status().ToString());
+  if (!json.ok()) throw std::invalid_argument(std::string(json.status().message()));
   return *std::move(json);
 }
 

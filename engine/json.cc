@@ -38,6 +38,12 @@ Status CatchBadJson(absl::FunctionRef<Status()> body) {
   }
 }
 
+StatusOr<Json> OkJson(Json json) {
+  StatusOr<Json> result;
+  result.emplace(std::move(json));
+  return result;
+}
+
 StatusOr<Json> ParseJson(std::string_view text) {
   // The library's own callback parser could count the depth, but takes quadratic time.
   int depth = 0;
@@ -57,7 +63,7 @@ StatusOr<Json> ParseJson(std::string_view text) {
     json = Json::parse(text);
     return OkStatus();
   }));
-  return StatusOr<Json>(absl::in_place, std::move(json));
+  return OkJson(std::move(json));
 }
 
 Status CheckVersion(const Path& path, FileFormat format, uint64_t version) {

@@ -13,6 +13,9 @@ using Json = nlohmann::json;
 
 bool IsUtf8(std::string_view text);
 
+// A Json converts to anything, which makes StatusOr's own constructors ambiguous.
+StatusOr<Json> OkJson(Json json);
+
 // Limits the depth, which the library's copying and printing recurse on.
 StatusOr<Json> ParseJson(std::string_view text);
 

@@ -24,7 +24,7 @@ StatusOr<Json> DescribeChains(const SaveDirectory& directory) {
   for (const auto& [name, saved] : manifest.variables) {
     chains[name] = {{"last", Hex(saved.layers.back().id)}, {"layers", saved.layers.size()}};
   }
-  return StatusOr<Json>(absl::in_place, std::move(chains));
+  return OkJson(std::move(chains));
 }
 
 using Bases = std::map<std::string, uint64_t, std::less<>>;

@@ -3,12 +3,14 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <cstdlib>
+#include <new>
 
 namespace sparsekv {
 namespace {
 
 constexpr size_t kCacheLineBytes = 64;
+// For operator new. conda-forge's jemalloc replaces free but not aligned_alloc.
+constexpr std::align_val_t kCacheLine{kCacheLineBytes};
 constexpr size_t kHugePageBytes = 2 * kMiB;
 constexpr size_t kRegionBytes = 64 * kMiB;
 constexpr size_t kMappedBytes = kRegionBytes + kHugePageBytes;  // With room to align.
@@ -24,7 +26,7 @@ std::byte* MemoryPool::Allocate(size_t bytes) {
   if (used_.fetch_add(bytes) + bytes <= limit_ || !strict_) {
     memory = bytes == kBlockBytes
                  ? TakeBlock()
-                 : static_cast<std::byte*>(std::aligned_alloc(kCacheLineBytes, bytes));
+                 : static_cast<std::byte*>(operator new(bytes, kCacheLine, std::nothrow));
   }
   if (memory == nullptr) used_ -= bytes;
   return memory;
@@ -33,7 +35,7 @@ std::byte* MemoryPool::Allocate(size_t bytes) {
 void MemoryPool::Free(std::byte* memory, size_t bytes) {
   const size_t used = used_ -= bytes;
   if (bytes != kBlockBytes) {
-    std::free(memory);
+    operator delete(memory, kCacheLine);
     return;
   }
   // Giving a block back splits its huge page, so keep those that growth or eviction will soon

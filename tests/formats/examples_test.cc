@@ -76,7 +76,7 @@ TEST(Csv, ErrorsNameTheFileLineAndCause) {
   EXPECT_ERROR(Parse("label,x\n1,a\n", {.ignored = {"X"}}), kInvalidArgument, "no column is left");
   EXPECT_ERROR(Parse("label,x\n1," + std::string(2 * LineReader::kMaxLineBytes, 'a')),
                kInvalidArgument, "line 2", "longer than");
-  EXPECT_ERROR(Parse("\x1f\x8b\x08"), kInternal, "gzip data is damaged");
+  EXPECT_ERROR(Parse("\x1f\x8b\x08\x08"), kInternal, "gzip data is damaged");
   EXPECT_ERROR(Parse(Utf16("label,x").substr(2)), kInvalidArgument, "byte-order mark");
   EXPECT_ERROR(Parse(Utf16("label,x") + "x"), kInvalidArgument, "broken UTF-16");
 }
