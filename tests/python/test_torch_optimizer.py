@@ -222,7 +222,7 @@ def test_the_state_has_specs_and_steps_and_notices_other_rows(emb, tmp_path):
     emb.store.save_all(tmp_path)
     with pytest.raises(OSError, match="save_checkpoint"):
         skt.load_checkpoint(emb.store, tmp_path)
-    with pytest.warns(UserWarning, match="weights_only=False"):
+    with pytest.warns(UserWarning, match="allow_pickle=True"):
         skt.save_checkpoint(emb.store, tmp_path, {"path": tmp_path})
 
 
