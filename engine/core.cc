@@ -20,8 +20,17 @@ Status CheckCurrent(const Variable& variable) {
 
 Status CheckSameSpec(const Variable& existing, const VariableSpec& spec) {
   if (existing.accessor.spec() == spec) return OkStatus();
-  return InvalidArgument("variable \"{}\" exists with the spec {}, and not {}", existing.name,
-                         ToJson(existing.accessor.spec()), ToJson(spec));
+  const Json whole = EncodeSpec(existing.accessor.spec());
+  Json present = whole;
+  Json wanted = EncodeSpec(spec);
+  for (const auto& [field, value] : whole.items()) {
+    if (!wanted.contains(field) || wanted[field] != value) continue;
+    present.erase(field);
+    wanted.erase(field);
+  }
+  return InvalidArgument(
+      "variable \"{}\" exists with {}, and not {}; configure it, or drop it first", existing.name,
+      present.dump(), wanted.dump());
 }
 
 std::string ConfigureChange(const Variable& variable) {

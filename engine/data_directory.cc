@@ -1,8 +1,9 @@
 #include "engine/data_directory.h"
 
-#include "engine/log_format.h"
-
 #include <algorithm>
+
+#include "engine/log_format.h"
+#include "engine/manifest.h"
 
 namespace sparsekv {
 namespace {
@@ -51,6 +52,13 @@ bool DataDirectory::Owns(const Path& path) const {
 
 Status DataDirectory::Lock() {
   RETURN_IF_ERROR(files_.CreateDirectories(root_));
+  ASSIGN_OR_RETURN(const bool has_manifest, files_.Exists(root_ / kManifestFile));
+  ASSIGN_OR_RETURN(const bool has_point, files_.Exists(root_ / kRecoveryFile));
+  if (has_manifest && !has_point) {
+    return InvalidArgument(
+        "{} is a save, not a data directory; load it into a store, or open it read-only",
+        root_.native());
+  }
   ASSIGN_OR_RETURN(const bool has_lock_file, files_.Exists(root_ / kLockFile));
   if (!has_lock_file) RETURN_IF_ERROR(files_.Create(root_ / kLockFile).status());
   ASSIGN_OR_RETURN(lock_, FileLock::TryAcquire(root_ / kLockFile));

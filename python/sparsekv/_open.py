@@ -1,6 +1,9 @@
 """The store in this process, and the client of servers."""
 
 import os
+import re
+import sys
+import threading
 from collections.abc import Iterable
 from typing import Any, Literal, TypeAlias
 
@@ -11,6 +14,9 @@ from sparsekv._spec import DType
 from sparsekv._store import Store
 
 Durability: TypeAlias = Literal["log", "sync", "none"]
+
+_ADDRESSES = re.compile(r"grpc://.*|[^/]+:\d+")
+_QUIET_SECONDS = 2
 
 
 def optional_path(path: PathLike | None) -> bytes:
@@ -61,6 +67,10 @@ class LargeScaleKV(Store):
         memory: int | str | None = None,
         durability: Durability = "log",
     ) -> None:
+        if isinstance(dir, str) and _ADDRESSES.fullmatch(dir):
+            raise ArgumentError(
+                f"{dir!r} looks like an address: use connect, or write './{dir}' for a directory"
+            )
         self._dir = optional_path(dir)
         super().__init__(_native.open(store_options(dir, memory, durability)))
 
@@ -146,4 +156,11 @@ def connect(
         raise ArgumentError("give the servers' addresses, or set SPARSEKV_SERVERS")
     each = [addresses] if isinstance(addresses, str) else addresses
     joined = ",".join(as_text(address, "an address") for address in each)
-    return Client(joined, timeout, token, wire_dtype, tls_ca, tls_cert, tls_key)
+    waiting = f"sparsekv: waiting up to {timeout} s for the servers at {joined}\n"
+    notice = threading.Timer(_QUIET_SECONDS, lambda: sys.stderr.write(waiting))
+    if sys.stderr and sys.stderr.isatty():
+        notice.start()
+    try:
+        return Client(joined, timeout, token, wire_dtype, tls_ca, tls_cert, tls_key)
+    finally:
+        notice.cancel()

@@ -37,6 +37,13 @@ TEST(DataDirectory, LeavesOtherPeoplesFilesAlone) {
                kInvalidArgument, "store's own files");
 }
 
+TEST(DataDirectory, IsNotMadeInASave) {
+  const TempDir dir;
+  Must(Must(LargeScaleKV::Open({}))->SaveAll(dir / "save"));
+  EXPECT_ERROR(LargeScaleKV::Open({.dir = dir / "save"}), kInvalidArgument, "is a save");
+  EXPECT_FALSE(std::filesystem::exists(dir / "save/LOCK"));
+}
+
 TEST(DataDirectory, StaysSmallHoweverLongTheRun) {
   constexpr size_t kLogBytes = 256 * kKiB;
   const TempDir dir;

@@ -137,6 +137,29 @@ def test_a_server_that_is_gone_is_a_connection_error(servers):
             kv.stats()
 
 
+@pytest.mark.parametrize("address", ["grpc://127.0.0.1:7070", "127.0.0.1:7070,127.0.0.1:7071"])
+def test_an_address_is_not_taken_for_a_directory(address, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="use connect"):
+        skv.LargeScaleKV(address)
+    assert not list(tmp_path.iterdir())
+    skv.LargeScaleKV(f"./{address}").close()
+
+
+def test_a_terminal_is_told_of_a_long_wait_to_connect(servers, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    servers[0].kill()
+    with pytest.raises(ConnectionError):
+        skv.connect(servers.addresses, timeout=4)
+    assert f"waiting up to 4 s for the servers at {servers.addresses}" in capsys.readouterr().err
+
+
+def test_creating_again_names_only_what_differs(store):
+    store.create_sparse("emb", 16)
+    with pytest.raises(ValueError, match=r'with {"dim":16}, and not {"dim":32}; configure it'):
+        store.create_sparse("emb", 32)
+
+
 def test_saves_and_loads(store, tmp_path):
     save = tmp_path / "caf\udce9"
     emb = store.create_sparse("emb", 1, **PLAIN_SGD)

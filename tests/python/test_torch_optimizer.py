@@ -224,6 +224,9 @@ def test_the_state_has_specs_and_steps_and_notices_other_rows(emb, tmp_path):
         skt.load_checkpoint(emb.store, tmp_path)
     with pytest.warns(UserWarning, match="allow_pickle=True"):
         skt.save_checkpoint(emb.store, tmp_path, {"path": tmp_path})
+    with pytest.raises(skv.FileError, match="allow_pickle=True"):
+        skt.load_checkpoint(emb.store, tmp_path)
+    assert skt.load_checkpoint(emb.store, tmp_path, allow_pickle=True) == {"path": tmp_path}
 
 
 def test_under_ddp_an_overflow_on_one_rank_skips_the_step_on_all(servers, client, tmp_path):

@@ -71,7 +71,13 @@ def load_checkpoint(
             f"the variables of {directory!r} are loaded, but it has no state, since"
             " save_checkpoint did not write it"
         )
-    return torch.load(io.BytesIO(attachment), map_location, weights_only=not allow_pickle)
+    try:
+        return torch.load(io.BytesIO(attachment), map_location, weights_only=not allow_pickle)
+    except pickle.UnpicklingError as error:
+        advice = "" if allow_pickle else "; if you trust it, pass allow_pickle=True"
+        raise FileError(
+            f"the variables of {directory!r} are loaded, but its state cannot be read{advice}"
+        ) from error
 
 
 def _describe(shape: Any, dtype: Any, dim: int = 0) -> str:
