@@ -1,5 +1,6 @@
 import os
 import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,9 @@ from support import Servers
 
 # The tests run side by side on few cores, and all traffic stays on loopback.
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+# A background job ignores SIGINT, and so would the processes that tests send it to. A handler is
+# not inherited.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
