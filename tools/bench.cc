@@ -119,6 +119,7 @@ class LoadTest {
     const auto end =
         start + std::chrono::duration_cast<Clock::duration>(Seconds(arguments_.seconds));
     std::vector<std::future<Status>> threads;
+    threads.reserve(arguments_.threads);
     // The first is this one, which hears of Ctrl-C.
     for (uint64_t i = 0; i < arguments_.threads; ++i) {
       threads.push_back(std::async(i == 0 ? std::launch::deferred : std::launch::async,

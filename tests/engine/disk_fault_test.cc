@@ -331,7 +331,8 @@ class SickDisk : public DiskFaults {
       disk.Intercept([](const Call&) { return Fault::kNone; });
       // A flush that failed just before that may not have reported yet. It can fail one write.
       for (int i = 0, failures = 0; i < 10; ++i) {
-        if ((status = push()).ok()) continue;
+        status = push();
+        if (status.ok()) continue;
         EXPECT_THAT(std::string(MessageOf(status)), testing::HasSubstr("cannot spill"));
         ASSERT_EQ(++failures, 1) << status;
       }

@@ -15,6 +15,7 @@ TEST(Released, KeysKeepTheirHashesPartitionsAndServers) {
     EXPECT_EQ(PartitionOfHash(hash), partition) << key;
   }
   std::vector<uint32_t> starts;
+  starts.reserve(7);
   for (uint32_t server = 0; server < 7; ++server)
     starts.push_back(PartitionRange().Piece(server, 7).begin);
   EXPECT_THAT(starts, testing::ElementsAre(0, 146, 292, 438, 585, 731, 877));
