@@ -12,12 +12,16 @@ namespace {
 
 // Eviction starts at this share of the limit. Writers use the rest while it works or is held.
 constexpr double kEvictionStart = 0.92;
-constexpr size_t kMaxBacklogBytes = 32 * kMiB;
 // A retry after a failed round, or after one that found every row pinned.
 constexpr std::chrono::milliseconds kFailedRoundPause{500};
 constexpr std::chrono::milliseconds kIdleRoundPause{1};
 
 size_t DiskShare(size_t budget_bytes) { return budget_bytes / 6; }
+
+// It comes on top of the budget, and must exceed the size at which a snapshot starts to collect it.
+size_t MaxBacklog(size_t budget_bytes) {
+  return std::clamp(budget_bytes / 32, 12 * kMiB, 32 * kMiB);
+}
 
 // Few shards waste less in part-filled blocks, and give each lookup a longer run of keys. Many keep
 // each index rebuild short.
@@ -88,7 +92,7 @@ bool Tiers::Over(double share) {
   return static_cast<double>(records) > share * static_cast<double>(max_resident_rows_);
 }
 
-bool Tiers::SnapshotLags() const { return backlog_bytes_ > kMaxBacklogBytes; }
+bool Tiers::SnapshotLags() const { return backlog_bytes_ > MaxBacklog(budget_bytes_); }
 
 void Tiers::NotifyAll() {
   const std::lock_guard lock(mutex_);

@@ -7,7 +7,7 @@
 // close to the memory in use.
 extern "C" {
 [[gnu::visibility("default")]] const char* malloc_conf =
-    "narenas:4,dirty_decay_ms:1000,background_thread:true";
+    "narenas:4,dirty_decay_ms:200,background_thread:true";
 }
 
 int main(int argc, char** argv) {
