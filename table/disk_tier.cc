@@ -132,6 +132,7 @@ class RocksDbTier final : public DiskTier {
   Status Ingest(DiskTable table, const Records& records) override {
     if (records.empty()) return OkStatus();
 
+    writer_.WaitForRoomAtLevel0(*db_);
     const Path path = directory_ / fmt::format("ingest-{}", ingested_++);
     Status status = WriteSortedFile(table, records, path);
     if (status.ok()) {

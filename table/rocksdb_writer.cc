@@ -102,6 +102,16 @@ StatusOr<std::unique_lock<std::mutex>> RocksDbWriter::FlushAndHold(rocksdb::DB& 
   return lock;
 }
 
+void RocksDbWriter::WaitForRoomAtLevel0(rocksdb::DB& db) {
+  const uint64_t known_errors = events_->errors();
+  const auto deadline = Clock::now() + kLongestWait;
+  const int most_files = db.GetOptions().level0_slowdown_writes_trigger;
+  const std::string property = rocksdb::DB::Properties::kNumFilesAtLevelPrefix + "0";
+  for (std::string files; db.GetProperty(property, &files) && std::stoi(files) >= most_files;) {
+    if (!events_->WaitAMoment(known_errors, deadline).ok()) return;
+  }
+}
+
 Status RocksDbWriter::FlushLocked(rocksdb::DB& db) {
   const uint64_t known_errors = events_->errors();
   for (uint64_t holds = events_->TakeDeletionHolds(); holds > 0; --holds) {

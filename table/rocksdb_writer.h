@@ -35,6 +35,9 @@ class RocksDbWriter {
   // Flushes, and keeps the memtables empty for as long as the lock is held. RocksDB's own waits
   // for a flush would never end if it failed.
   StatusOr<std::unique_lock<std::mutex>> FlushAndHold(rocksdb::DB& db);
+  // RocksDB never holds up ingested files. Those at level 0 keep their filters in memory, and too
+  // many stop all writes. This waits for compaction to catch up, unless that fails or takes long.
+  void WaitForRoomAtLevel0(rocksdb::DB& db);
 
  private:
   class Events;
