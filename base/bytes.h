@@ -48,31 +48,17 @@ void StoreUnaligned(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
-inline void PrefetchLine(const void* address) {
-  __builtin_prefetch(address);
-  // GCC takes a function that only prefetches for one without effects, and deletes calls to it.
-  asm volatile("");
-}
-
-inline void PrefetchLaterLines(const void* first, size_t count) {
-  const auto* bytes = static_cast<const std::byte*>(first);
-  for (size_t offset = 64; offset < count; offset += 64) PrefetchLine(bytes + offset);
-  PrefetchLine(bytes + count - 1);
-}
-
-inline void PrefetchBytes(const void* first, size_t count) {
-  PrefetchLine(first);
-  PrefetchLaterLines(first, count);
-}
-
 // For a few cache lines, a call to memcpy costs more than the copying.
 inline void CopyRow(std::byte* to, const std::byte* from, size_t count) {
+  // One register in a caller that is compiled for AVX2, and otherwise two.
+  using Piece [[gnu::vector_size(32), gnu::aligned(1), gnu::may_alias]] = char;
   if (count % 64 != 0 || count > 512) {
     std::memcpy(to, from, count);
     return;
   }
-  for (size_t offset = 0; offset < count; offset += 64) {
-    std::memcpy(to + offset, from + offset, 64);
+#pragma GCC unroll 8
+  for (size_t offset = 0; offset < count; offset += sizeof(Piece)) {
+    *reinterpret_cast<Piece*>(to + offset) = *reinterpret_cast<const Piece*>(from + offset);
     asm volatile("");  // Keeps GCC from turning the loop back into that call.
   }
 }

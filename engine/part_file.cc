@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/hash.h"
+#include "base/prefetch.h"
 
 namespace sparsekv {
 namespace {

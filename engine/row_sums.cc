@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "accessor/vectors.h"
+#include "base/prefetch.h"
 #include "engine/requests.h"
 
 namespace sparsekv {

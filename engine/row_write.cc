@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "base/prefetch.h"
+
 namespace sparsekv {
 
 RowWrite::RowWrite(VariablePtr variable, const WriteOp& op, MergedWrite merged,

@@ -65,7 +65,7 @@ bool Index::Rebuild(size_t count, const Arena& arena) {
   const Buckets buckets = buckets_ = Buckets(pages_, count);
   const Arena::View records = arena.view();
 
-  constexpr uint32_t kAhead = 16;
+  constexpr uint32_t kAhead = 64;
   std::array<uint32_t, kAhead> hashes{};
   const uint32_t size = arena.size();
   for (uint32_t i = 0; i < size + kAhead; ++i) {

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstdint>
 
+#include "base/prefetch.h"
 #include "table/arena.h"
 
 #ifdef __SSE2__

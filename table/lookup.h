@@ -37,16 +37,9 @@ class Lookup {
     bytes = std::min(bytes, kMaxPrefetchedBytes);
     const size_t count = count_;
     const Keys keys = keys_;
-    const auto touch_group = [&](size_t first) {
-#pragma GCC unroll 16
-      for (size_t i = 0; i < kGroup; ++i) PrefetchLine(rows_[first + i]);
-    };
-    touch_group(0);
-    touch_group(kGroup);
-    for (size_t i = 0; i < kGroup; ++i) PrefetchLaterLines(rows_[i], bytes);
+    for (size_t i = 0; i < std::min(kRowsAhead, count); ++i) PrefetchBytes(rows_[i], bytes);
     for (size_t i = 0; i < count; ++i) {
-      if (i % kGroup == 0) touch_group(i + 2 * kGroup);
-      PrefetchLaterLines(rows_[i + kGroup], bytes);
+      PrefetchBytes(rows_[i + kRowsAhead], bytes);
       Row* row = rows_[i];
       uint32_t number = numbers_[i];
       if (row->key != keys.key(i) || !keys.Holds(number)) [[unlikely]] {
@@ -59,10 +52,10 @@ class Lookup {
  private:
   // Past that, the CPU's own prefetcher has caught on.
   static constexpr size_t kMaxPrefetchedBytes = 512;
-  static constexpr size_t kBucketsAhead = 32;
-  // A prefetch that misses the TLB holds up the instructions behind it, so the first touches of a
-  // group's rows go back to back, and overlap.
-  static constexpr size_t kGroup = 8;
+  static constexpr size_t kRowsAhead = 32;
+  static constexpr size_t kBucketsAhead = 64;
+  // A prefetch that misses the TLB holds up the instructions behind it, so those of a group of
+  // buckets go back to back, and overlap.
   static constexpr size_t kBucketGroup = 16;
 
   [[gnu::noinline]] static std::pair<uint32_t, Row*> Search(Key key, Probe probe) {
@@ -113,9 +106,10 @@ class Lookup {
       if (const uint32_t others = slots & (slots - 1); others != 0) [[unlikely]] {
         const uint32_t number = bucket->rows[std::countr_zero(others)];
         rivals[rival_count++] = {i, number, &view.records[number]};
+        PrefetchLine(&view.records[number]);
       }
     };
-    std::fill_n(&rows_[count], 3 * kGroup, &nowhere_.header);
+    std::fill_n(&rows_[count], kRowsAhead, &nowhere_.header);
     for (size_t first = 0; first < count + kBucketsAhead; first += kBucketGroup) {
       if (first < count) {
         for (size_t i = first; i < std::min(first + kBucketGroup, count); ++i) start(i);
@@ -128,7 +122,6 @@ class Lookup {
         finish(i);
     }
 
-    for (const Rival& rival : std::span(rivals).first(rival_count)) PrefetchLine(rival.row);
     for (const size_t i : std::span(displaced).first(displaced_count)) {
       const auto [view, hash] = keys.probe(i);
       numbers_[i] = view->buckets.Find(hash, [](uint32_t) { return true; });
@@ -148,7 +141,7 @@ class Lookup {
     Row header{};
     std::array<std::byte, kMaxPrefetchedBytes> rest;
   } nowhere_;
-  std::array<Row*, kMaxKeys + 3 * kGroup> rows_;
+  std::array<Row*, kMaxKeys + kRowsAhead> rows_;
   std::array<uint32_t, kMaxKeys> numbers_;
 };
 

@@ -7,7 +7,7 @@ namespace {
 
 // Heat halves once in this many laps of the hand, so that rows which were once busy can leave.
 constexpr uint32_t kLapsPerHalving = 64;
-constexpr uint32_t kHeadersAhead = 16;
+constexpr uint32_t kHeadersAhead = 32;
 
 }  // namespace
 

@@ -64,6 +64,20 @@ struct UngroupedKeys {
   });
 }
 
+#ifdef __x86_64__
+[[gnu::target("avx2"), gnu::flatten]] void CopyRunWithAvx2(auto&&... arguments) {
+  CopyRun(arguments...);
+}
+#endif
+
+// With half as many stores waiting for memory, a core works on more rows at once.
+void CopyRunWidely(auto&&... arguments) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) return CopyRunWithAvx2(arguments...);
+#endif
+  CopyRun(arguments...);
+}
+
 }  // namespace
 
 Table::Table(Tiers& tiers, TableId id, RecordSizes sizes, uint32_t epoch)
@@ -122,7 +136,8 @@ size_t Table::ReadInOrder(std::span<const Key> keys, size_t row_bytes,
     for (const size_t end = std::min(done + keys_per_hold, keys.size()); done < end;) {
       const size_t count = std::min(end - done, Lookup<UngroupedKeys>::kMaxKeys);
       const size_t known_before = unknown.size();
-      CopyRun({&keys[done], &routes, views.data()}, count, done, row_bytes, extracts, unknown);
+      const UngroupedKeys run{&keys[done], &routes, views.data()};
+      CopyRunWidely(run, count, done, row_bytes, extracts, unknown);
       for (size_t i = known_before; i < unknown.size(); ++i) {
         if (routes.OwnerOf(HashKey(keys[unknown[i]])) == routes.owners()) return done;
       }

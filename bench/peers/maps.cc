@@ -76,19 +76,16 @@ class Vectors {
 // Visits rows whose places are known, with their memory asked for well ahead.
 template <size_t Dim>
 void Gather(size_t count, auto row_at, auto use) {
-  constexpr size_t kGroup = 8;
-  const auto prefetch = [&](size_t i, size_t offset) {
-    __builtin_prefetch(reinterpret_cast<const char*>(row_at(i)) + offset);
+  constexpr size_t kAhead = 32;
+  // To the second level of cache, as sparsekv does.
+  const auto prefetch = [&](size_t i) {
+    for (size_t offset = 0; offset < sizeof(Row<Dim>); offset += 64)
+      __builtin_prefetch(reinterpret_cast<const char*>(row_at(i)) + offset, 0, 2);
   };
-  for (size_t first = 0; first < count + 2 * kGroup; first += kGroup) {
-    // The first touches of pages go back to back, so that their misses in the TLB overlap.
-    for (size_t i = first; i < std::min(first + kGroup, count); ++i) prefetch(i, 0);
-    for (size_t i = first - kGroup; i != first; ++i) {
-      if (i < count) {
-        for (size_t offset = 64; offset < sizeof(Row<Dim>); offset += 64) prefetch(i, offset);
-      }
-      if (i - kGroup < count) use(i - kGroup, row_at(i - kGroup));
-    }
+  for (size_t i = 0; i < std::min(kAhead, count); ++i) prefetch(i);
+  for (size_t i = 0; i < count; ++i) {
+    if (i + kAhead < count) prefetch(i + kAhead);
+    use(i, row_at(i));
   }
 }
 
