@@ -27,7 +27,7 @@ class Group {
  public:
   struct Options {
     // The library uses "trainers", "workers", "servers", "all", "train", "federation" and names
-    // that begin with "pipeline".
+    // that begin with "pipeline". It may come to use any that begins with "sparsekv.".
     std::string name = "group";
     // Members of different jobs are never in one group. Without it, a new group begins when a
     // rank is taken twice.

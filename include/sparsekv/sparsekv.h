@@ -2,8 +2,8 @@
 //
 // A program that compiles against these headers will compile against later ones, if it allows for
 // this: classes gain methods, so only the library derives from them; structs gain members at the
-// end; and enums and variants gain alternatives. Range, and each struct's Fields, are the
-// library's own. There is no stable ABI.
+// end; and enums and variants gain alternatives. Range, each struct's Fields, and a Role's
+// attempt, servers_take_part and workers_job are the library's own. There is no stable ABI.
 #pragma once
 
 #include "sparsekv/client.h"

@@ -1,16 +1,21 @@
-"""The public names, flags and protocol fields. Run this to add new ones to the record."""
+"""The public names, flags, and JSON and protocol fields. Run this to record new ones."""
 
+import ast
 import importlib
 import inspect
+import json
 import pkgutil
 import re
+import shutil
 import sys
 import tempfile
+import textwrap
+from pathlib import Path
 
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorSet
 
 import sparsekv
-from support import ROOT, cli, run
+from support import ROOT, Servers, cli, run
 
 RECORD = ROOT / "tests/fixtures/surface.txt"
 NOT_CONSTRUCTED_BY_USERS = {
@@ -30,13 +35,27 @@ def parameters(name, function):
         yield f"{name}({stars}{parameter.name}{default}) {place}"
 
 
+def attributes(cls):
+    """Those that the class declares, and those that its methods set."""
+    yield from [*vars(cls), *inspect.get_annotations(cls)]
+    for method in filter(inspect.isfunction, vars(cls).values()):
+        if method.__code__.co_filename.startswith(sparsekv.__path__[0]):
+            for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(method)))):
+                match node:
+                    case ast.Attribute(value=ast.Name(id="self"), ctx=ast.Store()):
+                        yield node.attr
+
+
 def members(name, cls):
+    if issubclass(cls, tuple):
+        # Programs unpack it, so it cannot even gain a field.
+        yield f"{name} unpacks as {', '.join(cls._fields)}"
     for base in cls.__mro__[1:-1]:
         if base.__module__ == "builtins" or hasattr(sparsekv, base.__name__):
             yield f"{name} is a {base.__name__}"
     # What a public base has is recorded there.
     own = [cls, *(b for b in cls.__mro__[1:] if is_private_base(b))]
-    for member in {m for base in own for m in [*vars(base), *inspect.get_annotations(base)]}:
+    for member in {m for base in own for m in attributes(base)}:
         value = inspect.getattr_static(cls, member, None)
         if member == "__init__" and cls.__name__ not in NOT_CONSTRUCTED_BY_USERS:
             yield from parameters(name, value)
@@ -63,13 +82,52 @@ def python_names():
                 yield from parameters(name, value)
 
 
+def arguments(command, text):
+    for names, choices in re.findall(r"^  (-[-\w,]+)(?: \w+:\{(.*?)\})?", text, re.MULTILINE):
+        for flag in names.split(","):
+            yield f"{command} {flag}"
+            yield from (f"{command} {flag} {choice}" for choice in choices.split(",") if choice)
+    positionals = text.partition("Positionals:")[2].partition("Options:")[0]
+    for place, name in enumerate(re.findall(r"^  (\w+)", positionals, re.MULTILINE)):
+        yield f"{command} {name} {place}"
+
+
 def flags():
-    subcommands = cli("--help").stdout.partition("Subcommands:")[2]
-    for command in re.findall(r"^  (\w+)", subcommands, re.MULTILINE):
+    text = cli("--help").stdout
+    yield from arguments("sparsekv", text)
+    for command in re.findall(r"^  (\w+)", text.partition("Subcommands:")[2], re.MULTILINE):
         yield command
-        text = cli(command, "--help").stdout
-        for names in re.findall(r"^  (-[-\w,]+)", text, re.MULTILINE):
-            yield from (f"{command} {flag}" for flag in names.split(","))
+        yield from arguments(command, cli(command, "--help").stdout)
+
+
+def paths(scope, value):
+    if isinstance(value, list):
+        for item in value:
+            yield from paths(scope, item)
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            yield f"{scope}.{name}"
+            # A spec's fields are those of a save.
+            yield from paths(f"{scope}.{name}", None if name == "spec" else item)
+
+
+def json_fields():
+    release = ROOT / "tests/fixtures/releases/0.1.0"
+    with tempfile.TemporaryDirectory() as scratch, Servers(Path(scratch), 1) as servers:
+        clicks = Path(scratch, "clicks.csv")
+        clicks.write_text("label,user\n" + "".join(f"{i % 3 % 2},{i % 7}\n" for i in range(200)))
+        with sparsekv.connect(servers.addresses) as kv:
+            kv.create_sparse("emb", 1)
+        data = shutil.copytree(release / "data", Path(scratch, "data"))
+        for command, *rest in [
+            *(
+                ["inspect", store]
+                for store in (release / "save", data, f"grpc://{servers.addresses}")
+            ),
+            ["bench", "--rows=100", "--seconds=0.01"],
+            ["train", clicks],
+        ]:
+            yield from paths(command, json.loads(cli(command, *rest, "--json").stdout))
 
 
 def enum_values(scope, enums):
@@ -101,7 +159,12 @@ def protocol():
 
 
 def present():
-    kinds = {"python": python_names(), "command": flags(), "protocol": protocol()}
+    kinds = {
+        "python": python_names(),
+        "command": flags(),
+        "json": json_fields(),
+        "protocol": protocol(),
+    }
     return {f"{kind} {line}" for kind, lines in kinds.items() for line in lines}
 
 

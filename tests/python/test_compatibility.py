@@ -20,7 +20,11 @@ def release(request, tmp_path):
 
 def assert_holds(kv, release, stored, pushes):
     assert contents(kv["plain"]) == {key: [-pushes * key, -pushes] for key in range(60)}
-    expected, found = json.loads((release / "expected.json").read_text())[stored], image(kv)
+    recorded = json.loads((release / "expected.json").read_text())
+    # Built again from their text, since later releases may add settings.
+    specs = {name: eval(text, vars(skv)) for name, text in recorded[f"{stored} specs"].items()}
+    assert {name: stats.spec for name, stats in kv.stats().variables.items()} == specs
+    expected, found = recorded[stored], image(kv)
     assert found.keys() == expected.keys()
     for name, columns in expected.items():
         for column, values in columns.items():
