@@ -20,6 +20,8 @@
   LINT_PACKAGES=(clang-format-19 clang-tidy-19 shellcheck)
   FUZZ_PACKAGES=(clang-19 libclang-rt-19-dev)
   WHEEL_PACKAGES=(patchelf)
+  # Those of the build that are only headers, and so are compiled into the wheel's own files.
+  HEADER_PACKAGES=(libcli11-dev libfast-float-dev nlohmann-json3-dev)
 }
 
 deps=${root:?}/.deps

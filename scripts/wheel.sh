@@ -1,20 +1,25 @@
 # shellcheck shell=bash
 # `bundle`, which makes a wheel self-contained. Needs packages.sh and python.sh.
 
-# notice_of LIBRARY: the path of the copyright file of the Debian package that it came from.
-notice_of() {
+# package_of LIBRARY: the Debian package that it came from.
+package_of() {
   local list package
   list=$(grep -slF "/$1" /var/lib/dpkg/info/*.list "${deps:?}"/unpacked/* | head -n 1) || true
   package=$(basename "${list%.list}")
-  package=${package%:*}
-  [[ $list == "$deps"/* ]] && printf %s "${sysroot:?}"
-  echo "/usr/share/doc/$package/copyright"
+  echo "${package%:*}"
+}
+
+# copy_notice PACKAGE DIRECTORY: its copyright file.
+copy_notice() {
+  local notice=/usr/share/doc/$1/copyright
+  [[ -e $deps/unpacked/$1 ]] && notice=${sysroot:?}$notice
+  install -Dm644 "$notice" "$2/$1"
 }
 
 # bundle WHEEL DIRECTORY: replaces it with one in DIRECTORY that carries the libraries that it
-# links, and their licences.
+# links, and the licences of all the code in it.
 bundle() {
-  local work library name notice licenses
+  local work library name licenses
   work=$(dirname "$1")
   "${venv:?}/bin/python" -m auditwheel repair --wheel-dir "$work/repaired" "$1"
   "$venv/bin/python" -m wheel unpack --dest "$work/unpacked" "$work"/repaired/*.whl
@@ -22,9 +27,13 @@ bundle() {
   for library in "$work"/unpacked/*/sparsekv.libs/*; do
     # auditwheel has put a hash into its name.
     name=$(basename "$library" | sed -E 's/-[0-9a-f]{8}\././')
-    notice=$(notice_of "$name")
-    install -Dm644 "$notice" "$licenses/$(basename "$(dirname "$notice")")"
+    copy_notice "$(package_of "$name")" "$licenses"
   done
+  for name in "${HEADER_PACKAGES[@]:?}"; do copy_notice "$name" "$licenses"; done
+  cp "$venv"/lib/*/site-packages/nanobind-*.dist-info/licenses/LICENSE "$licenses/nanobind"
+  # nanobind's hash map has its licence only in its header.
+  sed '/\*\//q' "$venv"/lib/*/site-packages/nanobind/ext/robin_map/include/tsl/robin_map.h \
+    >"$licenses/robin-map"
   # The notices refer to these.
   cp -rL /usr/share/common-licenses "$licenses"
   "$venv/bin/python" -m wheel pack --dest-dir "$2" "$work"/unpacked/*

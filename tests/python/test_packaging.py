@@ -29,6 +29,9 @@ def test_an_installed_package_runs_the_readme_and_serves(source, tmp_path):
         linked = run(["ldd", package / "_bin/sparsekv", *package.glob("*.so")]).stdout
         for name, path in re.findall(r"(\S+) => (\S+)", linked):
             assert path.startswith(str(tmp_path)) or re.fullmatch(SYSTEM_LIBRARIES, name), name
+        notices = {path.name for path in package.parent.glob("sparsekv-*/licenses/*")}
+        assert {"libcli11-dev", "nanobind", "robin-map"} <= notices
+        assert any(name.startswith("librocksdb") for name in notices)
 
     server = Server(command=tmp_path / "venv/bin/sparsekv")
     try:
