@@ -1,7 +1,5 @@
 #include "engine/save_directory.h"
 
-#include "sparsekv/operations.h"
-
 #include <algorithm>
 #include <charconv>
 #include <set>
@@ -10,6 +8,7 @@
 
 #include "base/hash.h"
 #include "base/threads.h"
+#include "sparsekv/operations.h"
 
 namespace sparsekv {
 namespace {

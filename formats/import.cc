@@ -1,8 +1,9 @@
 // A file first becomes a save, which is whole or absent, and which any store can load at once.
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <numeric>
 
-#include <fmt/ranges.h>
 #include "accessor/dense.h"
 #include "base/interrupt.h"
 #include "base/scratch_directory.h"

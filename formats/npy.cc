@@ -1,7 +1,7 @@
 // NumPy's files. The keys of NAME.npy are in NAME.keys.npy.
 #include <absl/strings/str_split.h>
-
 #include <fmt/ranges.h>
+
 #include "formats/tensors.h"
 
 namespace sparsekv {

@@ -1,9 +1,10 @@
 // MemorySparseTable. After its key, a line has slot, unseen days, delta, show, click, the first
 // weight and its state, and then perhaps the embedding and its state.
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <set>
 
-#include <fmt/ranges.h>
 #include "accessor/rule.h"
 #include "formats/paddle.h"
 

@@ -1,8 +1,9 @@
 #include "formats/tensors.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
-#include <fmt/ranges.h>
 #include "accessor/dense.h"
 #include "accessor/precision.h"
 

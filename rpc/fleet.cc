@@ -1,8 +1,8 @@
 #include "sparsekv/fleet.h"
 
 #include <fmt/format.h>
-
 #include <fmt/ranges.h>
+
 #include "base/interrupt.h"
 #include "base/keeping.h"
 #include "rpc/group_host.h"

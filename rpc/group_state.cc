@@ -1,11 +1,11 @@
 #include "rpc/group_state.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
 
-#include <fmt/ranges.h>
 #include "base/hash.h"
 #include "engine/json.h"
 

@@ -1,5 +1,6 @@
 // The subcommands dump and load.
 #include <fmt/ranges.h>
+
 #include "base/scratch_directory.h"
 #include "base/sizes.h"
 #include "engine/offline.h"

@@ -1,4 +1,3 @@
-
 #include "accessor/dense.h"
 #include "tools/column_values.h"
 #include "tools/commands.h"

@@ -1,13 +1,13 @@
 // Runs a job's servers and trainers on this machine.
 #include <absl/cleanup/cleanup.h>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <netinet/in.h>
 #include <sys/random.h>
 #include <unistd.h>
 
 #include <algorithm>
 
-#include <fmt/ranges.h>
 #include "base/hash.h"
 #include "tools/commands.h"
 #include "tools/supervisor.h"

@@ -1,8 +1,7 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
-#include <fmt/format.h>
-
-#include <fmt/ranges.h>
 #include "base/sizes.h"
 #include "rpc/member.h"
 #include "sparsekv/fleet.h"
