@@ -1,21 +1,7 @@
-// Linked into ThreadSanitizer builds. It shows the sanitizer the order that gRPC's locks give,
-// which it cannot see inside Debian's Abseil.
+// The order that gRPC's locks give, inside Debian's Abseil.
 #include <absl/synchronization/mutex.h>
-#include <dlfcn.h>
 
-// NOLINTBEGIN(readability-identifier-naming): clang-tidy lacks the sanitizer's header.
-extern "C" void __tsan_acquire(void* address);
-extern "C" void __tsan_release(void* address);
-// NOLINTEND(readability-identifier-naming)
-
-namespace {
-
-template <typename Function>
-Function* Original(const char* mangled_name) {
-  return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, mangled_name));
-}
-
-}  // namespace
+#include "tests/tsan/interpose.h"
 
 [[gnu::visibility("default")]] void absl::Mutex::Lock() {
   static auto* const original = Original<void(Mutex*)>("_ZN4absl7debian35Mutex4LockEv");
