@@ -59,10 +59,10 @@ void TouchFreeMemory(size_t bytes) {
 
 Round Timed(Work step, double units_per_step, double seconds) {
   return [step = std::move(step), units_per_step, seconds] {
-    double steps = 0;
+    size_t steps = 0;
     double spent = 0;
     for (; steps == 0 || spent < seconds; ++steps) spent += SecondsOf(step);
-    return steps * units_per_step / spent;
+    return static_cast<double>(steps) * units_per_step / spent;
   };
 }
 

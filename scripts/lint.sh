@@ -13,13 +13,13 @@ tidy() {
   object=$(ninja -C build -t query "$PWD/$1" 2>/dev/null | grep -o '[^ ]*\.o$' || true)
   passed=$cache/$(
     {
-      clang-tidy-19 --version
+      clang-tidy-22 --version
       cat "$1" .clang-tidy cmake/Compiler.cmake
       [[ -z $object ]] || ninja -C build -t deps "$object" | sed -n 's/^    //p' | (cd build && xargs -d '\n' cat)
     } | sha256sum | cut -c-64
   )
   [[ -e $passed ]] && return
-  clang-tidy-19 -p build --quiet --extra-arg=-Wno-unknown-warning-option "$1" 2> >(grep -Ev 'warnings? generated' >&2)
+  clang-tidy-22 -p build --quiet --extra-arg=-Wno-unknown-warning-option "$1" 2> >(grep -Ev 'warnings? generated' >&2)
   mkdir -p "$cache" && touch "$passed"
 }
 

@@ -17,7 +17,8 @@
   TEST_PACKAGES=(libgtest-dev libgmock-dev openssl)
   # redis-tools has the server's binary, without the service that redis-server would start.
   BENCH_PACKAGES=(libcuckoo-dev libhiredis-dev redis-tools)
-  LINT_PACKAGES=(clang-format-19 clang-tidy-19 shellcheck)
+  # clang-tidy 22 skips system headers, which halves its time. It is in bookworm-security.
+  LINT_PACKAGES=(clang-format-19 clang-tidy-22 shellcheck)
   FUZZ_PACKAGES=(clang-19 libclang-rt-19-dev)
   WHEEL_PACKAGES=(patchelf)
   # Those of the build that are only headers, and so are compiled into the wheel's own files.
@@ -70,7 +71,7 @@ unpack() {
   find "$sysroot/usr/lib/$multiarch/cmake" -type f -name '*.cmake' \
     -exec sed -i -E "s,\"/usr/(lib|include|bin),\"$sysroot/usr/\\1,g" {} +
   # Links to what the system already has make the directory a whole sysroot.
-  for directory in /usr/include /usr/lib/gcc "/usr/lib/$multiarch" /usr/lib64 /usr/lib/llvm-19; do
+  for directory in /usr/include /usr/lib/gcc "/usr/lib/$multiarch" /usr/lib64 /usr/lib/llvm-{19,22}; do
     if [[ -d $directory ]]; then cp -Rsn "$directory" "$sysroot${directory%/*}" 2>/dev/null || true; fi
   done
   ln -sfn usr/lib64 "$sysroot/lib64"
