@@ -146,6 +146,11 @@ def hash_keys(texts: str | bytes | Iterable[Any]) -> Keys:
         _native.hash_keys(objects.ravel().tolist(), keys)
     except (TypeError, UnicodeEncodeError):
         for text in objects.flat:
+            if isinstance(text, list | tuple | np.ndarray):
+                raise ArgumentError(
+                    "the lists of texts differ in length; hash them as one flat list, and give"
+                    " EmbeddingBag the offsets"
+                ) from None
             if not isinstance(text, bytes):
                 as_text(text, "a text to hash")
         raise

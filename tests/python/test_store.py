@@ -247,6 +247,8 @@ def test_hash_keys():
     assert_array_equal(skv.hash_keys(text for text in [b"cat", "café".encode()]), keys[0])
     with pytest.raises(skv.ArgumentError, match="int"):
         skv.hash_keys(["cat", 5])
+    with pytest.raises(skv.ArgumentError, match="differ in length"):
+        skv.hash_keys([["cat"], ["cat", "dog"]])
 
 
 def test_the_settings_classes_have_the_librarys_names_and_defaults(kv):
