@@ -15,6 +15,8 @@ namespace {
 
 // Loading reads every layer, so a longer chain starts afresh.
 constexpr size_t kMaxLayers = 16;
+// RandomId never gives it, so ending it does nothing.
+constexpr uint64_t kNoJob = 0;
 
 using Messages = std::vector<JobMessage>;
 
@@ -87,16 +89,21 @@ class Coordinator::Dialogue {
 
   ~Dialogue() {
     // A job that does not hear this ends with its lease.
-    owner_.servers_
-        .Step(std::vector(count(), StepRequest{.job = id_, .action = StepRequest::Action::kEnd}),
-              true)
-        .IgnoreError();
+    std::vector ends(count(), StepRequest{.job = id_, .action = StepRequest::Action::kEnd});
+    if (server_0_ends_last_ && count() > 1) {
+      std::vector<StepRequest> others = ends;
+      others[0].job = kNoJob;
+      owner_.servers_.Step(std::move(others), true).IgnoreError();
+      ends.resize(1);
+    }
+    owner_.servers_.Step(std::move(ends), true).IgnoreError();
     const std::lock_guard lock(owner_.mutex_);
     --owner_.dialogues_;
     owner_.ended_.notify_all();
   }
 
   size_t count() const { return owner_.servers_.count(); }
+  void EndServer0Last() { server_0_ends_last_ = true; }
 
   // Starts a load, and sends the manifest and then each file that it names.
   StatusOr<Messages> Upload(Json request, const std::string& path) {
@@ -168,6 +175,7 @@ class Coordinator::Dialogue {
   const bool accept_loss_;
   const uint64_t id_ = RandomId();
   uint32_t step_ = 0;
+  bool server_0_ends_last_ = false;
 };
 
 struct Coordinator::Save {
@@ -198,6 +206,8 @@ Status Coordinator::CutSave(Save& save, const std::string& directory) {
   Json request{{"job", "save"}, {"weights_only", save.options.weights_only}};
   if (save.options.min_score) request["min_score"] = *save.options.min_score;
   if (save.name) request["name"] = *save.name;
+  // As it ends, it deletes the parts of a failed save, which the others must have stopped writing.
+  save.dialogue->EndServer0Last();
   ASSIGN_OR_RETURN(const Messages opened, save.dialogue->Start(std::move(request), directory));
   save.bases = Json::object();
   const Json chains = save.options.incremental ? Parse(opened[0].json) : Json::object();
