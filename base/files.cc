@@ -8,6 +8,7 @@
 #include <absl/functional/function_ref.h>
 
 #include <algorithm>
+#include <cctype>
 #include <cerrno>
 #include <system_error>
 
@@ -42,6 +43,22 @@ Status FromRocksDb(const rocksdb::Status& status) {
   if (status.IsNoSpace()) return ResourceExhausted("{}", status.ToString());
   if (status.IsCorruption()) return DataLoss("{}", status.ToString());
   return IoError("{}", status.ToString());
+}
+
+Status CheckLocalPath(std::string_view path) {
+  if (path.find('\0') != std::string_view::npos)
+    return InvalidArgument("a path cannot hold a null character");
+  // One slash is enough, since Python's pathlib drops the second.
+  const std::string_view scheme = path.substr(0, path.find(":/"));
+  const auto in_scheme = [](unsigned char c) {
+    return std::isalnum(c) != 0 || c == '+' || c == '-' || c == '.';
+  };
+  if (scheme == path || scheme.empty() || !std::ranges::all_of(scheme, in_scheme))
+    return OkStatus();
+  return InvalidArgument(
+      "{} is a URL, and the scheme \"{}\" is not supported here; give the path of a local or "
+      "mounted folder",
+      path, scheme);
 }
 
 OutputFile::OutputFile(std::unique_ptr<rocksdb::FSWritableFile> file, Path path)
@@ -134,12 +151,8 @@ Status Files::Replace(const Path& path, const Path& scratch, Bytes contents) con
   return SyncDirectory(path.parent_path());
 }
 
-Status Files::Link(const Path& from, const Path& to) const {
-  return OnFile(system_->LinkFile(from, to, {}, nullptr), to);
-}
-
 Status Files::LinkOrCopy(const Path& from, const Path& to) const {
-  return Link(from, to).ok() ? OkStatus() : Copy(from, to);
+  return system_->LinkFile(from, to, {}, nullptr).ok() ? OkStatus() : Copy(from, to);
 }
 
 Status Files::Copy(const Path& from, const Path& to) const {
@@ -207,20 +220,18 @@ StatusOr<std::unique_ptr<FileLock>> FileLock::TryAcquire(const Path& path) {
   const auto failure = [&] {
     return IoError("cannot lock {}: {}", path.native(), std::generic_category().message(errno));
   };
-  // NFS locks only what is open for writing, which a directory cannot be.
-  int descriptor = open(path.c_str(), O_RDWR | O_CLOEXEC | O_NOFOLLOW);
-  if (descriptor < 0) descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW);
-  if (descriptor < 0) return failure();
-  auto lock = std::make_unique<FileLock>(descriptor);
-  if (flock(descriptor, LOCK_EX | LOCK_NB) == 0) return lock;
+  auto lock = std::make_unique<FileLock>([&] {
+    // NFS locks only what is open for writing, which a directory cannot be.
+    const int descriptor = open(path.c_str(), O_RDWR | O_CLOEXEC | O_NOFOLLOW);
+    return descriptor >= 0 ? descriptor : open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW);
+  });
+  if (lock->descriptor_.get() < 0) return failure();
+  if (flock(lock->descriptor_.get(), LOCK_EX | LOCK_NB) == 0) return lock;
   if (errno == EWOULDBLOCK) return nullptr;
   return failure();
 }
 
-// A forked child shares the lock, so closing alone might not release it.
-FileLock::~FileLock() {
-  flock(descriptor_, LOCK_UN);
-  close(descriptor_);
-}
+// A child that is just starting still shares the lock, so closing alone might not release it.
+FileLock::~FileLock() { flock(descriptor_.get(), LOCK_UN); }
 
 }  // namespace sparsekv

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/bytes.h"
+#include "base/descriptor.h"
 #include "base/status.h"
 
 namespace rocksdb {
@@ -23,6 +24,10 @@ using Path = std::filesystem::path;
 
 // A full disk becomes ResourceExhausted, damage DataLoss, and the rest an I/O error.
 Status FromRocksDb(const rocksdb::Status& status);
+
+// Refuses a URL, such as gs://bucket/x, which would become a local folder named "gs:". Call it on
+// a user's path as it was given.
+Status CheckLocalPath(std::string_view path);
 
 // Unbuffered: what Append accepts survives the process. Sync may overlap Append.
 class OutputFile {
@@ -70,7 +75,6 @@ class Files {
   Status WriteAll(const Path& path, Bytes contents) const;
   // WriteAll to `scratch`, rename it to `path`, and sync the directory.
   Status Replace(const Path& path, const Path& scratch, Bytes contents) const;
-  Status Link(const Path& from, const Path& to) const;
   // A hard link, or a copy where the file system has none.
   Status LinkOrCopy(const Path& from, const Path& to) const;
   Status Copy(const Path& from, const Path& to) const;
@@ -99,18 +103,16 @@ void DropFromPageCache(int descriptor);
 void DropFromPageCache(const Path& path);
 
 // An exclusive flock on an existing file or directory, which also excludes this process's other
-// FileLocks. It ends with the object or the process.
+// FileLocks. It ends with the object or the process, and a forked child does not keep it.
 class FileLock {
  public:
   // Null if someone else holds it.
   static StatusOr<std::unique_ptr<FileLock>> TryAcquire(const Path& path);
-  explicit FileLock(int descriptor) : descriptor_(descriptor) {}
-  FileLock(const FileLock&) = delete;
-  FileLock& operator=(const FileLock&) = delete;
+  explicit FileLock(absl::FunctionRef<int()> open) : descriptor_(open) {}
   ~FileLock();
 
  private:
-  int descriptor_;
+  Descriptor descriptor_;
 };
 
 }  // namespace sparsekv

@@ -4,6 +4,7 @@
 #include "base/call_gate.h"
 #include "engine/backing.h"
 #include "engine/coordinator.h"
+#include "engine/recovery_progress.h"
 
 namespace sparsekv {
 
@@ -14,6 +15,9 @@ struct Tuning {
   size_t max_resident_rows = 0;
   uint64_t log_bytes_per_point = 0;
   bool direct_reads = false;
+  // How many stores share this machine's memory. The default budget is divided among them.
+  uint32_t stores_on_machine = 1;
+  RecoveryCallback on_recovery = nullptr;
 };
 
 class Engine final : public LargeScaleKV, private Participants {

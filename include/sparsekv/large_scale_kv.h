@@ -32,10 +32,10 @@ class LargeScaleKV : public Store {
 
   struct Options {
     // Where rows spill and persist. Without it the store is memory only, and a write that needs
-    // more than the budget fails.
+    // more than the budget fails. Only this process's user can read what the store puts there.
     std::string dir = {};
-    // For the rows, indexes and RocksDB caches of all variables. 0 takes half of the machine's or
-    // container's memory with `dir`, and three quarters without.
+    // For the rows, indexes, RocksDB caches and save buffers of all variables. 0 takes half of the
+    // machine's or cgroup's memory with `dir`, and three quarters without.
     uint64_t memory_bytes = 0;
     Durability durability = Durability::kLog;
     // Which share of the keys this store holds, when it is one of several servers.

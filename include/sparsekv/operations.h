@@ -50,6 +50,7 @@ enum class WriteKind : uint8_t {
   kAdd = 1,     // Adds to the weights, bypassing the optimizer. Repeated keys are summed.
   kAssign = 2,  // Sets columns. Setting "weights" resets those not given. The last repeat wins.
   kErase = 3,   // Takes no columns.
+  kInsert = 4,  // Assigns, but only to the keys that have no row.
 };
 
 struct WriteOp {
@@ -81,6 +82,16 @@ struct VariableStats {
   uint64_t disk_lookups = 0;  // Keys sought on disk since the variable was opened or loaded.
   uint64_t waiting_keys = 0;  // Counted toward admission, and not among the rows.
   int64_t clock = 0;          // Of expiry.
+  bool clock_is_set = false;  // A shrink has given it a `now`.
+};
+
+// Work that a store does by itself, and that has failed since the store was opened.
+struct BackgroundError {
+  // "recovery_point", "eviction", "log_sync", "compaction", "cleanup" or "follow".
+  std::string task;
+  uint64_t count = 0;    // Of failed attempts.
+  bool ongoing = false;  // The latest attempt failed too. The store keeps trying.
+  std::string message;   // Of the latest failure. On a client, it names the server.
 };
 
 // A client adds up its servers.
@@ -90,6 +101,7 @@ struct StoreStats {
   uint64_t budget_bytes = 0;
   uint64_t disk_bytes = 0;  // Of spilled rows.
   uint64_t log_bytes = 0;
+  std::vector<BackgroundError> background_errors = {};  // At most one for each task.
 };
 
 // Hears a few times a second how many rows are done. Returning false cancels the call.
@@ -134,9 +146,13 @@ struct SpecChanges {
 
 struct ShrinkOptions {
   // Where the clock goes, such as a day's number. It never goes back. Without this it adds one.
+  // The first `now` only sets the clock, and makes no row older, unless it is the next period.
   std::optional<int64_t> now = std::nullopt;
   // Also drops the rows whose weights have a smaller Euclidean norm.
   double min_norm = 0;
+  // Without it, a `now` above 1,000 times both the clock and the expiry's periods is refused, since
+  // it is most likely in another unit and would expire every row.
+  bool allow_jump = false;
 };
 
 }  // namespace sparsekv

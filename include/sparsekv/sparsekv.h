@@ -10,5 +10,6 @@
 #include "sparsekv/communicator.h"
 #include "sparsekv/fleet.h"
 #include "sparsekv/large_scale_kv.h"
+#include "sparsekv/logging.h"
 #include "sparsekv/server.h"
 #include "sparsekv/store.h"

@@ -91,7 +91,7 @@ struct Probability {
 using Admission = std::variant<MinCount, Probability>;
 
 // Expiry: Shrink drops the keys whose "age", the periods since their last write, is `periods` or
-// more.
+// more. It keeps the keys written in the period that has just ended, so 1 acts as 2.
 struct Idle {
   uint64_t periods = 1;
 
@@ -104,6 +104,7 @@ struct Idle {
 // (show - click) * nonclk_coeff + click * click_coeff. A new row has only its first weight, which
 // starts at zero; the others read as zeros until a push leaves the score at embedx_threshold or
 // more. Shrink decays the counts, and drops the rows that then score below delete_threshold.
+// A row whose weights were assigned or loaded has kScoreGracePeriods to earn that score.
 // Columns: "show", "click", "age", "extended", and the first weight's state under "embed_".
 struct ClickThrough {
   double nonclk_coeff = 0.1;
@@ -128,6 +129,8 @@ struct ClickThrough {
   }
   bool operator==(const ClickThrough&) const = default;
 };
+
+inline constexpr int64_t kScoreGracePeriods = 30;
 
 // How weights are stored or sent. Calls always take and give float32.
 enum class DType : uint8_t { kFloat32 = 0, kFloat16 = 1, kBFloat16 = 2 };

@@ -69,7 +69,7 @@ class Store {
  public:
   using PendingSave = std::future<absl::StatusOr<SaveResult>>;
 
-  // Closes the store, and drops any error.
+  // Closes the store. An error goes to the log callback.
   virtual ~Store() = default;
 
   // A name is any UTF-8 text without control characters. Creating a variable again with the same
@@ -87,7 +87,7 @@ class Store {
 
   // A save is whole or absent, shows one instant of each server, and does not stop training. On a
   // client, directories are the servers'. Save keeps the directory's other variables; SaveAll
-  // replaces them.
+  // replaces them. A save with no rows is refused if it would replace one that has some.
   absl::StatusOr<SaveResult> Save(std::string_view name, const std::string& directory,
                                   const SaveOptions& options = {});
   absl::StatusOr<SaveResult> SaveAll(const std::string& directory, const SaveOptions& options = {});

@@ -1,0 +1,51 @@
+#include "base/descriptor.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <mutex>
+#include <set>
+#include <utility>
+
+namespace sparsekv {
+namespace {
+
+struct Registry {
+  std::mutex mutex;        // Held across a fork, so that the child finds the set whole.
+  std::set<int*> numbers;  // Guarded by mutex.
+};
+
+Registry& TheRegistry();
+
+void CloseAllInChild() {
+  for (int* number : TheRegistry().numbers) {
+    if (*number >= 0) close(std::exchange(*number, -1));
+  }
+  TheRegistry().mutex.unlock();
+}
+
+// Never destroyed, since a store may close while the process exits.
+Registry& TheRegistry() {
+  static Registry* const registry = [] {
+    pthread_atfork([] { TheRegistry().mutex.lock(); }, [] { TheRegistry().mutex.unlock(); },
+                   CloseAllInChild);
+    return new Registry;
+  }();
+  return *registry;
+}
+
+}  // namespace
+
+Descriptor::Descriptor(absl::FunctionRef<int()> open) {
+  const std::lock_guard lock(TheRegistry().mutex);
+  TheRegistry().numbers.insert(&number_);
+  number_ = open();
+}
+
+Descriptor::~Descriptor() {
+  const std::lock_guard lock(TheRegistry().mutex);
+  TheRegistry().numbers.erase(&number_);
+  if (number_ >= 0) close(number_);
+}
+
+}  // namespace sparsekv
