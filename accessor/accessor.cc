@@ -111,7 +111,14 @@ void Accessor::Touch(int64_t clock, std::byte* payload) const {
   const double decay = DecaySince(clock, payload);
   for (const size_t tally : {layout_.show, layout_.click})
     StoreUnaligned(payload + tally, LoadUnaligned<double>(payload + tally) * decay);
-  StoreUnaligned(payload + layout_.decayed_at, clock);
+  std::byte* const decayed_at = payload + layout_.decayed_at;
+  StoreUnaligned(decayed_at, std::max(clock, LoadUnaligned<int64_t>(decayed_at)));
+}
+
+void Accessor::GrantGrace(const Moment& moment, std::byte* payload) const {
+  const int64_t clock = moment.counters.clock;
+  if (spec_.accessor && Score(clock, payload) < spec_.accessor->delete_threshold)
+    StoreUnaligned(payload + layout_.decayed_at, clock + moment.leniency.grace_periods);
 }
 
 bool Accessor::Admits(Key key, uint64_t step) const {
@@ -165,13 +172,18 @@ Form Accessor::Push(const Moment& moment, Key key, const float* gradient, Tallie
 
 Form Accessor::Add(const Moment& moment, Key key, const float* delta, Form form,
                    std::byte* payload) const {
-  if (form == Form::kAbsent) form = Start(key, moment.counters.clock, payload);
+  if (form == Form::kAbsent) {
+    form = Start(key, moment.counters.clock, payload);
+    GrantGrace(moment, payload);
+  }
   Touch(moment.counters.clock, payload);
   // The sum starts from what the row read as.
   if (form != Form::kFull && !spec_.accessor) Extend(key, payload);
   if (form != Form::kFull) updater_.ResetState(FloatsAt(payload, layout_.state));
   if (spec_.dtype == DType::kFloat32) {
-    AddTo(FloatsAt(payload, layout_.weights), delta, spec_.dim);
+    float* const weights = FloatsAt(payload, layout_.weights);
+    AddTo(weights, delta, spec_.dim);
+    Saturate({weights, spec_.dim});
     return Form::kFull;
   }
   Scratch weights(spec_.dim);
@@ -187,8 +199,11 @@ Form Accessor::Assign(const Moment& moment, Key key, std::span<const ColumnValue
   const int64_t clock = moment.counters.clock;
   const bool has_weights = std::ranges::count(values, 0, &ColumnValue::column) != 0;
   bool full = has_weights || form == Form::kFull || !spec_.accessor;
+  bool has_counts = false;
   for (const auto& [column, value] : values) {
-    if (layout_.sources[column].kind == Kind::kExtended) full = LoadUnaligned<int64_t>(value) != 0;
+    const Kind kind = layout_.sources[column].kind;
+    if (kind == Kind::kExtended) full = LoadUnaligned<int64_t>(value) != 0;
+    if (kind == Kind::kDecayed) has_counts |= LoadUnaligned<double>(value) != 0;
   }
   if (form == Form::kAbsent) Clear(clock, payload);
   Touch(clock, payload);
@@ -205,6 +220,9 @@ Form Accessor::Assign(const Moment& moment, Key key, std::span<const ColumnValue
       std::memcpy(payload + offset, value, layout_.columns[column].row_bytes());
     }
   }
+  // A row that is given shows or clicks is judged by them.
+  if (has_counts) StoreUnaligned(payload + layout_.decayed_at, clock);
+  if (has_weights && !has_counts) GrantGrace(moment, payload);
   if (full) return Form::kFull;
   std::memset(payload + rest_offset(), 0, layout_.payload_bytes - rest_offset());
   return Form::kShort;
@@ -234,11 +252,15 @@ double Accessor::Score(int64_t clock, const std::byte* payload) const {
   return (show - click) * spec_.accessor->nonclk_coeff + click * spec_.accessor->click_coeff;
 }
 
-bool Accessor::Expired(int64_t clock, double min_norm, Form form, const std::byte* payload) const {
-  if (spec_.expiry &&
-      static_cast<uint64_t>(Since(clock, payload + layout_.last_write)) >= spec_.expiry->periods)
+bool Accessor::Expired(const Moment& moment, double min_norm, Form form,
+                       const std::byte* payload) const {
+  const int64_t clock = moment.counters.clock;
+  if (spec_.expiry && static_cast<uint64_t>(Since(clock, payload + layout_.last_write)) >=
+                          std::max(spec_.expiry->periods, moment.leniency.least_expired_age))
     return true;
-  if (spec_.accessor && Score(clock, payload) < spec_.accessor->delete_threshold) return true;
+  if (spec_.accessor && LoadUnaligned<int64_t>(payload + layout_.decayed_at) <= clock &&
+      Score(clock, payload) < spec_.accessor->delete_threshold)
+    return true;
   if (min_norm == 0 || form == Form::kWaiting) return false;
   Scratch weights(form == Form::kFull ? spec_.dim : layout_.short_weights);
   Widen(spec_.dtype, payload + layout_.weights, weights);

@@ -16,7 +16,22 @@ inline constexpr int64_t kMaxClock = int64_t{1} << 61;
 struct Counters {
   uint64_t steps = 0;   // Pushes.
   uint64_t writes = 0;  // Pushes and adds, if they round at random.
-  int64_t clock = 0;    // Of expiry.
+  int64_t clock = 0;    // Of expiry, as rows are stamped with it.
+  // The first `now` of a shrink sets this and leaves `clock` alone, so that no row gets older.
+  int64_t clock_origin = 0;
+  bool clock_is_set = false;
+
+  int64_t users_clock() const { return clock_origin + clock; }
+  // For a variable that starts afresh in all but its clock.
+  Counters OnlyClock() const { return {0, 0, clock, clock_origin, clock_is_set}; }
+};
+
+// What a shrink spares that the spec alone would have it drop.
+struct Leniency {
+  // Rows written in the period that has just ended have the age 1, and stay.
+  uint64_t least_expired_age = 2;
+  // For rows whose weights were given, and not trained, to earn a click-through score.
+  int64_t grace_periods = kScoreGracePeriods;
 };
 
 // What a push brings for one key, beside its gradient.
@@ -47,6 +62,7 @@ class Accessor {
     Counters counters;  // With this write.
     Updater::Step step;
     Updater::Step embed_step;
+    Leniency leniency;
   };
 
   // `spec` must be valid.
@@ -82,8 +98,10 @@ class Accessor {
 
   // For a variable with a click-through accessor.
   double Score(int64_t clock, const std::byte* payload) const;
-  // Whether a shrink drops the row.
-  bool Expired(int64_t clock, double min_norm, Form form, const std::byte* payload) const;
+  // If the row scores too little to outlive a shrink, spares it for some periods.
+  void GrantGrace(const Moment& moment, std::byte* payload) const;
+  // Whether a shrink at this moment drops the row.
+  bool Expired(const Moment& moment, double min_norm, Form form, const std::byte* payload) const;
 
  private:
   bool Admits(Key key, uint64_t step) const;

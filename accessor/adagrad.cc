@@ -20,7 +20,7 @@ void AdagradKernel(const Coefficients& coefficients, size_t dim, std::span<const
     ForEachVector(dim, [&](auto d, size_t i) HWY_ATTR {
       const auto g = hn::LoadU(d, row.gradient + i);
       const auto sum = hn::MulAdd(g, g, hn::LoadU(d, row.state + i));
-      hn::StoreU(sum, d, row.state + i);
+      StoreIfFinite(d, sum, row.state + i);
       Descend(d, rate, hn::Div(g, hn::Add(hn::Sqrt(sum), hn::Set(d, eps))), row.weights + i);
     });
   }
@@ -32,7 +32,8 @@ void RowwiseAdagradKernel(const Coefficients& coefficients, size_t dim,
   const float eps = coefficients[1];
   WithCommonDim(dim, [=](auto width) HWY_ATTR {
     for (const RowUpdate row : rows) {
-      const float sum = *row.state += MeanSquare(row.gradient, width);
+      const float sum = *row.state + MeanSquare(row.gradient, width);
+      StoreIfFinite(sum, row.state);
       DescendAll(rate / (std::sqrt(sum) + eps), row.gradient, row.weights, width);
     }
   });
@@ -46,7 +47,7 @@ void PaddleAdagradKernel(const Coefficients& coefficients, size_t dim,
   const float initial = coefficients[1];
   for (const RowUpdate row : rows) {
     DescendAll(rate * std::sqrt(initial / (initial + *row.state)), row.gradient, row.weights, dim);
-    *row.state += MeanSquare(row.gradient, dim);
+    StoreIfFinite(*row.state + MeanSquare(row.gradient, dim), row.state);
   }
 }
 
@@ -60,7 +61,7 @@ void PaddleStdAdagradKernel(const Coefficients& coefficients, size_t dim,
       const auto sum = hn::LoadU(d, row.state + i);
       const auto ratio = hn::Div(hn::Set(d, initial), hn::Add(hn::Set(d, initial), sum));
       Descend(d, rate, hn::Mul(g, hn::Sqrt(ratio)), row.weights + i);
-      hn::StoreU(hn::MulAdd(g, g, sum), d, row.state + i);
+      StoreIfFinite(d, hn::MulAdd(g, g, sum), row.state + i);
     });
   }
 }

@@ -41,8 +41,8 @@ HWY_INLINE void AdamRow(const AdamSettings& adam, size_t dim, RowUpdate row) {
     auto mean = hn::LoadU(d, row.state + i);
     auto square = hn::LoadU(d, row.state + dim + i);
     AdamStep(d, adam, row, i, mean, square);
-    hn::StoreU(mean, d, row.state + i);
-    hn::StoreU(square, d, row.state + dim + i);
+    StoreIfFinite(d, mean, row.state + i);
+    StoreIfFinite(d, square, row.state + dim + i);
   });
 }
 
@@ -80,8 +80,8 @@ void PaddleSharedAdamKernel(const Coefficients& coefficients, size_t dim,
       means += hn::GetLane(hn::SumOfLanes(d, hn::Mul(mean, hn::Set(d, share))));
       squares += hn::GetLane(hn::SumOfLanes(d, hn::Mul(square, hn::Set(d, share))));
     });
-    row.state[0] = means;
-    row.state[1] = squares;
+    StoreIfFinite(means, &row.state[0]);
+    StoreIfFinite(squares, &row.state[1]);
   }
 }
 
@@ -100,9 +100,9 @@ void AdamD2SumKernel(const Coefficients& coefficients, size_t dim,
       const auto moment = Approach(d, hn::LoadU(d, row.state + 2 * dim + i), g, gain);
       const auto floor = hn::Mul(steps, hn::Set(d, eps));
       const auto scale = hn::Sqrt(hn::Div(hn::Add(steps, floor), hn::Add(squares, floor)));
-      hn::StoreU(steps, d, row.state + i);
-      hn::StoreU(squares, d, row.state + dim + i);
-      hn::StoreU(moment, d, row.state + 2 * dim + i);
+      StoreIfFinite(d, steps, row.state + i);
+      StoreIfFinite(d, squares, row.state + dim + i);
+      StoreIfFinite(d, moment, row.state + 2 * dim + i);
       Descend(d, rate, hn::Mul(moment, scale), row.weights + i);
     });
   }

@@ -29,9 +29,9 @@ void FtrlKernel(const Coefficients& coefficients, size_t dim, std::span<const Ro
       const auto within_l1 = Within(d, linear, -l1, l1);
       const auto divisor = hn::Add(root, hn::Set(d, damping));
       const auto next = hn::Div(hn::Sub(within_l1, linear), divisor);
-      hn::StoreU(linear, d, row.state + i);
-      hn::StoreU(sum, d, row.state + dim + i);
-      hn::StoreU(hn::IfThenElse(hn::Eq(divisor, hn::Zero(d)), w, next), d, row.weights + i);
+      StoreIfFinite(d, linear, row.state + i);
+      StoreIfFinite(d, sum, row.state + dim + i);
+      StoreIfFinite(d, hn::IfThenElse(hn::Eq(divisor, hn::Zero(d)), w, next), row.weights + i);
     });
   }
 }

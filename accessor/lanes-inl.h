@@ -8,6 +8,8 @@
 
 #include <hwy/highway.h>
 
+#include <cmath>
+
 HWY_BEFORE_NAMESPACE();
 namespace sparsekv::HWY_NAMESPACE {
 
@@ -22,10 +24,21 @@ HWY_INLINE void ForEachVector(size_t count, const Body& body) {
   for (size_t i = whole; i < count; ++i) body(hn::CappedTag<float, 1>(), i);
 }
 
+// How kernels store weights and state. Finite gradients can overflow them, and an infinity would
+// soon turn a row into NaN, so such a value stays as it was.
+template <typename D>
+HWY_INLINE void StoreIfFinite(D d, hn::Vec<D> value, float* place) {
+  hn::StoreU(hn::IfThenElse(hn::IsFinite(value), value, hn::LoadU(d, place)), d, place);
+}
+
+HWY_INLINE void StoreIfFinite(float value, float* place) {
+  if (std::isfinite(value)) *place = value;
+}
+
 // weights -= rate * step
 template <typename D>
 HWY_INLINE void Descend(D d, float rate, hn::Vec<D> step, float* weights) {
-  hn::StoreU(hn::NegMulAdd(hn::Set(d, rate), step, hn::LoadU(d, weights)), d, weights);
+  StoreIfFinite(d, hn::NegMulAdd(hn::Set(d, rate), step, hn::LoadU(d, weights)), weights);
 }
 
 HWY_INLINE void DescendAll(float rate, const float* steps, float* weights, size_t count) {

@@ -41,7 +41,8 @@ struct Layout {
   std::vector<Field> FieldsOf(Form form) const;
 
   // Offsets, or kNone. The show and click are as they were at the clock `decayed_at`, so that a
-  // shrink need not rewrite every row.
+  // shrink need not rewrite every row. While that lies ahead, the row is in its grace: its counts
+  // do not decay, and its score cannot expire it.
   size_t count = kNone;
   size_t last_write = kNone;
   size_t show = kNone;

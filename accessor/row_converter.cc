@@ -32,8 +32,12 @@ VariableSpec ServingSpec(const VariableSpec& spec) {
           .dtype = spec.dtype};
 }
 
-RowConverter::RowConverter(const VariableSpec& from, const Accessor& to, Keep keep, int64_t clock)
-    : to_(to), clock_(clock), from_dtype_(from.dtype) {
+RowConverter::RowConverter(const VariableSpec& from, const Accessor& to, Keep keep, int64_t clock,
+                           Leniency leniency)
+    : to_(to),
+      keep_(keep),
+      moment_{.counters = {.clock = clock}, .leniency = leniency},
+      from_dtype_(from.dtype) {
   const Layout old(from);
   const Layout& next = to.layout();
   from_weights_ = old.weights;
@@ -54,7 +58,8 @@ Form RowConverter::Convert(Form form, const std::byte* from, std::byte* to) cons
   const VariableSpec& spec = to_.spec();
   if (form == Form::kWaiting && !keeps_count_) return Form::kAbsent;
   if (form == Form::kShort && !spec.accessor) form = Form::kFull;
-  to_.Clear(clock_, to);
+  to_.Clear(moment_.counters.clock, to);
+  if (keep_ == Keep::kWeightsOnly) to_.GrantGrace(moment_, to);
   to_.ResetState(form, to);
   if (from_dtype_ == spec.dtype) {
     std::memcpy(to + to_.layout().weights, from + from_weights_, spec.dim * SizeOf(spec.dtype));

@@ -18,7 +18,8 @@ class RowConverter {
   enum class Keep : uint8_t { kWeightsOnly, kAllThatFits };
 
   // What is not kept starts afresh at `clock`.
-  RowConverter(const VariableSpec& from, const Accessor& to, Keep keep, int64_t clock);
+  RowConverter(const VariableSpec& from, const Accessor& to, Keep keep, int64_t clock,
+               Leniency leniency = {});
 
   // Both payloads have room for a full row. A waiting key whose count is not kept becomes absent.
   Form Convert(Form form, const std::byte* from, std::byte* to) const;
@@ -31,7 +32,8 @@ class RowConverter {
   };
 
   const Accessor& to_;
-  const int64_t clock_;
+  const Keep keep_;
+  const Accessor::Moment moment_;
   const DType from_dtype_;
   size_t from_weights_ = 0;
   bool keeps_count_ = false;

@@ -25,7 +25,7 @@ void MomentumKernel(const Coefficients& coefficients, size_t dim, std::span<cons
       const auto g = hn::LoadU(d, row.gradient + i);
       const auto buffer = hn::MulAdd(hn::Set(d, momentum), hn::LoadU(d, row.state + i),
                                      hn::Mul(hn::Set(d, gain), g));
-      hn::StoreU(buffer, d, row.state + i);
+      StoreIfFinite(d, buffer, row.state + i);
       Descend(d, rate, nesterov ? hn::MulAdd(hn::Set(d, momentum), buffer, g) : buffer,
               row.weights + i);
     });

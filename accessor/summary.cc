@@ -5,8 +5,10 @@ namespace sparsekv {
 namespace {
 
 void SummaryKernel(const Coefficients& coefficients, size_t dim, std::span<const RowUpdate> rows) {
-  for (const RowUpdate row : rows)
+  for (const RowUpdate row : rows) {
     Combine(coefficients[0], row.weights, 1, row.gradient, {row.weights, dim});
+    Saturate({row.weights, dim});
+  }
 }
 
 }  // namespace

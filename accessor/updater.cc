@@ -64,7 +64,10 @@ void Updater::Push(const Step& step, std::byte* weights, float* state, const flo
   };
 
   if (!half) {
-    if (step.shrinkage != 0) Combine(-step.shrinkage, values.data(), 1, values.data(), values);
+    if (step.shrinkage != 0) {
+      Combine(-step.shrinkage, values.data(), 1, values.data(), values);
+      Saturate(values);
+    }
     run(values.data());
     if (bounded_) Clamp(values, low_, high_);
     return;

@@ -79,5 +79,9 @@ void Clamp(std::span<float> values, float low, float high) {
   HWY_DYNAMIC_DISPATCH(ClampKernel)(values.data(), values.size(), low, high);
 }
 
+void Saturate(std::span<float> values) {
+  Clamp(values, hwy::LowestValue<float>(), hwy::HighestValue<float>());
+}
+
 }  // namespace sparsekv
 #endif

@@ -84,6 +84,13 @@ void DropFromPageCache(const Path& path) {
   close(file);
 }
 
+void MakePrivate(const Path& path) {
+  using std::filesystem::perms;
+  std::error_code ignored;
+  permissions(path, perms::group_all | perms::others_all, std::filesystem::perm_options::remove,
+              ignored);
+}
+
 Status OutputFile::Sync() { return OnFile(file_->Sync({}, nullptr), path_); }
 
 InputFile::InputFile(std::unique_ptr<rocksdb::FSRandomAccessFile> file, Path path, uint64_t size)
@@ -196,6 +203,12 @@ Status Files::CreateDirectories(const Path& directory) const {
   if (parent != directory) RETURN_IF_ERROR(CreateDirectories(parent));
   RETURN_IF_ERROR(OnFile(system_->CreateDirIfMissing(directory, {}, nullptr), directory));
   return SyncDirectory(parent);
+}
+
+Status Files::CreatePrivateDirectory(const Path& directory) const {
+  RETURN_IF_ERROR(CreateDirectories(directory));
+  MakePrivate(directory);
+  return OkStatus();
 }
 
 Status Files::SyncDirectory(const Path& directory) const {

@@ -86,6 +86,7 @@ class Files {
   StatusOr<std::vector<std::string>> List(const Path& directory) const;
   // With its parents, durably.
   Status CreateDirectories(const Path& directory) const;
+  Status CreatePrivateDirectory(const Path& directory) const;
   Status SyncDirectory(const Path& directory) const;
   // Does not follow symbolic links. A missing directory is no error.
   Status RemoveTree(const Path& directory) const;
@@ -101,6 +102,10 @@ class Files {
 // only advice, so it need not go through Files.
 void DropFromPageCache(int descriptor);
 void DropFromPageCache(const Path& path);
+
+// Takes away all rights of the group and of other users. Does nothing to what another user owns, or
+// on a file system that has no such rights.
+void MakePrivate(const Path& path);
 
 // An exclusive flock on an existing file or directory, which also excludes this process's other
 // FileLocks. It ends with the object or the process, and a forked child does not keep it.

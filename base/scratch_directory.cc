@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "base/hash.h"
+#include "base/logging.h"
 
 namespace sparsekv {
 namespace {
@@ -18,13 +19,18 @@ void RemoveAbandoned(const Files& files, const Path& parent) {
         status.st_uid != geteuid())
       continue;
     if (const auto lock = FileLock::TryAcquire(parent / name); lock.ok() && *lock)
-      files.RemoveTree(parent / name).IgnoreError();
+      LogIfError(files.RemoveTree(parent / name), "cannot remove abandoned scratch files");
   }
 }
 
 }  // namespace
 
+ScratchDirectory::~ScratchDirectory() {
+  LogIfError(Files().RemoveTree(path_), "cannot remove scratch files");
+}
+
 StatusOr<std::unique_ptr<ScratchDirectory>> ScratchDirectory::In(Path parent) {
+  RETURN_IF_ERROR(CheckLocalPath(parent.native()));
   std::error_code error;
   parent = parent.empty() ? std::filesystem::temp_directory_path(error)
                           : std::filesystem::absolute(parent, error);

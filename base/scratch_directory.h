@@ -12,7 +12,7 @@ class ScratchDirectory {
   static StatusOr<std::unique_ptr<ScratchDirectory>> In(Path parent);
   ScratchDirectory(Path path, std::unique_ptr<FileLock> lock)
       : path_(std::move(path)), lock_(std::move(lock)) {}
-  ~ScratchDirectory() { Files().RemoveTree(path_).IgnoreError(); }
+  ~ScratchDirectory();
 
   const Path& path() const { return path_; }
 

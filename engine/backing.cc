@@ -6,12 +6,6 @@
 namespace sparsekv {
 namespace {
 
-Status OpenCore(const TierOptions& options, Backing& backing) {
-  ASSIGN_OR_RETURN(auto tiers, Tiers::Open(options));
-  backing.own_core = std::make_unique<Core>(std::move(tiers));
-  return OkStatus();
-}
-
 Status CopyDataDirectory(const StoppedStore& stopped, LargeScaleKV::Options& options,
                          TierOptions tiers, Backing& backing) {
   const auto& [root, lock, point] = stopped;
@@ -20,10 +14,11 @@ Status CopyDataDirectory(const StoppedStore& stopped, LargeScaleKV::Options& opt
   tiers.range = PartitionRange().Piece(point.server_index, point.server_count);
   RETURN_IF_ERROR(RestoreDiskTier(tiers.files, root, point, tiers.directory));
   RETURN_IF_ERROR(OpenCore(tiers, backing));
-  RETURN_IF_ERROR(RestoreVariables(tiers.files, root, point, backing.core()));
+  const RowProgress progress = [](uint64_t) { return CheckInterrupt(); };
+  RETURN_IF_ERROR(RestoreVariables(tiers.files, root, point, backing.core(), progress));
   const auto replay = [&](Receipt place, const LogRecord& record) {
     RETURN_IF_ERROR(CheckInterrupt());
-    return backing.core().Replay(place, record, tiers.files, stopped.root);
+    return backing.core().Replay(place, record, tiers.files, stopped.root, progress);
   };
   return ReadLog(tiers.files, root / kLogDirectory, point.position, replay).status();
 }
@@ -50,6 +45,12 @@ Status CopySave(const SaveDirectory& directory, const LargeScaleKV::Source& sour
 }
 
 }  // namespace
+
+Status OpenCore(const TierOptions& options, Backing& backing) {
+  ASSIGN_OR_RETURN(auto tiers, Tiers::Open(options));
+  backing.own_core = std::make_unique<Core>(std::move(tiers));
+  return OkStatus();
+}
 
 StatusOr<Backing> CopySource(LargeScaleKV::Options& options, TierOptions tiers) {
   const LargeScaleKV::Source source = options.source.value_or(LargeScaleKV::Source());

@@ -17,6 +17,9 @@ struct Backing {
   Core& core() const { return directory ? directory->core() : *own_core; }
 };
 
+// Gives `backing` an empty core of its own.
+Status OpenCore(const TierOptions& options, Backing& backing);
+
 // For options with a source. One server's data directory sets their index and count.
 StatusOr<Backing> CopySource(LargeScaleKV::Options& options, TierOptions tiers);
 

@@ -28,11 +28,13 @@ struct Variable {
   RecordSizes record_sizes() const {
     return RecordSizes::OfPayloads(accessor.layout().payload_bytes, accessor.layout().short_bytes);
   }
-  Counters counters() const { return {steps, writes, clock}; }
+  Counters counters() const { return {steps, writes, clock, clock_origin, clock_is_set}; }
   void SetCounters(Counters counters) {
     steps = counters.steps;
     writes = counters.writes;
     clock = counters.clock;
+    clock_origin = counters.clock_origin;
+    clock_is_set = counters.clock_is_set;
   }
 
   const std::string name;
@@ -43,6 +45,8 @@ struct Variable {
   std::atomic<uint64_t> steps = 0;
   std::atomic<uint64_t> writes = 0;
   std::atomic<int64_t> clock = 0;
+  std::atomic<int64_t> clock_origin = 0;
+  std::atomic<bool> clock_is_set = false;
   std::deque<SaveMark> saves;        // The last few.
   bool retired = false;              // It has left the catalog, and takes no more writes.
   std::atomic<bool> frozen = false;  // Its rows are being rewritten. Writes wait.

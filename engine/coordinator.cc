@@ -46,7 +46,8 @@ StatusOr<SavedVariables> JoinShares(const Messages& replies) {
       const Counters theirs = share[name].counters;
       Counters& ours = variable.counters;
       ours = {std::max(ours.steps, theirs.steps), std::max(ours.writes, theirs.writes),
-              std::max(ours.clock, theirs.clock)};
+              std::max(ours.clock, theirs.clock), std::max(ours.clock_origin, theirs.clock_origin),
+              ours.clock_is_set || theirs.clock_is_set};
       variable.rows += share[name].rows;
       variable.waiting_keys += share[name].waiting_keys;
       std::ranges::move(share[name].layers[0].parts, std::back_inserter(variable.layers[0].parts));
@@ -77,6 +78,29 @@ Status CheckStaged(const Messages& replies) {
     }
   }
   return OkStatus();
+}
+
+// Where a shrink takes a variable's clock, given each server's report of it.
+StatusOr<Counters> PlanClock(const Messages& replies, const ShrinkOptions& options) {
+  Counters counters;
+  uint64_t periods = 0;
+  for (const JobMessage& reply : replies) {
+    const Json report = Parse(reply.json);
+    const int64_t clock = std::clamp<int64_t>(report.at("clock"), 0, kMaxClock);
+    const int64_t origin = std::clamp<int64_t>(report.value("clock_origin", int64_t{0}), 0, clock);
+    counters.clock = std::max(counters.clock, clock - origin);
+    counters.clock_origin = std::max(counters.clock_origin, origin);
+    counters.clock_is_set |= report.contains("clock_origin");
+    periods = report.at("periods");
+  }
+  const int64_t before = counters.users_clock();
+  if (counters.clock_is_set) RETURN_IF_ERROR(CheckClockJump(before, periods, options));
+  const int64_t periods_passed = std::max(before, options.now.value_or(before + 1)) - before;
+  // A clock that was never set says nothing about how long ago the rows were written.
+  (counters.clock_is_set || periods_passed == 1 ? counters.clock : counters.clock_origin) +=
+      periods_passed;
+  counters.clock_is_set |= options.now.has_value();
+  return counters;
 }
 
 }  // namespace
@@ -314,12 +338,13 @@ StatusOr<uint64_t> Coordinator::Shrink(std::string_view name, const ShrinkOption
   ASSIGN_OR_RETURN(const Messages clocks, dialogue->Start({{"job", "shrink"}, {"name", name}}));
   uint64_t dropped = 0;
   RETURN_IF_ERROR(CatchBadJson([&]() -> Status {
-    int64_t clock = 0;
-    for (const JobMessage& reply : clocks)
-      clock = std::clamp<int64_t>(Parse(reply.json).at("clock"), clock, kMaxClock);
-    const int64_t now = std::max(clock, options.now.value_or(clock + 1));
-    const StatusOr<Messages> replies = dialogue->Next(
-        JobMessage{Json{{"now", now}, {"min_norm", options.min_norm}}.dump()}, dialogue->count());
+    const StatusOr<Counters> planned = PlanClock(clocks, options);
+    RETURN_IF_ERROR(InVariable(planned.status(), name));
+    const int64_t now = planned->users_clock();
+    Json command{{"now", now}, {"min_norm", options.min_norm}};
+    if (planned->clock_is_set) command["clock_origin"] = planned->clock_origin;
+    const StatusOr<Messages> replies =
+        dialogue->Next(JobMessage{command.dump()}, dialogue->count());
     RETURN_IF_ERROR(
         WithContext(replies.status(),
                     fmt::format("the shrink may be partly done; repeat it with now={}", now)));

@@ -1,5 +1,6 @@
 #include "engine/core.h"
 
+#include <absl/cleanup/cleanup.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
@@ -12,6 +13,8 @@ namespace {
 
 // Each retry means that a load, drop or configure overtook the write.
 constexpr int kMaxWriteAttempts = 100;
+// A record is replayed by the rules under which it was written.
+constexpr Leniency kLeniencyOfLogVersion1{.least_expired_age = 1, .grace_periods = 0};
 
 Status CheckCurrent(const Variable& variable) {
   if (!variable.retired && !variable.frozen) return OkStatus();
@@ -35,6 +38,12 @@ Status CheckSameSpec(const Variable& existing, const VariableSpec& spec) {
 
 std::string ConfigureChange(const Variable& variable) {
   return Json{{"configure", variable.name}, {"spec", EncodeSpec(variable.accessor.spec())}}.dump();
+}
+
+std::string ShrinkChange(const Shrinkage& shrinkage) {
+  Json change{{"shrink", shrinkage.now}, {"min_norm", shrinkage.min_norm}};
+  if (shrinkage.clock_origin) change["clock_origin"] = *shrinkage.clock_origin;
+  return change.dump();
 }
 
 }  // namespace
@@ -74,7 +83,7 @@ StatusOr<size_t> Core::TryWrite(const Writing& writing, bool& stale) {
       return Aborted("variable \"{}\" was replaced during the shrink", variable->name);
     ASSIGN_OR_RETURN(MergedWrite merged,
                      MergedWrite::From(op, variable->schema(), tiers_->routes(), size, values));
-    writes.emplace_back(std::move(variable), op, std::move(merged), shrinkage);
+    writes.emplace_back(std::move(variable), op, std::move(merged), leniency_, shrinkage);
   }
   RETURN_IF_ERROR(tiers_->WaitForRoom());
   for (RowWrite& write : writes) RETURN_IF_ERROR(write.Prepare());
@@ -88,8 +97,7 @@ StatusOr<size_t> Core::TryWrite(const Writing& writing, bool& stale) {
   const auto sequence = [&] {
     for (RowWrite& write : writes) write.Sequence();
   };
-  const std::string change =
-      shrinkage ? Json{{"shrink", shrinkage->now}, {"min_norm", shrinkage->min_norm}}.dump() : "";
+  const std::string change = shrinkage ? ShrinkChange(*shrinkage) : "";
   ASSIGN_OR_RETURN(const bool committed, journal_.Commit({origin, change, ops}, check, sequence));
   if (!committed) {
     AwaitEarlierWrites(ops);
@@ -117,7 +125,7 @@ Status Core::Create(const Origin& origin, std::string_view name, const VariableS
   if (existing) return CheckSameSpec(*existing, spec);
 
   const VariablePtr variable = NewVariable(*tiers_, name, spec, StoredSeed(spec, name));
-  if (first_rows != nullptr) RETURN_IF_ERROR(WriteUnlogged(variable, *first_rows));
+  if (first_rows != nullptr) RETURN_IF_ERROR(WriteUnlogged(variable, *first_rows, leniency_));
   const std::string change = Json{{"create", name}, {"spec", EncodeSpec(spec)}}.dump();
   const auto check = [&] {
     existing = catalog_.Find(name);
@@ -204,32 +212,41 @@ Status Core::Freeze(const VariablePtr& variable) {
   return status;
 }
 
-Status Core::Replay(Receipt place, const LogRecord& record, const Files& files, const Path& root) {
+Status Core::Replay(Receipt place, const LogRecord& record, const Files& files, const Path& root,
+                    const RowProgress& progress) {
   journal_.ReplayAs(place.run);
-  RETURN_IF_ERROR(record.catalog_change.empty()
-                      ? Write(record.origin, record.ops, MergedWrite::Values::kAny)
-                      : CatchBadJson([&] { return ReplayCatalogChange(record, files, root); }));
+  if (record.version == 1) leniency_ = kLeniencyOfLogVersion1;
+  const absl::Cleanup back_to_present_rules = [&] { leniency_ = {}; };
+  RETURN_IF_ERROR(
+      record.catalog_change.empty()
+          ? Write(record.origin, record.ops, MergedWrite::Values::kAny)
+          : CatchBadJson([&] { return ReplayCatalogChange(record, files, root, progress); }));
   if (journal_.ledger().Latest().position == place.position) return OkStatus();
   return DataLoss("the record repeats an earlier one");
 }
 
-Status Core::ReplayCatalogChange(const LogRecord& record, const Files& files, const Path& root) {
+Status Core::ReplayCatalogChange(const LogRecord& record, const Files& files, const Path& root,
+                                 const RowProgress& progress) {
   ASSIGN_OR_RETURN(const Json change, ParseJson(record.catalog_change));
   if (change.contains("drop")) return Drop(record.origin, change["drop"].get<std::string>());
   if (change.contains("group")) return RecordGroup(change["group"], change.at("members"));
   if (change.contains("shrink")) {
-    const Shrinkage shrinkage{change["shrink"], change.at("min_norm")};
+    Shrinkage shrinkage{change["shrink"], change.at("min_norm")};
+    if (change.contains("clock_origin"))
+      shrinkage.clock_origin = change["clock_origin"].get<int64_t>();
+    if (record.version == 1 && shrinkage.now != 0) shrinkage.clock_origin = 0;
     if (record.ops.size() != 1 || record.ops[0].kind != WriteKind::kErase ||
-        shrinkage.now > kMaxClock)
+        shrinkage.now > kMaxClock || !CheckShrink({shrinkage.clock_origin}).ok())
       return DataLoss("a shrink's record is malformed");
     return Shrink(record.ops[0], shrinkage, nullptr).status();
   }
   if (change.contains("load")) {
-    const LoggedLoad load = DecodeLoad(change);
+    LoggedLoad load = DecodeLoad(change);
+    const PartSource source = PartSource::In(files, root / load.directory, progress);
     std::vector<VariablePtr> built;
-    for (const LoadPlan& plan : load.plans) {
-      ASSIGN_OR_RETURN(built.emplace_back(),
-                       BuildFromParts(*tiers_, PartSource::In(files, root / load.directory), plan));
+    for (LoadPlan& plan : load.plans) {
+      plan.how.leniency = leniency_;
+      ASSIGN_OR_RETURN(built.emplace_back(), BuildFromParts(*tiers_, source, plan));
     }
     return InstallLoaded(built, load);
   }
@@ -241,8 +258,7 @@ Status Core::ReplayCatalogChange(const LogRecord& record, const Files& files, co
   ASSIGN_OR_RETURN(const VariablePtr variable,
                    catalog_.Get(change.at("configure").get<std::string>()));
   if (KeepsRows(variable->accessor.spec(), spec)) return Respecify(variable, spec);
-  ASSIGN_OR_RETURN(const VariablePtr rewritten,
-                   BuildFromRows(*variable, spec, [](uint64_t) { return OkStatus(); }));
+  ASSIGN_OR_RETURN(const VariablePtr rewritten, BuildFromRows(*variable, spec, progress));
   return InstallRewritten(rewritten, *variable);
 }
 

@@ -35,8 +35,10 @@ class Core {
   // Returns once the writes before it are applied. Later ones wait for Catalog::Thaw.
   Status Freeze(const VariablePtr& variable);
 
-  // `root` is the data directory, which has the parts of logged loads.
-  Status Replay(Receipt place, const LogRecord& record, const Files& files, const Path& root);
+  // `root` is the data directory, which has the parts of logged loads. Nothing else may use the
+  // core meanwhile. `progress` hears from the records that take long.
+  Status Replay(Receipt place, const LogRecord& record, const Files& files, const Path& root,
+                const RowProgress& progress);
 
   Tiers& tiers() { return *tiers_; }
   Catalog& catalog() { return catalog_; }
@@ -62,11 +64,13 @@ class Core {
   void AwaitEarlierWrites(std::span<const WriteOp> ops);
   Status Install(std::span<const VariablePtr> built, const std::string& change,
                  const Variable* frozen);
-  Status ReplayCatalogChange(const LogRecord& record, const Files& files, const Path& root);
+  Status ReplayCatalogChange(const LogRecord& record, const Files& files, const Path& root,
+                             const RowProgress& progress);
 
   std::unique_ptr<Tiers> tiers_;
   Catalog catalog_;
   Journal journal_;
+  Leniency leniency_;  // Changes only while an old record is replayed.
 };
 
 }  // namespace sparsekv

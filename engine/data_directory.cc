@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "base/interrupt.h"
+#include "base/logging.h"
+#include "base/sizes.h"
 #include "engine/log_format.h"
 #include "engine/manifest.h"
 
@@ -14,6 +17,9 @@ constexpr std::chrono::seconds kTick{1};
 // writing.
 constexpr uint64_t kLogToMemoryRatio = 3;
 constexpr uint64_t kMinLogBytesPerPoint = 64 * kMiB;
+constexpr std::chrono::seconds kLongestRetryPause{30};
+// A recovery point may use up what it is lent, and must leave enough to open and to drop again.
+constexpr uint64_t kReserveKeptFromPoints = 2 * kMiB;
 
 bool IsNumbered(std::string_view name, std::string_view prefix) {
   return name.starts_with(prefix) && name.size() > prefix.size() &&
@@ -22,6 +28,33 @@ bool IsNumbered(std::string_view name, std::string_view prefix) {
 
 bool IsPoint(std::string_view name) { return IsNumbered(name, kPointPrefix); }
 bool IsLoad(std::string_view name) { return IsNumbered(name, kLoadPrefix); }
+
+bool IsStoresDirectory(std::string_view name) {
+  return name == kLiveDirectory || name == kLogDirectory || IsPoint(name) || IsLoad(name);
+}
+
+bool IsStoresFile(std::string_view name) {
+  return name == kLockFile || name == kRecoveryFile || name == kRecoveryDraftFile ||
+         name == kReserveFile;
+}
+
+uint64_t LogBytesIn(const Path& root) {
+  uint64_t bytes = 0;
+  std::error_code error;
+  for (const auto& file : std::filesystem::directory_iterator(root / kLogDirectory, error)) {
+    if (const uint64_t size = file.file_size(error); !error) bytes += size;
+  }
+  return bytes;
+}
+
+// What lies beyond the log's last sound record.
+uint64_t TornBytes(const LogContents& contents) {
+  uint64_t bytes = 0;
+  if (!contents.segments.empty())
+    bytes += contents.segments.back().bytes - contents.segments.back().sound_bytes;
+  for (const LogSegment& segment : contents.useless) bytes += segment.bytes;
+  return bytes;
+}
 
 }  // namespace
 
@@ -32,11 +65,10 @@ StatusOr<std::unique_ptr<DataDirectory>> DataDirectory::Open(const Options& opti
   if (error) return IoError("{}: {}", options.store.dir, error.message());
   auto directory = std::make_unique<DataDirectory>(options, root);
   RETURN_IF_ERROR(directory->Lock());
+  RETURN_IF_ERROR(directory->KeepOthersOut());
   RETURN_IF_ERROR(directory->Recover());
   DataDirectory& self = *directory;
-  // Log::Sync remembers its failure for the next write, and the record of a sync may lag.
-  self.syncer_ =
-      std::make_unique<Periodic>(kTick, [&self] { self.log_->SyncAndRecord().IgnoreError(); });
+  self.syncer_ = std::make_unique<Periodic>(kTick, [&self] { self.SyncLog(); });
   self.point_maker_ = std::make_unique<Periodic>(kTick, [&self] { self.MakePointIfDue(); });
   return directory;
 }
@@ -46,8 +78,7 @@ DataDirectory::DataDirectory(const Options& options, Path root)
 
 bool DataDirectory::Owns(const Path& path) const {
   const std::string first = *(path.lexically_relative(root_) / "").begin();
-  return first == "." || first == kLiveDirectory || first == kLogDirectory || IsPoint(first) ||
-         IsLoad(first);
+  return first == "." || IsStoresDirectory(first);
 }
 
 Status DataDirectory::Lock() {
@@ -86,6 +117,19 @@ Status DataDirectory::Lock() {
                              {options_.store.server_index, options_.store.server_count});
 }
 
+// A directory that also holds other things, such as saves or a project, keeps its own rights.
+Status DataDirectory::KeepOthersOut() const {
+  ASSIGN_OR_RETURN(const auto names, files_.List(root_));
+  bool only_ours = true;
+  for (const std::string& name : names) {
+    const bool ours = IsStoresDirectory(name) || IsStoresFile(name);
+    if (ours) MakePrivate(root_ / name);
+    only_ours &= ours || name == "lost+found";
+  }
+  if (only_ours) MakePrivate(root_);
+  return OkStatus();
+}
+
 Status DataDirectory::Recover() {
   ASSIGN_OR_RETURN(const RecoveryPoint point, ReadRecoveryPoint(files_, root_));
   const LargeScaleKV::Options& store = options_.store;
@@ -103,17 +147,18 @@ Status DataDirectory::Recover() {
 
   TierOptions tier_options = options_.tiers;
   tier_options.directory = root_ / kLiveDirectory;
-  RETURN_IF_ERROR(RestoreDiskTier(files_, root_, point, tier_options.directory));
-  ASSIGN_OR_RETURN(auto tiers, Tiers::Open(tier_options));
-  core_ = std::make_unique<Core>(std::move(tiers));
-  RETURN_IF_ERROR(RestoreVariables(files_, root_, point, *core_));
-  RETURN_IF_ERROR(RemoveOtherPoints(point));
+  RETURN_IF_ERROR(EvenOnFullDisk([&]() -> Status {
+    RETURN_IF_ERROR(RestoreDiskTier(files_, root_, point, tier_options.directory));
+    ASSIGN_OR_RETURN(auto tiers, Tiers::Open(tier_options));
+    core_ = std::make_unique<Core>(std::move(tiers));
+    return OkStatus();
+  }));
+  Note(BackgroundTask::kCleanup, RemoveOtherPoints(point));
+  reserve_.Fill();
 
-  const auto replay = [&](Receipt place, const LogRecord& record) {
-    return core_->Replay(place, record, files_, root_);
-  };
-  ASSIGN_OR_RETURN(const LogContents contents,
-                   ReadLog(files_, root_ / kLogDirectory, point.position, replay));
+  core_->tiers().SetRecovering(true);
+  ASSIGN_OR_RETURN(const LogContents contents, RestoreAndReplay(point));
+  core_->tiers().SetRecovering(false);
   ASSIGN_OR_RETURN(logged_loads_, files_.List(root_));
   std::erase_if(logged_loads_, [](const std::string& name) { return !IsLoad(name); });
   point_requested_ = !logged_loads_.empty();
@@ -121,6 +166,52 @@ Status DataDirectory::Recover() {
   core_->journal().Start(store.durability == Durability::kNone ? nullptr : log_.get(),
                          store.durability == Durability::kSync);
   return OkStatus();
+}
+
+StatusOr<LogContents> DataDirectory::RestoreAndReplay(const RecoveryPoint& point) {
+  uint64_t part_rows = 0;
+  uint64_t part_bytes = 0;
+  for (const RecoveryPoint::Member& member : point.members) {
+    for (const Part& part : member.saved.layers[0].parts) {
+      part_rows += part.rows;
+      part_bytes += part.file.bytes;
+    }
+  }
+  RecoveryMeter meter(root_, part_bytes + LogBytesIn(root_), options_.on_recovery);
+  const auto advancing_by = [&meter](uint64_t bytes_per_row) -> RowProgress {
+    return [&meter, bytes_per_row](uint64_t rows) {
+      meter.Advance(rows * bytes_per_row);
+      return CheckInterrupt();
+    };
+  };
+  RETURN_IF_ERROR(RestoreVariables(files_, root_, point, *core_,
+                                   advancing_by(part_bytes / std::max<uint64_t>(part_rows, 1))));
+  const RowProgress within_record = advancing_by(0);
+  const auto replay = [&](Receipt place, const LogRecord& record) {
+    RETURN_IF_ERROR(core_->Replay(place, record, files_, root_, within_record));
+    meter.Advance(record.bytes);
+    return CheckInterrupt();
+  };
+  ASSIGN_OR_RETURN(LogContents contents,
+                   ReadLog(files_, root_ / kLogDirectory, point.position, replay));
+  meter.Finish();
+  if (const uint64_t torn = TornBytes(contents); torn != 0) {
+    LogMessage(LogLevel::kWarning,
+               fmt::format("the log in {} ends after record {} with {} that were being written "
+                           "when the store stopped; they are dropped",
+                           root_.native(), contents.last_position, FormatSize(torn)));
+  }
+  return contents;
+}
+
+Status DataDirectory::EvenOnFullDisk(absl::FunctionRef<Status()> work, uint64_t kept_bytes) {
+  const Status first = work();
+  // A full quota comes as a plain file error.
+  if (!absl::IsResourceExhausted(first) && !absl::IsInternal(first)) return first;
+  const Status second = reserve_.Lend(kept_bytes, work);
+  const std::lock_guard lock(mutex_);
+  attempted_.notify_all();
+  return second;
 }
 
 Status DataDirectory::RemoveOtherPoints(const RecoveryPoint& current) {
@@ -145,16 +236,21 @@ Status DataDirectory::MakeRecoveryPoint() {
   if (status.ok()) status = CommitRecoveryPoint(files_, root_, point);
   // If the rename may have happened, both points stay until the next one succeeds.
   if (!status.ok() && ReadRecoveryPoint(files_, root_).value_or(point).number != point.number) {
-    files_.RemoveTree(point.DirectoryIn(root_)).IgnoreError();
+    Note(BackgroundTask::kCleanup, files_.RemoveTree(point.DirectoryIn(root_)));
   }
   if (status.ok()) {
     saved_position_ = point.position;
     // The next point or opening removes what these leave.
-    log_->DropThrough(point.position).IgnoreError();
-    RemoveOtherPoints(point).IgnoreError();
-    std::erase_if(loads,
-                  [&](const std::string& name) { return files_.RemoveTree(root_ / name).ok(); });
+    Status removed = log_->DropThrough(point.position);
+    removed.Update(RemoveOtherPoints(point));
+    std::erase_if(loads, [&](const std::string& name) {
+      const Status outcome = files_.RemoveTree(root_ / name);
+      removed.Update(outcome);
+      return outcome.ok();
+    });
+    Note(BackgroundTask::kCleanup, removed);
   }
+  Note(BackgroundTask::kRecoveryPoint, status);
   const std::lock_guard lock(mutex_);
   logged_loads_.insert(logged_loads_.end(), loads.begin(), loads.end());
   ++attempts_;
@@ -164,7 +260,7 @@ Status DataDirectory::MakeRecoveryPoint() {
 }
 
 // The next tick makes it, so that many requests share one.
-void DataDirectory::RequestRecoveryPoint() { point_requested_ = true; }
+void DataDirectory::RequestRecoveryPoint() { point_requested_ = hurried_ = true; }
 
 std::unique_ptr<KeptParts> DataDirectory::KeepParts() const {
   if (options_.store.durability == Durability::kNone) return nullptr;
@@ -182,16 +278,32 @@ uint64_t DataDirectory::LogBytesPerPoint() {
   return std::max(kMinLogBytesPerPoint, kLogToMemoryRatio * core_->tiers().pool().used());
 }
 
+// A failed sync is remembered for the next write, and mended by the next recovery point.
+void DataDirectory::SyncLog() { Note(BackgroundTask::kLogSync, log_->SyncAndRecord()); }
+
 // Writers hear of a failure once the log has no more room.
 void DataDirectory::MakePointIfDue() {
-  if (point_requested_.exchange(false) || log_->bytes() > LogBytesPerPoint() ||
-      !log_->sync_failure().ok())
-    MakeRecoveryPoint().IgnoreError();
+  if (!hurried_.exchange(false) && std::chrono::steady_clock::now() < retry_at_) return;
+  const bool requested = point_requested_.exchange(false);
+  const bool failed_before = retry_pause_.count() != 0;
+  if (!requested && !failed_before && log_->bytes() <= LogBytesPerPoint() &&
+      log_->sync_failure().ok())
+    return;
+  const auto make = [&] { return MakeRecoveryPoint(); };
+  // The point after a drop is what frees the variable's files.
+  if ((requested ? EvenOnFullDisk(make, kReserveKeptFromPoints) : make()).ok()) {
+    retry_pause_ = {};
+    reserve_.Fill();
+  } else {
+    if (requested) point_requested_ = true;
+    retry_pause_ = std::clamp(2 * retry_pause_, kTick, kLongestRetryPause);
+  }
+  retry_at_ = std::chrono::steady_clock::now() + retry_pause_;
 }
 
 Status DataDirectory::WaitForLogRoom() {
   const auto has_room = [&] {
-    return log_->bytes() <= 3 * LogBytesPerPoint() && log_->sync_failure().ok();
+    return log_->bytes() <= 3 * LogBytesPerPoint() && log_->sync_failure().ok() && !reserve_.lent();
   };
   if (log_->bytes() > LogBytesPerPoint()) point_maker_->Wake();
   if (has_room()) return OkStatus();
@@ -202,6 +314,7 @@ Status DataDirectory::WaitForLogRoom() {
   const uint64_t stale_attempts = attempts_ + 1;
   while (!has_room()) {
     if (attempts_ > stale_attempts) RETURN_IF_ERROR(last_attempt_);
+    if (!reserve_.lent()) hurried_ = true;
     point_maker_->Wake();
     if (attempted_.wait_until(lock, deadline) == std::cv_status::timeout) {
       return Unavailable("waited {} s for a recovery point to shorten the log",
@@ -217,9 +330,9 @@ Status DataDirectory::Close() {
   Status status;
   if (core_->journal().ledger().Latest().position != saved_position_ || !logged_loads_.empty())
     status = MakeRecoveryPoint();
-  if (!status.ok()) log_->SyncAndRecord().IgnoreError();
+  if (!status.ok()) SyncLog();
   core_.reset();
-  files_.RemoveTree(root_ / kLiveDirectory).IgnoreError();
+  LogIfError(files_.RemoveTree(root_ / kLiveDirectory), "files stay until the next opening");
   lock_.reset();
   return status;
 }

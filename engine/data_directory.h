@@ -2,7 +2,9 @@
 #pragma once
 
 #include "base/threads.h"
+#include "engine/disk_reserve.h"
 #include "engine/recovery_point.h"
+#include "engine/recovery_progress.h"
 #include "sparsekv/large_scale_kv.h"
 
 namespace sparsekv {
@@ -16,6 +18,7 @@ class DataDirectory {
     LargeScaleKV::Options store;
     TierOptions tiers;
     uint64_t log_bytes_per_point = 0;  // 0 chooses by the memory in use.
+    RecoveryCallback on_recovery = nullptr;
   };
 
   // Creates the directory, or recovers the store in it.
@@ -29,6 +32,9 @@ class DataDirectory {
 
   // A write waits here first while the log is far ahead of the recovery points.
   Status WaitForLogRoom();
+  // Runs `work`. If that fails for lack of disk space, runs it again with the reserve, less
+  // `kept_bytes`. It is for work that makes room.
+  Status EvenOnFullDisk(absl::FunctionRef<Status()> work, uint64_t kept_bytes = 0);
   // For a load. Null in a store without a log.
   std::unique_ptr<KeptParts> KeepParts() const;
   // Takes over the parts of a load that is in the log.
@@ -42,15 +48,22 @@ class DataDirectory {
 
  private:
   Status Lock();
+  Status KeepOthersOut() const;
   Status Recover();
+  StatusOr<LogContents> RestoreAndReplay(const RecoveryPoint& point);
   Status RemoveOtherPoints(const RecoveryPoint& current);
   uint64_t LogBytesPerPoint();
   void MakePointIfDue();
+  void SyncLog();
+  void Note(BackgroundTask task, const Status& outcome) {
+    core_->tiers().errors().Note(task, outcome);
+  }
 
   const Options options_;
   const Files& files_;
   const Path root_;
   std::unique_ptr<FileLock> lock_;
+  DiskReserve reserve_{root_};
   std::unique_ptr<Log> log_;
   std::unique_ptr<Core> core_;
 
@@ -65,6 +78,12 @@ class DataDirectory {
   std::vector<std::string> logged_loads_;  // Their directories. Guarded by mutex_.
 
   std::atomic<bool> point_requested_ = false;
+  // A write that waits, or a new request, cuts short the pause after a failed point.
+  std::atomic<bool> hurried_ = false;
+  // The point maker's own.
+  std::chrono::seconds retry_pause_{0};
+  std::chrono::steady_clock::time_point retry_at_;
+
   std::unique_ptr<Periodic> syncer_;
   std::unique_ptr<Periodic> point_maker_;
 };

@@ -1,9 +1,7 @@
 #include "engine/engine.h"
 
-#include <unistd.h>
-
-#include <fstream>
-
+#include "base/logging.h"
+#include "base/system_limits.h"
 #include "engine/job_bodies.h"
 #include "engine/row_read.h"
 
@@ -13,13 +11,10 @@ namespace {
 constexpr size_t kPrefetchThreads = 2;
 constexpr size_t kMaxQueuedPrefetches = 16;
 
-uint64_t MachineMemoryBytes() {
-  uint64_t bytes = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
-  for (const char* path :
-       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-    if (uint64_t limit = 0; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
-  }
-  return bytes;
+uint64_t DefaultBudgetBytes(const LargeScaleKV::Options& options, uint32_t stores_on_machine) {
+  // A store that spills leaves more to the page cache.
+  const uint64_t quarters = options.dir.empty() && !options.source ? 3 : 2;
+  return MemoryLimitBytes() / 4 * quarters / std::max(stores_on_machine, 1U);
 }
 
 Status CheckOptions(const LargeScaleKV::Options& options) {
@@ -33,9 +28,7 @@ Status CheckOptions(const LargeScaleKV::Options& options) {
         "server {} of {} is impossible: the count is from 1 to {}, and the index counts from 0",
         options.server_index, options.server_count, kPartitions);
   }
-  if (options.dir.find('\0') != std::string::npos)
-    return InvalidArgument("a path cannot hold a null character");
-  return OkStatus();
+  return CheckLocalPath(options.dir);
 }
 
 }  // namespace
@@ -46,8 +39,7 @@ StatusOr<std::unique_ptr<LargeScaleKV>> LargeScaleKV::Open(const Options& option
 
 StatusOr<std::unique_ptr<Engine>> Engine::Open(Options options, const Tuning& tuning) {
   if (options.memory_bytes == 0)
-    options.memory_bytes =
-        MachineMemoryBytes() / 4 * (options.dir.empty() && !options.source ? 3 : 2);
+    options.memory_bytes = DefaultBudgetBytes(options, tuning.stores_on_machine);
   RETURN_IF_ERROR(CheckOptions(options));
   const TierOptions tiers{
       .range = PartitionRange().Piece(options.server_index, options.server_count),
@@ -60,10 +52,11 @@ StatusOr<std::unique_ptr<Engine>> Engine::Open(Options options, const Tuning& tu
   if (options.source) {
     ASSIGN_OR_RETURN(backing, CopySource(options, tiers));
   } else if (options.dir.empty()) {
-    backing.own_core = std::make_unique<Core>(std::make_unique<Tiers>(tiers, nullptr));
+    RETURN_IF_ERROR(OpenCore(tiers, backing));
   } else {
-    ASSIGN_OR_RETURN(backing.directory,
-                     DataDirectory::Open({options, tiers, tuning.log_bytes_per_point}));
+    ASSIGN_OR_RETURN(
+        backing.directory,
+        DataDirectory::Open({options, tiers, tuning.log_bytes_per_point, tuning.on_recovery}));
   }
   return std::make_unique<Engine>(options, tuning.files, std::move(backing));
 }
@@ -78,6 +71,8 @@ Engine::Engine(Options options, Files files, Backing backing)
                        ? std::make_unique<ThreadPool>(kPrefetchThreads, kMaxQueuedPrefetches)
                        : nullptr),
       jobs_(NewJobs(std::nullopt)) {}
+
+Engine::~Engine() { LogIfError(Engine::Close(), "the store did not close cleanly"); }
 
 Status Engine::Close() {
   const std::lock_guard lock(close_mutex_);
@@ -97,17 +92,32 @@ StatusOr<Receipt> Engine::Change(absl::FunctionRef<Status()> change) {
   return core_.journal().Acknowledge();
 }
 
+WriteCopy Engine::CopyOf(std::span<const WriteOp> ops) const {
+  const bool logged = directory_ != nullptr && options_.durability != Durability::kNone;
+  return {ops, logged ? WriteCopy::Arrays::kKeysAndValues : WriteCopy::Arrays::kKeys};
+}
+
+Status Engine::Create(std::string_view name, const VariableSpec& spec, const WriteOp* first_rows) {
+  if (first_rows == nullptr) return CreateFrom({}, name, spec, nullptr).status();
+  return CreateFrom({}, name, spec, CopyOf({first_rows, 1}).ops().data()).status();
+}
+
+Status Engine::Write(std::span<const WriteOp> ops) {
+  return WriteFrom({}, CopyOf(ops).ops()).status();
+}
+
 StatusOr<Receipt> Engine::CreateFrom(const Origin& origin, std::string_view name,
                                      const VariableSpec& spec, const WriteOp* first_rows) {
   return Change([&] { return core_.Create(origin, name, spec, first_rows); });
 }
 
 StatusOr<Receipt> Engine::DropFrom(const Origin& origin, std::string_view name) {
-  return Change([&] {
-    RETURN_IF_ERROR(core_.Drop(origin, name));
-    if (directory_ != nullptr) directory_->RequestRecoveryPoint();
-    return OkStatus();
-  });
+  if (directory_ == nullptr) return Change([&] { return core_.Drop(origin, name); });
+  // A drop is the way out of a full disk, so it does not wait for the log to get shorter.
+  ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+  RETURN_IF_ERROR(directory_->EvenOnFullDisk([&] { return core_.Drop(origin, name); }));
+  directory_->RequestRecoveryPoint();
+  return core_.journal().Acknowledge();
 }
 
 StatusOr<Receipt> Engine::WriteFrom(const Origin& origin, std::span<const WriteOp> ops) {
@@ -162,13 +172,15 @@ StatusOr<StoreStats> Engine::Describe(std::optional<std::string_view> name, bool
     stats.variables.push_back({variable->name, variable->accessor.spec(), variable->steps,
                                static_cast<uint64_t>(table.keys.rows), table.rows_in_memory,
                                table.memory_bytes, table.disk_lookups,
-                               static_cast<uint64_t>(table.keys.waiting), variable->clock});
+                               static_cast<uint64_t>(table.keys.waiting),
+                               variable->counters().users_clock(), variable->clock_is_set});
   }
   if (const DiskTier* disk = core_.tiers().disk()) {
     stats.memory_bytes += disk->memory_bytes();
     stats.disk_bytes = disk->file_bytes();
   }
   if (directory_ != nullptr) stats.log_bytes = directory_->log_bytes();
+  stats.background_errors = core_.tiers().errors().List();
   return stats;
 }
 

@@ -5,6 +5,7 @@
 #include "engine/backing.h"
 #include "engine/coordinator.h"
 #include "engine/recovery_progress.h"
+#include "engine/write_copy.h"
 
 namespace sparsekv {
 
@@ -24,15 +25,13 @@ class Engine final : public LargeScaleKV, private Participants {
  public:
   static StatusOr<std::unique_ptr<Engine>> Open(Options options, const Tuning& tuning);
   Engine(Options options, Files files, Backing backing);
-  ~Engine() override { Engine::Close().IgnoreError(); }
+  ~Engine() override;
 
   using Store::Stats;
   Status Create(std::string_view name, const VariableSpec& spec,
-                const WriteOp* first_rows) override {
-    return CreateFrom({}, name, spec, first_rows).status();
-  }
+                const WriteOp* first_rows) override;
   Status Drop(std::string_view name) override { return DropFrom({}, name).status(); }
-  Status Write(std::span<const WriteOp> ops) override { return WriteFrom({}, ops).status(); }
+  Status Write(std::span<const WriteOp> ops) override;
   Status Configure(std::string_view name, const SpecChanges& changes) override;
   StatusOr<uint64_t> Shrink(std::string_view name, const ShrinkOptions& options) override {
     return coordinator_.Shrink(name, options);
@@ -54,11 +53,13 @@ class Engine final : public LargeScaleKV, private Participants {
                                                 const LoadOptions& options) override;
   Status Close() override;
 
-  // The same changes, applied once however often `origin` sends them.
+  // The same changes, applied once however often `origin` sends them. Nothing may change their
+  // arrays meanwhile; CopyOf sees to that.
   StatusOr<Receipt> CreateFrom(const Origin& origin, std::string_view name,
                                const VariableSpec& spec, const WriteOp* first_rows);
   StatusOr<Receipt> DropFrom(const Origin& origin, std::string_view name);
   StatusOr<Receipt> WriteFrom(const Origin& origin, std::span<const WriteOp> ops);
+  WriteCopy CopyOf(std::span<const WriteOp> ops) const;
 
   Status Honours(Receipt receipt);
   StatusOr<Receipt> LatestReceipt();

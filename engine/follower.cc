@@ -27,6 +27,7 @@ StatusOr<std::unique_ptr<Follower>> Follower::Start(Core& core, SaveDirectory di
     self.Poll(source.on_follow);
   } while (!self.outcome_.ok() && self.stamp_ != self.Stamp());
   if (self.stamp_ != "") RETURN_IF_ERROR(self.outcome_);
+  self.started_ = true;
   self.poller_ = std::make_unique<Periodic>(
       kPollInterval, [&self, report = source.on_follow] { self.Poll(report); });
   return follower;
@@ -85,6 +86,9 @@ void Follower::Poll(const std::function<void(const Status&)>& report) {
   stamp_ = stamp;
   const Status before = std::exchange(outcome_, CatchBadJson([&] { return CatchUp(); }));
   tried_ = std::chrono::steady_clock::now();
+  // A save need not exist yet, and a failure before the follower has started goes to its caller.
+  if (started_ && !stopping_ && (!stamp.empty() || !Current()->empty()))
+    core_.tiers().errors().Note(BackgroundTask::kFollow, outcome_);
   if (report && !stopping_ && (news || outcome_ != before)) report(outcome_);
 }
 
@@ -105,7 +109,11 @@ Status Follower::CatchUp() {
     for (const auto& [name, member] : next) std::ignore = core_.catalog().Put(member.variable);
   });
   // The replaced variables outlive the pulls on them, so that no pull has to free a table.
-  return Merge();
+  RETURN_IF_ERROR(Merge());
+  if (core_.tiers().routes().range().size() != kPartitions) return OkStatus();
+  for (const auto& [name, saved] : manifest.variables)
+    RETURN_IF_ERROR(InVariable(saved.CheckCount(next[name].variable->table->stats().keys), name));
+  return OkStatus();
 }
 
 StatusOr<Follower::Member> Follower::Load(const std::string& name, const SavedVariable& saved,
@@ -129,6 +137,7 @@ StatusOr<Follower::Member> Follower::Load(const std::string& name, const SavedVa
   member.variable->SetCounters(saved.counters);
   if (base->layers == member.layers) return member;
   SavedVariable increments{saved.spec, saved.stored_seed, saved.counters};
+  increments.rows_exact = false;
   increments.layers.assign(saved.layers.begin() + static_cast<ptrdiff_t>(base->layers),
                            saved.layers.end());
   for (const Part& part : increments.layers[0].parts)

@@ -55,6 +55,7 @@ class Follower {
   std::vector<std::weak_ptr<const View>> old_views_;
   std::optional<std::string> stamp_;  // Of the manifest that was tried last.
   Status outcome_;
+  bool started_ = false;
   std::chrono::steady_clock::time_point tried_;
   std::unique_ptr<Periodic> poller_;
 };

@@ -1,36 +1,29 @@
 #include "engine/kept_parts.h"
 
 #include "base/hash.h"
+#include "base/logging.h"
 
 namespace sparsekv {
-namespace {
-
-// A link would suffer with a save that someone overwrites in place, so what is cheap is copied.
-constexpr uint64_t kMinLinkedBytes = 4 * kMiB;
-
-}  // namespace
 
 KeptParts::KeptParts(Files files, const Path& root)
     : files_(std::move(files)), directory_(root / fmt::format("{}{}", kLoadPrefix, RandomId())) {}
 
 KeptParts::~KeptParts() {
-  if (!released_) files_.RemoveTree(directory_).IgnoreError();
+  if (!released_) LogIfError(files_.RemoveTree(directory_), "cannot remove a failed load's files");
 }
 
-Status KeptParts::Add(const Path& source, const StoredFile& file) {
-  if (!std::exchange(created_, true)) RETURN_IF_ERROR(files_.CreateDirectories(directory_));
-  const Path kept = directory_ / file.name;
-  // Copying onto a link would empty the save's own file.
-  ASSIGN_OR_RETURN(const bool repeated, files_.Exists(kept));
-  if (repeated) return OkStatus();
-  if (file.bytes >= kMinLinkedBytes && files_.Link(source, kept).ok()) {
-    // Whoever put the save there may not have synced it. This fails on a read-only file.
-    if (files_.Sync(kept).ok()) return OkStatus();
-    RETURN_IF_ERROR(files_.Remove(kept));
-  }
-  return files_.Copy(source, kept);
+Status KeptParts::Add(const std::string& name, Bytes contents) {
+  if (added_.empty()) RETURN_IF_ERROR(files_.CreatePrivateDirectory(directory_));
+  ASSIGN_OR_RETURN(const auto file, files_.Create(added_.emplace_back(directory_ / name)));
+  RETURN_IF_ERROR(file->Append(contents));
+  // This starts the disk's work, and leaves Finish little to wait for.
+  DropFromPageCache(added_.back());
+  return OkStatus();
 }
 
-Status KeptParts::Finish() { return created_ ? files_.SyncDirectory(directory_) : OkStatus(); }
+Status KeptParts::Finish() {
+  for (const Path& file : added_) RETURN_IF_ERROR(files_.Sync(file));
+  return added_.empty() ? OkStatus() : files_.SyncDirectory(directory_);
+}
 
 }  // namespace sparsekv

@@ -1,7 +1,8 @@
 // The parts that a load reads, kept in the data directory so that replay can repeat the load.
+// They are copies: a hard link would change with a save that someone overwrites in place.
 #pragma once
 
-#include "engine/manifest.h"
+#include "base/files.h"
 
 namespace sparsekv {
 
@@ -15,7 +16,7 @@ class KeptParts {
   KeptParts& operator=(const KeptParts&) = delete;
   ~KeptParts();
 
-  Status Add(const Path& source, const StoredFile& file);
+  Status Add(const std::string& name, Bytes contents);
   // Makes what was added durable.
   Status Finish();
   void Release() { released_ = true; }
@@ -25,7 +26,7 @@ class KeptParts {
  private:
   const Files files_;
   const Path directory_;
-  bool created_ = false;
+  std::vector<Path> added_;
   bool released_ = false;
 };
 

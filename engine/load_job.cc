@@ -32,12 +32,12 @@ StatusOr<LoadPlan> Plan(const Catalog& catalog, const std::string& name,
   const Key offset = saved.spec.shape ? FirstBlockKey(name) - FirstBlockKey(source.first) : 0;
   LoadPlan plan = LoadPlan::Whole(name, saved);
   plan.how = {weights_only, offset};
-  if (weights_only) plan.counters = {.clock = saved.counters.clock};
+  if (weights_only) plan.counters = saved.counters.OnlyClock();
   if (const VariablePtr present = weights_only ? catalog.Find(name) : nullptr) {
     RETURN_IF_ERROR(InVariable(CheckSameShape(present->accessor.spec(), saved.spec), name));
     plan.spec = present->accessor.spec();
     plan.stored_seed = present->accessor.stored_seed();
-    plan.counters.clock = present->clock;
+    plan.counters = present->counters().OnlyClock();
   }
   return plan;
 }

@@ -9,7 +9,7 @@
 
 namespace sparsekv {
 
-inline constexpr FileFormat kLogFormat{"sparsekv-log", 1};
+inline constexpr FileFormat kLogFormat{"sparsekv-log", 2};
 inline constexpr std::string_view kSyncedFile = "synced.json";
 inline constexpr std::string_view kSyncedDraftFile = "synced.tmp";
 

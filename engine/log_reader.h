@@ -7,6 +7,7 @@ namespace sparsekv {
 struct LogSegment {
   uint64_t first_position = 0;
   uint64_t bytes = 0;
+  uint64_t sound_bytes = 0;  // Set by ReadLog: up to the end of its last sound record.
 };
 
 struct LogContents {

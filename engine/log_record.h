@@ -11,6 +11,10 @@ struct LogRecord {
   Origin origin;
   std::string_view catalog_change;  // JSON, or empty.
   std::vector<WriteOp> ops;
+
+  // Set by ReadLog.
+  uint64_t version = 0;  // Of its segment's format.
+  uint64_t bytes = 0;    // In its segment.
 };
 
 // A record as pieces to be written one after another. Keys and values are not copied.

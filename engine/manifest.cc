@@ -4,11 +4,12 @@
 
 #include "base/hash.h"
 #include "engine/requests.h"
+#include "table/snapshot.h"
 
 namespace sparsekv {
 namespace {
 
-constexpr FileFormat kSaveFormat{"sparsekv-save", 1};
+constexpr FileFormat kSaveFormat{"sparsekv-save", 2};
 constexpr std::array<std::pair<Form, std::string_view>, 4> kFormNames{
     {{Form::kFull, "full"},
      {Form::kAbsent, "erased"},
@@ -63,6 +64,17 @@ std::vector<StoredFile> Manifest::Contents() const {
   return files;
 }
 
+Status SavedVariable::CheckCount(KeyCount found) const {
+  if (!rows_exact) return OkStatus();
+  return WithContext(CheckRowCount(found, keys()), "its parts are incomplete");
+}
+
+KeyCount Layer::keys() const {
+  KeyCount count;
+  for (const Part& part : parts) count.Add(part.form, static_cast<int64_t>(part.rows));
+  return count;
+}
+
 Json EncodeSpec(const VariableSpec& spec) { return Json::parse(ToJson(spec)); }
 
 VariableSpec DecodeSpec(const Json& json) {
@@ -72,12 +84,20 @@ VariableSpec DecodeSpec(const Json& json) {
 }
 
 Json Encode(Counters counters) {
-  return {{"steps", counters.steps}, {"writes", counters.writes}, {"clock", counters.clock}};
+  return {{"steps", counters.steps},
+          {"writes", counters.writes},
+          {"clock", counters.clock},
+          {"clock_origin", counters.clock_origin},
+          {"clock_is_set", counters.clock_is_set}};
 }
 
 Counters DecodeCounters(const Json& json) {
-  const Counters counters{json.at("steps"), json.at("writes"), json.at("clock")};
-  if (counters.clock < 0 || counters.clock > kMaxClock)
+  Counters counters{json.at("steps"), json.at("writes"), json.at("clock")};
+  // Version 1 has neither field.
+  counters.clock_origin = json.value("clock_origin", int64_t{0});
+  counters.clock_is_set = json.value("clock_is_set", counters.clock != 0);
+  if (counters.clock < 0 || counters.clock_origin < 0 ||
+      counters.clock > kMaxClock - counters.clock_origin)
     throw std::invalid_argument("a clock is out of range");
   return counters;
 }

@@ -28,6 +28,8 @@ struct Part {
 struct Layer {
   uint64_t id = 0;
   std::vector<Part> parts;
+
+  KeyCount keys() const;
 };
 
 struct SavedVariable {
@@ -38,6 +40,10 @@ struct SavedVariable {
   uint64_t waiting_keys = 0;
   bool rows_exact = true;  // Otherwise an upper bound, as after an increment that a score filtered.
   std::vector<Layer> layers;  // A full one, then increments.
+
+  KeyCount keys() const { return {static_cast<int64_t>(rows), static_cast<int64_t>(waiting_keys)}; }
+  // Fails unless `found`, which is what all the layers add up to, is what it should have.
+  Status CheckCount(KeyCount found) const;
 };
 
 using SavedVariables = std::map<std::string, SavedVariable, std::less<>>;

@@ -2,8 +2,10 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/scratch_directory.h"
 #include "engine/data_directory.h"
 #include "engine/part_file.h"
+#include "engine/raw_rows.h"
 #include "engine/save_directory.h"
 
 namespace sparsekv {
@@ -47,6 +49,32 @@ StatusOr<LogContents> CheckLog(const Files& files, const Path& directory,
   };
   return ReadLog(files, directory / kLogDirectory, point.position, visit);
 }
+
+// Finds out how many rows a save's layers add up to, by applying their keys to a table that has no
+// payloads and spills to the temporary directory.
+class KeyTally {
+ public:
+  Status Apply(const Part& part, std::span<const Key> keys) {
+    if (!table_) {
+      ASSIGN_OR_RETURN(scratch_, ScratchDirectory::In({}));
+      ASSIGN_OR_RETURN(tiers_, Tiers::Open({.memory_bytes = kBudgetBytes,
+                                            .directory = scratch_->path(),
+                                            .files = Files()}));
+      tiers_->StopPurging();
+      table_ = tiers_->NewTable({});
+    }
+    if (part.erased()) return EraseRows(*table_, keys);
+    return PutRows(*table_, keys, [&](size_t, std::byte*) { return part.form; });
+  }
+  KeyCount keys() const { return table_ ? table_->stats().keys : KeyCount(); }
+
+ private:
+  static constexpr size_t kBudgetBytes = 384 * kMiB;
+
+  std::unique_ptr<ScratchDirectory> scratch_;
+  std::unique_ptr<Tiers> tiers_;
+  std::shared_ptr<Table> table_;
+};
 
 }  // namespace
 
@@ -101,13 +129,30 @@ StatusOr<Verification> Verify(const Files& files, const Path& directory,
       note(reader.Read(files, folder / part->file.name, *part, layout), part->file.bytes);
   };
 
-  for (const auto& [name, saved] : contents.manifest.variables)
-    check_parts(contents.parts_directory, saved, {}, {});
   if (!contents.point) {
+    for (const auto& [name, saved] : contents.manifest.variables) {
+      const Layout layout(saved.spec);
+      const bool has_increments = saved.layers.size() > 1;
+      const size_t problems_before = result.problems.size();
+      KeyTally tally;
+      for (const Part* part : PartsToLoad(saved, {}, {})) {
+        const Status read = reader.Read(files, directory / part->file.name, *part, layout);
+        note(read, part->file.bytes);
+        if (read.ok() && has_increments) RETURN_IF_ERROR(tally.Apply(*part, reader.keys()));
+      }
+      const Status counted =
+          saved.CheckCount(has_increments ? tally.keys() : saved.layers[0].keys());
+      if (!counted.ok() && result.problems.size() == problems_before) {
+        result.problems.push_back(
+            WithContext(InVariable(counted, name), (directory / kManifestFile).native()));
+      }
+    }
     if (const auto& file = contents.manifest.attachment)
       note(CheckContents(files, directory / file->name, *file), file->bytes);
     return result;
   }
+  for (const auto& [name, saved] : contents.manifest.variables)
+    check_parts(contents.parts_directory, saved, {}, {});
   for (const StoredFile& file : contents.point->rocksdb_files) {
     note(CheckContents(files, contents.point->RocksDbIn(directory) / file.name, file), file.bytes);
   }

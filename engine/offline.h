@@ -34,7 +34,7 @@ struct Verification {
   std::vector<Status> problems;  // Each names its file.
 };
 
-// Reads every byte that a load or an opening could need.
+// Reads every byte that a load or an opening could need, and counts a save's rows.
 StatusOr<Verification> Verify(const Files& files, const Path& directory,
                               absl::FunctionRef<void(uint64_t bytes)> progress);
 

@@ -6,6 +6,7 @@
 
 #include "base/hash.h"
 #include "base/prefetch.h"
+#include "base/system_limits.h"
 
 namespace sparsekv {
 namespace {
@@ -18,7 +19,9 @@ constexpr size_t kStagingBytes = 256 * kKiB;
 constexpr size_t kRowsAhead = 24;
 constexpr size_t kBytesAhead = 512;
 constexpr size_t kErasedKeysPerPart = 1 << 18;
-constexpr size_t kMaxUnsyncedParts = 256;  // Each holds a descriptor.
+
+// Each holds a descriptor.
+size_t MaxUnsyncedParts() { return std::min<size_t>(256, OpenFileLimit() / 16); }
 
 // The one layout that a part of these rows has: keys first, then the fields in order.
 Json Tensors(uint64_t rows, std::span<const Field> fields) {
@@ -57,7 +60,7 @@ PartWriter::PartWriter(Files files, Path directory, std::string prefix)
       directory_(std::move(directory)),
       prefix_(std::move(prefix)),
       staging_(kStagingBytes),
-      syncer_(std::in_place, 1, kMaxUnsyncedParts) {}
+      syncer_(std::in_place, 1, MaxUnsyncedParts()) {}
 
 Path PartWriter::PathOf(size_t number) const {
   return directory_ / fmt::format("{}-{:05}.safetensors", prefix_, number);
@@ -137,6 +140,7 @@ Status PartWriter::Finish() {
   return files_.SyncDirectory(directory_);
 }
 
+// The next save into the directory removes what this cannot.
 void PartWriter::RemoveAll() {
   syncer_.reset();
   for (size_t number = 0; number < count_; ++number) files_.Remove(PathOf(number)).IgnoreError();
@@ -155,6 +159,7 @@ Status PartReader::Read(const Files& files, const Path& path, const Part& part,
   RETURN_IF_ERROR(file->Read(0, contents));
   RETURN_IF_ERROR(CheckChecksum(path, part.file, HashBytes(contents)));
   form_ = part.form;
+  file_bytes_ = contents.size();
   payload_bytes_ = layout.payload_bytes;
   return WithContext(
       CatchBadJson([&] { return Parse(contents, part.rows, layout.FieldsOf(form_)); }),

@@ -42,6 +42,9 @@ class PartReader {
   // Checks the part against its description.
   Status Read(const Files& files, const Path& path, const Part& part, const Layout& layout);
 
+  // The file's bytes, until Select changes them.
+  Bytes contents() const { return buffer_.span().first(file_bytes_); }
+
   // Adds `offset` to every key, then drops the rows that are not in `range`.
   void Select(Key offset, PartitionRange range);
 
@@ -64,6 +67,7 @@ class PartReader {
   Status Parse(MutableBytes contents, uint64_t rows, std::span<const Field> fields);
 
   Form form_ = Form::kFull;
+  size_t file_bytes_ = 0;
   size_t payload_bytes_ = 0;
   bool padded_ = false;  // The tensors leave some of a payload's bytes out.
   Buffer<std::byte> buffer_;

@@ -46,8 +46,9 @@ Status Erase(const PartSource& source, const PartLoading& how, std::span<const K
 
 }  // namespace
 
-PartSource PartSource::In(const Files& files, const Path& directory) {
-  return {files, [directory](const std::string& name) { return directory / name; }};
+PartSource PartSource::In(const Files& files, const Path& directory, RowProgress progress) {
+  return {files, [directory](const std::string& name) { return directory / name; },
+          std::move(progress)};
 }
 
 std::vector<const Part*> PartsToLoad(const SavedVariable& saved, const PartLoading& how,
@@ -83,11 +84,13 @@ Status LoadParts(const PartSource& source, const SavedVariable& saved, const Par
     const Part& part = *parts[i];
     ASSIGN_OR_RETURN(const Path path, source.locate(part.file.name));
     RETURN_IF_ERROR(readers[i % 2].Read(source.files, path, part, layout));
+    if (source.kept != nullptr)
+      RETURN_IF_ERROR(source.kept->Add(part.file.name, readers[i % 2].contents()));
     readers[i % 2].Select(how.key_offset, range);
-    return source.kept != nullptr ? source.kept->Add(path, part.file) : OkStatus();
+    return OkStatus();
   };
   const RowConverter converter(saved.spec, variable->accessor, RowConverter::Keep::kWeightsOnly,
-                               variable->clock);
+                               variable->clock, how.leniency);
   std::vector<std::byte> saved_row(layout.payload_bytes);
   RETURN_IF_ERROR(read(0));
   for (size_t i = 0; i < parts.size(); ++i) {

@@ -3,17 +3,20 @@
 
 #include "engine/catalog.h"
 #include "engine/kept_parts.h"
+#include "engine/manifest.h"
 
 namespace sparsekv {
 
+// Hears how many more rows are done. An error stops the work.
+using RowProgress = std::function<Status(uint64_t rows)>;
+
 struct PartSource {
-  static PartSource In(const Files& files, const Path& directory);
+  static PartSource In(const Files& files, const Path& directory, RowProgress progress);
 
   const Files& files;
   // Where the file of this name is. Runs on another thread.
   std::function<StatusOr<Path>(const std::string&)> locate;
-  // Hears how many more rows are done. An error stops the load.
-  std::function<Status(uint64_t rows)> progress = [](uint64_t) { return OkStatus(); };
+  RowProgress progress;
   KeptParts* kept = nullptr;  // Gets each part that is read.
   Table* erasures = nullptr;  // Gets an empty row for each key that is erased.
 };
@@ -23,6 +26,7 @@ struct PartLoading {
   Key key_offset = 0;
   // The parts are a recovery point's, and replace rows that the disk may already have.
   bool over_disk_rows = false;
+  Leniency leniency = {};
 };
 
 // The parts that may have keys in `range`, in the order in which they apply.

@@ -5,6 +5,7 @@
 #include "accessor/row_converter.h"
 #include "base/hash.h"
 #include "engine/raw_rows.h"
+#include "table/snapshot.h"
 
 namespace sparsekv {
 
@@ -36,27 +37,37 @@ LoggedLoad DecodeLoad(const Json& change) {
 }
 
 StatusOr<VariablePtr> BuildFromParts(Tiers& tiers, const PartSource& source, const LoadPlan& plan) {
+  const SavedVariable& saved = plan.saved;
+  if (saved.layers.size() == 1)
+    RETURN_IF_ERROR(InVariable(saved.CheckCount(saved.layers[0].keys()), plan.name));
   VariablePtr variable = NewVariable(tiers, plan.name, plan.spec, plan.stored_seed);
   variable->SetCounters(plan.counters);
-  RETURN_IF_ERROR(LoadParts(source, plan.saved, plan.how, variable));
+  RETURN_IF_ERROR(LoadParts(source, saved, plan.how, variable));
+  if (tiers.routes().range().size() != kPartitions) return variable;
+  KeyCount found = variable->table->stats().keys;
+  if (plan.how.weights_only) found.waiting = saved.keys().waiting;  // They are not loaded.
+  RETURN_IF_ERROR(InVariable(saved.CheckCount(found), plan.name));
   return variable;
 }
 
 StatusOr<VariablePtr> BuildFromRows(const Variable& old, const VariableSpec& spec,
-                                    absl::FunctionRef<Status(uint64_t rows)> progress) {
+                                    const RowProgress& progress) {
   VariablePtr variable =
       NewVariable(old.table->tiers(), old.name, spec, old.accessor.stored_seed());
   variable->SetCounters(old.counters());
   if (spec.optimizer.index() != old.accessor.spec().optimizer.index()) variable->steps = 0;
   const RowConverter converter(old.accessor.spec(), variable->accessor,
                                RowConverter::Keep::kAllThatFits, old.clock);
+  KeyCount found;
   for (ScanCursor cursor; !cursor.done;) {
     ASSIGN_OR_RETURN(const Records rows, NextRows(*old.table, cursor));
+    for (size_t i = 0; i < rows.size(); ++i) found.Add(rows[i].form(), 1);
     RETURN_IF_ERROR(PutRows(*variable->table, KeysOf(rows), [&](size_t i, std::byte* payload) {
       return converter.Convert(rows[i].form(), rows[i].payload(), payload);
     }));
     RETURN_IF_ERROR(progress(rows.size()));
   }
+  RETURN_IF_ERROR(InVariable(CheckRowCount(found, old.table->stats().keys), old.name));
   return variable;
 }
 

@@ -30,10 +30,12 @@ Json Encode(const LoggedLoad& load);
 // Throws what CatchBadJson catches.
 LoggedLoad DecodeLoad(const Json& change);
 
+// Both fail unless they find as many rows as there should be. A server that has only a share of an
+// incremental save cannot tell, so there the coordinator adds up the shares.
 StatusOr<VariablePtr> BuildFromParts(Tiers& tiers, const PartSource& source, const LoadPlan& plan);
 
 // Keeps what the new spec has room for. Nothing may write to `old` meanwhile.
 StatusOr<VariablePtr> BuildFromRows(const Variable& old, const VariableSpec& spec,
-                                    absl::FunctionRef<Status(uint64_t rows)> progress);
+                                    const RowProgress& progress);
 
 }  // namespace sparsekv

@@ -10,21 +10,23 @@
 namespace sparsekv {
 namespace {
 
-constexpr FileFormat kDataFormat{"sparsekv-data", 1};
+constexpr FileFormat kDataFormat{"sparsekv-data", 2};
 
 Status IgnoreProgress(uint64_t /*rows*/) { return OkStatus(); }
 
-Status RestoreMember(const Files& files, const Path& directory, const RecoveryPoint::Member& member,
-                     Core& core) {
+Status RestoreMember(const PartSource& parts, const RecoveryPoint::Member& member, Core& core) {
   const SavedVariable& saved = member.saved;
+  if (!member.spilled)
+    RETURN_IF_ERROR(InVariable(saved.CheckCount(saved.layers[0].keys()), member.name));
   const auto variable = std::make_shared<Variable>(member.name, saved.spec, saved.stored_seed);
-  variable->table = core.tiers().NewTable(variable->record_sizes(), member.table, member.epoch + 1);
+  // A table with no rows on disk takes a fresh id, under which nothing purged can lie.
+  variable->table = core.tiers().NewTable(
+      variable->record_sizes(), member.spilled ? std::optional(member.table) : std::nullopt,
+      member.epoch + 1);
   variable->SetCounters(saved.counters);
   if (member.spilled) variable->table->StartSpilling();
-  RETURN_IF_ERROR(
-      LoadParts(PartSource::In(files, directory), saved, {.over_disk_rows = true}, variable));
-  variable->table->SetKeyCount(
-      {static_cast<int64_t>(saved.rows), static_cast<int64_t>(saved.waiting_keys)});
+  RETURN_IF_ERROR(LoadParts(parts, saved, {.over_disk_rows = true}, variable));
+  variable->table->SetKeyCount(saved.keys());
   std::ignore = core.catalog().Put(variable);
   return OkStatus();
 }
@@ -36,6 +38,7 @@ StatusOr<RecoveryPoint> ReadRecoveryPoint(const Files& files, const Path& root) 
   RETURN_IF_ERROR(ReadSealed(files, root / kRecoveryFile, kDataFormat, [&](const Json& json) {
     point = {json.at("server_index"), json.at("server_count"), json.at("number"),
              json.at("position")};
+    point.version = json.at("version");
     if (json.contains("ledger")) point.ledger = json["ledger"].dump();
     for (const Json& member : json.at("variables")) {
       point.members.push_back({member.at("name"), DecodeVariable(member), member.at("table"),
@@ -63,14 +66,14 @@ Status CommitRecoveryPoint(const Files& files, const Path& root, const RecoveryP
                                      {"spilled", member.spilled}});
   }
   for (const StoredFile& file : point.rocksdb_files) json["rocksdb"].push_back(Encode(file));
-  return files.Replace(root / kRecoveryFile, root / "recovery.tmp",
+  return files.Replace(root / kRecoveryFile, root / kRecoveryDraftFile,
                        AsBytes(Seal(kDataFormat, std::move(json))));
 }
 
 Status WriteRecoveryPoint(const Files& files, const Path& root, Core& core, Log& log,
                           RecoveryPoint& point) {
   DiskTier& disk = *core.tiers().disk();
-  RETURN_IF_ERROR(files.CreateDirectories(point.DirectoryIn(root)));
+  RETURN_IF_ERROR(files.CreatePrivateDirectory(point.DirectoryIn(root)));
   // The checkpoint flushes too, but with eviction held. This leaves it less to do.
   RETURN_IF_ERROR(disk.Flush());
 
@@ -102,7 +105,7 @@ Status WriteRecoveryPoint(const Files& files, const Path& root, Core& core, Log&
 Status RestoreDiskTier(const Files& files, const Path& root, const RecoveryPoint& point,
                        const Path& live) {
   RETURN_IF_ERROR(files.RemoveTree(live));
-  RETURN_IF_ERROR(files.CreateDirectories(live));
+  RETURN_IF_ERROR(files.CreatePrivateDirectory(live));
   for (const StoredFile& file : point.rocksdb_files) {
     const Path from = point.RocksDbIn(root) / file.name;
     // A table file never changes, and RocksDB checks each of its blocks when it reads them.
@@ -118,15 +121,21 @@ Status RestoreDiskTier(const Files& files, const Path& root, const RecoveryPoint
 }
 
 Status RestoreVariables(const Files& files, const Path& root, const RecoveryPoint& point,
-                        Core& core) {
-  // The checkpoint may also have rows of variables that were half loaded or just dropped.
+                        Core& core, const RowProgress& progress) {
+  DiskTier& disk = *core.tiers().disk();
+  core.tiers().SkipIdsBelow(disk.FirstUnusedId());
   std::vector<TableId> spilled;
   for (const RecoveryPoint::Member& member : point.members) {
-    if (member.spilled) spilled.push_back(member.table);
+    if (!member.spilled) continue;
+    spilled.push_back(member.table);
+    core.tiers().SkipIdsBelow(member.table + 1);
+    if (point.version == 1) RETURN_IF_ERROR(disk.DropPurgedRowsUnder(member.table));
   }
-  RETURN_IF_ERROR(core.tiers().disk()->PurgeAllBut(spilled));
+  // The checkpoint may also have rows of variables that were half loaded or just dropped.
+  disk.PurgeAllBut(spilled);
+  const PartSource parts = PartSource::In(files, point.DirectoryIn(root), progress);
   for (const RecoveryPoint::Member& member : point.members)
-    RETURN_IF_ERROR(RestoreMember(files, point.DirectoryIn(root), member, core));
+    RETURN_IF_ERROR(RestoreMember(parts, member, core));
   if (point.ledger.empty()) return OkStatus();
   const Status imported = CatchBadJson([&] {
     core.journal().ledger().Import(Json::parse(point.ledger));

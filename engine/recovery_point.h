@@ -8,6 +8,7 @@
 namespace sparsekv {
 
 inline constexpr std::string_view kRecoveryFile = "recovery.json";
+inline constexpr std::string_view kRecoveryDraftFile = "recovery.tmp";
 inline constexpr std::string_view kPointPrefix = "point-";
 inline constexpr std::string_view kLogDirectory = "log";
 
@@ -27,6 +28,7 @@ struct RecoveryPoint {
   std::string ledger;  // JSON, or empty.
   std::vector<Member> members;
   std::vector<StoredFile> rocksdb_files;
+  uint32_t version = 0;  // Of the format. Set by ReadRecoveryPoint.
 
   Path DirectoryIn(const Path& root) const {
     return root / fmt::format("{}{}", kPointPrefix, number);
@@ -47,6 +49,6 @@ Status WriteRecoveryPoint(const Files& files, const Path& root, Core& core, Log&
 Status RestoreDiskTier(const Files& files, const Path& root, const RecoveryPoint& point,
                        const Path& live);
 Status RestoreVariables(const Files& files, const Path& root, const RecoveryPoint& point,
-                        Core& core);
+                        Core& core, const RowProgress& progress);
 
 }  // namespace sparsekv

@@ -41,11 +41,14 @@ size_t BytesPerKey(std::span<const ColumnPlace> places) {
   return bytes;
 }
 
-Status CheckDenseKeys(std::string_view name, std::span<const Key> keys, const VariableSpec& spec) {
+template <typename Op>
+Status CheckDense(const Op& op, const VariableSpec& spec) {
+  if (op.shape != nullptr && spec.shape != *op.shape)
+    return InvalidArgument("its shape has changed since this handle was taken; take a new one");
   if (!spec.shape) return OkStatus();
-  const Key first = FirstBlockKey(name);
+  const Key first = FirstBlockKey(op.variable);
   const size_t blocks = DivideRoundingUp(ElementCount(*spec.shape), spec.dim);
-  for (const Key key : keys) {
+  for (const Key key : op.keys) {
     if (key - first >= blocks)
       return InvalidArgument("it is dense, and key {} is none of its {} blocks", key, blocks);
   }
@@ -86,6 +89,7 @@ Status CheckKind(const WriteOp& op, const VariableSpec& spec) {
       if (op.columns.size() == 1 && op.columns[0].name == kWeights) return OkStatus();
       return InvalidArgument("add takes the column \"{}\" alone", kWeights);
     case WriteKind::kAssign:
+    case WriteKind::kInsert:
       return op.columns.empty() ? InvalidArgument("assign needs a column") : OkStatus();
     case WriteKind::kErase:
       if (spec.shape) return InvalidArgument("it is dense, so it has no rows to erase");
@@ -132,7 +136,7 @@ Status CheckValues(const WriteOp& op, Schema schema, std::span<const ColumnPlace
         RETURN_IF_ERROR(CheckBetween<int64_t>(op, column, 0, column.name == kAge ? kMaxClock : 1));
     }
     const DType dtype = schema.spec.dtype;
-    if (dtype != DType::kFloat32 && op.kind == WriteKind::kAssign && column.name == kWeights)
+    if (dtype != DType::kFloat32 && !SumsRepeats(op.kind) && column.name == kWeights)
       RETURN_IF_ERROR(CheckBetween(op, column, -LargestValue(dtype), LargestValue(dtype)));
   }
   return OkStatus();
@@ -144,7 +148,7 @@ StatusOr<std::vector<ColumnPlace>> PlaceRead(const ReadOp& op, Schema schema, Re
   if (!op.found.empty() && op.found.size() != op.keys.size()) {
     return InvalidArgument("got room for {} answers, and {} keys", op.found.size(), op.keys.size());
   }
-  RETURN_IF_ERROR(CheckDenseKeys(op.variable, op.keys, schema.spec));
+  RETURN_IF_ERROR(CheckDense(op, schema.spec));
   return places;
 }
 
@@ -159,7 +163,7 @@ StatusOr<std::vector<ColumnPlace>> PlaceWrite(const WriteOp& op, Schema schema, 
                                                                       op.columns.size() - 1) *
                                                                  sizeof(double)
                                                : std::max(BytesPerKey(places), row_bytes)));
-  RETURN_IF_ERROR(CheckDenseKeys(op.variable, op.keys, schema.spec));
+  RETURN_IF_ERROR(CheckDense(op, schema.spec));
   return places;
 }
 
@@ -200,6 +204,18 @@ Status CheckShrink(const ShrinkOptions& options) {
     return InvalidArgument("now must be from 0 to {}, not {}", kMaxClock, now);
   if (options.min_norm >= 0 && std::isfinite(options.min_norm)) return OkStatus();
   return InvalidArgument("min_norm must be finite and zero or more, not {}", options.min_norm);
+}
+
+Status CheckClockJump(int64_t clock, uint64_t periods, const ShrinkOptions& options) {
+  constexpr int64_t kLargestFactor = 1000;
+  const uint64_t scale = std::max<uint64_t>({static_cast<uint64_t>(clock), periods, 1});
+  if (options.allow_jump || !options.now || DivideRoundingUp(*options.now, kLargestFactor) <= scale)
+    return OkStatus();
+  return InvalidArgument(
+      "now is {}, which is over {} times the clock ({}), so it may be in another unit; the clock "
+      "cannot go back, and every row would count as old. If you mean it, give allow_jump "
+      "(--allow-jump)",
+      *options.now, kLargestFactor, clock);
 }
 
 Status RequestSize::Add(size_t keys, size_t value_bytes_per_key) {
@@ -257,7 +273,7 @@ Status MergedWrite::Merge(const WriteOp& op, Schema schema, const Routes& routes
     const size_t bytes = places_[column].bytes;
     const std::byte** pointers = values_.data() + column * entries.size();
     for (size_t i = 0; i < entries.size(); ++i) pointers[i] = given + entries[i].position * bytes;
-    if (op.kind != WriteKind::kAssign) {
+    if (SumsRepeats(op.kind)) {
       if (places_.size() > 1) SumTallies(op, schema.spec);
       return SumRepeats(op);
     }

@@ -21,10 +21,17 @@ Status CheckCreate(std::string_view name, const VariableSpec& spec, const WriteO
 // Of a push's columns after the first.
 Status CheckTallyName(std::string_view name);
 Status CheckShrink(const ShrinkOptions& options);
+// For a clock that has been set. `periods` are those of the variable's expiry, or 0.
+Status CheckClockJump(int64_t clock, uint64_t periods, const ShrinkOptions& options);
+
+// In the other kinds, the last of a key's values wins.
+inline bool SumsRepeats(WriteKind kind) {
+  return kind == WriteKind::kPush || kind == WriteKind::kAdd;
+}
 
 // Such writes are counted, so each must reach every server.
 inline bool RoundsAtRandom(WriteKind kind, const VariableSpec& spec) {
-  return spec.dtype != DType::kFloat32 && (kind == WriteKind::kPush || kind == WriteKind::kAdd);
+  return spec.dtype != DType::kFloat32 && SumsRepeats(kind);
 }
 
 // Counts a call against kMaxRequestBytes.

@@ -8,12 +8,13 @@
 
 namespace sparsekv {
 
-RowWrite::RowWrite(VariablePtr variable, const WriteOp& op, MergedWrite merged,
+RowWrite::RowWrite(VariablePtr variable, const WriteOp& op, MergedWrite merged, Leniency leniency,
                    std::optional<Shrinkage> shrinkage)
     : variable_(std::move(variable)),
       accessor_(variable_->accessor),
       op_(op),
       merged_(std::move(merged)),
+      leniency_(leniency),
       shrinkage_(shrinkage),
       table_write_(*variable_->table, merged_.batch(), Action()) {}
 
@@ -23,7 +24,7 @@ RowAction RowWrite::Action() const {
   if (op_.kind != WriteKind::kErase) return static_cast<const RowEditor*>(this);
   if (!shrinkage_) return Eraser();
   return Eraser{[this, min_norm = shrinkage_->min_norm](const Row& row) {
-    return accessor_.Expired(moment_.counters.clock, min_norm, row.form(), row.payload());
+    return accessor_.Expired(moment_, min_norm, row.form(), row.payload());
   }};
 }
 
@@ -32,6 +33,10 @@ Status RowWrite::Prepare() { return InVariable(table_write_.Prepare(), variable_
 void RowWrite::Sequence() {
   turn_ = variable_->table->TakeTurn();
   if (shrinkage_) variable_->clock = std::max(variable_->clock.load(), shrinkage_->now);
+  if (shrinkage_ && shrinkage_->clock_origin && !variable_->clock_is_set) {
+    variable_->clock_origin = *shrinkage_->clock_origin;
+    variable_->clock_is_set = true;
+  }
   if (RoundsAtRandom(op_.kind, accessor_.spec())) ++variable_->writes;
   if (op_.kind == WriteKind::kPush) {
     ++variable_->steps;
@@ -39,6 +44,7 @@ void RowWrite::Sequence() {
   } else {
     moment_.counters = variable_->counters();
   }
+  moment_.leniency = leniency_;
 }
 
 Form RowWrite::Edit(size_t entry, Key key, Form form, std::byte* payload) const {
@@ -46,6 +52,7 @@ Form RowWrite::Edit(size_t entry, Key key, Form form, std::byte* payload) const 
     return accessor_.Push(moment_, key, Weights(entry), merged_.tallies(entry), form, payload);
   if (op_.kind == WriteKind::kAdd)
     return accessor_.Add(moment_, key, Weights(entry), form, payload);
+  if (op_.kind == WriteKind::kInsert && (form == Form::kFull || form == Form::kShort)) return form;
   absl::FixedArray<ColumnValue, 8> values(merged_.places().size());
   for (size_t i = 0; i < values.size(); ++i)
     values[i] = {merged_.places()[i].index, merged_.values(i)[entry]};
@@ -71,13 +78,13 @@ void RowWrite::EditBatch(size_t first_entry, std::span<std::byte* const> payload
   accessor_.kernel()(moment_.step.coefficients, dim, std::span(rows).first(payloads.size()));
 }
 
-Status WriteUnlogged(const VariablePtr& variable, const WriteOp& op) {
+Status WriteUnlogged(const VariablePtr& variable, const WriteOp& op, Leniency leniency) {
   Tiers& tiers = variable->table->tiers();
   RequestSize size;
   ASSIGN_OR_RETURN(MergedWrite merged,
                    MergedWrite::From(op, variable->schema(), tiers.routes(), size));
   RETURN_IF_ERROR(tiers.WaitForRoom());
-  RowWrite write(variable, op, std::move(merged));
+  RowWrite write(variable, op, std::move(merged), leniency);
   RETURN_IF_ERROR(write.Prepare());
   write.Sequence();
   write.Apply();

@@ -11,12 +11,13 @@ namespace sparsekv {
 struct Shrinkage {
   int64_t now = 0;
   double min_norm = 0;
+  std::optional<int64_t> clock_origin = std::nullopt;  // For a variable that has none yet.
 };
 
 // Used by one thread, in the order of its methods. It points into the op.
 class RowWrite final : private RowEditor, private BatchEditor {
  public:
-  RowWrite(VariablePtr variable, const WriteOp& op, MergedWrite merged,
+  RowWrite(VariablePtr variable, const WriteOp& op, MergedWrite merged, Leniency leniency,
            std::optional<Shrinkage> shrinkage = std::nullopt);
 
   // All that can fail.
@@ -43,6 +44,7 @@ class RowWrite final : private RowEditor, private BatchEditor {
   const Accessor& accessor_;
   const WriteOp& op_;
   const MergedWrite merged_;
+  const Leniency leniency_;
   const std::optional<Shrinkage> shrinkage_;
   TableWrite table_write_;
   uint64_t turn_ = 0;
@@ -50,6 +52,6 @@ class RowWrite final : private RowEditor, private BatchEditor {
 };
 
 // Writes, without the log, to a variable that no other thread can use yet.
-Status WriteUnlogged(const VariablePtr& variable, const WriteOp& op);
+Status WriteUnlogged(const VariablePtr& variable, const WriteOp& op, Leniency leniency);
 
 }  // namespace sparsekv

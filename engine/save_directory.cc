@@ -7,6 +7,8 @@
 #include <thread>
 
 #include "base/hash.h"
+#include "base/logging.h"
+#include "base/sizes.h"
 #include "base/threads.h"
 #include "sparsekv/operations.h"
 
@@ -15,6 +17,7 @@ namespace {
 
 constexpr size_t kMaxMarkerBytes = 256 * kMiB;
 constexpr std::string_view kMarkerPrefix = "pending-";
+constexpr std::string_view kSweepFailure = "files of an earlier save stay until the next save";
 
 std::string MarkerName(uint64_t id) { return fmt::format("{}{}.txt", kMarkerPrefix, Hex(id)); }
 std::string AttachmentName(uint64_t id) { return fmt::format("attachment-{}.bin", Hex(id)); }
@@ -101,6 +104,52 @@ Status Sweep(const SaveDirectory& directory, uint64_t id) {
   return remove_unneeded();
 }
 
+// A server that is killed during a failed save can leave parts that no marker accounts for.
+Status RemoveStrayParts(const SaveDirectory& directory, const Manifest& manifest,
+                        const std::vector<std::string>& names) {
+  // Without a manifest, they may be all that is left of a save that someone wants back.
+  if (manifest.variables.empty()) return OkStatus();
+  std::set<uint64_t> ids_in_use;
+  for (const StoredFile& file : manifest.Contents()) ids_in_use.insert(IdIn(file.name));
+  for (const std::string& name : names) {
+    if (name == MarkerName(IdIn(name))) ids_in_use.insert(IdIn(name));
+  }
+  for (const std::string& name : names) {
+    if (WrittenBy(IdIn(name), name) && !ids_in_use.contains(IdIn(name)))
+      RETURN_IF_ERROR(directory.files().RemoveTree(directory.path() / name));
+  }
+  return OkStatus();
+}
+
+// A store that has restarted without its rows must not take the only checkpoint with it. Its
+// trainers may have created their dense variables again, so those rows prove nothing.
+Status CheckNotEmptying(const DraftSave::Contents& contents, const Manifest& old,
+                        const Path& path) {
+  struct Rows {
+    uint64_t all = 0;
+    uint64_t sparse = 0;
+    void Add(const SavedVariable& variable) {
+      all += variable.rows;
+      sparse += variable.spec.shape ? 0 : variable.rows;
+    }
+  };
+  // An increment follows this very store's last save, so its rows were really erased.
+  if (!contents.bases.empty()) return OkStatus();
+  Rows saved;
+  Rows replaced;
+  for (const auto& [name, variable] : contents.variables) saved.Add(variable);
+  for (const auto& [name, variable] : old.variables) {
+    if (contents.replaces_all || contents.variables.contains(name)) replaced.Add(variable);
+  }
+  if ((saved.all != 0 || replaced.all == 0) && (saved.sparse != 0 || replaced.sparse == 0))
+    return OkStatus();
+  return FailedPrecondition(
+      "the store has no rows to save{}, and would replace {} in {}. If it has restarted, load that "
+      "save; otherwise delete it, or save to another directory",
+      saved.all == 0 ? "" : " but those of dense variables", FormatCount(replaced.all),
+      path.native());
+}
+
 Status AddLayers(DraftSave::Contents& contents, const Manifest& old) {
   for (const auto& [name, base] : contents.bases) {
     if (!contents.variables.contains(name)) continue;
@@ -121,6 +170,7 @@ StatusOr<SaveDirectory> SaveDirectory::Resolve(const Files& files, const std::op
                                                const std::string& path) {
   if (path.empty() || path.find('\0') != std::string::npos)
     return InvalidArgument("a save needs the path of a directory");
+  RETURN_IF_ERROR(CheckLocalPath(path));
   std::optional<Path> real_root;
   if (root) {
     ASSIGN_OR_RETURN(real_root, Canonical(*root));
@@ -182,16 +232,17 @@ StatusOr<std::unique_ptr<DraftSave>> DraftSave::Begin(const SaveDirectory& direc
   // Declared first, since its destructor takes the lock.
   auto save = std::make_unique<DraftSave>(directory, id);
   ASSIGN_OR_RETURN(const auto lock, LockDirectory(directory.path()));
-  RETURN_IF_ERROR(WithContext(directory.ReadOrEmpty().status(),
-                              "will not save over a manifest that cannot be read"));
+  const StatusOr<Manifest> manifest = directory.ReadOrEmpty();
+  RETURN_IF_ERROR(
+      WithContext(manifest.status(), "will not save over a manifest that cannot be read"));
   ASSIGN_OR_RETURN(const auto names, files.List(directory.path()));
   for (const std::string& name : names) {
     if (IdIn(name) == id) return Aborted("the server restarted during the save");
     if (name != MarkerName(IdIn(name))) continue;
     const auto abandoned = FileLock::TryAcquire(directory.path() / name);
-    // What is left now, a later save will try again.
-    if (abandoned.ok() && *abandoned) Sweep(directory, IdIn(name)).IgnoreError();
+    if (abandoned.ok() && *abandoned) LogIfError(Sweep(directory, IdIn(name)), kSweepFailure);
   }
+  LogIfError(RemoveStrayParts(directory, *manifest, names), kSweepFailure);
   RETURN_IF_ERROR(files.Create(directory.path() / MarkerName(id)).status());
   ASSIGN_OR_RETURN(save->marker_, FileLock::TryAcquire(directory.path() / MarkerName(id)));
   return save;
@@ -199,8 +250,8 @@ StatusOr<std::unique_ptr<DraftSave>> DraftSave::Begin(const SaveDirectory& direc
 
 DraftSave::~DraftSave() {
   if (!marker_) return;
-  if (const auto lock = LockDirectory(directory_.path()); lock.ok())
-    Sweep(directory_, id_).IgnoreError();
+  const auto lock = LockDirectory(directory_.path());
+  LogIfError(lock.ok() ? Sweep(directory_, id_) : lock.status(), kSweepFailure);
 }
 
 Status DraftSave::Commit(Contents contents) {
@@ -217,6 +268,7 @@ Status DraftSave::Commit(Contents contents) {
 
   ASSIGN_OR_RETURN(const auto lock, LockDirectory(path));
   ASSIGN_OR_RETURN(const Manifest old, directory_.ReadOrEmpty());
+  RETURN_IF_ERROR(CheckNotEmptying(contents, old, path));
   RETURN_IF_ERROR(AddLayers(contents, old));
   Manifest next = contents.replaces_all ? Manifest() : old;
   for (auto& [name, variable] : contents.variables) next.variables[name] = std::move(variable);

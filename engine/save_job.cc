@@ -100,16 +100,18 @@ void Remember(Core& core, const VariableSnapshot& snapshot, const Instant& insta
 }
 
 // Steps 1 and 2. The second needs no command: a snapshot that waited would hold up writes.
-// False if an increment was refused.
-StatusOr<bool> WriteParts(const JobContext& context, Job& job, const Json& request,
-                          const SaveDirectory& directory, const Bases& bases) {
+// Returns this server's share, or nothing if an increment was refused.
+StatusOr<std::optional<SavedVariables>> WriteParts(const JobContext& context, Job& job,
+                                                   const Json& request,
+                                                   const SaveDirectory& directory,
+                                                   const Bases& bases) {
   RETURN_IF_ERROR(directory.CheckPending(job.id()));
   const auto progress = [&](uint64_t rows) { return job.Progress(rows); };
   ASSIGN_OR_RETURN(VariableSnapshot snapshot,
                    VariableSnapshot::Begin(context.core.tiers(), Snapshot::Use::kSave, progress));
   ASSIGN_OR_RETURN(const Instant instant, Cut(context.core, request, bases, snapshot));
   job.Reply({Json(instant.refused).dump()});
-  if (!instant.refused.empty()) return false;
+  if (!instant.refused.empty()) return std::nullopt;
 
   PartWriter writer(directory.files(), directory.path(),
                     SaveDirectory::PartPrefix(job.id(), context.server_index));
@@ -124,7 +126,7 @@ StatusOr<bool> WriteParts(const JobContext& context, Job& job, const Json& reque
   for (size_t i = 0; i < saved.size(); ++i)
     variables[snapshot.variables()[i]->name] = std::move(saved[i]);
   job.Reply({Encode(variables).dump()});
-  return true;
+  return variables;
 }
 
 }  // namespace
@@ -148,15 +150,22 @@ Status RunSave(const JobContext& context, Job& job, const Json& request, const s
   ASSIGN_OR_RETURN(const JobMessage* cut, job.NextCommand());
   ASSIGN_OR_RETURN(const Json bases_json, ParseJson(cut->json));
   const Bases bases = DecodeBases(bases_json);
-  ASSIGN_OR_RETURN(const bool written, WriteParts(context, job, request, directory, bases));
+  ASSIGN_OR_RETURN(const auto written, WriteParts(context, job, request, directory, bases));
   // The coordinator will end the job. Until then, other servers may still look for the marker.
   if (!written) return job.NextCommand().status();
   if (!pending) return OkStatus();
 
   ASSIGN_OR_RETURN(const JobMessage* commit, job.NextCommand());
   ASSIGN_OR_RETURN(const Json variables, ParseJson(commit->json));
-  RETURN_IF_ERROR(pending->Commit(
-      {DecodeVariables(variables), bases, !request.contains("name"), commit->attachment}));
+  SavedVariables joined = DecodeVariables(variables);
+  // The rows' stamps mean nothing without the clock's origin, which a client of 0.1.0 leaves out.
+  for (auto& [name, variable] : joined) {
+    if (variables[name].contains("clock_origin") || !written->contains(name)) continue;
+    variable.counters.clock_origin = written->at(name).counters.clock_origin;
+    variable.counters.clock_is_set = written->at(name).counters.clock_is_set;
+  }
+  RETURN_IF_ERROR(
+      pending->Commit({std::move(joined), bases, !request.contains("name"), commit->attachment}));
   pending.reset();
   context.core.last_save = std::chrono::steady_clock::now();
   job.Reply({});

@@ -12,12 +12,21 @@ Status RunShrink(const JobContext& context, Job& job, const Json& request) {
   const Accessor& accessor = variable->accessor;
   if (accessor.spec().shape)
     return InVariable(InvalidArgument("it is dense, so it cannot shrink"), variable->name);
-  job.Reply({Json{{"clock", variable->clock.load()}}.dump()});
+  Counters counters;
+  core.journal().Between([&] { counters = variable->counters(); });
+  Json clock{{"clock", counters.users_clock()},
+             {"periods", accessor.spec().expiry.value_or(Idle{0}).periods}};
+  if (counters.clock_is_set) clock["clock_origin"] = counters.clock_origin;
+  job.Reply({clock.dump()});
 
   ASSIGN_OR_RETURN(const JobMessage* command, job.NextCommand());
   ASSIGN_OR_RETURN(const Json sweep, ParseJson(command->json));
-  const Shrinkage shrinkage{sweep.at("now"), sweep.at("min_norm")};
+  Shrinkage shrinkage{sweep.at("now"), sweep.at("min_norm")};
+  if (sweep.contains("clock_origin")) shrinkage.clock_origin = sweep["clock_origin"].get<int64_t>();
   RETURN_IF_ERROR(CheckShrink({shrinkage.now, shrinkage.min_norm}));
+  RETURN_IF_ERROR(CheckShrink({shrinkage.clock_origin}));
+  shrinkage.now -= std::min(shrinkage.now, shrinkage.clock_origin.value_or(counters.clock_origin));
+  const Accessor::Moment moment{.counters = {.clock = shrinkage.now}};
   uint64_t dropped = 0;
   const auto erase = [&](std::span<const Key> keys) -> Status {
     if (context.data_directory != nullptr)
@@ -31,7 +40,7 @@ Status RunShrink(const JobContext& context, Job& job, const Json& request) {
   if (accessor.spec().expiry || accessor.spec().accessor || shrinkage.min_norm > 0) {
     RETURN_IF_ERROR(variable->table->FindKeys(
         [&](const Row& row) {
-          return accessor.Expired(shrinkage.now, shrinkage.min_norm, row.form(), row.payload());
+          return accessor.Expired(moment, shrinkage.min_norm, row.form(), row.payload());
         },
         [&](std::span<const Key> keys) { return keys.empty() ? job.Progress(0) : erase(keys); }));
   }

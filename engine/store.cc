@@ -109,8 +109,10 @@ StatusOr<uint64_t> SparseVariable::Shrink(const ShrinkOptions& options) const {
 Status DenseVariable::Pull(std::span<float> value) const {
   ASSIGN_OR_RETURN(Blocks blocks, Blocks::Of(name_, shape_, value.size()));
   const std::span<float> rows = blocks.Padded(value);
-  RETURN_IF_ERROR(
-      ReadOne(*store_, {name_, blocks.keys(), {{kWeights, std::as_writable_bytes(rows)}}}));
+  RETURN_IF_ERROR(ReadOne(*store_, {.variable = name_,
+                                    .keys = blocks.keys(),
+                                    .columns = {{kWeights, std::as_writable_bytes(rows)}},
+                                    .shape = &shape_}));
   if (rows.data() != value.data()) std::copy_n(rows.begin(), value.size(), value.begin());
   return OkStatus();
 }
@@ -118,7 +120,8 @@ Status DenseVariable::Pull(std::span<float> value) const {
 Status DenseVariable::Write(WriteKind kind, std::span<const float> values,
                             std::optional<double> lr) const {
   ASSIGN_OR_RETURN(Blocks blocks, Blocks::Of(name_, shape_, values.size()));
-  return WriteOne(*store_, {kind, name_, blocks.keys(), Weights(blocks.Padded(values)), lr});
+  return WriteOne(*store_,
+                  {kind, name_, blocks.keys(), Weights(blocks.Padded(values)), lr, &shape_});
 }
 
 Status DenseVariable::Push(std::span<const float> gradient, std::optional<double> lr) const {

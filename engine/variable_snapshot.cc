@@ -5,7 +5,8 @@ namespace {
 
 // The snapshot in the way writes at most the memory budget, so this is far more than it needs.
 constexpr std::chrono::hours kLongestTurnWait{1};
-constexpr size_t kExportBytes = 16 * kMiB;
+// Short rows grow to their full size in an export, so a chunk of them may make several parts.
+constexpr size_t kLeastExportBytes = 256 * kKiB;
 
 }  // namespace
 
@@ -33,8 +34,8 @@ Status VariableSnapshot::WriteRows(size_t member, const Records& rows, PartWrite
   Layer& layer = saved_[member].layers[0];
   const ServingExport* serving = exports_[member].get();
   if (serving == nullptr) return writer.Write(variables_[member]->accessor.layout(), rows, layer);
-  // Short rows grow to their full size here, so a few may fill a part.
-  const size_t step = kExportBytes / (sizeof(Row) + serving->accessor().layout().payload_bytes);
+  const size_t step = std::max(rows.bytes(), kLeastExportBytes) /
+                      (sizeof(Row) + serving->accessor().layout().payload_bytes);
   std::vector<Key> left_out;
   for (size_t first = 0; first < rows.size(); first += step) {
     const Records served =
@@ -57,6 +58,7 @@ StatusOr<std::vector<SavedVariable>> VariableSnapshot::Write(PartWriter& writer,
   if (use_ == Snapshot::Use::kSave) RETURN_IF_ERROR(snapshot_->ReadCleanRows(write));
   for (size_t i = 0; i < saved_.size(); ++i) {
     const Snapshot::Member& member = members()[i];
+    RETURN_IF_ERROR(InVariable(snapshot_->CheckCount(i), variables_[i]->name));
     const bool filtered = exports_[i] && exports_[i]->filters();
     if (!filtered || member.since != 0) saved_[i].rows = member.keys.rows;
     saved_[i].rows_exact = !filtered || member.since == 0;

@@ -1,7 +1,7 @@
 #include "accessor/dense.h"
 #include "base/interrupt.h"
 #include "base/scratch_directory.h"
-#include "engine/catalog.h"
+#include "engine/engine.h"
 #include "engine/part_file.h"
 #include "engine/save_directory.h"
 #include "formats/transfer.h"
@@ -23,8 +23,10 @@ Status ExportDense(Store& store, const std::string& name, const std::string& pat
 using NextBatch = absl::FunctionRef<StatusOr<std::optional<ScanBatch>>(
     std::span<const std::string>, std::span<const ColumnPlace>)>;
 
-StatusOr<Transfer> WriteRows(const VariableSpec& spec, uint64_t expected_rows, NextBatch next,
-                             const std::string& path, const TransferOptions& options) {
+// With `exact`, nothing can change the rows meanwhile, and any other number of them is an error.
+StatusOr<Transfer> WriteRows(const VariableSpec& spec, uint64_t expected_rows, bool exact,
+                             NextBatch next, const std::string& path,
+                             const TransferOptions& options) {
   ASSIGN_OR_RETURN(const auto scratch, ScratchDirectory::In(options.file.scratch));
   FileOptions file = options.file;
   file.scratch = scratch->path();
@@ -48,6 +50,8 @@ StatusOr<Transfer> WriteRows(const VariableSpec& spec, uint64_t expected_rows, N
     options.progress(result.rows, static_cast<double>(result.rows) /
                                       static_cast<double>(std::max<uint64_t>(expected_rows, 1)));
   }
+  if (exact && result.rows != expected_rows)
+    return DataLoss("found {} of the variable's {} rows", result.rows, expected_rows);
   RETURN_IF_ERROR(writer->Finish());
   return result;
 }
@@ -71,6 +75,7 @@ ScanBatch ColumnsOfPart(const PartReader& part, const Accessor& accessor, int64_
 
 StatusOr<Transfer> Export(Store& store, const std::string& name, const std::string& path,
                           const TransferOptions& options) {
+  RETURN_IF_ERROR(CheckLocalPath(path));
   ASSIGN_OR_RETURN(const StoreStats stats, store.Stats(name));
   const VariableStats& variable = stats.variables[0];
   if (variable.spec.shape) {
@@ -82,7 +87,10 @@ StatusOr<Transfer> Export(Store& store, const std::string& name, const std::stri
     if (cursor.done) return std::nullopt;
     return store.Scan(name, names, cursor);
   };
-  return WriteRows(variable.spec, variable.rows, next, path, options);
+  const auto* engine = dynamic_cast<const Engine*>(&store);
+  const bool is_copy =
+      engine != nullptr && engine->options().source && !engine->options().source->follow;
+  return WriteRows(variable.spec, variable.rows, is_copy, next, path, options);
 }
 
 StatusOr<std::optional<Transfer>> ExportFromParts(const std::string& save, const std::string& name,
@@ -105,7 +113,7 @@ StatusOr<std::optional<Transfer>> ExportFromParts(const std::string& save, const
     RETURN_IF_ERROR(reader.Read(directory.files(), file, part, accessor.layout()));
     return ColumnsOfPart(reader, accessor, saved.counters.clock, places);
   };
-  return WriteRows(saved.spec, saved.rows, next, path, options);
+  return WriteRows(saved.spec, saved.rows, saved.rows_exact, next, path, options);
 }
 
 }  // namespace sparsekv

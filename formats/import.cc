@@ -23,7 +23,7 @@ constexpr size_t kCachedParts = 8;
 // The variable that an import replaces.
 struct Present {
   std::optional<VariableSpec> spec;
-  int64_t clock = 0;
+  Counters clock;
 };
 
 // Gives the values of a file as the blocks of a dense variable.
@@ -203,7 +203,7 @@ StatusOr<Transfer> WriteSave(const SaveDirectory& directory, const std::string& 
   ASSIGN_OR_RETURN(const auto draft, DraftSave::Begin(directory, id));
   SavedVariable saved{.spec = *spec,
                       .stored_seed = StoredSeed(*spec, name),
-                      .counters = {.clock = present.clock},
+                      .counters = present.clock,
                       .layers = {{id}}};
   PartWriter parts(directory.files(), directory.path(), SaveDirectory::PartPrefix(id, 0));
   PartMaker maker(*reader, saved, parts, directory.path());
@@ -224,7 +224,7 @@ StatusOr<Transfer> ImportToSave(const std::string& save, const std::string& name
   ASSIGN_OR_RETURN(const Manifest manifest, directory.ReadOrEmpty());
   Present present;
   if (const auto old = manifest.variables.find(name); old != manifest.variables.end())
-    present = {old->second.spec, old->second.counters.clock};
+    present = {old->second.spec, old->second.counters.OnlyClock()};
   ASSIGN_OR_RETURN(const auto scratch, ScratchDirectory::In(options.file.scratch));
   StatusOr<Transfer> result = WriteSave(directory, name, path, present, scratch->path(), options);
   std::error_code ignored;
@@ -236,7 +236,8 @@ StatusOr<Transfer> Import(Store& store, const std::string& name, const std::stri
                           const TransferOptions& options) {
   Present present;
   if (const StatusOr<StoreStats> stats = store.Stats(name); stats.ok()) {
-    present = {stats->variables[0].spec, stats->variables[0].clock};
+    const VariableStats& variable = stats->variables[0];
+    present = {variable.spec, {.clock = variable.clock, .clock_is_set = variable.clock_is_set}};
   } else if (!absl::IsNotFound(stats.status())) {
     return stats.status();
   }

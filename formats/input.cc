@@ -18,6 +18,7 @@ constexpr size_t kReadBytes = 128 * kKiB;
 void Input::Closer::operator()(gzFile_s* file) const { gzclose(file); }
 
 StatusOr<Input> Input::Open(const std::string& path) {
+  RETURN_IF_ERROR(CheckLocalPath(path));
   Input input;
   input.name_ = path == "-" ? "standard input" : path;
   const int descriptor = path == "-" ? fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0)

@@ -103,6 +103,7 @@ StatusOr<float> ParseValue(std::string_view field) {
 }
 
 ReaderOr OpenReader(const std::string& path, const FileOptions& options) {
+  RETURN_IF_ERROR(CheckLocalPath(path));
   FileOptions chosen = options;
   if (options.kind >= FileKind::kPaddle ||
       (options.kind == FileKind::kDetect && LooksLikePaddle(path)))
@@ -126,6 +127,7 @@ ReaderOr OpenReader(const std::string& path, const FileOptions& options) {
 }
 
 WriterOr OpenWriter(const std::string& path, const VariableSpec& spec, const FileOptions& options) {
+  RETURN_IF_ERROR(CheckLocalPath(path));
   FileOptions chosen = options;
   if (chosen.kind == FileKind::kDetect) {
     ASSIGN_OR_RETURN(chosen.kind, KindOfName(path));

@@ -8,7 +8,8 @@ namespace {
 
 class LocalLink final : public GroupLink {
  public:
-  explicit LocalLink(std::shared_ptr<GroupHost> host) : host_(std::move(host)) {}
+  LocalLink(const Engine& engine, std::shared_ptr<GroupHost> host)
+      : engine_(engine), host_(std::move(host)) {}
 
   size_t server_count() const override { return 1; }
   std::chrono::milliseconds timeout() const override { return Group::Options().timeout; }
@@ -24,7 +25,9 @@ class LocalLink final : public GroupLink {
   }
 
   Status WriteAs(const v1::Membership& who, std::span<const WriteOp> ops) override {
-    return host_->Write(who, {}, ops).status();
+    // A step's pushes are the communicator's own sums. Other arrays may be the user's.
+    if (who.step() != 0) return host_->Write(who, {}, ops).status();
+    return host_->Write(who, {}, engine_.CopyOf(ops).ops()).status();
   }
 
  private:
@@ -40,6 +43,7 @@ class LocalLink final : public GroupLink {
     return reply.get();
   }
 
+  const Engine& engine_;
   const std::shared_ptr<GroupHost> host_;
 };
 
@@ -51,7 +55,7 @@ StatusOr<std::shared_ptr<GroupLink>> GroupLink::To(Store& store) {
   auto* engine = dynamic_cast<Engine*>(&store);
   if (engine == nullptr) return InvalidArgument("a group needs a LargeScaleKV or a client");
   ASSIGN_OR_RETURN(auto host, GroupHost::Of(*engine));
-  return std::make_shared<LocalLink>(std::move(host));
+  return std::make_shared<LocalLink>(*engine, std::move(host));
 }
 
 }  // namespace sparsekv

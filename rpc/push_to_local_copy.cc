@@ -64,7 +64,7 @@ class ToLocalCopy final : public PushPolicy {
     RETURN_IF_ERROR(local_->Write(ops));
     for (const WriteOp& op : ops) {
       Copy& copy = copies_.find(op.variable)->second;
-      for (const Key key : op.keys) copy.places[key].changed = copy.places[key].exists = true;
+      for (const Key key : op.keys) copy.places[key].changed = true;
     }
     lock.unlock();
     return parted.direct.empty() ? OkStatus()
@@ -120,8 +120,8 @@ class ToLocalCopy final : public PushPolicy {
 
  private:
   struct Place {
-    size_t offset = 0;    // In Copy::fetched.
-    bool exists = false;  // On the servers, or since a push here.
+    size_t offset = 0;   // In Copy::fetched.
+    bool found = false;  // The servers had a row.
     bool used = false;
     bool changed = false;
   };
@@ -221,7 +221,7 @@ class ToLocalCopy final : public PushPolicy {
   void HideFirstValues(const ReadOp& op) {
     Copy& copy = copies_.find(op.variable)->second;
     for (size_t i = 0; i < op.keys.size(); ++i) {
-      if (copy.places[op.keys[i]].exists) continue;
+      if (const Place& place = copy.places[op.keys[i]]; place.found || place.changed) continue;
       if (!op.found.empty()) op.found[i] = 0;
       for (const ColumnOut& column : op.columns) {
         const size_t bytes = column.bytes.size() / op.keys.size();
@@ -248,6 +248,19 @@ class ToLocalCopy final : public PushPolicy {
     return rows;
   }
 
+  // The weights that the changed rows had on the servers, for those that had a row there.
+  static WholeRows StartsOf(const std::string& name, const Copy& copy) {
+    WholeRows rows(name, copy.schema, {});
+    const size_t dim = copy.schema->spec.dim;
+    for (const auto& [key, place] : copy.places) {
+      if (!place.changed || !place.found) continue;
+      rows.keys.push_back(key);
+      const float* start = &copy.fetched[place.offset];
+      rows.columns[0].insert(rows.columns[0].end(), start, start + dim);
+    }
+    return rows;
+  }
+
   Status Exchange() { return context_.member.Fail(SendAndDrop()); }
 
   Status SendAndDrop() {
@@ -256,6 +269,10 @@ class ToLocalCopy final : public PushPolicy {
     for (auto& [name, copy] : copies_) {
       ASSIGN_OR_RETURN(WholeRows changed, ChangesTo(name, copy));
       if (changed.keys.empty()) continue;
+      // A shrink may have dropped a row since, and its change must not be added to a first value.
+      if (!copy.schema->spec.shape)
+        writes.push_back(
+            changes.emplace_back(StartsOf(name, copy)).Write(WriteKind::kInsert, 0, 1));
       const WholeRows& rows = changes.emplace_back(std::move(changed));
       writes.push_back(rows.Write(WriteKind::kAdd, 0, 1));
       if (rows.columns.size() > 1)

@@ -10,7 +10,7 @@ namespace sparsekv {
 namespace {
 
 // They are cast to each other.
-static_assert(static_cast<int>(WriteKind::kErase) == v1::WriteRequest::ERASE &&
+static_assert(static_cast<int>(WriteKind::kInsert) == v1::WriteRequest::INSERT &&
               static_cast<int>(DType::kBFloat16) == v1::BFLOAT16);
 
 enum class WireType : uint8_t { kVarint = 0, kFixed64 = 1, kLengthDelimited = 2, kFixed32 = 5 };

@@ -14,7 +14,7 @@
 
 namespace sparsekv {
 
-inline constexpr uint32_t kProtocolVersion = 1;
+inline constexpr uint32_t kProtocolVersion = 2;
 inline constexpr std::string_view kMethodPrefix = "/sparsekv.v1.ParameterServer/";
 // A trailer that tells a server's own errors from those of the transport.
 inline constexpr const char* kOwnErrorTrailer = "sparsekv-error";

@@ -27,7 +27,8 @@ class Arena {
   };
 
   Arena(MemoryPool& pool, size_t record_bytes)
-      : pages_(pool),
+      : block_bytes_(BlockBytesFor(record_bytes)),
+        pages_(pool, block_bytes_),
         record_bytes_(record_bytes),
         per_block_(kBlockBytes / record_bytes),
         reciprocal_(UINT64_MAX / per_block_) {}
@@ -39,7 +40,7 @@ class Arena {
   size_t record_bytes() const { return record_bytes_; }
   size_t bytes() const { return pages_.bytes(); }
   size_t capacity() const {
-    return bytes() / kBlockBytes * per_block_ + bytes() % kBlockBytes / record_bytes_;
+    return bytes() / block_bytes_ * per_block_ + bytes() % block_bytes_ / record_bytes_;
   }
 
   // Both need room, or a record, to be there.
@@ -49,16 +50,24 @@ class Arena {
   bool Grow(size_t records) { return records <= capacity() || pages_.Resize(BytesFor(records)); }
   void Shrink(size_t records) {
     const size_t wanted = BytesFor(records);
-    if (wanted + std::min(bytes() / 3, kBlockBytes) <= bytes()) pages_.Resize(wanted);
+    if (wanted + std::min(bytes() / 3, block_bytes_) <= bytes()) pages_.Resize(wanted);
   }
 
  private:
-  // A small arena is copied when it grows, so it gets a quarter more than it needs.
-  size_t BytesFor(size_t records) const {
-    if (records > per_block_) return DivideRoundingUp(records, per_block_) * kBlockBytes;
-    return std::min((records + records / 4) * record_bytes_, kBlockBytes);
+  // Wide records can leave up to half of a standard block empty, so they get blocks cut to fit.
+  static size_t BlockBytesFor(size_t record_bytes) {
+    const size_t unused = kBlockBytes % record_bytes;
+    if (unused <= kBlockBytes / 64) return kBlockBytes;
+    return DivideRoundingUp(kBlockBytes - unused, kCacheLineBytes) * kCacheLineBytes;
   }
 
+  // A small arena is copied when it grows, so it gets a quarter more than it needs.
+  size_t BytesFor(size_t records) const {
+    if (records > per_block_) return DivideRoundingUp(records, per_block_) * block_bytes_;
+    return std::min((records + records / 4) * record_bytes_, block_bytes_);
+  }
+
+  size_t block_bytes_;
   Pages pages_;
   size_t record_bytes_;
   uint64_t per_block_;

@@ -42,6 +42,10 @@ class DiskKey {
   std::array<char, sizeof(TableId) + sizeof(uint64_t)> bytes_;
 };
 
+TableId TableOf(rocksdb::Slice key) {
+  return __builtin_bswap32(LoadUnaligned<TableId>(key.data()));
+}
+
 // Each key's hash with its place, in the disk's order.
 template <typename KeyAt>
 std::vector<std::pair<uint64_t, size_t>> SortByHash(size_t count, const KeyAt& key_at) {
@@ -76,10 +80,13 @@ class WithoutArchive : public rocksdb::FileSystemWrapper {
 
 class RocksDbTier final : public DiskTier {
  public:
-  RocksDbTier(const Files& files, Path directory, size_t memory_bytes, bool direct_reads)
+  RocksDbTier(const Files& files, Path directory, size_t memory_bytes, bool direct_reads,
+              BackgroundErrors& errors)
       : files_(files),
         directory_(std::move(directory)),
-        env_(rocksdb::NewCompositeEnv(std::make_shared<WithoutArchive>(files.system()))) {
+        env_(rocksdb::NewCompositeEnv(std::make_shared<WithoutArchive>(files.system()))),
+        errors_(errors),
+        writer_(errors) {
     TuneRocksDb(memory_bytes, load_, options_);
     options_.use_direct_reads = direct_reads;
     options_.env = env_.get();
@@ -153,11 +160,7 @@ class RocksDbTier final : public DiskTier {
               absl::FunctionRef<bool(const Row&)> visit) override {
     const DiskKey end(table.id + 1, 0);
     const rocksdb::Slice bound = end.slice();
-    rocksdb::ReadOptions options;
-    options.snapshot = view.get();
-    options.fill_cache = false;
-    options.iterate_upper_bound = &bound;
-    const std::unique_ptr<rocksdb::Iterator> rows(db_->NewIterator(options));
+    const std::unique_ptr<rocksdb::Iterator> rows = NewIterator(view, &bound);
     Records aligned(table.sizes.full_bytes);
     aligned.Resize(1);
     for (rows->Seek(DiskKey(table.id, first_hash).slice()); rows->Valid(); rows->Next()) {
@@ -172,39 +175,52 @@ class RocksDbTier final : public DiskTier {
             [this](const rocksdb::Snapshot* view) { db_->ReleaseSnapshot(view); }};
   }
 
-  Status Purge(TableId table) override {
+  void Purge(TableId table) override {
     const DiskKey first(table, 0);
     const DiskKey end(table + 1, 0);
     const std::array<rocksdb::Slice, 2> range{first.slice(), end.slice()};
     // Deleting whole files comes first, since it makes room on a full disk.
-    const Status deleted = FromRocksDb(rocksdb::DeleteFilesInRange(
-        db_.get(), db_->DefaultColumnFamily(), &range[0], &range[1], false));
+    Status status = FromRocksDb(rocksdb::DeleteFilesInRange(db_.get(), db_->DefaultColumnFamily(),
+                                                            &range[0], &range[1], false));
     rocksdb::WriteBatch batch;
-    RETURN_IF_ERROR(FromRocksDb(batch.DeleteRange(range[0], range[1])));
-    RETURN_IF_ERROR(writer_.Write(*db_, batch));
+    status.Update(FromRocksDb(batch.DeleteRange(range[0], range[1])));
+    status.Update(writer_.Write(*db_, batch));
+    errors_.Note(BackgroundTask::kCleanup, status);
     // Files shared with other tables are rewritten in the background, or by a later compaction.
-    janitor_.TrySubmit([this, first, end] {
-      if (closing_ || !Flush().ok()) return;
-      const std::array<rocksdb::Slice, 2> bounds{first.slice(), end.slice()};
-      rocksdb::CompactRangeOptions options;
-      options.exclusive_manual_compaction = false;
-      options.allow_write_stall = true;
-      const std::lock_guard lock(ingest_mutex_);
-      db_->CompactRange(options, &bounds[0], &bounds[1]).PermitUncheckedError();
+    // The writer's listener reports the failures of both steps.
+    janitor_.TrySubmit([this, table] {
+      if (!closing_ && Flush().ok()) Compact(table).IgnoreError();
     });
-    return deleted;
   }
 
-  Status PurgeAllBut(std::span<const TableId> kept) override {
-    const std::unique_ptr<rocksdb::Iterator> rows(db_->NewIterator({}));
+  void PurgeAllBut(std::span<const TableId> kept) override {
+    const std::unique_ptr<rocksdb::Iterator> rows = NewIterator(nullptr, nullptr);
     for (rows->SeekToFirst(); rows->Valid();) {
-      const TableId table = __builtin_bswap32(LoadUnaligned<TableId>(rows->key().data()));
-      if (std::find(kept.begin(), kept.end(), table) == kept.end()) RETURN_IF_ERROR(Purge(table));
+      const TableId table = TableOf(rows->key());
+      if (std::ranges::find(kept, table) == kept.end()) Purge(table);
       rows->Seek(DiskKey(table + 1, 0).slice());
     }
-    RETURN_IF_ERROR(FromRocksDb(rows->status()));
-    // A purged id may be used again, and Ingest must not find it in a memtable.
-    return Flush();
+    if (!rows->status().ok()) errors_.Note(BackgroundTask::kCleanup, FromRocksDb(rows->status()));
+  }
+
+  TableId FirstUnusedId() const override {
+    std::vector<rocksdb::LiveFileMetaData> files;
+    db_->GetLiveFilesMetaData(&files);
+    TableId unused = 0;
+    for (const auto& file : files) unused = std::max(unused, TableOf(file.largestkey) + 1);
+    return unused;
+  }
+
+  Status DropPurgedRowsUnder(TableId table) override {
+    const DiskKey first(table, 0);
+    const DiskKey last(table, UINT64_MAX);
+    const rocksdb::Range range(first.slice(), last.slice());
+    rocksdb::TablePropertiesCollection files;
+    RETURN_IF_ERROR(FromRocksDb(
+        db_->GetPropertiesOfTablesInRange(db_->DefaultColumnFamily(), &range, 1, &files)));
+    const auto has_purge = [](const auto& file) { return file.second->num_range_deletions != 0; };
+    if (std::ranges::none_of(files, has_purge)) return OkStatus();
+    return Compact(table, rocksdb::BottommostLevelCompaction::kForceOptimized);
   }
 
   Status Flush() override { return writer_.Flush(*db_); }
@@ -233,6 +249,30 @@ class RocksDbTier final : public DiskTier {
   }
 
  private:
+  // Every iterator comes from here. One that heeds range deletions can, before RocksDB 8.7, pass
+  // over a file that it cannot read and report nothing. Ours cover only tables that are gone.
+  std::unique_ptr<rocksdb::Iterator> NewIterator(const View& view, const rocksdb::Slice* end) {
+    rocksdb::ReadOptions options;
+    options.ignore_range_deletions = true;
+    options.snapshot = view.get();
+    options.fill_cache = false;
+    options.iterate_upper_bound = end;
+    return std::unique_ptr<rocksdb::Iterator>(db_->NewIterator(options));
+  }
+
+  Status Compact(TableId table, rocksdb::BottommostLevelCompaction last_level =
+                                    rocksdb::BottommostLevelCompaction::kSkip) {
+    const DiskKey first(table, 0);
+    const DiskKey end(table + 1, 0);
+    const std::array<rocksdb::Slice, 2> bounds{first.slice(), end.slice()};
+    rocksdb::CompactRangeOptions options;
+    options.exclusive_manual_compaction = false;
+    options.allow_write_stall = true;
+    options.bottommost_level_compaction = last_level;
+    const std::lock_guard lock(ingest_mutex_);
+    return FromRocksDb(db_->CompactRange(options, &bounds[0], &bounds[1]));
+  }
+
   void NoteLoad() {
     load_.keys = Property(*db_, rocksdb::DB::Properties::kEstimateNumKeys);
     load_.bytes = file_bytes();
@@ -292,6 +332,7 @@ class RocksDbTier final : public DiskTier {
   const Files files_;
   const Path directory_;
   const std::unique_ptr<rocksdb::Env> env_;
+  BackgroundErrors& errors_;
   RocksDbWriter writer_;
   DiskLoad load_;
   rocksdb::Options options_;
@@ -307,8 +348,9 @@ class RocksDbTier final : public DiskTier {
 }  // namespace
 
 StatusOr<std::unique_ptr<DiskTier>> DiskTier::Open(const Files& files, const Path& directory,
-                                                   size_t memory_bytes, bool direct_reads) {
-  auto tier = std::make_unique<RocksDbTier>(files, directory, memory_bytes, direct_reads);
+                                                   size_t memory_bytes, bool direct_reads,
+                                                   BackgroundErrors& errors) {
+  auto tier = std::make_unique<RocksDbTier>(files, directory, memory_bytes, direct_reads, errors);
   RETURN_IF_ERROR(tier->Open());
   return tier;
 }

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "base/background_errors.h"
 #include "base/files.h"
 #include "table/row.h"
 
@@ -17,7 +18,7 @@ class Snapshot;
 
 namespace sparsekv {
 
-// Never reused while the store is open, so a replaced variable's rows can linger harmlessly.
+// Never reused while the disk has any trace of it, so a purged table's rows can linger harmlessly.
 using TableId = uint32_t;
 
 struct DiskTable {
@@ -37,9 +38,11 @@ class DiskTier {
   // The database at one instant. Release it before the tier goes.
   using View = std::shared_ptr<const rocksdb::Snapshot>;
 
-  // Memtables, block cache, filters and indexes share `memory_bytes`.
+  // Memtables, block cache, filters and indexes share `memory_bytes`. `errors` must outlive the
+  // tier.
   static StatusOr<std::unique_ptr<DiskTier>> Open(const Files& files, const Path& directory,
-                                                  size_t memory_bytes, bool direct_reads);
+                                                  size_t memory_bytes, bool direct_reads,
+                                                  BackgroundErrors& errors);
   virtual ~DiskTier() = default;
 
   // Replaces `out` with one full-sized record for each key, which is absent if the disk has none.
@@ -55,8 +58,14 @@ class DiskTier {
                       absl::FunctionRef<bool(const Row&)> visit) = 0;
   virtual View FixView() = 0;
 
-  virtual Status Purge(TableId table) = 0;
-  virtual Status PurgeAllBut(std::span<const TableId> kept) = 0;
+  // These only free space. Their failures are background errors, and the next opening tries again.
+  virtual void Purge(TableId table) = 0;
+  virtual void PurgeAllBut(std::span<const TableId> kept) = 0;
+  // Above the id of every table that the disk has a trace of.
+  virtual TableId FirstUnusedId() const = 0;
+  // Data directories of version 1 reused ids, so under this table may lie the purged rows of an
+  // earlier one, which Scan would show. This rewrites the table's files without them.
+  virtual Status DropPurgedRowsUnder(TableId table) = 0;
 
   virtual Status Flush() = 0;
   // Creates `directory` as a synced copy, mostly of hard links. Nothing may Write meanwhile.

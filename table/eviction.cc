@@ -74,7 +74,7 @@ StatusOr<size_t> EvictColdRows(std::span<const std::shared_ptr<Table>> tables, D
     // A table with nothing to give keeps its fast path.
     if (coldest[i] > heat && !tables[i]->spilled()) continue;
     if (!tables[i]->StartSpilling()) continue;
-    for (const LaneId lane : tables[i]->lanes()) {
+    for (const LaneId lane : kLanes) {
       ASSIGN_OR_RETURN(const size_t from_lane, EvictFrom(*tables[i], lane, disk, share, heat));
       taken += from_lane;
     }

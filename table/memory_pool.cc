@@ -8,7 +8,6 @@
 namespace sparsekv {
 namespace {
 
-constexpr size_t kCacheLineBytes = 64;
 // For operator new. conda-forge's jemalloc replaces free but not aligned_alloc.
 constexpr std::align_val_t kCacheLine{kCacheLineBytes};
 constexpr size_t kHugePageBytes = 2 * kMiB;
@@ -76,11 +75,11 @@ bool MemoryPool::MapRegion() {
 
 bool Pages::Resize(size_t bytes) {
   const size_t page_bytes =
-      std::min(DivideRoundingUp(bytes, kCacheLineBytes) * kCacheLineBytes, kBlockBytes);
-  const size_t count = DivideRoundingUp(bytes, kBlockBytes);
+      std::min(DivideRoundingUp(bytes, kCacheLineBytes) * kCacheLineBytes, block_bytes_);
+  const size_t count = DivideRoundingUp(bytes, block_bytes_);
   if (count == 0 || page_bytes == page_bytes_) return SetCount(count);
 
-  Pages resized(*pool_);
+  Pages resized(*pool_, block_bytes_);
   resized.page_bytes_ = page_bytes;
   if (!resized.SetCount(count)) return false;
   if (!pages_.empty()) std::memcpy(resized[0], pages_[0], std::min(page_bytes, page_bytes_));

@@ -9,10 +9,12 @@
 
 namespace sparsekv {
 
-// One size for every large allocation, so that what one variable frees fits any other.
+// One size for nearly every large allocation, so that what one variable frees fits any other.
 inline constexpr size_t kBlockBytes = 256 * kKiB;
 
-// Thread-safe. Blocks are cut from huge pages.
+inline constexpr size_t kCacheLineBytes = 64;
+
+// Thread-safe. Blocks are cut from huge pages, and smaller sizes come from the heap.
 class MemoryPool {
  public:
   // A strict pool refuses to pass its limit. Otherwise the limit is the evictor's to keep.
@@ -55,7 +57,9 @@ class MemoryPool {
 // A resizable run of memory: one small allocation, or any number of blocks.
 class Pages {
  public:
-  explicit Pages(MemoryPool& pool) : pool_(&pool) {}
+  // `block_bytes` is a whole number of cache lines, and at most kBlockBytes.
+  explicit Pages(MemoryPool& pool, size_t block_bytes = kBlockBytes)
+      : pool_(&pool), block_bytes_(block_bytes) {}
   Pages(const Pages&) = delete;
   Pages& operator=(const Pages&) = delete;
   ~Pages() { Resize(0); }
@@ -73,6 +77,7 @@ class Pages {
   bool SetCount(size_t count);
 
   MemoryPool* pool_;
+  size_t block_bytes_;
   size_t page_bytes_ = 0;
   std::vector<std::byte*> pages_;
 };

@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "base/hash.h"
+#include "base/system_limits.h"
 
 namespace sparsekv {
 namespace {
@@ -120,6 +121,9 @@ void TuneRocksDb(size_t memory_bytes, const DiskLoad& load, rocksdb::Options& op
   // Before 8.7, a failed flush can delete the output of another.
   options.max_background_flushes = 1;
   options.max_manifest_file_size = 16 * kMiB;
+  options.max_open_files = static_cast<int>(std::min<uint64_t>(MaxRocksDbFiles(), 1 << 20));
+  // Each shard of that cache keeps at least one file open.
+  options.table_cache_numshardbits = options.max_open_files >= 1024 ? 6 : 2;
 
   options.create_if_missing = true;
   options.paranoid_checks = true;

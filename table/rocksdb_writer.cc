@@ -20,10 +20,14 @@ constexpr std::chrono::milliseconds kRecheckInterval{5};
 
 class RocksDbWriter::Events : public rocksdb::EventListener {
  public:
+  explicit Events(BackgroundErrors& report) : report_(report) {}
+
   void OnBackgroundError(Reason reason, rocksdb::Status* error) override {
     const std::lock_guard lock(mutex_);
     last_error_ = FromRocksDb(*error);
     ++errors_;
+    compaction_fails_ |= reason == Reason::kCompaction;
+    report_.Note(BackgroundTask::kCompaction, last_error_);
     if (reason == Reason::kManifestWrite || reason == Reason::kManifestWriteNoWAL)
       ++deletion_holds_;
     if (error->IsIOError()) *error = rocksdb::Status::OK();
@@ -34,7 +38,14 @@ class RocksDbWriter::Events : public rocksdb::EventListener {
     *automatic = false;
   }
   void OnFlushCompleted(rocksdb::DB* /*db*/, const rocksdb::FlushJobInfo& /*info*/) override {
+    const std::lock_guard lock(mutex_);
+    if (!compaction_fails_) report_.Note(BackgroundTask::kCompaction, OkStatus());
     changed_.notify_all();
+  }
+  void OnCompactionCompleted(rocksdb::DB* /*db*/, const rocksdb::CompactionJobInfo& info) override {
+    const std::lock_guard lock(mutex_);
+    if (info.status.ok() && std::exchange(compaction_fails_, false))
+      report_.Note(BackgroundTask::kCompaction, OkStatus());
   }
 
   uint64_t errors() {
@@ -59,11 +70,13 @@ class RocksDbWriter::Events : public rocksdb::EventListener {
   }
 
  private:
+  BackgroundErrors& report_;
   std::mutex mutex_;  // Guards the rest. RocksDB is never called under it.
   std::condition_variable changed_;
   uint64_t errors_ = 0;
   uint64_t deletion_holds_ = 0;
   Status last_error_;
+  bool compaction_fails_ = false;  // A flush that works does not end that.
 };
 
 uint64_t Property(rocksdb::DB& db, const std::string& name) {
@@ -72,7 +85,8 @@ uint64_t Property(rocksdb::DB& db, const std::string& name) {
   return value;
 }
 
-RocksDbWriter::RocksDbWriter() : events_(std::make_shared<Events>()) {}
+RocksDbWriter::RocksDbWriter(BackgroundErrors& report)
+    : events_(std::make_shared<Events>(report)) {}
 
 std::shared_ptr<rocksdb::EventListener> RocksDbWriter::listener() const { return events_; }
 

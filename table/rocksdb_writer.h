@@ -8,7 +8,7 @@
 #include <memory>
 #include <mutex>
 
-#include "base/status.h"
+#include "base/background_errors.h"
 
 namespace rocksdb {
 class DB;
@@ -24,7 +24,8 @@ uint64_t Property(rocksdb::DB& db, const std::string& name);
 // Thread-safe.
 class RocksDbWriter {
  public:
-  RocksDbWriter();
+  // RocksDB's background errors go to `report`, which must outlive the database.
+  explicit RocksDbWriter(BackgroundErrors& report);
 
   // The database must be opened with it.
   std::shared_ptr<rocksdb::EventListener> listener() const;

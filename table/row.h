@@ -65,6 +65,7 @@ struct KeyCount {
   void Add(Form form, int64_t count) {
     if (form != Form::kAbsent) (form == Form::kWaiting ? waiting : rows) += count;
   }
+  bool operator==(const KeyCount&) const = default;
   KeyCount& operator+=(KeyCount other) {
     rows += other.rows;
     waiting += other.waiting;
@@ -94,6 +95,11 @@ class Records {
     return *reinterpret_cast<const Row*>(buffer_.data() + i * record_bytes_);
   }
 
+  // Empties it for records of another size, and keeps its memory.
+  void Reset(size_t record_bytes) {
+    record_bytes_ = record_bytes;
+    size_ = 0;
+  }
   void Reserve(size_t count) {
     if (count * record_bytes_ <= buffer_.size()) return;
     Buffer<std::byte> larger(count * record_bytes_);

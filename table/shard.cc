@@ -61,7 +61,7 @@ void Shard::Settle(LaneId id, uint32_t number, uint32_t hash, bool spilled) {
   if (row.full() || row.pins != 0) return;
   if (row.loading() || (!row.present() && !spilled)) {
     Remove(id, number);
-  } else if (id == kWide && has_short_rows_ && narrow().Grow(narrow().size() + size_t{1})) {
+  } else if (id == kWide && narrow().Grow(narrow().size() + size_t{1})) {
     Move(kWide, number, kNarrow, hash);
   }
 }
@@ -97,6 +97,33 @@ bool Shard::Pin(Entries entries, uint8_t flags, std::vector<Key>& loading) {
   return true;
 }
 
+Row* Shard::Find(const Entry& entry) {
+  for (const Lane& lane : lanes_) {
+    if (const uint32_t number = lane.Find(entry); number != kNoRow) return &lane[number];
+  }
+  return nullptr;
+}
+
+bool Shard::PinHeaders(Entries entries, size_t first_entry, std::vector<uint32_t>& loading) {
+  size_t missing = 0;
+  for (const Entry& entry : entries) {
+    const Row* row = Find(entry);
+    if (row != nullptr && row->pins == UINT16_MAX) return false;
+    missing += row == nullptr ? 1 : 0;
+  }
+  if (!narrow().Grow(narrow().size() + missing)) return false;
+  for (size_t i = 0; i < entries.size(); ++i) {
+    Row* row = Find(entries[i]);
+    if (row == nullptr) {
+      row = &narrow()[narrow().Insert(entries[i].hash)];
+      *row = {.key = entries[i].key, .epoch = 0, .pins = 0, .heat = 0, .flags = Row::kLoading};
+    }
+    ++row->pins;
+    if (row->loading()) loading.push_back(first_entry + i);
+  }
+  return true;
+}
+
 void Shard::Install(Entries entries, const Records& fetched) {
   wide().Visit(entries, wide().record_bytes(), [&](size_t i, uint32_t, Row* row) {
     // Someone else may have installed it first, and even changed it since.
@@ -113,10 +140,15 @@ void Shard::Install(Entries entries, const Records& fetched) {
 }
 
 void Shard::Unpin(Entries entries, bool spilled) {
-  wide().Visit(entries, sizeof(Row), [&](size_t i, uint32_t number, Row* row) {
-    --row->pins;
-    Settle(kWide, number, entries[i].hash, spilled);
-  });
+  // The narrow lane comes first, or a row that settles there would be met twice.
+  for (const LaneId id : {kNarrow, kWide}) {
+    if (lanes_[id].size() == 0) continue;
+    lanes_[id].Visit(entries, sizeof(Row), [&](size_t i, uint32_t number, Row* row) {
+      if (row == nullptr) return;
+      --row->pins;
+      Settle(id, number, entries[i].hash, spilled);
+    });
+  }
 }
 
 [[gnu::noinline]] Row& Shard::Open(const Entry& entry, uint32_t number, const BatchEditor& editor) {
@@ -177,13 +209,19 @@ void Shard::Edit(Entries entries, size_t first_entry, const RowEditor& editor, b
   if (!pinned) Release(entries.size() - inserted);
 }
 
-size_t Shard::Erase(Entries entries, const RowTest& only_if, bool pinned, bool spilled) {
+size_t Shard::Erase(Entries entries, const RowTest& only_if, std::span<const Form> on_disk,
+                    bool pinned, bool spilled) {
   const int64_t rows_before = keys_.rows;
   for (const LaneId id : {kNarrow, kWide}) {
     if (lanes_[id].size() == 0) continue;
     lanes_[id].Visit(entries, sizeof(Row), [&](size_t i, uint32_t number, Row* row) {
       if (row == nullptr) return;
       row->pins -= pinned ? 1 : 0;
+      // The disk's row cannot have changed while this placeholder stood for it.
+      if (row->loading() && !on_disk.empty()) {
+        row->flags = static_cast<uint8_t>(on_disk[i]);
+        rows_in_memory_ += row->visible() ? 1 : 0;
+      }
       if (row->present() && (!only_if || only_if(*row))) {
         lanes_[id].HandOverIfCaptured(number);
         NoteErasure(row->key);

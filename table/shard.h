@@ -1,8 +1,8 @@
 // The rows in memory of one range of partitions, under one lock.
 //
-// The wide lane has room for any row, and every write works there. A row that is not full moves to
-// the narrow lane when nothing pins it, if there is memory for that. So the narrow lane saves
-// space, and no write depends on it.
+// The wide lane has room for any row, and every write but an erase works there. A row that is not
+// full, such as a tombstone, moves to the narrow lane when nothing pins it, if there is memory for
+// that.
 #pragma once
 
 #include <array>
@@ -33,7 +33,6 @@ class alignas(64) Shard {
   Shard(MemoryPool& pool, RecordSizes sizes, double stagger, uint32_t epoch)
       : pool_(pool),
         lanes_{Lane(pool, sizes.full_bytes, stagger), Lane(pool, sizes.short_bytes, stagger)},
-        has_short_rows_(sizes.has_short_rows()),
         epoch_(epoch) {}
   ~Shard() { pool_.CountErasureBytes(-static_cast<int64_t>(erasures_.size() * sizeof(Erasure))); }
 
@@ -56,6 +55,9 @@ class alignas(64) Shard {
   // that is not in memory. Adds the keys that are still loading to `loading`. False, with no
   // effect, without memory.
   bool Pin(Entries entries, uint8_t flags, std::vector<Key>& loading);
+  // The same for an erase, which needs no payloads: rows stay in their lanes, and placeholders are
+  // narrow. `loading` gets indexes into `entries`, plus `first_entry`.
+  bool PinHeaders(Entries entries, size_t first_entry, std::vector<uint32_t>& loading);
   // Fills the placeholders still loading from the disk's answers, fetched[entry.position].
   void Install(Entries entries, const Records& fetched);
   void Unpin(Entries entries, bool spilled);
@@ -64,8 +66,10 @@ class alignas(64) Shard {
   void Edit(Entries entries, size_t first_entry, const BatchEditor& editor, bool pinned);
   void Edit(Entries entries, size_t first_entry, const RowEditor& editor, bool pinned,
             bool spilled);
-  // Returns how many visible rows went.
-  size_t Erase(Entries entries, const RowTest& only_if, bool pinned, bool spilled);
+  // Returns how many visible rows went. After PinHeaders, `on_disk` has a form for each entry, and
+  // stands in for the rows that are still loading. Otherwise it is empty.
+  size_t Erase(Entries entries, const RowTest& only_if, std::span<const Form> on_disk, bool pinned,
+               bool spilled);
 
   // Eviction looks at the share `window` of a lane's rows, after its hand.
   void SampleHeat(double window, HeatHistogram& histogram) const;
@@ -75,9 +79,11 @@ class alignas(64) Shard {
   // Removes the rows that are unchanged since Evict copied them, if the disk took them.
   void FinishWriteBack(Entries entries, bool written);
 
-  // Starts a new epoch, and has the lanes capture the rows changed in epoch `since` or later. With
-  // `erased`, also lists the keys erased since then, and keeps track of erasures from now on.
-  ShardCut Cut(uint32_t since, std::atomic<size_t>& backlog_bytes, std::vector<Key>* erased);
+  // Starts a new epoch, and has the lanes capture the rows changed in epoch `capture_since` or
+  // later. With `erased`, also lists the keys erased in epoch `since` or later, and keeps track of
+  // erasures from now on.
+  ShardCut Cut(uint32_t since, uint32_t capture_since, std::atomic<size_t>& backlog_bytes,
+               std::vector<Key>* erased);
 
   // Appends, in hash order, up to `limit` rows whose hash is `first_hash` or more, absent ones
   // included and loading ones not.
@@ -96,6 +102,8 @@ class alignas(64) Shard {
 
   Lane& wide() { return lanes_[kWide]; }
   Lane& narrow() { return lanes_[kNarrow]; }
+  // In either lane, or null.
+  Row* Find(const Entry& entry);
   // Puts the key in the wide lane, from the narrow one or else with `flags`. Uses up a reservation.
   uint32_t Bring(const Entry& entry, uint8_t flags);
   // Readies a row for a BatchEditor: creates it if need be, and serves the snapshot.
@@ -112,7 +120,6 @@ class alignas(64) Shard {
 
   MemoryPool& pool_;
   std::array<Lane, 2> lanes_;
-  const bool has_short_rows_;
   uint32_t epoch_;
   KeyCount keys_;
   size_t rows_in_memory_ = 0;

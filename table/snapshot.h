@@ -1,11 +1,13 @@
 // Tables as they were at one instant, read while writes go on. There is no fork and no second
-// copy: writers hand over the old value of each row that they reach first.
+// copy: writers hand over the old value of each row that they reach first. Those values are the
+// snapshot's backlog, until it has collected them.
 #pragma once
 
 #include <absl/functional/function_ref.h>
 
 #include <chrono>
 
+#include "table/chunk_queue.h"
 #include "table/table.h"
 
 namespace sparsekv {
@@ -29,6 +31,7 @@ class Snapshot {
     // Set by ReadDirtyRows.
     std::vector<Key> tombstones;
     std::vector<Key> masked;  // For a save: keys whose rows on disk are out of date.
+    KeyCount seen;            // Rows met so far, also those too old for the sink.
   };
 
   enum class Use : uint8_t {
@@ -51,15 +54,32 @@ class Snapshot {
   // The disk stays as it was at the cut until this. It lets eviction go on.
   Status ReadDirtyRows(Sink sink);
   Status ReadCleanRows(Sink sink);
+  // After the reading. Fails if it should have met each of the member's rows, and has not.
+  Status CheckCount(size_t member) const;
 
   std::span<const Member> members() const { return members_; }
 
  private:
-  Status ReadLane(size_t member, LaneId lane, Sink sink);
+  using Clock = std::chrono::steady_clock;
+
+  // These run on a thread of their own during ReadDirtyRows, so that a slow sink need not stop
+  // them.
+  Status CollectDirtyRows();
+  Status CollectLane(size_t member, LaneId lane, Chunk& chunk);
+  Status RelieveBacklog();
+  Status CollectHandedOver(LaneId lane, Chunk& chunk);
+  void StartChunk(size_t member, LaneId lane, Chunk& chunk) const;
+  size_t RoomIn(const Chunk& chunk) const;
+  // Passes on the rows that the sink should get, and empties the chunk.
+  Status Emit(Chunk& chunk);
+  void Sift(Chunk& chunk);
+  Status PassToSink(Chunk& chunk);
+  bool HoldsOthersUp(Clock::duration waited, size_t chunk_bytes) const;
+  Status CheckBacklog();
+
   Status ReadDisk(size_t member, Sink sink);
-  Status RelieveBacklog(Sink sink);
-  Status CollectHandedOver(size_t member, LaneId lane, Records& rows, Sink sink);
-  Status Emit(size_t member, Records& rows, Sink sink);
+  // Counts memory against the budget until the snapshot goes.
+  void Charge(size_t bytes);
   void ResumeEviction();
   void LeaveMemory();
 
@@ -68,8 +88,18 @@ class Snapshot {
   bool in_memory_ = true;
   size_t charged_bytes_ = 0;
   std::vector<Member> members_;
-  Records backlog_{sizeof(Row)};  // RelieveBacklog's buffer.
   DiskTier::View view_;
+  ChunkQueue queue_{tiers_.files_, tiers_.directory_};
+
+  // The collecting thread's own.
+  Chunk backlog_;  // RelieveBacklog's buffer.
+  // A recovery point goes to the same disk as the queue's files, and so gains nothing by them.
+  bool may_use_files_ = use_ == Use::kSave && tiers_.disk() != nullptr;
+  bool using_files_ = false;
+  Clock::time_point backlog_bearable_at_ = Clock::now();
 };
+
+// Fails unless a copy of a table has found as many rows as the table has.
+Status CheckRowCount(KeyCount found, KeyCount expected);
 
 }  // namespace sparsekv

@@ -89,9 +89,8 @@ Table::Table(Tiers& tiers, TableId id, RecordSizes sizes, uint32_t epoch)
   }
 }
 
-// Rows that cannot be purged now are purged at the next opening.
 Table::~Table() {
-  if (spilled() && tiers_.purging()) tiers_.disk()->Purge(id_).IgnoreError();
+  if (spilled() && tiers_.purging()) tiers_.disk()->Purge(id_);
 }
 
 template <typename Work>
@@ -229,11 +228,23 @@ Status Table::ReadFromDisk(Entries wanted, std::span<const Extract> extracts,
 }
 
 Status Table::Pin(const KeyBatch& batch, bool overwrite_disk_rows, std::vector<Key>& loading) {
+  return PinGroups(batch, [&](Shard& shard, size_t group) {
+    const uint8_t flags = !spilled() ? Row::kAbsent : overwrite_disk_rows ? 0 : Row::kLoading;
+    return shard.Pin(batch.group(group), flags, loading);
+  });
+}
+
+Status Table::PinHeaders(const KeyBatch& batch, std::vector<uint32_t>& loading) {
+  return PinGroups(batch, [&](Shard& shard, size_t group) {
+    return shard.PinHeaders(batch.group(group), batch.start(group), loading);
+  });
+}
+
+Status Table::PinGroups(const KeyBatch& batch, absl::FunctionRef<bool(Shard&, size_t)> pin) {
   for (size_t i = 0; i < batch.groups(); ++i) {
     if (batch.group(i).empty()) continue;
     std::unique_lock lock(shards_[i]->mutex);
-    const uint8_t flags = !spilled() ? Row::kAbsent : overwrite_disk_rows ? 0 : Row::kLoading;
-    if (shards_[i]->Pin(batch.group(i), flags, loading)) continue;
+    if (pin(*shards_[i], i)) continue;
     lock.unlock();
     Unpin(batch, i);
     if (tiers_.disk() != nullptr)
@@ -310,7 +321,7 @@ TableStats Table::stats() const {
     const std::lock_guard lock(shard->mutex);
     stats.keys += shard->keys();
     stats.rows_in_memory += shard->rows_in_memory();
-    for (const LaneId id : lanes()) {
+    for (const LaneId id : kLanes) {
       const Lane& lane = shard->lane(id);
       stats.records += lane.size();
       stats.record_bytes += lane.size() * lane.record_bytes();

@@ -72,10 +72,6 @@ class Table {
   size_t record_bytes(LaneId lane = kWide) const {
     return lane == kWide ? sizes_.full_bytes : sizes_.short_bytes;
   }
-  // Those that it uses.
-  std::span<const LaneId> lanes() const {
-    return std::span(kLanes).first(sizes_.has_short_rows() ? 2 : 1);
-  }
   Tiers& tiers() const { return tiers_; }
   std::span<const std::unique_ptr<Shard>> shards() const { return shards_; }
 
@@ -92,6 +88,9 @@ class Table {
 
   // Pins every key of a merged batch, or none. Lists those that the caller must fetch.
   Status Pin(const KeyBatch& batch, bool overwrite_disk_rows, std::vector<Key>& loading);
+  // The same for an erase from a table that has spilled. Lists entries of the batch.
+  Status PinHeaders(const KeyBatch& batch, std::vector<uint32_t>& loading);
+  Status PinGroups(const KeyBatch& batch, absl::FunctionRef<bool(Shard&, size_t group)> pin);
   void Unpin(const KeyBatch& batch, size_t groups);
   // Reads distinct keys from disk, and fills their placeholders if they are `pinned`.
   Status Fetch(std::span<const Key> keys, bool pinned, Records& out);

@@ -60,7 +60,7 @@ Status Table::FindKeys(const RowTest& test, FoundKeys found) {
 
   // Backwards, since a removal moves a row only from the end to a hole.
   for (const auto& shard : shards_) {
-    for (const LaneId id : lanes()) {
+    for (const LaneId id : kLanes) {
       for (size_t next = SIZE_MAX; next != 0;) {
         shard->mutex.GiveWay();
         std::unique_lock lock(shard->mutex);

@@ -18,6 +18,8 @@ Status TableWrite::Prepare(bool overwrite_disk_rows) {
     holds_ = Holds::kReservations;
     return OkStatus();
   }
+  if (erases() && !std::get<Eraser>(action_).only_if && table_.spilled())
+    return PrepareErase(overwrite_disk_rows);
   std::vector<Key> loading;
   RETURN_IF_ERROR(table_.Pin(batch_, overwrite_disk_rows, loading));
   holds_ = Holds::kPins;
@@ -26,6 +28,24 @@ Status TableWrite::Prepare(bool overwrite_disk_rows) {
     const size_t count = std::min(rest.size(), table_.keys_per_fetch());
     RETURN_IF_ERROR(table_.Fetch(rest.first(count), /*pinned=*/true, fetched));
     rest = rest.subspan(count);
+  }
+  return OkStatus();
+}
+
+// An erase only has to know which keys have rows, so it keeps none of their values in memory.
+Status TableWrite::PrepareErase(bool overwrite_disk_rows) {
+  std::vector<uint32_t> loading;
+  RETURN_IF_ERROR(table_.PinHeaders(batch_, loading));
+  holds_ = Holds::kPins;
+  on_disk_.assign(batch_.entries().size(), Form::kFull);
+  if (overwrite_disk_rows) return OkStatus();
+  Records fetched(table_.record_bytes());
+  std::vector<Key> keys;
+  for (size_t done = 0; done < loading.size(); done += keys.size()) {
+    keys.resize(std::min(loading.size() - done, table_.keys_per_fetch()));
+    for (size_t i = 0; i < keys.size(); ++i) keys[i] = batch_.entries()[loading[done + i]].key;
+    RETURN_IF_ERROR(table_.Fetch(keys, /*pinned=*/false, fetched));
+    for (size_t i = 0; i < keys.size(); ++i) on_disk_[loading[done + i]] = fetched[i].form();
   }
   return OkStatus();
 }
@@ -76,7 +96,8 @@ size_t TableWrite::Apply(uint64_t turn) noexcept {
       } else if (const auto* editor = std::get_if<const RowEditor*>(&action_)) {
         shard.Edit(entries, batch_.start(i), **editor, pinned, table_.spilled());
       } else if (const auto* eraser = std::get_if<Eraser>(&action_)) {
-        erased += shard.Erase(entries, eraser->only_if, pinned, table_.spilled());
+        const auto on_disk = std::span(on_disk_).subspan(on_disk_.empty() ? 0 : batch_.start(i));
+        erased += shard.Erase(entries, eraser->only_if, on_disk, pinned, table_.spilled());
       }
     }
     shard.turnstile.Leave();

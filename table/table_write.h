@@ -30,12 +30,14 @@ class TableWrite {
   bool erases() const { return std::holds_alternative<Eraser>(action_); }
   size_t RoomFor(size_t group) const { return erases() ? 0 : batch_.group(group).size(); }
   bool Reserve();
+  Status PrepareErase(bool overwrite_disk_rows);
   void EndReservations(size_t groups);
 
   Table& table_;
   const KeyBatch& batch_;
   const RowAction action_;
   Holds holds_ = Holds::kNothing;
+  std::vector<Form> on_disk_;  // Set by PrepareErase, for each entry that was not in memory.
 };
 
 }  // namespace sparsekv

@@ -18,9 +18,20 @@ constexpr std::chrono::milliseconds kIdleRoundPause{1};
 
 size_t DiskShare(size_t budget_bytes) { return budget_bytes / 6; }
 
-// It comes on top of the budget, and must exceed the size at which a snapshot starts to collect it.
-size_t MaxBacklog(size_t budget_bytes) {
-  return std::clamp(budget_bytes / 32, 12 * kMiB, 32 * kMiB);
+// The longest that a snapshot holds a write back. It is well below any client's timeout.
+constexpr std::chrono::seconds kLongestSnapshotDelay{1};
+
+size_t SnapshotChunkBytes(size_t budget_bytes) { return std::min(budget_bytes / 128, 16 * kMiB); }
+
+// A snapshot has three buffers of a chunk each, and the writer of its parts needs up to one more.
+// Its backlog of two chunks lies in arrays that may be half empty.
+constexpr size_t kBacklogChunks = 2;
+constexpr size_t kSnapshotChunks = 3 + 1 + 2 * kBacklogChunks;
+
+size_t RowShare(const TierOptions& options) {
+  const size_t budget = options.memory_bytes;
+  return budget - kSnapshotChunks * SnapshotChunkBytes(budget) -
+         (options.directory.empty() ? 0 : DiskShare(budget));
 }
 
 // Few shards waste less in part-filled blocks, and give each lookup a longer run of keys. Many keep
@@ -38,22 +49,22 @@ uint32_t ShardCount(const TierOptions& options) {
 }  // namespace
 
 StatusOr<std::unique_ptr<Tiers>> Tiers::Open(const TierOptions& options) {
-  std::unique_ptr<DiskTier> disk;
-  if (!options.directory.empty()) {
-    ASSIGN_OR_RETURN(disk, DiskTier::Open(options.files, options.directory,
-                                          DiskShare(options.memory_bytes), options.direct_reads));
-  }
-  return std::make_unique<Tiers>(options, std::move(disk));
+  std::unique_ptr<Tiers> tiers(new Tiers(options));
+  if (options.directory.empty()) return tiers;
+  ASSIGN_OR_RETURN(tiers->disk_,
+                   DiskTier::Open(options.files, options.directory, DiskShare(options.memory_bytes),
+                                  options.direct_reads, tiers->errors_));
+  tiers->evictor_ = std::thread(&Tiers::EvictUntilStopped, tiers.get());
+  return tiers;
 }
 
-Tiers::Tiers(const TierOptions& options, std::unique_ptr<DiskTier> disk)
-    : budget_bytes_(options.memory_bytes),
+Tiers::Tiers(const TierOptions& options)
+    : files_(options.files),
+      directory_(options.directory),
+      budget_bytes_(options.memory_bytes),
       max_resident_rows_(options.max_resident_rows),
       routes_(options.range, ShardCount(options)),
-      pool_(budget_bytes_ - (disk ? DiskShare(budget_bytes_) : 0), /*strict=*/disk == nullptr),
-      disk_(std::move(disk)) {
-  if (disk_) evictor_ = std::thread([this] { EvictUntilStopped(); });
-}
+      pool_(RowShare(options), /*strict=*/options.directory.empty()) {}
 
 Tiers::~Tiers() {
   {
@@ -74,6 +85,11 @@ std::shared_ptr<Table> Tiers::NewTable(RecordSizes sizes, std::optional<TableId>
   return table;
 }
 
+void Tiers::SkipIdsBelow(TableId id) {
+  const std::lock_guard lock(tables_mutex_);
+  next_id_ = std::max(next_id_, id);
+}
+
 std::vector<std::shared_ptr<Table>> Tiers::LiveTables() {
   std::vector<std::shared_ptr<Table>> live;
   const std::lock_guard lock(tables_mutex_);
@@ -92,7 +108,11 @@ bool Tiers::Over(double share) {
   return static_cast<double>(records) > share * static_cast<double>(max_resident_rows_);
 }
 
-bool Tiers::SnapshotLags() const { return backlog_bytes_ > MaxBacklog(budget_bytes_); }
+size_t Tiers::snapshot_chunk_bytes() const { return SnapshotChunkBytes(budget_bytes_); }
+
+bool Tiers::SnapshotLags() const {
+  return backlog_bytes_ > kBacklogChunks * snapshot_chunk_bytes();
+}
 
 void Tiers::NotifyAll() {
   const std::lock_guard lock(mutex_);
@@ -105,11 +125,13 @@ void Tiers::NoteGrowth() {
 
 Status Tiers::WaitForRoom() {
   if (HasRoom() && !SnapshotLags()) return OkStatus();
-  const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
   std::unique_lock lock(mutex_);
+  changed_.wait_for(lock, kLongestSnapshotDelay, [&] { return !SnapshotLags(); });
+  const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
   // Only a round that starts from now on can tell whether the disk still fails.
   const uint64_t stale_rounds = rounds_ + (evicting_ ? 1 : 0);
-  while (!HasRoom() || SnapshotLags()) {
+  while (!HasRoom()) {
+    if (recovering_ && absl::IsResourceExhausted(last_round_) && !Over(2)) break;
     if (rounds_ > stale_rounds && !last_round_.ok()) {
       return WithContext(last_round_, "memory is full, and rows cannot spill to disk");
     }
@@ -126,7 +148,9 @@ void Tiers::EvictUntilStopped() {
   std::unique_lock lock(mutex_);
   for (;;) {
     changed_.wait(lock, [&] {
-      return stopping_ || (!eviction_held_ && !SnapshotLags() && Over(kEvictionStart));
+      // Evicting adds to a snapshot's backlog, so while that lags it is only for writes that wait.
+      return stopping_ ||
+             (!eviction_held_ && (!SnapshotLags() || writer_waiting_) && Over(kEvictionStart));
     });
     if (stopping_) return;
     evicting_ = true;
@@ -135,6 +159,7 @@ void Tiers::EvictUntilStopped() {
     const size_t round_bytes = std::min(pool_.limit() / 32, 4 * kMiB);
     const StatusOr<size_t> evicted =
         EvictColdRows(LiveTables(), *disk_, round_bytes, max_resident_rows_ / 4);
+    errors_.Note(BackgroundTask::kEviction, evicted.status());
     lock.lock();
     evicting_ = false;
     ++rounds_;
@@ -142,6 +167,8 @@ void Tiers::EvictUntilStopped() {
     changed_.notify_all();
     if (!evicted.ok()) {
       changed_.wait_for(lock, kFailedRoundPause, [&] { return stopping_ || writer_waiting_; });
+      // A drop or a shrink may have left nothing to retry.
+      if (!Over(kEvictionStart)) errors_.Note(BackgroundTask::kEviction, OkStatus());
     } else if (*evicted == 0) {
       changed_.wait_for(lock, kIdleRoundPause, [&] { return stopping_; });
     }

@@ -114,6 +114,8 @@ void AddShrink(CLI::App& app, Action& action) {
       .add_option("--now", arguments->options.now,
                   "Where the clock goes, such as a day's number (default: one on)")
       ->check(Between(0, 1e18));
+  command.add_flag("--allow-jump", arguments->options.allow_jump,
+                   "Accept a --now that is over 1,000 times the clock");
   AddMinNorm(command, arguments->options.min_norm);
   AddMemory(command, arguments->store.memory_bytes);
   AddConnection(command, arguments->store);

@@ -40,6 +40,8 @@ struct ReadOp {
   Missing missing = Missing::kInit;
   // If not empty, gets 1 for each key that has a row and 0 for the others.
   std::span<uint8_t> found = {};
+  // If not null, the variable must be dense and have this shape.
+  const Shape* shape = nullptr;
 };
 
 // The log and the protocol hold these numbers.
@@ -60,6 +62,7 @@ struct WriteOp {
   std::vector<ColumnIn> columns = {};
   // Replaces the optimizer's rate for this push. Zero is a rate.
   std::optional<double> lr = std::nullopt;
+  const Shape* shape = nullptr;  // As in ReadOp.
 };
 
 struct ScanCursor {

@@ -43,7 +43,7 @@ class SparseVariable {
   std::string name_;
 };
 
-// An array that is pulled and pushed whole. Take a new handle if a load changes its shape.
+// An array that is pulled and pushed whole. If a load changes its shape, the handle's calls fail.
 class DenseVariable {
  public:
   absl::Status Pull(std::span<float> value) const;

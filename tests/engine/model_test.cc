@@ -126,7 +126,8 @@ class Model : public StoreTest {
       if (column.type == ColumnType::kFloat64) StoreUnaligned(&values[i * 8], Tenths(50));
       if (column.type == ColumnType::kInt64) StoreUnaligned(&values[i * 8], Below(2));
     }
-    Write({WriteKind::kAssign, name_, keys, {{column.name, values}}});
+    const WriteKind kind = Below(4) == 0 ? WriteKind::kInsert : WriteKind::kAssign;
+    Write({kind, name_, keys, {{column.name, values}}});
   }
 
   void Read() {
@@ -148,18 +149,27 @@ class Model : public StoreTest {
   void Shrink() {
     ShrinkOptions options{.min_norm = Below(4) == 0 ? Tenths(5) : 0};
     if (Below(2) == 0)
-      options.now =
-          std::max<int64_t>(0, variable().counters.clock - 1 + static_cast<int64_t>(Below(4)));
+      options.now = std::max<int64_t>(
+          0, variable().counters.users_clock() - 1 + static_cast<int64_t>(Below(4)));
     const uint64_t dropped = Must(store().Shrink(name_, options));
     ASSERT_EQ(dropped, variable().Shrink(options));
     dropped_ += dropped;
   }
 
+  static bool RefusedAsEmpty(const Status& status) {
+    return Fails(status, StatusCode::kFailedPrecondition, {"no rows to save"});
+  }
+
   void Save() {
     const SaveOptions options{.incremental = Below(4) != 0};
     const bool all = Below(2) == 0;
-    const SaveResult result =
-        Must(all ? store().SaveAll(save_, options) : store().Save(name_, save_, options));
+    const auto saved = all ? store().SaveAll(save_, options) : store().Save(name_, save_, options);
+    if (RefusedAsEmpty(saved.status())) {
+      ASSERT_EQ(Must(store().Size(name_)), 0);
+      ASSERT_EQ(ImageOfSave(save_), ImageOf(saved_));
+      return;
+    }
+    const SaveResult result = Must(saved);
     if (options.incremental) increments_ += (all ? variables_.size() : 1) - result.fallbacks.size();
     if (all) saved_ = variables_;
     saved_.insert_or_assign(name_, variable());
@@ -170,8 +180,12 @@ class Model : public StoreTest {
     const bool scored = std::ranges::any_of(
         variables_, [](const auto& entry) { return entry.second.spec().accessor.has_value(); });
     const auto least = !scored || Below(8) == 0 ? std::nullopt : std::optional(0.5);
-    Must(store().SaveAll(dir_ / "export",
-                         {.incremental = true, .weights_only = true, .min_score = least}));
+    const SaveOptions options{.incremental = true, .weights_only = true, .min_score = least};
+    if (const Status status = store().SaveAll(dir_ / "export", options).status(); !status.ok()) {
+      ASSERT_TRUE(RefusedAsEmpty(status)) << status;
+      std::filesystem::remove_all(dir_ / "export");
+      Must(store().SaveAll(dir_ / "export", options));
+    }
     const StoreImage image = ImageOfSave(dir_ / "export");
     ASSERT_EQ(image.size(), variables_.size());
     for (const auto& [name, model] : variables_) {
@@ -192,7 +206,7 @@ class Model : public StoreTest {
     const bool weights_only = saved.spec().dim == variable().spec().dim && Below(2) == 0;
     Must(store().Load(name_, save_, {source, weights_only}));
     variable() = weights_only ? saved.As(variable().accessor, Keep::kWeightsOnly,
-                                         {.clock = variable().counters.clock})
+                                         variable().counters.OnlyClock())
                               : saved;
   }
 

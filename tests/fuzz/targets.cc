@@ -229,7 +229,7 @@ Status LogFile(std::string_view data) {
   ASSIGN_OR_RETURN(auto tiers, Tiers::Open({.memory_bytes = 64 * kMiB, .files = Files()}));
   Core core(std::move(tiers));
   const auto replay = [&](Receipt place, const LogRecord& record) {
-    return core.Replay(place, record, Files(), Scratch());
+    return core.Replay(place, record, Files(), Scratch(), [](uint64_t) { return OkStatus(); });
   };
   ASSIGN_OR_RETURN(const LogContents contents, ReadLog(Files(), directory, 0, replay));
   return contents.last_position != 0 ? OkStatus() : DataLoss("it has no record");

@@ -60,6 +60,7 @@ void ModelVariable::Write(const WriteOp& op) {
   }
   for (const auto& entry : last) {
     change(entry.first, [&](Form form, std::byte* payload) {
+      if (op.kind == WriteKind::kInsert && Has(entry.first)) return form;
       return op.kind == WriteKind::kErase
                  ? Form::kAbsent
                  : accessor.Assign(moment, entry.first, entry.second, form, payload);
@@ -79,12 +80,16 @@ std::string ModelVariable::Read(Key key, size_t column, Missing missing) const {
 }
 
 uint64_t ModelVariable::Shrink(const ShrinkOptions& options) {
-  counters.clock = std::max(counters.clock, options.now.value_or(counters.clock + 1));
+  const int64_t before = counters.users_clock();
+  const int64_t now = std::max(before, options.now.value_or(before + 1));
+  if (!counters.clock_is_set && now != before + 1) counters.clock_origin = now - counters.clock;
+  counters.clock = now - counters.clock_origin;
+  counters.clock_is_set |= options.now.has_value();
   uint64_t dropped = 0;
   std::erase_if(rows, [&](const auto& entry) {
     const ModelRow& row = entry.second;
     const bool expired =
-        accessor.Expired(counters.clock, options.min_norm, row.form, row.payload.data());
+        accessor.Expired({counters}, options.min_norm, row.form, row.payload.data());
     dropped += expired && row.visible() ? 1 : 0;
     return expired;
   });
@@ -103,7 +108,7 @@ ModelVariable ModelVariable::As(const Accessor& to, RowConverter::Keep keep, Cou
 }
 
 VariableImage ModelVariable::Image() const {
-  VariableImage image{.spec = spec(), .steps = counters.steps, .clock = counters.clock};
+  VariableImage image{.spec = spec(), .steps = counters.steps, .clock = counters.users_clock()};
   for (const auto& [key, row] : rows) {
     image.waiting_keys += row.visible() ? 0 : 1;
     for (size_t column = 0; row.visible() && column < accessor.columns().size(); ++column)

@@ -11,7 +11,9 @@ TEST(DiskTier, IngestedFilesWaitForCompaction) {
   constexpr size_t kFiles = 150;
   constexpr size_t kRows = 2000;
   const TempDir dir;
-  const auto disk = Must(DiskTier::Open(Files(), dir.path(), 16 * kMiB, /*direct_reads=*/false));
+  BackgroundErrors errors;
+  const auto disk =
+      Must(DiskTier::Open(Files(), dir.path(), 16 * kMiB, /*direct_reads=*/false, errors));
   const DiskTable table{1, {.full_bytes = sizeof(Row) + 256}};
   const auto count_files = [&] {
     return std::ranges::count(std::filesystem::directory_iterator(dir.path()), ".sst",

@@ -1,0 +1,63 @@
+// Carries a snapshot's rows from the thread that collects them to the thread that writes them.
+//
+// Normally the collector waits until the writer takes each chunk. When that holds up training, it
+// can instead leave chunks in files, from which the writer takes them at its own pace.
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <optional>
+
+#include "base/files.h"
+#include "table/row.h"
+
+namespace sparsekv {
+
+struct Chunk {
+  size_t member = 0;  // Of the snapshot.
+  Records rows{sizeof(Row)};
+};
+
+// One thread may be the collector, and another the writer.
+class ChunkQueue {
+ public:
+  ChunkQueue(Files files, Path directory)
+      : files_(std::move(files)), directory_(std::move(directory)) {}
+  // Removes the files that were not taken.
+  ~ChunkQueue();
+
+  // For the collector. Offer returns true once the writer has swapped `chunk` for one that it is
+  // done with, and false if `patience` runs out first. Both fail once the writer has given up.
+  StatusOr<bool> Offer(Chunk& chunk, std::chrono::milliseconds patience);
+  Status LeaveInFile(const Chunk& chunk);
+  void EndCollecting();
+
+  // For the writer. Take returns false once the collector has ended and no chunk is left.
+  StatusOr<bool> Take(Chunk& chunk);
+  void GiveUp();
+
+ private:
+  struct ChunkFile {
+    Path path;
+    size_t member;
+    size_t record_bytes;
+    size_t records;
+    uint64_t checksum;
+  };
+
+  Status ReadBack(const ChunkFile& file, Chunk& chunk) const;
+
+  const Files files_;
+  const Path directory_;
+
+  std::mutex mutex_;  // Guards the rest.
+  std::condition_variable changed_;
+  Chunk* offered_ = nullptr;
+  std::deque<ChunkFile> in_files_;
+  bool collecting_ = true;
+  bool given_up_ = false;
+};
+
+}  // namespace sparsekv
