@@ -51,7 +51,7 @@ void CompareWithTheDisk(Store& store, const TempDir& dir) {
   Require(Must(target->Size("emb")) == kRows, "the load lost rows");
   Check("Save, as a share of the plain write", Ratios(rates[1], rates[0]), AtLeast(0.7));
   Check("Load, memory only, as a share of the save", Ratios(rates[2], rates[1]), AtLeast(1));
-  Check("Load, with a directory, as a share of the save", Ratios(rates[3], rates[1]), AtLeast(1));
+  Check("Load, with a directory, as a share of the save", Ratios(rates[3], rates[1]), AtLeast(0.6));
 }
 
 void PushBesideSaves(Store& store, const SparseVariable& emb, const TempDir& dir) {

@@ -69,7 +69,10 @@ StatusOr<std::unique_ptr<DataDirectory>> DataDirectory::Open(const Options& opti
   RETURN_IF_ERROR(directory->Recover());
   DataDirectory& self = *directory;
   self.syncer_ = std::make_unique<Periodic>(kTick, [&self] { self.SyncLog(); });
-  self.point_maker_ = std::make_unique<Periodic>(kTick, [&self] { self.MakePointIfDue(); });
+  self.point_maker_ = std::make_unique<Periodic>(kTick, [&self] {
+    self.MakePointIfDue();
+    self.reserve_.Fill();
+  });
   return directory;
 }
 
@@ -289,11 +292,13 @@ void DataDirectory::MakePointIfDue() {
   if (!requested && !failed_before && log_->bytes() <= LogBytesPerPoint() &&
       log_->sync_failure().ok())
     return;
-  const auto make = [&] { return MakeRecoveryPoint(); };
+  const auto make = [&] {
+    if (requested) core_->tiers().disk()->FinishPurges();
+    return MakeRecoveryPoint();
+  };
   // The point after a drop is what frees the variable's files.
   if ((requested ? EvenOnFullDisk(make, kReserveKeptFromPoints) : make()).ok()) {
     retry_pause_ = {};
-    reserve_.Fill();
   } else {
     if (requested) point_requested_ = true;
     retry_pause_ = std::clamp(2 * retry_pause_, kTick, kLongestRetryPause);

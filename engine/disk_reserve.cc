@@ -12,30 +12,32 @@ constexpr uint64_t kStepBytes = 64 * kKiB;
 
 }  // namespace
 
-void DiskReserve::Allocate(uint64_t bytes) const {
+bool DiskReserve::Allocate(uint64_t bytes) const {
   const int file = open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
-  if (file < 0) return;
+  if (file < 0) return false;
   const auto allocate = [&](uint64_t offset, uint64_t count) {
     return fallocate(file, FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
                      static_cast<off_t>(count)) == 0;
   };
-  if (!allocate(0, bytes)) {
+  const bool whole = allocate(0, bytes);
+  if (!whole) {
     for (uint64_t held = 0; held < bytes && allocate(held, kStepBytes);) held += kStepBytes;
   }
   close(file);
+  return whole;
 }
 
 void DiskReserve::Fill() {
   const std::lock_guard lock(mutex_);
-  Allocate(kReserveBytes);
+  if (!full_) full_ = Allocate(kReserveBytes);
 }
 
 Status DiskReserve::Lend(uint64_t kept_bytes, absl::FunctionRef<Status()> work) {
   const std::lock_guard lock(mutex_);
   lent_ = true;
-  if (truncate(path_.c_str(), 0) == 0) Allocate(kept_bytes);
+  if (truncate(path_.c_str(), 0) == 0 && kept_bytes != 0) Allocate(kept_bytes);
   const Status status = work();
-  Allocate(kReserveBytes);
+  full_ = Allocate(kReserveBytes);
   lent_ = false;
   return status;
 }

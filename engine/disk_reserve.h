@@ -27,10 +27,12 @@ class DiskReserve {
   bool lent() const { return lent_; }
 
  private:
-  void Allocate(uint64_t bytes) const;
+  // Returns whether it got them all.
+  bool Allocate(uint64_t bytes) const;
 
   const Path path_;
-  std::mutex mutex_;  // Held through a loan.
+  std::mutex mutex_;   // Held through a loan.
+  bool full_ = false;  // Guarded by mutex_.
   std::atomic<bool> lent_ = false;
 };
 

@@ -13,10 +13,13 @@
 #include <array>
 #include <atomic>
 #include <map>
+#include <set>
 
 #include "base/interrupt.h"
 #include "base/threads.h"
+#include "table/disk_key.h"
 #include "table/partition.h"
+#include "table/purge_filter.h"
 #include "table/rocksdb_options.h"
 #include "table/rocksdb_writer.h"
 
@@ -26,25 +29,7 @@ namespace {
 // Reads within one MultiGet are serial, so the disk's queue depth comes from these threads.
 constexpr size_t kReadThreads = 8;
 constexpr size_t kKeysPerMultiGet = 64;
-
-// The table's id and the key's hash, big-endian, so that a partition is one range of keys.
-class DiskKey {
- public:
-  DiskKey(TableId table, uint64_t hash) {
-    table = __builtin_bswap32(table);
-    hash = __builtin_bswap64(hash);
-    std::memcpy(bytes_.data(), &table, sizeof table);
-    std::memcpy(bytes_.data() + sizeof table, &hash, sizeof hash);
-  }
-  rocksdb::Slice slice() const { return {bytes_.data(), bytes_.size()}; }
-
- private:
-  std::array<char, sizeof(TableId) + sizeof(uint64_t)> bytes_;
-};
-
-TableId TableOf(rocksdb::Slice key) {
-  return __builtin_bswap32(LoadUnaligned<TableId>(key.data()));
-}
+constexpr std::chrono::seconds kPurgeRetryInterval{10};
 
 // Each key's hash with its place, in the disk's order.
 template <typename KeyAt>
@@ -89,6 +74,7 @@ class RocksDbTier final : public DiskTier {
         writer_(errors) {
     TuneRocksDb(memory_bytes, load_, options_);
     options_.use_direct_reads = direct_reads;
+    purged_.Install(options_);
     options_.env = env_.get();
     options_.listeners.push_back(writer_.listener());
   }
@@ -129,8 +115,8 @@ class RocksDbTier final : public DiskTier {
          SortByHash(records.size(), [&](size_t i) { return records[i].key; })) {
       const DiskKey key(table.id, hash);
       RETURN_IF_ERROR(FromRocksDb(records[i].present()
-                                      ? batch.Put(key.slice(), ValueOf(records[i], table.sizes))
-                                      : batch.Delete(key.slice())));
+                                      ? batch.Put(key.bytes(), ValueOf(records[i], table.sizes))
+                                      : batch.Delete(key.bytes())));
     }
     NoteLoad();
     return writer_.Write(*db_, batch);
@@ -159,11 +145,11 @@ class RocksDbTier final : public DiskTier {
   Status Scan(DiskTable table, uint64_t first_hash, const View& view,
               absl::FunctionRef<bool(const Row&)> visit) override {
     const DiskKey end(table.id + 1, 0);
-    const rocksdb::Slice bound = end.slice();
+    const rocksdb::Slice bound = end.bytes();
     const std::unique_ptr<rocksdb::Iterator> rows = NewIterator(view, &bound);
     Records aligned(table.sizes.full_bytes);
     aligned.Resize(1);
-    for (rows->Seek(DiskKey(table.id, first_hash).slice()); rows->Valid(); rows->Next()) {
+    for (rows->Seek(DiskKey(table.id, first_hash).bytes()); rows->Valid(); rows->Next()) {
       RETURN_IF_ERROR(CopyValue(rows->value(), table.sizes, aligned[0]));
       if (!visit(aligned[0])) break;
     }
@@ -176,29 +162,34 @@ class RocksDbTier final : public DiskTier {
   }
 
   void Purge(TableId table) override {
-    const DiskKey first(table, 0);
-    const DiskKey end(table + 1, 0);
-    const std::array<rocksdb::Slice, 2> range{first.slice(), end.slice()};
-    // Deleting whole files comes first, since it makes room on a full disk.
-    Status status = FromRocksDb(rocksdb::DeleteFilesInRange(db_.get(), db_->DefaultColumnFamily(),
-                                                            &range[0], &range[1], false));
-    rocksdb::WriteBatch batch;
-    status.Update(FromRocksDb(batch.DeleteRange(range[0], range[1])));
-    status.Update(writer_.Write(*db_, batch));
-    errors_.Note(BackgroundTask::kCleanup, status);
-    // Files shared with other tables are rewritten in the background, or by a later compaction.
-    // The writer's listener reports the failures of both steps.
-    janitor_.TrySubmit([this, table] {
-      if (!closing_ && Flush().ok()) Compact(table).IgnoreError();
-    });
+    purged_.Add(table);
+    {
+      const std::lock_guard lock(purge_mutex_);
+      unfinished_purges_.insert(table);
+    }
+    janitor_.Wake();
+  }
+
+  void FinishPurges() override {
+    const std::lock_guard one_at_a_time(finishing_mutex_);
+    std::unique_lock lock(purge_mutex_);
+    const std::set<TableId> tables = unfinished_purges_;
+    lock.unlock();
+    for (const TableId table : tables) {
+      const Status status = closing_ ? absl::CancelledError("") : RemoveRows(table);
+      if (absl::IsCancelled(status)) return;
+      errors_.Note(BackgroundTask::kCleanup, status);
+      const std::lock_guard again(purge_mutex_);
+      if (status.ok()) unfinished_purges_.erase(table);
+    }
   }
 
   void PurgeAllBut(std::span<const TableId> kept) override {
     const std::unique_ptr<rocksdb::Iterator> rows = NewIterator(nullptr, nullptr);
     for (rows->SeekToFirst(); rows->Valid();) {
-      const TableId table = TableOf(rows->key());
+      const TableId table = DiskKey::TableOf(rows->key().data());
       if (std::ranges::find(kept, table) == kept.end()) Purge(table);
-      rows->Seek(DiskKey(table + 1, 0).slice());
+      rows->Seek(DiskKey(table + 1, 0).bytes());
     }
     if (!rows->status().ok()) errors_.Note(BackgroundTask::kCleanup, FromRocksDb(rows->status()));
   }
@@ -207,20 +198,21 @@ class RocksDbTier final : public DiskTier {
     std::vector<rocksdb::LiveFileMetaData> files;
     db_->GetLiveFilesMetaData(&files);
     TableId unused = 0;
-    for (const auto& file : files) unused = std::max(unused, TableOf(file.largestkey) + 1);
+    for (const auto& file : files)
+      unused = std::max(unused, DiskKey::TableOf(file.largestkey.data()) + 1);
     return unused;
   }
 
   Status DropPurgedRowsUnder(TableId table) override {
     const DiskKey first(table, 0);
     const DiskKey last(table, UINT64_MAX);
-    const rocksdb::Range range(first.slice(), last.slice());
+    const rocksdb::Range range(first.bytes(), last.bytes());
     rocksdb::TablePropertiesCollection files;
     RETURN_IF_ERROR(FromRocksDb(
         db_->GetPropertiesOfTablesInRange(db_->DefaultColumnFamily(), &range, 1, &files)));
     const auto has_purge = [](const auto& file) { return file.second->num_range_deletions != 0; };
     if (std::ranges::none_of(files, has_purge)) return OkStatus();
-    return Compact(table, rocksdb::BottommostLevelCompaction::kForceOptimized);
+    return Compact(table);
   }
 
   Status Flush() override { return writer_.Flush(*db_); }
@@ -236,7 +228,9 @@ class RocksDbTier final : public DiskTier {
       db_->DisableManualCompaction();
       db_->EnableManualCompaction();
     });
-    RETURN_IF_ERROR(FromRocksDb(checkpoint->CreateCheckpoint(directory, /*log_size_for_flush=*/0)));
+    // It must not flush again: that waits for compactions, which on a full disk never succeed.
+    RETURN_IF_ERROR(
+        FromRocksDb(checkpoint->CreateCheckpoint(directory, /*log_size_for_flush=*/UINT64_MAX)));
     return Inventory(directory);
   }
 
@@ -250,7 +244,8 @@ class RocksDbTier final : public DiskTier {
 
  private:
   // Every iterator comes from here. One that heeds range deletions can, before RocksDB 8.7, pass
-  // over a file that it cannot read and report nothing. Ours cover only tables that are gone.
+  // over a file that it cannot read and report nothing. Only version 1 of the data directory
+  // has any; see DropPurgedRowsUnder.
   std::unique_ptr<rocksdb::Iterator> NewIterator(const View& view, const rocksdb::Slice* end) {
     rocksdb::ReadOptions options;
     options.ignore_range_deletions = true;
@@ -260,17 +255,31 @@ class RocksDbTier final : public DiskTier {
     return std::unique_ptr<rocksdb::Iterator>(db_->NewIterator(options));
   }
 
-  Status Compact(TableId table, rocksdb::BottommostLevelCompaction last_level =
-                                    rocksdb::BottommostLevelCompaction::kSkip) {
+  Status RemoveRows(TableId table) {
     const DiskKey first(table, 0);
-    const DiskKey end(table + 1, 0);
-    const std::array<rocksdb::Slice, 2> bounds{first.slice(), end.slice()};
+    const DiskKey last(table, UINT64_MAX);
+    const std::array<rocksdb::Slice, 2> range{first.bytes(), last.bytes()};
+    // Deleting whole files comes first, since it makes room on a full disk.
+    const Status deleted = FromRocksDb(
+        rocksdb::DeleteFilesInRange(db_.get(), db_->DefaultColumnFamily(), &range[0], &range[1]));
+    // A compaction would flush by itself, and wait for ever if that failed.
+    RETURN_IF_ERROR(Flush());
+    RETURN_IF_ERROR(Compact(table));
+    return deleted;
+  }
+
+  // Cancelled if a checkpoint or the closing cuts it short.
+  Status Compact(TableId table) {
+    const DiskKey first(table, 0);
+    const DiskKey last(table, UINT64_MAX);
+    const std::array<rocksdb::Slice, 2> bounds{first.bytes(), last.bytes()};
     rocksdb::CompactRangeOptions options;
     options.exclusive_manual_compaction = false;
     options.allow_write_stall = true;
-    options.bottommost_level_compaction = last_level;
+    options.bottommost_level_compaction = rocksdb::BottommostLevelCompaction::kForceOptimized;
     const std::lock_guard lock(ingest_mutex_);
-    return FromRocksDb(db_->CompactRange(options, &bounds[0], &bounds[1]));
+    const rocksdb::Status status = db_->CompactRange(options, &bounds[0], &bounds[1]);
+    return status.IsManualCompactionPaused() ? absl::CancelledError("") : FromRocksDb(status);
   }
 
   void NoteLoad() {
@@ -284,7 +293,8 @@ class RocksDbTier final : public DiskTier {
     std::vector<rocksdb::Slice> slices;
     keys.reserve(order.size());
     slices.reserve(order.size());
-    for (const auto& [hash, i] : order) slices.push_back(keys.emplace_back(table.id, hash).slice());
+    for (const auto& [hash, i] : order)
+      slices.emplace_back(keys.emplace_back(table.id, hash).bytes());
     std::vector<rocksdb::PinnableSlice> values(order.size());
     std::vector<rocksdb::Status> statuses(order.size());
     db_->MultiGet({}, db_->DefaultColumnFamily(), order.size(), slices.data(), values.data(),
@@ -305,7 +315,7 @@ class RocksDbTier final : public DiskTier {
     for (const auto& [hash, i] :
          SortByHash(records.size(), [&](size_t i) { return records[i].key; })) {
       RETURN_IF_ERROR(FromRocksDb(
-          writer.Put(DiskKey(table.id, hash).slice(), ValueOf(records[i], table.sizes))));
+          writer.Put(DiskKey(table.id, hash).bytes(), ValueOf(records[i], table.sizes))));
     }
     return FromRocksDb(writer.Finish());
   }
@@ -335,6 +345,7 @@ class RocksDbTier final : public DiskTier {
   BackgroundErrors& errors_;
   RocksDbWriter writer_;
   DiskLoad load_;
+  PurgeFilter purged_;
   rocksdb::Options options_;
   std::unique_ptr<rocksdb::DB> db_;
 
@@ -342,7 +353,10 @@ class RocksDbTier final : public DiskTier {
   std::atomic<uint64_t> ingested_ = 0;
   std::atomic<bool> closing_ = false;
   ThreadPool readers_{kReadThreads, 4 * kReadThreads};
-  ThreadPool janitor_{1, 256};
+  std::mutex finishing_mutex_;  // Held through FinishPurges.
+  std::mutex purge_mutex_;
+  std::set<TableId> unfinished_purges_;  // Guarded by purge_mutex_.
+  Periodic janitor_{kPurgeRetryInterval, [this] { FinishPurges(); }};
 };
 
 }  // namespace

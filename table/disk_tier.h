@@ -58,9 +58,11 @@ class DiskTier {
                       absl::FunctionRef<bool(const Row&)> visit) = 0;
   virtual View FixView() = 0;
 
-  // These only free space. Their failures are background errors, and the next opening tries again.
+  // These free the space of tables that are gone, in the background, and retry until that works.
   virtual void Purge(TableId table) = 0;
   virtual void PurgeAllBut(std::span<const TableId> kept) = 0;
+  // Tries that now, so that a checkpoint need not keep such rows.
+  virtual void FinishPurges() = 0;
   // Above the id of every table that the disk has a trace of.
   virtual TableId FirstUnusedId() const = 0;
   // Data directories of version 1 reused ids, so under this table may lie the purged rows of an

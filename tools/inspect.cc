@@ -53,7 +53,7 @@ Status DescribeSave(const StoreArgument& store, const SavedVariables& variables,
                                         .steps = saved.counters.steps,
                                         .rows = saved.rows,
                                         .waiting_keys = saved.waiting_keys,
-                                        .clock = saved.counters.clock});
+                                        .clock = saved.counters.users_clock()});
     if (!saved.rows_exact) variable["rows_are_at_most"] = true;
     uint64_t bytes = 0;
     for (const StoredFile& file : Manifest{.variables = {{name, saved}}}.Contents())

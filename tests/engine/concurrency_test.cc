@@ -133,5 +133,25 @@ TEST(Replay, OfOverlappingWritesGivesTheSameBits) {
   EXPECT_EQ(Image(*Must(LargeScaleKV::Open({.dir = dir / "copy"}))), Image(*store));
 }
 
+// An erase pins only headers, which the pushes beside it turn into whole rows.
+TEST(Concurrency, ErasesOfSpilledRowsKeepTheCountExact) {
+  const TempDir dir;
+  const auto store =
+      Must(Engine::Open({dir / "data", 64 * kMiB}, {.shards = 2, .max_resident_rows = 50}));
+  const SparseVariable emb = Must(store->CreateSparse("emb", PlainSgd(2)));
+  InThreads(4, [&](size_t thread) {
+    std::mt19937_64 random(Seed() + thread);
+    for (size_t round = 0; round < Rounds(400, 10'000); ++round) {
+      const Keys keys = KeyRange(random() % 300, 40, 1 + random() % 3);
+      Must(random() % 3 == 0 ? emb.Erase(keys) : emb.Push(keys, Floats(80, 1)));
+      Pull(*store, "emb", keys);
+      if (thread == 0 && round % 50 == 49) Must(store->SaveAll(dir / std::to_string(round)));
+    }
+  });
+  const StoreImage image = Image(*store);
+  Must(store->Close());
+  EXPECT_EQ(Image(*Must(LargeScaleKV::Open({dir / "data"}))), image);
+}
+
 }  // namespace
 }  // namespace sparsekv

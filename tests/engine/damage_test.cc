@@ -136,21 +136,21 @@ TEST_F(Damage, NewerVersionsAreRefused) {
     const TempDir dir;
     WriteImage(image, dir.path());
     EXPECT_ERROR(Open(dir.path() / *file.begin()), kFailedPrecondition, file.filename().native(),
-                 "version 2", "newer sparsekv");
+                 "version 9", "newer sparsekv");
   };
   const auto replace = [](std::string text, std::string_view from, std::string_view to) {
     return text.replace(text.rfind(from), from.size(), to);
   };
   for (const char* file : {"save/manifest.json", "data/recovery.json", "data/log/synced.json"}) {
     DiskImage image = files_;
-    image[file] = replace(image[file].value_or(""), "\"version\": 1", "\"version\": 2");
+    image[file] = replace(image[file].value_or(""), "\"version\": 2", "\"version\": 9");
     expect_refused(image, file);
   }
 
   DiskImage image = files_;
   const std::string segment = image[Segment()].value_or("");
   auto header = LoadUnaligned<SegmentHeader>(segment.data());
-  header.version = 2;
+  header.version = 9;
   header.checksum = header.Expected();
   image[Segment()] = std::string(AsText(BytesOf(header))) + segment.substr(sizeof header);
   expect_refused(image, Segment());
@@ -160,7 +160,7 @@ TEST_F(Damage, NewerVersionsAreRefused) {
   Manifest manifest = Must(ReadManifest(Files(), dir / "save/manifest.json"));
   StoredFile& part = manifest.variables.at("emb").layers[0].parts[0].file;
   const Path path = Path("save") / part.name;
-  const std::string newer = replace(ReadFile(dir / path), R"("version":"1")", R"("version":"2")");
+  const std::string newer = replace(ReadFile(dir / path), R"("version":"1")", R"("version":"9")");
   part.checksum = HashBytes(AsBytes(newer));
   image[path] = newer;
   image["save/manifest.json"] = SealManifest(manifest);

@@ -296,5 +296,33 @@ TEST(PartFiles, AreSafetensors) {
             std::string(AsText(BytesOf(int64_t{-5}))) + AsRow(Floats{-1, 1, 4}));
 }
 
+TEST(Saving, RemovesThePartsThatAKilledServerLeft) {
+  const TempDir dir;
+  const auto store = Must(LargeScaleKV::Open({}));
+  Must(Must(store->CreateSparse("emb", PlainSgd(1))).Push(Keys{1}, Floats{1}));
+  Must(store->SaveAll(dir.path()));
+  const std::string stray = dir / "part-00000000000000ab-1-00000.safetensors";
+  const std::string users = dir / "part-of-my-notes.safetensors";
+  for (const std::string& file : {stray, users}) WriteFile(file, "rows");
+  Must(store->SaveAll(dir.path(), {.incremental = true}));
+  EXPECT_FALSE(std::filesystem::exists(stray));
+  EXPECT_TRUE(std::filesystem::exists(users));
+  EXPECT_EQ(ImageOfSave(dir.path()), Image(*store));
+}
+
+TEST(Loading, AnotherShapeFailsTheCallsOfAnOldHandle) {
+  const TempDir dir;
+  const auto store = Must(LargeScaleKV::Open({}));
+  Must(store->CreateDense("w", {2000}, Floats(2000, 1), SGD{}));
+  Must(store->SaveAll(dir.path()));
+  Must(store->Drop("w"));
+  // Both shapes have the same two blocks.
+  Floats value(1500);
+  const DenseVariable old = Must(store->CreateDense("w", {1500}, value, SGD{}));
+  Must(store->LoadAll(dir.path()));
+  EXPECT_ERROR(old.Pull(value), kInvalidArgument, "\"w\"", "shape has changed");
+  EXPECT_ERROR(old.Assign(value), kInvalidArgument, "\"w\"", "shape has changed");
+}
+
 }  // namespace
 }  // namespace sparsekv

@@ -1,0 +1,29 @@
+// Has RocksDB leave out the rows of purged tables whenever it writes a file. Unlike a deletion,
+// that needs no write of its own, and so works on a full disk.
+#pragma once
+
+#include <mutex>
+#include <set>
+
+#include "table/disk_tier.h"
+
+namespace rocksdb {
+struct Options;
+}
+
+namespace sparsekv {
+
+// Thread-safe. It must outlive the database.
+class PurgeFilter {
+ public:
+  void Install(rocksdb::Options& options) const;
+
+  void Add(TableId table);
+  bool Contains(TableId table) const;
+
+ private:
+  mutable std::mutex mutex_;
+  std::set<TableId> purged_;  // Guarded by mutex_.
+};
+
+}  // namespace sparsekv
