@@ -43,12 +43,26 @@ Status AddStats(const v1::StatsReply& reply, std::map<std::string, VariableStats
     variable.disk_lookups += share.disk_lookups();
     variable.waiting_keys += share.waiting_keys();
     variable.clock = std::max(variable.clock, share.clock());
+    variable.clock_is_set |= share.clock_is_set();
   }
   total.memory_bytes += reply.memory_bytes();
   total.budget_bytes += reply.budget_bytes();
   total.disk_bytes += reply.disk_bytes();
   total.log_bytes += reply.log_bytes();
   return OkStatus();
+}
+
+// Of a task's messages it keeps the first server's, unless only a later server is still failing.
+void AddBackgroundErrors(const v1::StatsReply& reply, const Connection& server,
+                         std::vector<BackgroundError>& errors) {
+  for (const v1::StatsReply::BackgroundError& share : reply.background_errors()) {
+    auto error = std::ranges::find(errors, share.task(), &BackgroundError::task);
+    if (error == errors.end()) error = errors.insert(error, {.task = share.task()});
+    if (error->message.empty() || (share.ongoing() && !error->ongoing))
+      error->message = fmt::format("{}: {}", server.name(), share.message());
+    error->count += share.count();
+    error->ongoing |= share.ongoing();
+  }
 }
 
 StatusOr<ScanBatch> DecodeScan(const v1::ScanReply& reply, size_t columns, uint64_t position) {
@@ -147,13 +161,23 @@ class GrpcClient final : public Client, public GroupLink {
       calls.push_back(cluster_->Plain(servers.begin + i, IsMeeting(request) ? "Meet" : "Await",
                                       addressed, replies[i]));
     }
-    const Status status = RunCalls(calls, timeout);
+    const bool brief = request.has_heartbeat() || request.has_abort();
+    const Status status =
+        RunCalls(calls, timeout, brief ? IfRecovering::kFail : IfRecovering::kWait);
     if (refused != nullptr) *refused = std::ranges::any_of(calls, &Call::refused);
     RETURN_IF_ERROR(status);
     for (size_t i = 0; i < replies.size(); ++i) {
       if (replies[i].has_receipt()) calls[i].server->Keep(FromProto(replies[i].receipt()));
     }
     return replies;
+  }
+
+  RecoveryNews recovery_news() override {
+    const auto pass = gate_.Enter();
+    return pass.ok() ? cluster_->recovery_news() : RecoveryNews();
+  }
+  void ProbeRecoveries() override {
+    if (const auto pass = gate_.Enter(); pass.ok()) cluster_->ProbeRecoveries();
   }
 
   Status Prefetch(std::string_view name, std::span<const Key> keys) override {
@@ -237,7 +261,10 @@ class GrpcClient final : public Client, public GroupLink {
     RETURN_IF_ERROR(cluster_->Run(calls));
     StoreStats stats;
     std::map<std::string, VariableStats> variables;
-    for (const v1::StatsReply& reply : replies) RETURN_IF_ERROR(AddStats(reply, variables, stats));
+    for (size_t server = 0; server < servers; ++server) {
+      RETURN_IF_ERROR(AddStats(replies[server], variables, stats));
+      AddBackgroundErrors(replies[server], cluster_->server(server), stats.background_errors);
+    }
     for (auto& entry : variables) stats.variables.push_back(std::move(entry.second));
     if (name && stats.variables.size() != 1)
       return DataLoss("the servers' reply does not describe \"{}\"", *name);

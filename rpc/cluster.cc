@@ -13,6 +13,7 @@ using Connections = std::vector<std::unique_ptr<Connection>>;
 
 // Ending a job is a courtesy, and must not double the wait for a server that is gone.
 constexpr std::chrono::milliseconds kEndJobTimeout{2000};
+constexpr std::chrono::milliseconds kProbeTimeout{250};
 
 StatusOr<Connections> OpenAll(std::string_view addresses, const Client::Options& options) {
   ASSIGN_OR_RETURN(const std::vector<std::string> each, SplitAddresses(addresses));
@@ -63,6 +64,36 @@ StatusOr<std::unique_ptr<Cluster>> Cluster::Connect(std::string_view addresses,
   return std::make_unique<Cluster>(std::move(servers), options.timeout);
 }
 
+StatusOr<std::unique_ptr<Cluster>> Cluster::Unplaced(std::string_view addresses,
+                                                     const Client::Options& options) {
+  ASSIGN_OR_RETURN(Connections servers, OpenAll(addresses, options));
+  return std::make_unique<Cluster>(std::move(servers), options.timeout);
+}
+
+Status Cluster::GreetAll(std::chrono::milliseconds timeout, IfRecovering if_recovering) const {
+  std::vector<Call> calls;
+  calls.reserve(servers_.size());
+  for (const auto& server : servers_) {
+    calls.push_back({server.get(), "Hello", [](size_t, bool) { return Pack(v1::HelloRequest()); },
+                     [](const grpc::ByteBuffer&) { return OkStatus(); }});
+  }
+  return RunCalls(calls, timeout, if_recovering);
+}
+
+RecoveryNews Cluster::recovery_news() const {
+  RecoveryNews all;
+  for (const auto& server : servers_) {
+    const RecoveryNews one = server->recovery().news();
+    all = {std::max(all.advanced_at, one.advanced_at), std::max(all.recoveries, one.recoveries)};
+  }
+  return all;
+}
+
+void Cluster::ProbeRecoveries() const {
+  // Each connection keeps what it hears. Whoever needs a server that is down will report that.
+  GreetAll(kProbeTimeout, IfRecovering::kFail).IgnoreError();
+}
+
 Cluster::Writer Cluster::TakeWriter() {
   const std::lock_guard lock(mutex_);
   if (idle_writers_.empty()) return {RandomId(), 1};
@@ -108,6 +139,9 @@ Status Cluster::RunChanges(std::span<const Change> changes) {
 
 StatusOr<std::vector<StepReply>> Cluster::Step(std::vector<StepRequest> requests,
                                                bool accept_loss) {
+  // A job must not start on some servers while another recovers: its lease there would run out.
+  if (requests.size() > 1 && requests[0].step == 0 && requests[0].command)
+    RETURN_IF_ERROR(GreetAll(timeout_, IfRecovering::kWait));
   std::vector<v1::StepRequest> sent(requests.size());
   std::vector<v1::StepReply> received(requests.size());
   std::vector<Call> calls;
@@ -119,7 +153,8 @@ StatusOr<std::vector<StepReply>> Cluster::Step(std::vector<StepRequest> requests
     calls.push_back(Plain(i, "Step", sent[i], received[i], !accept_loss));
   }
   const bool ending = requests[0].action == StepRequest::Action::kEnd;
-  RETURN_IF_ERROR(RunCalls(calls, ending ? std::min(timeout_, kEndJobTimeout) : timeout_));
+  RETURN_IF_ERROR(ending ? RunCalls(calls, std::min(timeout_, kEndJobTimeout), IfRecovering::kFail)
+                         : Run(calls));
 
   std::vector<StepReply> replies(requests.size());
   for (size_t i = 0; i < requests.size(); ++i) {

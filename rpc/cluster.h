@@ -21,6 +21,9 @@ class Cluster final : public Participants {
 
   static StatusOr<std::unique_ptr<Cluster>> Connect(std::string_view addresses,
                                                     const Client::Options& options);
+  // Does not wait for the servers, or put them in order. It is good only for ProbeRecoveries.
+  static StatusOr<std::unique_ptr<Cluster>> Unplaced(std::string_view addresses,
+                                                     const Client::Options& options);
   Cluster(std::vector<std::unique_ptr<Connection>> servers, std::chrono::milliseconds timeout)
       : servers_(std::move(servers)),
         routes_(PartitionRange(), servers_.size()),
@@ -36,6 +39,11 @@ class Cluster final : public Participants {
   Status RunChanges(std::span<const Change> changes);
   StatusOr<std::vector<StepReply>> Step(std::vector<StepRequest> requests,
                                         bool accept_loss) override;
+
+  // What the calls so far have heard.
+  RecoveryNews recovery_news() const;
+  // Asks every server whether it is recovering, and waits only a moment for the answers.
+  void ProbeRecoveries() const;
 
   // A call of plain messages. Both must outlive it.
   template <typename Request>
@@ -57,6 +65,7 @@ class Cluster final : public Participants {
   };
 
   Writer TakeWriter();
+  Status GreetAll(std::chrono::milliseconds timeout, IfRecovering if_recovering) const;
 
   const std::vector<std::unique_ptr<Connection>> servers_;
   const Routes routes_;

@@ -6,6 +6,7 @@
 #include "accessor/dense.h"
 #include "accessor/vectors.h"
 #include "base/call_gate.h"
+#include "base/logging.h"
 #include "rpc/push_policy.h"
 #include "sparsekv/fleet.h"
 
@@ -42,7 +43,9 @@ StatusOr<std::unique_ptr<PushPolicy>> MakePolicy(const PushPolicy::Context& cont
 class TrainerStore final : public Communicator {
  public:
   TrainerStore(Store& store, Options options) : store_(store), options_(std::move(options)) {}
-  ~TrainerStore() override { TrainerStore::Close().IgnoreError(); }
+  ~TrainerStore() override {
+    LogIfError(TrainerStore::Close(), "a communicator failed as it closed");
+  }
 
   Status Start() override {
     ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
@@ -74,7 +77,12 @@ class TrainerStore final : public Communicator {
   }
 
   void Abort(std::string_view reason) override {
-    if (const std::shared_ptr<Run> run = Current()) run->member->Abort(reason);
+    if (const std::shared_ptr<Run> run = Current()) {
+      if (!run->member->FailureWasTold())
+        LogIfError(run->member->failure(), "a communicator had failed before it was aborted");
+      run->member->Abort(reason);
+    }
+    // Its error is the abort itself, or the failure above.
     Stop().IgnoreError();
   }
 

@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 
+#include "rpc/recovery_watch.h"
 #include "rpc/wire.h"
 
 namespace grpc {
@@ -37,6 +38,7 @@ class Connection {
   // For error messages.
   std::string name() const;
   const std::shared_ptr<grpc::Channel>& channel() const { return channel_; }
+  RecoveryWatch& recovery() { return recovery_; }
 
  private:
   const std::string address_;
@@ -44,6 +46,7 @@ class Connection {
   const std::shared_ptr<grpc::Channel> channel_;
   uint32_t index_ = 0;
   uint32_t count_ = 0;
+  RecoveryWatch recovery_;
 
   mutable std::mutex mutex_;      // Guards the rest.
   std::deque<Receipt> receipts_;  // The latest from each of the server's last few runs.

@@ -21,6 +21,8 @@ using std::chrono::milliseconds;
 constexpr size_t kCallsPerServer = 8;
 constexpr milliseconds kFirstBackoff{10};
 constexpr milliseconds kLongestBackoff{1000};
+// A recovering server is asked at least this often within a timeout, so that no advance is missed.
+constexpr int kRecoveryPollsPerTimeout = 8;
 
 gpr_timespec ToGrpc(Clock::time_point time) {
   const auto left = std::chrono::duration_cast<std::chrono::microseconds>(time - Clock::now());
@@ -87,6 +89,14 @@ class Attempt {
     return context_.GetServerTrailingMetadata().count(kOwnErrorTrailer) != 0;
   }
 
+  std::optional<RecoveryReport> recovery_report() const {
+    if (status_.ok()) return std::nullopt;
+    const auto& trailers = context_.GetServerTrailingMetadata();
+    const auto found = trailers.find(kRecoveryTrailer);
+    if (found == trailers.end()) return std::nullopt;
+    return RecoveryReport::Decode({found->second.data(), found->second.size()});
+  }
+
   bool worth_retrying() const {
     if (Says("larger than max")) return false;
     switch (static_cast<grpc::StatusCode>(status().code())) {
@@ -128,11 +138,11 @@ class Attempt {
 
 class Fanout {
  public:
-  Fanout(std::span<Call> calls, milliseconds timeout)
-      : timeout_(timeout), deadline_(Clock::now() + timeout) {
+  Fanout(std::span<Call> calls, milliseconds timeout, IfRecovering if_recovering)
+      : timeout_(timeout), if_recovering_(if_recovering) {
     for (Call& call : calls) {
-      std::deque<Call*>& waiting = waiting_[call.server];
-      waiting.push_back(&call);
+      const RecoveryDeadline deadline(timeout, call.server->recovery().news());
+      targets_.try_emplace(call.server, Target{deadline}).first->second.waiting.push_back(&call);
     }
   }
 
@@ -145,7 +155,7 @@ class Fanout {
 
   Status Run() {
     for (size_t i = 0; i < kCallsPerServer; ++i) {
-      for (auto& [server, waiting] : waiting_) StartNext(server);
+      for (auto& [server, target] : targets_) StartNext(target);
     }
     while (!active_.empty()) {
       if (const Status interrupt = CheckInterrupt(); !interrupt.ok()) {
@@ -167,54 +177,102 @@ class Fanout {
   }
 
  private:
+  // One server's share of the calls.
+  struct Target {
+    RecoveryDeadline deadline;
+    std::deque<Call*> waiting;
+  };
+
   struct Active {
     Call* call;
+    Target* target;
     std::unique_ptr<Attempt> attempt;  // Null between tries.
     Status last_failure;
+    std::optional<RecoveryReport> recovery;  // Of the last try.
     milliseconds backoff = kFirstBackoff;
     Clock::time_point retry_at;
   };
 
-  void StartNext(Connection* server) {
-    std::deque<Call*>& waiting = waiting_[server];
-    if (waiting.empty() || !failure_.ok()) return;
-    Try(active_.emplace_back(Active{waiting.front()}));
-    waiting.pop_front();
+  void StartNext(Target& target) {
+    if (target.waiting.empty() || !failure_.ok()) return;
+    Try(active_.emplace_back(Active{target.waiting.front(), &target}));
+    target.waiting.pop_front();
   }
 
   void GiveUp(const Status& reason) {
     failure_.Update(reason);
-    deadline_ = Clock::now();
+    gave_up_ = true;
     active_.remove_if([](const Active& active) { return !active.attempt; });
     for (const Active& active : active_) active.attempt->Cancel();
   }
 
   void Try(Active& active) {
-    active.attempt = std::make_unique<Attempt>(*active.call, !active.last_failure.ok(), deadline_,
+    // A server that is still recovering answers at once. One that has finished gets a whole
+    // timeout, since it does not apply a write whose deadline has passed.
+    const Clock::time_point deadline =
+        active.recovery ? Clock::now() + timeout_ : active.target->deadline.end();
+    active.attempt = std::make_unique<Attempt>(*active.call, !active.last_failure.ok(), deadline,
                                                queue_, &active);
+  }
+
+  // Notes whether the server is recovering, and moves its deadline if the recovery has advanced.
+  void FollowRecovery(Active& active, const Attempt& attempt, bool succeeded) {
+    Connection& server = *active.call->server;
+    active.recovery = attempt.recovery_report();
+    if (active.recovery) {
+      server.recovery().NoteRecovering(*active.recovery, server.name());
+    } else if (succeeded || attempt.refused_by_server()) {
+      server.recovery().NoteServing();
+    }
+    if (if_recovering_ == IfRecovering::kWait && failure_.ok())
+      active.target->deadline.Update(server.recovery().news());
+  }
+
+  // Returns false if there is to be no other try.
+  bool ScheduleRetry(Active& active, const Status& failure) const {
+    const Clock::time_point deadline = active.target->deadline.end();
+    if (gave_up_ || Clock::now() >= deadline) return false;
+    if (active.recovery) {
+      if (if_recovering_ == IfRecovering::kFail) return false;
+      active.backoff =
+          std::min(active.backoff, std::max(timeout_ / kRecoveryPollsPerTimeout, kFirstBackoff));
+    }
+    active.last_failure = failure;
+    active.retry_at = std::min(Clock::now() + active.backoff, deadline);
+    active.backoff = std::min(2 * active.backoff, kLongestBackoff);
+    return true;
   }
 
   void Conclude(Active& active) {
     Call& call = *active.call;
+    Target& target = *active.target;
     const std::unique_ptr<Attempt> attempt = std::move(active.attempt);
     Status status = attempt->status();
     call.refused = attempt->refused_by_server() && !attempt->worth_retrying();
     call.may_have_run |= !attempt->refused_by_server() || absl::IsUnknown(status);
-    if (attempt->worth_retrying() && Clock::now() < deadline_) {
-      active.last_failure = status;
-      active.retry_at = std::min(Clock::now() + active.backoff, deadline_);
-      active.backoff = std::min(2 * active.backoff, kLongestBackoff);
-      return;
-    }
+    FollowRecovery(active, *attempt, status.ok());
+    if (attempt->worth_retrying() && ScheduleRetry(active, status)) return;
     if (status.ok()) status = call.take_reply(attempt->reply());
-    if (absl::IsDeadlineExceeded(status) && !call.refused) status = TimedOut(active);
+    const bool out_of_time = active.recovery ? if_recovering_ == IfRecovering::kWait
+                                             : absl::IsDeadlineExceeded(status) && !call.refused;
+    if (out_of_time) status = TimedOut(active);
     failure_.Update(WithContext(status, call.server->name()));
     active_.remove_if([&](const Active& other) { return &other == &active; });
-    StartNext(call.server);
+    StartNext(target);
   }
 
   Status TimedOut(const Active& active) const {
     const double seconds = std::chrono::duration<double>(timeout_).count();
+    if (const RecoveryDeadline& deadline = active.target->deadline;
+        deadline.saw_too_many_recoveries()) {
+      return Unavailable(
+          "it keeps restarting, and began {} recoveries during this call; see its log",
+          deadline.recoveries());
+    }
+    if (active.recovery) {
+      return Unavailable("its recovery is stuck at {}%, and has not advanced for {} s; see its log",
+                         active.recovery->percent, seconds);
+    }
     const std::string last = active.last_failure.ok()
                                  ? ""
                                  : fmt::format(" (last error: {})", MessageOf(active.last_failure));
@@ -223,24 +281,27 @@ class Fanout {
       const bool hung_up = std::ranges::any_of(
           std::array{"closed", "reset", "Broken pipe", "write failed"},
           [&](const char* phrase) { return last.find(phrase) != std::string::npos; });
-      return Unavailable("could not connect within {} s{}{}", seconds, last,
-                         hung_up ? "; check that both sides' TLS settings agree" : "");
+      return Unavailable(
+          "could not connect within {} s{}{}", seconds, last,
+          hung_up ? "; check that both sides' TLS settings agree, and the server's log" : "");
     }
     return absl::DeadlineExceededError(fmt::format("no answer within {} s{}", seconds, last));
   }
 
   const milliseconds timeout_;
-  Clock::time_point deadline_;
+  const IfRecovering if_recovering_;
+  bool gave_up_ = false;
   grpc::CompletionQueue queue_;
-  std::map<Connection*, std::deque<Call*>> waiting_;
+  std::map<Connection*, Target> targets_;
   std::list<Active> active_;
   Status failure_;
 };
 
 }  // namespace
 
-Status RunCalls(std::span<Call> calls, std::chrono::milliseconds timeout) {
-  return Fanout(calls, timeout).Run();
+Status RunCalls(std::span<Call> calls, std::chrono::milliseconds timeout,
+                IfRecovering if_recovering) {
+  return Fanout(calls, timeout, if_recovering).Run();
 }
 
 }  // namespace sparsekv

@@ -1,4 +1,4 @@
-// Runs many RPCs at once on the calling thread, with retries and one deadline.
+// Runs many RPCs at once on the calling thread, with retries and a deadline.
 #pragma once
 
 #include <chrono>
@@ -22,8 +22,15 @@ struct Call {
   bool refused = false;
 };
 
+// What calls do when their server says that it is recovering.
+enum class IfRecovering : uint8_t {
+  kWait,  // The timeout counts from the recovery's last advance.
+  kFail,  // For calls that must be brief, such as heartbeats.
+};
+
 // Returns the first failure, with its server's name, once nothing is in flight. Calls to one server
 // start in order, a few at a time; after a failure no more start.
-Status RunCalls(std::span<Call> calls, std::chrono::milliseconds timeout);
+Status RunCalls(std::span<Call> calls, std::chrono::milliseconds timeout,
+                IfRecovering if_recovering = IfRecovering::kWait);
 
 }  // namespace sparsekv

@@ -40,6 +40,8 @@ std::vector<uint32_t> LackingGradients(const GroupState& group) {
 }
 
 GroupHost::Reply ServeGather(GroupState& group, uint32_t rank, const Request::Gather& gather) {
+  // A member cannot connect, and so cannot join, while any server is recovering.
+  if (gather.recovery_advanced()) group.rounds[gather.round()].began = Clock::now();
   ASSIGN_OR_RETURN(
       const GroupState::Round* round,
       group.Gather(rank, gather.round(), gather.has_data() ? &gather.data() : nullptr));

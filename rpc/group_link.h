@@ -4,6 +4,7 @@
 #include <chrono>
 
 #include "base/status.h"
+#include "rpc/recovery_watch.h"
 #include "sparsekv/store.h"
 #include "sparsekv/v1/sparsekv.pb.h"
 
@@ -25,13 +26,17 @@ class GroupLink {
   virtual std::chrono::milliseconds timeout() const = 0;
 
   // Puts the request to each of these servers at once. `refused` tells an answer that is an error
-  // from a failure to get one.
+  // from a failure to get one. Only heartbeats and aborts do not wait for a recovery.
   virtual StatusOr<std::vector<v1::GroupReply>> Ask(Servers servers,
                                                     const v1::GroupRequest& request,
                                                     std::chrono::milliseconds timeout,
                                                     bool* refused) = 0;
   // Store::Write, unless the member has been replaced. A step goes to every server.
   virtual Status WriteAs(const v1::Membership& who, std::span<const WriteOp> ops) = 0;
+
+  // See Cluster. A store in this process has recovered before anyone can wait for it.
+  virtual RecoveryNews recovery_news() { return {}; }
+  virtual void ProbeRecoveries() {}
 };
 
 // Joins and departures go to the method Meet, and the rest to Await.

@@ -5,7 +5,9 @@
 
 #include "base/hash.h"
 #include "base/interrupt.h"
+#include "base/logging.h"
 #include "engine/json.h"
+#include "rpc/catching.h"
 #include "rpc/group_link.h"
 #include "rpc/group_state.h"
 
@@ -23,6 +25,11 @@ constexpr milliseconds kBriefTimeout{1000};
 
 milliseconds BeatInterval(milliseconds timeout) {
   return std::clamp(timeout / 16, milliseconds(10), milliseconds(1000));
+}
+
+// How often a waiting member asks whether a server is recovering.
+milliseconds ProbeInterval(milliseconds timeout) {
+  return std::clamp(timeout / 4, kPollTime, milliseconds(5000));
 }
 
 }  // namespace
@@ -66,7 +73,12 @@ Member::Member(std::shared_ptr<GroupLink> link, Options options, size_t servers)
       servers_(servers),
       member_(RandomId()) {}
 
-Member::~Member() { Member::Leave().IgnoreError(); }
+Member::~Member() {
+  if (const Status left = Member::Leave(); !left.ok())
+    LogIfError(left, fmt::format("cannot leave the group \"{}\"", options_.name));
+}
+
+RecoveryNews Member::recovery_news() const { return link_->recovery_news(); }
 
 v1::Membership Member::Who() const {
   v1::Membership who;
@@ -93,7 +105,13 @@ Status Member::Enter(uint64_t after) {
   ASSIGN_OR_RETURN(const v1::GroupReply first, Poll(1, request, options_.timeout, "stop"));
   id_ = first.id();
   // The first server is already listening for us, and another may be slow to answer.
-  heartbeat_.emplace(BeatInterval(options_.timeout), [this] { Beat(); });
+  heartbeat_.emplace(BeatInterval(options_.timeout), [this] {
+    const auto beat = [this] {
+      Beat();
+      return OkStatus();
+    };
+    LogIfError(Catching(beat), "cannot send a heartbeat");
+  });
   request.mutable_session()->mutable_membership()->set_id(id_);
   join.clear_after();
   RETURN_IF_ERROR(link_->Ask({1, servers_}, request, link_->timeout(), nullptr).status());
@@ -119,29 +137,43 @@ void Member::Beat() {
 StatusOr<v1::GroupReply> Member::Poll(size_t servers, v1::GroupRequest request,
                                       milliseconds timeout, std::string_view awaited,
                                       const std::function<Status()>& resend) {
-  const Clock::time_point start = Clock::now();
-  Clock::time_point deadline = start + timeout;
-  for (;;) {
+  RecoveryDeadline deadline(timeout, link_->recovery_news());
+  // Time spent waiting for a server to come back is not the other members' fault.
+  Clock::duration excused{};
+  const auto time_left = [&] { return deadline.end() + excused - Clock::now(); };
+  const auto follow_recoveries = [&] {
+    const bool advanced = deadline.Update(link_->recovery_news());
+    if (advanced) excused = {};
+    if (request.has_gather()) request.mutable_gather()->set_recovery_advanced(advanced);
+  };
+  const milliseconds probe_interval = ProbeInterval(std::min(timeout, options_.timeout));
+  for (Clock::time_point probe_at = Clock::now() + probe_interval;;) {
     const Clock::time_point asked = Clock::now();
-    const auto left = std::chrono::ceil<milliseconds>(deadline - asked);
+    const auto left = std::chrono::ceil<milliseconds>(time_left());
     request.set_wait_ms(std::clamp(left, milliseconds(0), kPollTime).count());
     ASSIGN_OR_RETURN(std::vector<v1::GroupReply> replies,
                      link_->Ask({0, servers}, request, link_->timeout() + kPollTime, nullptr));
+    const Clock::time_point answered = Clock::now();
     const auto pending = std::ranges::find_if(replies, &v1::GroupReply::pending);
     if (pending == replies.end()) return std::move(replies[0]);
     RETURN_IF_ERROR(request.has_join() ? OkStatus() : CheckPresent());
     RETURN_IF_ERROR(CheckInterrupt());
-    // Time spent waiting for a server to come back is not the other members' fault.
-    if (const auto spent = Clock::now() - asked;
-        spent > 2 * kPollTime && deadline - start < timeout + link_->timeout())
-      deadline += spent;
-    if (resend && std::ranges::any_of(replies, &v1::GroupReply::resend)) {
-      RETURN_IF_ERROR(resend());
-    } else if (Clock::now() < deadline) {
-      std::this_thread::sleep_until(asked + kRetryPause);
+    const bool resending = resend && std::ranges::any_of(replies, &v1::GroupReply::resend);
+    if (resending) RETURN_IF_ERROR(resend());
+    // The request itself tells only of the servers that it goes to.
+    if (servers < link_->server_count() && Clock::now() >= probe_at) {
+      link_->ProbeRecoveries();
+      probe_at = Clock::now() + probe_interval;
+    }
+    follow_recoveries();
+    if (const auto spent = answered - std::max(asked, deadline.start());
+        spent > 2 * kPollTime && excused < link_->timeout()) {
+      excused += spent;
+    }
+    if (time_left() > Clock::duration::zero()) {
+      if (!resending) std::this_thread::sleep_until(asked + kRetryPause);
       continue;
     }
-    if (Clock::now() < deadline) continue;
     const std::span missing(pending->missing().data(), pending->missing().size());
     return absl::DeadlineExceededError(
         fmt::format("{} did not {} within {} s",

@@ -7,6 +7,7 @@
 
 #include "base/status.h"
 #include "base/threads.h"
+#include "rpc/recovery_watch.h"
 #include "sparsekv/group.h"
 
 namespace sparsekv {
@@ -55,13 +56,15 @@ class Member final : public Group {
   bool FailureWasTold() const;
   uint64_t id() const { return id_; }
   std::chrono::milliseconds timeout() const { return options_.timeout; }
+  RecoveryNews recovery_news() const;
 
  private:
   v1::Membership Who() const;
   v1::GroupRequest NewRequest() const;
   Status Enter(uint64_t after);
   // Repeats the request until none of the first `servers` is pending, and returns the first's
-  // reply. `awaited` completes "trainer 1 did not".
+  // reply. `awaited` completes "trainer 1 did not". A recovering server holds the other members
+  // up, so the timeout counts from the last advance of any server's recovery.
   StatusOr<v1::GroupReply> Poll(size_t servers, v1::GroupRequest request,
                                 std::chrono::milliseconds timeout, std::string_view awaited,
                                 const std::function<Status()>& resend = nullptr);

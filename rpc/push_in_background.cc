@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "base/interrupt.h"
+#include "rpc/catching.h"
 #include "rpc/push_buffer.h"
 #include "rpc/push_policy.h"
 
@@ -67,8 +68,9 @@ class InBackground final : public PushPolicy {
       changed_.notify_all();
       lock.unlock();
       Member& member = context_.member;
-      member.Fail(WithContext(member.Write(OpsOf(pushes)), "a push in the background failed"))
-          .IgnoreError();
+      const Status sent = Catching([&] { return member.Write(OpsOf(pushes)); });
+      // The member keeps the error for the trainer's next call.
+      member.Fail(WithContext(sent, "a push in the background failed")).IgnoreError();
       lock.lock();
       ++sent_;
       changed_.notify_all();

@@ -23,9 +23,7 @@ class InSteps final : public PushPolicy {
     if (finished_) return NotRunning();
     const uint64_t meeting = meetings_begun_ + 1;
     if (++arrived_ >= threads_) return Meet(lock);
-    const Status met = WaitFor(changed_, lock, context_.member.timeout(), [&] {
-      return meetings_begun_ >= meeting || !context_.member.failure().ok();
-    });
+    const Status met = WaitForThreads(lock, meeting);
     if (!met.ok()) {
       const size_t arrived = arrived_;
       const size_t threads = threads_;
@@ -60,6 +58,22 @@ class InSteps final : public PushPolicy {
 
  private:
   using Lock = std::unique_lock<std::mutex>;
+
+  // The other threads may be waiting for a server, so the timeout counts from the last advance of
+  // any server's recovery.
+  Status WaitForThreads(Lock& lock, uint64_t meeting) {
+    const Member& member = context_.member;
+    RecoveryDeadline deadline(member.timeout(), member.recovery_news());
+    const auto met = [&] { return meetings_begun_ >= meeting || !member.failure().ok(); };
+    while (!changed_.wait_for(lock, std::min(member.timeout(), kInterruptInterval), met)) {
+      RETURN_IF_ERROR(CheckInterrupt());
+      deadline.Update(member.recovery_news());
+      if (RecoveryDeadline::Clock::now() < deadline.end()) continue;
+      return absl::DeadlineExceededError(fmt::format(
+          "gave up after {} s", std::chrono::duration<double>(member.timeout()).count()));
+    }
+    return OkStatus();
+  }
 
   // The threads that have arrived go on waiting for the rest.
   Status Drain(Lock& lock) {

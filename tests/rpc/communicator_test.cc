@@ -285,6 +285,21 @@ TEST_P(Trainers, MessagesArriveInOrderThroughABoundedMailbox) {
   EXPECT_ERROR(sender->Send(1, 0, ""), kFailedPrecondition, "rank 1", "left");
 }
 
+TEST(Communicator, LogsAFinalFlushThatFailsInItsDestructor) {
+  ServerProcess server({});
+  const auto client = Must(Client::Connect(server.address(), {milliseconds(1500)}));
+  auto trainer =
+      Must(Communicator::Open(*client, {.mode = Mode::kHalfAsync, .rank = 0, .world_size = 1}));
+  Must(trainer->Start());
+  Must(Must(trainer->CreateSparse("emb", PlainSgd(1))).Push(Keys{1}, Floats{1}));
+  server.Kill();
+  std::vector<std::string> logged;
+  SetLogCallback([&](LogLevel, std::string_view message) { logged.emplace_back(message); });
+  trainer.reset();
+  SetLogCallback(nullptr);
+  EXPECT_THAT(logged, ElementsAre(testing::HasSubstr(server.address())));
+}
+
 TEST(SyncServer, RemembersStepsAndDeparturesAcrossRestarts) {
   const TempDir dir;
   ServerGroup servers(dir.path(), 2, {"--memory", "32MiB"});
