@@ -21,6 +21,10 @@ std::optional<uint16_t> PortOf(std::string_view address) {
 
 std::string_view HostOf(std::string_view address) { return address.substr(0, address.rfind(':')); }
 
+std::string_view WithoutBrackets(std::string_view host) {
+  return host.starts_with('[') && host.ends_with(']') ? host.substr(1, host.size() - 2) : host;
+}
+
 StatusOr<std::vector<std::string>> SplitAddresses(std::string_view addresses) {
   constexpr std::string_view kScheme = "grpc://";
   if (addresses.starts_with(kScheme)) addresses.remove_prefix(kScheme.size());
@@ -39,8 +43,7 @@ StatusOr<std::vector<std::string>> SplitAddresses(std::string_view addresses) {
 }
 
 bool IsLoopback(std::string_view address) {
-  std::string_view host = HostOf(address);
-  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
+  const std::string_view host = WithoutBrackets(HostOf(address));
   // Another name might resolve differently by the time that it is bound.
   if (host == "localhost") return true;
   const addrinfo numeric{.ai_flags = AI_NUMERICHOST};
@@ -52,6 +55,10 @@ bool IsLoopback(std::string_view address) {
           : IN6_IS_ADDR_LOOPBACK(&reinterpret_cast<sockaddr_in6*>(found->ai_addr)->sin6_addr);
   freeaddrinfo(found);
   return loopback;
+}
+
+bool OnSameMachine(std::string_view a, std::string_view b) {
+  return HostOf(a) == HostOf(b) || (IsLoopback(a) && IsLoopback(b));
 }
 
 }  // namespace sparsekv

@@ -4,6 +4,8 @@
 #include <grpcpp/support/async_unary_call.h>
 
 #include "base/interrupt.h"
+#include "base/logging.h"
+#include "rpc/catching.h"
 
 namespace sparsekv {
 namespace {
@@ -13,10 +15,10 @@ constexpr size_t kMaxErrorBytes = 2500;
 
 class AsyncService final : public AwaitService, public grpc::Service {
  public:
-  AsyncService(grpc::ServerBuilder& builder, Handlers& handlers)
+  AsyncService(grpc::ServerBuilder& builder, const Readiness& readiness)
       // A queue that counts as polled would stop the synchronous threads from polling for their
       // own.
-      : handlers_(handlers), queue_(builder.AddCompletionQueue(/*is_frequently_polled=*/false)) {
+      : readiness_(readiness), queue_(builder.AddCompletionQueue(/*is_frequently_polled=*/false)) {
     AddMethod(new grpc::internal::RpcServiceMethod(path_.c_str(),
                                                    grpc::internal::RpcMethod::NORMAL_RPC, nullptr));
     MarkMethodRaw(0);
@@ -40,7 +42,7 @@ class AsyncService final : public AwaitService, public grpc::Service {
   void Drain() override {
     const std::lock_guard lock(mutex_);
     draining_ = true;
-    handlers_.groups().EndWaits(/*all=*/true);
+    EndWaits(/*all=*/true);
   }
 
  private:
@@ -55,7 +57,20 @@ class AsyncService final : public AwaitService, public grpc::Service {
       if (reply.ok()) return writer.Finish(*reply, grpc::Status::OK, this);
       writer.FinishWithError(Refusal(context, reply.status()), this);
     }
+
+    // Without the trailer of the server's own errors, with which it would mean a member's death.
+    void AskToRetry(std::string_view reason) {
+      writer.FinishWithError({grpc::UNAVAILABLE, std::string(reason)}, this);
+    }
   };
+
+  void EndWaits(bool all) {
+    const auto end = [&] {
+      if (Handlers* handlers = readiness_.handlers()) handlers->groups().EndWaits(all);
+      return OkStatus();
+    };
+    LogIfError(Catching(end), "cannot answer the trainers that wait");
+  }
 
   void Accept() {
     auto* call = new Call;
@@ -66,7 +81,7 @@ class AsyncService final : public AwaitService, public grpc::Service {
   void Work() {
     for (auto due = std::chrono::system_clock::now();;) {
       if (std::chrono::system_clock::now() >= due) {
-        handlers_.groups().EndWaits();
+        EndWaits(/*all=*/false);
         due = std::chrono::system_clock::now() + kInterruptInterval;
       }
       void* tag = nullptr;
@@ -84,14 +99,21 @@ class AsyncService final : public AwaitService, public grpc::Service {
       return;
     }
     Accept();
-    if (draining_)
-      return call->writer.FinishWithError({grpc::UNAVAILABLE, "the server is stopping"}, call);
+    if (draining_) return call->AskToRetry("the server is stopping");
+    Handlers* const handlers = readiness_.handlers();
+    if (handlers == nullptr)
+      return call->AskToRetry(MessageOf(StillRecovering(call->context, readiness_.report())));
     const grpc::ByteBuffer request = std::exchange(call->request, {});
-    handlers_.Await({request, call->context.deadline()},
-                    [call](const Handlers::Reply& reply) { call->Answer(reply); });
+    // If it throws, it has neither answered the call nor kept it.
+    const Status thrown = Catching([&] {
+      handlers->Await({request, call->context.deadline()},
+                      [call](const Handlers::Reply& reply) { call->Answer(reply); });
+      return OkStatus();
+    });
+    if (!thrown.ok()) call->Answer(thrown);
   }
 
-  Handlers& handlers_;
+  const Readiness& readiness_;
   const std::string path_ = fmt::format("{}Await", kMethodPrefix);
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::mutex mutex_;
@@ -108,8 +130,14 @@ grpc::Status Refusal(grpc::ServerContext& context, const Status& status) {
           std::string(MessageOf(status).substr(0, kMaxErrorBytes))};
 }
 
-std::unique_ptr<AwaitService> AwaitService::Add(grpc::ServerBuilder& builder, Handlers& handlers) {
-  return std::make_unique<AsyncService>(builder, handlers);
+Status StillRecovering(grpc::ServerContext& context, const RecoveryReport& report) {
+  context.AddTrailingMetadata(kRecoveryTrailer, report.Encode());
+  return Unavailable("the server is recovering: {}% done", report.percent);
+}
+
+std::unique_ptr<AwaitService> AwaitService::Add(grpc::ServerBuilder& builder,
+                                                const Readiness& readiness) {
+  return std::make_unique<AsyncService>(builder, readiness);
 }
 
 }  // namespace sparsekv

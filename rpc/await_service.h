@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "rpc/handlers.h"
+#include "rpc/readiness.h"
 
 namespace grpc {
 class ServerBuilder;
@@ -14,8 +15,9 @@ namespace sparsekv {
 
 class AwaitService {
  public:
-  // Registers the method. `handlers` must outlive this, and this the server.
-  static std::unique_ptr<AwaitService> Add(grpc::ServerBuilder& builder, Handlers& handlers);
+  // Registers the method. `readiness` and its handlers must outlive this, and this the server.
+  static std::unique_ptr<AwaitService> Add(grpc::ServerBuilder& builder,
+                                           const Readiness& readiness);
   virtual ~AwaitService() = default;
 
   // Once the server has started.
@@ -28,5 +30,7 @@ class AwaitService {
 
 // The status for one of the server's own errors.
 grpc::Status Refusal(grpc::ServerContext& context, const Status& status);
+// Puts the report in a trailer, and returns the error that goes with it.
+Status StillRecovering(grpc::ServerContext& context, const RecoveryReport& report);
 
 }  // namespace sparsekv

@@ -3,8 +3,15 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
+
 #include "base/interrupt.h"
 #include "base/keeping.h"
+#include "base/logging.h"
+#include "base/system_limits.h"
+#include "rpc/addresses.h"
+#include "rpc/cluster.h"
+#include "rpc/early_server.h"
 #include "rpc/group_host.h"
 #include "rpc/member.h"
 
@@ -17,13 +24,55 @@ std::string NameOf(Fleet::World world) {
                                            : "all";
 }
 
+std::string AddressesOf(const Role& role) {
+  return fmt::format("{}", fmt::join(role.servers, ","));
+}
+
+uint32_t ServersOnThisMachine(const Role& role) {
+  return std::ranges::count_if(role.servers, [&](const std::string& address) {
+    return OnSameMachine(address, role.servers[role.index]);
+  });
+}
+
+// Workers cannot join while any server recovers. This tells a server when that may be why they are
+// missing. Not thread-safe.
+class PeerRecoveries {
+ public:
+  PeerRecoveries(const Role& role, const Client::Options& options)
+      : interval_(std::min<std::chrono::milliseconds>(options.timeout / 4, kLongestInterval)),
+        deadline_(options.timeout, {}) {
+    // A server needs no client's settings. If they are wrong, it only cannot ask.
+    if (role.servers.size() > 1)
+      peers_ = Cluster::Unplaced(AddressesOf(role), options).value_or(nullptr);
+  }
+
+  // Call it often while the workers are missing. It may take a moment.
+  void Probe() {
+    if (!peers_ || Clock::now() < probe_at_) return;
+    peers_->ProbeRecoveries();
+    probe_at_ = Clock::now() + interval_;
+    heard_ |= deadline_.Update(peers_->recovery_news());
+  }
+  bool MayHoldWorkersUp() const { return heard_ && Clock::now() < deadline_.end(); }
+
+ private:
+  using Clock = RecoveryDeadline::Clock;
+  static constexpr std::chrono::seconds kLongestInterval{5};
+
+  const std::chrono::milliseconds interval_;
+  RecoveryDeadline deadline_;
+  std::unique_ptr<Cluster> peers_;
+  Clock::time_point probe_at_ = Clock::now() + interval_;
+  bool heard_ = false;
+};
+
 class FleetProcess final : public Fleet {
  public:
   FleetProcess(Role role, Client::Options client)
       : role_(std::move(role)), client_options_(std::move(client)) {
     if (client_options_.token.empty()) client_options_.token = role_.token;
   }
-  ~FleetProcess() override { FleetProcess::Stop().IgnoreError(); }
+  ~FleetProcess() override { LogIfError(FleetProcess::Stop(), "the fleet failed as it stopped"); }
 
   Status InitServer(LargeScaleKV::Options store, Server::Options server) override {
     const std::lock_guard lock(mutex_);
@@ -34,22 +83,37 @@ class FleetProcess final : public Fleet {
     if (server.listen.empty()) server.listen = role_.servers[role_.index];
     if (server.token.empty()) server.token = client_options_.token;
     const auto served = std::make_shared<Served>();
-    ASSIGN_OR_RETURN(served->engine, Engine::Open(store, {}));
+    // The store and the server size themselves to this limit.
+    RaiseOpenFileLimit();
+    ASSIGN_OR_RETURN(served->server, EarlyServer::Listen(server));
+    const Tuning tuning{.stores_on_machine = ServersOnThisMachine(role_),
+                        .on_recovery = served->server->progress_callback()};
+    ASSIGN_OR_RETURN(served->engine, Engine::Open(store, tuning));
     ASSIGN_OR_RETURN(served->groups, GroupHost::Of(*served->engine));
-    ASSIGN_OR_RETURN(served->server, Server::Start(*served->engine, server));
+    RETURN_IF_ERROR(served->server->Serve(*served->engine));
     served_ = served;
     return OkStatus();
   }
 
   Status RunServer() override {
+    const std::string workers = NameOf(World::kWorkers);
+    // Only while no worker is alive.
+    std::optional<PeerRecoveries> recoveries;
     for (;;) {
       {
         const std::lock_guard lock(mutex_);
         if (stopped_) return OkStatus();
         if (!served_) return NoServer();
-        ASSIGN_OR_RETURN(const bool ended, served_->groups->Ended(NameOf(World::kWorkers)));
-        if (ended) return OkStatus();
+        const StatusOr<bool> ended = served_->groups->Ended(workers);
+        if (ended.value_or(false)) return OkStatus();
+        if (!recoveries || !recoveries->MayHoldWorkersUp()) RETURN_IF_ERROR(ended.status());
+        if (served_->groups->HasLiveMember(workers)) {
+          recoveries.reset();
+        } else if (!recoveries) {
+          recoveries.emplace(role_, client_options_);
+        }
       }
+      if (recoveries) recoveries->Probe();
       std::this_thread::sleep_for(kInterruptInterval);
       RETURN_IF_ERROR(CheckInterrupt());
     }
@@ -107,14 +171,14 @@ class FleetProcess final : public Fleet {
       if (communicator_) communicator_->Abort(reason);
       for (const auto& [world, group] : groups_) group->Abort(reason);
     }
-    Stop().IgnoreError();
+    LogIfError(Stop(), "the fleet failed as it stopped");
   }
 
  private:
   struct Served {
     std::unique_ptr<Engine> engine;
     std::shared_ptr<GroupHost> groups;
-    std::unique_ptr<Server> server;
+    std::unique_ptr<EarlyServer> server;
   };
 
   static Status NoServer() { return FailedPrecondition("the server must be initialized first"); }
@@ -122,8 +186,7 @@ class FleetProcess final : public Fleet {
   Status Connect() {
     if (store_) return OkStatus();
     if (!role_.servers.empty()) {
-      ASSIGN_OR_RETURN(store_, Client::Connect(fmt::format("{}", fmt::join(role_.servers, ",")),
-                                               client_options_));
+      ASSIGN_OR_RETURN(store_, Client::Connect(AddressesOf(role_), client_options_));
     } else if (role_.workers == 1) {
       ASSIGN_OR_RETURN(store_, LargeScaleKV::Open({}));
     } else {

@@ -201,6 +201,14 @@ Handlers::Reply Handlers::Stats(const Incoming& message) {
     out.set_disk_lookups(variable.disk_lookups);
     out.set_waiting_keys(variable.waiting_keys);
     out.set_clock(variable.clock);
+    out.set_clock_is_set(variable.clock_is_set);
+  }
+  for (const BackgroundError& error : stats.background_errors) {
+    v1::StatsReply::BackgroundError& out = *reply.add_background_errors();
+    out.set_task(error.task);
+    out.set_count(error.count);
+    out.set_ongoing(error.ongoing);
+    out.set_message(error.message);
   }
   reply.set_memory_bytes(stats.memory_bytes);
   reply.set_budget_bytes(stats.budget_bytes);

@@ -77,26 +77,36 @@ std::string_view TextOf(const grpc_slice& slice) {
   return {reinterpret_cast<const char*>(GRPC_SLICE_START_PTR(slice)), GRPC_SLICE_LENGTH(slice)};
 }
 
-void CheckCall(void* expected, grpc_auth_context* /*context*/, const grpc_metadata* headers,
+// What a call must get past.
+struct Guard {
+  std::string authorization;  // The value that the token's header must have, or empty.
+  Status refusal;             // For the calls that have it.
+
+  Status Check(std::span<const grpc_metadata> headers) const {
+    if (authorization.empty()) return refusal;
+    const auto header = std::ranges::find_if(
+        headers, [](const grpc_metadata& each) { return TextOf(each.key) == kTokenHeader; });
+    if (header == headers.end()) return absl::UnauthenticatedError("it needs a token");
+    if (SameSecret(TextOf(header->value), authorization)) return refusal;
+    return absl::UnauthenticatedError("the token is wrong");
+  }
+};
+
+void CheckCall(void* guard, grpc_auth_context* /*context*/, const grpc_metadata* headers,
                size_t count, grpc_process_auth_metadata_done_cb done, void* call) {
-  const auto* header = std::find_if(headers, headers + count, [](const grpc_metadata& each) {
-    return TextOf(each.key) == kTokenHeader;
-  });
-  const char* refusal = header == headers + count ? "it needs a token"
-                        : !SameSecret(TextOf(header->value), *static_cast<std::string*>(expected))
-                            ? "the token is wrong"
-                            : nullptr;
-  done(call, nullptr, 0, nullptr, 0,
-       refusal != nullptr ? GRPC_STATUS_UNAUTHENTICATED : GRPC_STATUS_OK, refusal);
+  const Status status = static_cast<const Guard*>(guard)->Check({headers, count});
+  const std::string message(MessageOf(status));
+  done(call, nullptr, 0, nullptr, 0, static_cast<grpc_status_code>(status.code()),
+       status.ok() ? nullptr : message.c_str());
 }
 
 // gRPC's C++ layer checks metadata only over TLS. Its core does on any port, and for the health and
 // reflection services too.
 class GuardedCredentials final : public grpc::ServerCredentials {
  public:
-  GuardedCredentials(std::string token, TlsFiles tls)
+  GuardedCredentials(Guard guard, TlsFiles tls)
       : ServerCredentials(SPARSEKV_CORE_CREDENTIALS),
-        token_(std::move(token)),
+        guard_(std::move(guard)),
         tls_(std::move(tls)) {}
 
   void SetAuthMetadataProcessor(const std::shared_ptr<grpc::AuthMetadataProcessor>&) override {}
@@ -104,10 +114,10 @@ class GuardedCredentials final : public grpc::ServerCredentials {
  private:
   int AddPortToServer(const std::string& address, grpc_server* server) override {
     const Handle<grpc_server_credentials, grpc_server_credentials_release> credentials(Create());
-    if (!token_.empty()) {
+    if (!guard_.authorization.empty() || !guard_.refusal.ok()) {
       grpc_server_credentials_set_auth_metadata_processor(
-          credentials.get(), {CheckCall, [](void* text) { delete static_cast<std::string*>(text); },
-                              new std::string(TokenHeaderValue(token_))});
+          credentials.get(),
+          {CheckCall, [](void* guard) { delete static_cast<Guard*>(guard); }, new Guard(guard_)});
     }
     return grpc_server_add_http2_port(server, address.c_str(), credentials.get());
   }
@@ -123,7 +133,7 @@ class GuardedCredentials final : public grpc::ServerCredentials {
         nullptr);
   }
 
-  const std::string token_;
+  const Guard guard_;
   const TlsFiles tls_;
 };
 
@@ -164,6 +174,10 @@ Status CheckExposure(std::string_view address, const Server::Options& options) {
       address);
 }
 
+bool AdmitsOnlyOwnUser(const Server::Options& options) {
+  return options.token.empty() && options.tls_ca.empty() && !options.insecure;
+}
+
 StatusOr<std::shared_ptr<grpc::ChannelCredentials>> CredentialsFor(const Client::Options& options) {
   RETURN_IF_ERROR(CheckToken(options.token));
   ASSIGN_OR_RETURN(const TlsFiles tls,
@@ -173,12 +187,14 @@ StatusOr<std::shared_ptr<grpc::ChannelCredentials>> CredentialsFor(const Client:
   return InvalidArgument("a client's certificate needs the authority of the servers' too");
 }
 
-StatusOr<std::shared_ptr<grpc::ServerCredentials>> CredentialsFor(const Server::Options& options) {
+StatusOr<std::shared_ptr<grpc::ServerCredentials>> CredentialsFor(const Server::Options& options,
+                                                                  const Status& refusal) {
   RETURN_IF_ERROR(CheckToken(options.token));
   ASSIGN_OR_RETURN(TlsFiles tls, TlsFiles::Read(options.tls_ca, options.tls_cert, options.tls_key));
   if (tls.chain.empty() && !tls.authorities.empty())
     return InvalidArgument("to check clients' certificates, a server needs one of its own");
-  return std::make_shared<GuardedCredentials>(options.token, std::move(tls));
+  Guard guard{options.token.empty() ? "" : TokenHeaderValue(options.token), refusal};
+  return std::make_shared<GuardedCredentials>(std::move(guard), std::move(tls));
 }
 
 }  // namespace sparsekv

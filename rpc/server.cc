@@ -10,8 +10,11 @@
 #include <list>
 #include <shared_mutex>
 
+#include "base/logging.h"
 #include "rpc/addresses.h"
 #include "rpc/await_service.h"
+#include "rpc/early_server.h"
+#include "rpc/listener.h"
 #include "rpc/security.h"
 
 namespace sparsekv {
@@ -32,7 +35,7 @@ constexpr size_t kMessageSlackBytes = 4 * kMiB;
 // Registers its methods as generated code would, but on raw buffers.
 class Service final : public grpc::Service {
  public:
-  explicit Service(Handlers& handlers) : handlers_(handlers) {
+  explicit Service(const Readiness& readiness) : readiness_(readiness) {
     AddUnary("Hello", &Handlers::Hello);
     AddUnary("Create", &Handlers::Create);
     AddUnary("Drop", &Handlers::Drop);
@@ -48,7 +51,7 @@ class Service final : public grpc::Service {
             &Service::WriteStream, this));
   }
 
-  // Before the server starts. `metrics` must outlive the calls.
+  // Before the server is ready. `metrics` must outlive the calls.
   void ReportTo(ServerMetrics& metrics) { metrics_ = &metrics; }
 
   // Tells new calls to retry, and waits for those in progress. gRPC's own draining would also wait
@@ -59,19 +62,28 @@ class Service final : public grpc::Service {
   }
 
  private:
-  Handlers::Reply Run(absl::FunctionRef<Handlers::Reply()> handle) {
+  using Handle = absl::FunctionRef<Handlers::Reply(Handlers&)>;
+
+  Handlers::Reply Run(std::string_view method, Handle handle, Handlers& handlers) {
     const std::shared_lock in_progress(calls_);
     try {
-      return handle();
+      return handle(handlers);
     } catch (const std::bad_alloc&) {
       return ResourceExhausted("the server has no memory for this request");
+    } catch (const std::exception& error) {
+      // gRPC catches it and fails the call, but tells nobody what it was.
+      LogMessage(LogLevel::kError, fmt::format("a call of {} failed: {}", method, error.what()));
+      throw;
     }
   }
 
   grpc::Status Answer(std::string_view method, ServerContext& context, ByteBuffer& out,
-                      absl::FunctionRef<Handlers::Reply()> handle) {
+                      Handle handle) {
+    Handlers* const handlers = readiness_.handlers();
+    if (handlers == nullptr) return Refusal(context, StillRecovering(context, readiness_.report()));
     const auto start = std::chrono::steady_clock::now();
-    Handlers::Reply reply = draining_ ? Unavailable("the server is stopping") : Run(handle);
+    Handlers::Reply reply =
+        draining_ ? Unavailable("the server is stopping") : Run(method, handle, *handlers);
     if (metrics_ != nullptr)
       metrics_->NoteCall(method, reply.status().code(), std::chrono::steady_clock::now() - start);
     if (!reply.ok()) return Refusal(context, reply.status());
@@ -89,9 +101,9 @@ class Service final : public grpc::Service {
     const auto run = [name, method](Service* self, ServerContext* context,
                                     const ByteBuffer* request, ByteBuffer* reply) {
       const Incoming message{*request, context->deadline()};
-      Handlers& handlers = self->handlers_;
-      return self->Answer(name, *context, *reply,
-                          [&] { return std::invoke(method, handlers, message); });
+      return self->Answer(name, *context, *reply, [&](Handlers& handlers) {
+        return std::invoke(method, handlers, message);
+      });
     };
     Add(name, grpc::internal::RpcMethod::NORMAL_RPC,
         new grpc::internal::RpcMethodHandler<Service, ByteBuffer, ByteBuffer>(run, this));
@@ -99,75 +111,80 @@ class Service final : public grpc::Service {
 
   grpc::Status WriteStream(ServerContext* context, grpc::ServerReader<ByteBuffer>* stream,
                            ByteBuffer* reply) {
-    return Answer("WriteStream", *context, *reply, [&]() -> Handlers::Reply {
+    return Answer("WriteStream", *context, *reply, [&](Handlers& handlers) -> Handlers::Reply {
       if (context->deadline() > std::chrono::system_clock::now() + kLongestStream) {
         return InvalidArgument("a stream needs a deadline within {} hours", kLongestStream.count());
       }
       ByteBuffer first;
       if (!stream->Read(&first)) return InvalidArgument("the stream has no messages");
-      return handlers_.WriteStream({first, context->deadline()},
-                                   [&](ByteBuffer& message) { return stream->Read(&message); });
+      return handlers.WriteStream({first, context->deadline()},
+                                  [&](ByteBuffer& message) { return stream->Read(&message); });
     });
   }
 
-  Handlers& handlers_;
+  const Readiness& readiness_;
   ServerMetrics* metrics_ = nullptr;
   std::atomic<bool> draining_ = false;
   std::shared_timed_mutex calls_;  // Each call in progress shares it.
   std::list<std::string> paths_;   // gRPC keeps pointers to them.
 };
 
-class GrpcServer final : public Server {
+class GrpcServer final : public EarlyServer {
  public:
-  GrpcServer(Engine& engine, std::shared_ptr<GroupHost> groups, const Path& save_root,
-             size_t in_flight_bytes)
-      : engine_(engine), handlers_(engine, std::move(groups), save_root, in_flight_bytes) {}
+  GrpcServer(Options options, Path save_root)
+      : options_(std::move(options)), save_root_(std::move(save_root)) {}
 
   ~GrpcServer() override {
     if (server_) server_->GetHealthCheckService()->Shutdown();
     // A write may be waiting for a job.
-    handlers_.StopJobs();
+    if (handlers_) handlers_->StopJobs();
     service_.Drain();
     if (await_service_) await_service_->Drain();
+    listener_.reset();
     if (server_) server_->Shutdown(std::chrono::system_clock::now() + kLastReplyTime);
     if (await_service_) await_service_->Stop();
     server_.reset();
   }
 
-  Status Listen(const Options& options) {
-    const std::string& address = options.listen;
-    ASSIGN_OR_RETURN(const auto credentials, CredentialsFor(options));
-    if (!options.metrics.empty()) {
-      ASSIGN_OR_RETURN(metrics_, ServerMetrics::Start(engine_, handlers_.key_counts(), options));
-      service_.ReportTo(*metrics_);
-    }
+  Status Open() {
     const size_t message_bytes =
-        std::min<size_t>(kMaxMessageBytes, options.in_flight_bytes + kMessageSlackBytes);
+        std::min<size_t>(kMaxMessageBytes, options_.in_flight_bytes + kMessageSlackBytes);
     // gRPC buffers a message before we see it. Past its quota it cancels calls, and clients retry.
     grpc::ResourceQuota quota;
-    quota.SetMaxThreads(kMaxThreads).Resize(2 * options.in_flight_bytes);
-    int port = 0;
+    quota.SetMaxThreads(kMaxThreads).Resize(2 * options_.in_flight_bytes);
     grpc::ServerBuilder builder;
-    await_service_ = AwaitService::Add(builder, handlers_);
-    builder.AddListeningPort(address, credentials, &port)
-        .RegisterService(&service_)
+    ASSIGN_OR_RETURN(listener_, Listener::Add(builder, options_));
+    await_service_ = AwaitService::Add(builder, *readiness_);
+    builder.RegisterService(&service_)
         .SetResourceQuota(quota)
         .SetMaxReceiveMessageSize(static_cast<int>(message_bytes))
         .SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, kMaxIdleThreads)
-        // By default a second server would share the port, and take half of the clients.
-        .AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0)
         .AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1)
         .AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, kKeepaliveMs / 2)
         .AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0)
         .AddChannelArgument(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, kMaxFrameBytes);
     server_ = builder.BuildAndStart();
-    if (!server_ || port == 0)
-      return Unavailable(
-          "cannot listen on {}: the port is in use, or the address is not this machine's", address);
+    if (!server_) return IoError("gRPC could not start a server");
     await_service_->Start();
-    server_->GetHealthCheckService()->SetServingStatus(
-        std::string(v1::GroupRequest::descriptor()->file()->service(0)->full_name()), true);
-    address_ = fmt::format("{}:{}", HostOf(address), port);
+    SetHealth(/*serving=*/false);
+    address_ = fmt::format("{}:{}", HostOf(options_.listen), listener_->port());
+    listener_->Start();
+    return OkStatus();
+  }
+
+  RecoveryCallback progress_callback() override {
+    return [readiness = readiness_](RecoveryProgress progress) { readiness->Note(progress); };
+  }
+
+  Status Serve(Engine& store) override {
+    ASSIGN_OR_RETURN(auto groups, GroupHost::Of(store));
+    handlers_.emplace(store, std::move(groups), save_root_, options_.in_flight_bytes);
+    if (!options_.metrics.empty()) {
+      ASSIGN_OR_RETURN(metrics_, ServerMetrics::Start(store, handlers_->key_counts(), options_));
+      service_.ReportTo(*metrics_);
+    }
+    readiness_->SetReady(*handlers_);
+    SetHealth(/*serving=*/true);
     return OkStatus();
   }
 
@@ -175,19 +192,31 @@ class GrpcServer final : public Server {
   std::string metrics_address() const override { return metrics_ ? metrics_->address() : ""; }
 
  private:
-  Engine& engine_;
-  Handlers handlers_;
+  // Of the server as a whole, and of our service by its name.
+  void SetHealth(bool serving) {
+    const std::string name(v1::GroupRequest::descriptor()->file()->service(0)->full_name());
+    for (const std::string& service : {std::string(), name})
+      server_->GetHealthCheckService()->SetServingStatus(service, serving);
+  }
+
+  const Options options_;
+  const Path save_root_;
+  const std::shared_ptr<Readiness> readiness_ = std::make_shared<Readiness>();
+  std::optional<Handlers> handlers_;  // Calls reach it only through readiness_.
   std::unique_ptr<ServerMetrics> metrics_;
-  Service service_{handlers_};
+  Service service_{*readiness_};
   std::unique_ptr<AwaitService> await_service_;
   std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<Listener> listener_;
   std::string address_;
 };
 
 }  // namespace
 
-StatusOr<std::unique_ptr<Server>> Server::Start(LargeScaleKV& store, const Options& options) {
+StatusOr<std::unique_ptr<EarlyServer>> EarlyServer::Listen(const Options& options) {
   RETURN_IF_ERROR(CheckExposure(options.listen, options));
+  if (!options.metrics.empty()) RETURN_IF_ERROR(ServerMetrics::Check(options));
+  RETURN_IF_ERROR(WithContext(CheckLocalPath(options.save_root), "the save root"));
   if (options.in_flight_bytes < kMinBytesInFlight || options.in_flight_bytes > 1024 * kGiB)
     return InvalidArgument("the bytes in flight must be from {} MiB to 1 TiB",
                            kMinBytesInFlight / kMiB);
@@ -202,11 +231,14 @@ StatusOr<std::unique_ptr<Server>> Server::Start(LargeScaleKV& store, const Optio
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   });
-  auto& engine = static_cast<Engine&>(store);
-  ASSIGN_OR_RETURN(auto groups, GroupHost::Of(engine));
-  auto server =
-      std::make_unique<GrpcServer>(engine, std::move(groups), save_root, options.in_flight_bytes);
-  RETURN_IF_ERROR(server->Listen(options));
+  auto server = std::make_unique<GrpcServer>(options, save_root);
+  RETURN_IF_ERROR(server->Open());
+  return server;
+}
+
+StatusOr<std::unique_ptr<Server>> Server::Start(LargeScaleKV& store, const Options& options) {
+  ASSIGN_OR_RETURN(std::unique_ptr<EarlyServer> server, EarlyServer::Listen(options));
+  RETURN_IF_ERROR(server->Serve(static_cast<Engine&>(store)));
   return server;
 }
 

@@ -5,6 +5,9 @@
 #include <prometheus/histogram.h>
 #include <prometheus/registry.h>
 
+#include <algorithm>
+
+#include "base/background_errors.h"
 #include "rpc/addresses.h"
 #include "rpc/security.h"
 
@@ -54,6 +57,15 @@ class StoreFigures final : public prometheus::Collectable {
     add("log_bytes", "Bytes of log since the last recovery point", stats->log_bytes);
     if (const auto age = engine_.AgeOfLastSave())
       add("last_save_age_seconds", "Time since this server committed a save", age->count());
+    // Every task has its series from the start, so that an alert sees the first failure as a rise.
+    for (const std::string_view task : kBackgroundTaskNames) {
+      const auto found = std::ranges::find(stats->background_errors, task, &BackgroundError::task);
+      const BackgroundError error =
+          found != stats->background_errors.end() ? *found : BackgroundError();
+      const prometheus::ClientMetric::Label name{"task", std::string(task)};
+      add("background_failures_total", "Failed attempts at background work", error.count, {name});
+      add("background_failing", "1 if the latest attempt failed", error.ongoing ? 1 : 0, {name});
+    }
 
     std::vector<prometheus::MetricFamily> list;
     list.reserve(families.size());
@@ -108,8 +120,7 @@ class PrometheusMetrics final : public ServerMetrics {
 
 }  // namespace
 
-StatusOr<std::unique_ptr<ServerMetrics>> ServerMetrics::Start(Engine& engine, const KeyCounts& keys,
-                                                              const Server::Options& options) {
+Status ServerMetrics::Check(const Server::Options& options) {
   // The HTTP server would take a list, whose other addresses nothing has checked.
   if (options.metrics.find(',') != std::string::npos)
     return InvalidArgument("metrics take one address, not {}", options.metrics);
@@ -120,6 +131,11 @@ StatusOr<std::unique_ptr<ServerMetrics>> ServerMetrics::Start(Engine& engine, co
         "--insecure",
         options.metrics);
   }
+  return OkStatus();
+}
+
+StatusOr<std::unique_ptr<ServerMetrics>> ServerMetrics::Start(Engine& engine, const KeyCounts& keys,
+                                                              const Server::Options& options) {
   // The HTTP server's library sets itself up on first use, without a lock.
   static std::mutex starting;
   const std::lock_guard lock(starting);

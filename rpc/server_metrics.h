@@ -16,7 +16,9 @@ struct KeyCounts {
 // Thread-safe. It serves HTTP until it is destroyed.
 class ServerMetrics {
  public:
-  // `engine` and `keys` must outlive it.
+  // Refuses settings that are malformed or unsafe.
+  static Status Check(const Server::Options& options);
+  // `options` have passed Check. `engine` and `keys` must outlive it.
   static StatusOr<std::unique_ptr<ServerMetrics>> Start(Engine& engine, const KeyCounts& keys,
                                                         const Server::Options& options);
   virtual ~ServerMetrics() = default;

@@ -1,3 +1,5 @@
+#include <thread>
+
 #include "tools/flags.h"
 
 namespace sparsekv {
@@ -38,14 +40,26 @@ void AddServe(CLI::App& app, Action& action) {
   AddSecurity(command, arguments->token_file, arguments->server,
               "Require clients' certificates, from this authority");
   command.add_flag("--insecure", arguments->server.insecure,
-                   "Allow an address beyond loopback without a token");
+                   "Without a token, let in other users, and allow an address beyond loopback");
   command.add_option("--metrics", arguments->server.metrics,
                      "Serve Prometheus metrics on this HOST:PORT");
   AddSize(command, "--in-flight", arguments->server.in_flight_bytes,
           "For the keys and values of calls in progress (default: 2GiB)");
-  // Hidden, and not public: they let tests spill and make recovery points with little data.
+  // Hidden: launchers pass it, so that the default budgets of their servers fit together.
+  command.add_option("--servers-on-machine", arguments->tuning.stores_on_machine)
+      ->check(Between(1, kPartitions))
+      ->group("");
+  // Hidden, and not public: with little data, they let tests spill, make recovery points and
+  // recover slowly.
   command.add_option("--test-resident-rows", arguments->tuning.max_resident_rows)->group("");
   command.add_option("--test-log-bytes", arguments->tuning.log_bytes_per_point)->group("");
+  const auto pause_at_each_advance = [arguments](uint32_t ms) {
+    arguments->tuning.on_recovery = [ms](RecoveryProgress) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(ms));
+    };
+  };
+  command.add_option_function<uint32_t>("--test-recovery-pause-ms", pause_at_each_advance)
+      ->group("");
   command.callback([&action, arguments] {
     if (arguments->store.server_index >= arguments->store.server_count)
       throw CLI::ValidationError("--index", "it must be below --count");

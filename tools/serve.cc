@@ -1,13 +1,55 @@
+#include <absl/cleanup/cleanup.h>
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_sinks.h>
 
 #include <csignal>
+#include <future>
 
+#include "base/interrupt.h"
 #include "base/sizes.h"
-#include "rpc/security.h"
+#include "base/system_limits.h"
+#include "rpc/early_server.h"
+#include "sparsekv/logging.h"
 #include "tools/commands.h"
 
 namespace sparsekv {
+namespace {
+
+// After a signal, a store that is still opening has this long to open, and so to close cleanly.
+constexpr std::chrono::seconds kOpeningGrace{2};
+
+spdlog::level::level_enum ToSpdlog(LogLevel level) {
+  return level == LogLevel::kInfo      ? spdlog::level::info
+         : level == LogLevel::kWarning ? spdlog::level::warn
+                                       : spdlog::level::err;
+}
+
+bool IsPending(const sigset_t& signals) {
+  sigset_t pending;
+  sigpending(&pending);
+  sigandset(&pending, &pending, &signals);
+  return sigisemptyset(&pending) == 0;
+}
+
+// Opens the store, unless a signal ends the process first. That is as safe as a crash: a recovery
+// can always be repeated, and nothing has been served yet. Otherwise a signal stays pending.
+StatusOr<std::unique_ptr<Engine>> OpenUnlessStopped(const LargeScaleKV::Options& options,
+                                                    const Tuning& tuning,
+                                                    const sigset_t& stop_signals,
+                                                    spdlog::logger& log) {
+  auto store = std::async(std::launch::async, [&] { return Engine::Open(options, tuning); });
+  const auto opens_within = [&](std::chrono::milliseconds time) {
+    return store.wait_for(time) == std::future_status::ready;
+  };
+  while (!opens_within(kInterruptInterval)) {
+    if (!IsPending(stop_signals) || opens_within(kOpeningGrace)) continue;
+    log.info("stopping before the store is open; the next start will recover it");
+    std::_Exit(0);
+  }
+  return store.get();
+}
+
+}  // namespace
 
 Status Serve(const ServeArguments& arguments) {
   // Threads inherit the mask, so the signals come only to the sigwait below.
@@ -22,20 +64,35 @@ Status Serve(const ServeArguments& arguments) {
 
   Server::Options serving = arguments.server;
   ASSIGN_OR_RETURN(serving.token, FindToken(arguments.token_file));
-  // Before a recovery that may take minutes.
-  RETURN_IF_ERROR(CheckExposure(serving.listen, serving));
+  // The store and the server size themselves to this limit.
+  RaiseOpenFileLimit();
 
+  // Order matters: the server must be destroyed before the store, and the store before the log.
   spdlog::logger log("sparsekv", std::make_shared<spdlog::sinks::stderr_sink_mt>());
+  SetLogCallback([&log](LogLevel level, std::string_view message) {
+    log.log(ToSpdlog(level), "{}", message);
+  });
+  const absl::Cleanup stop_logging = [] { SetLogCallback(nullptr); };
+  std::unique_ptr<Engine> store;
+  // It listens first, so that clients can follow a recovery that may take minutes.
+  ASSIGN_OR_RETURN(std::unique_ptr<EarlyServer> server, EarlyServer::Listen(serving));
+
   LargeScaleKV::Options opening = arguments.store;
   if (opening.source) {
+    // The store logs its own failures.
     opening.source->on_follow = [&log, save = opening.source->path](const Status& status) {
-      if (status.ok()) return log.info("serving the latest save in {}", save);
-      log.warn("not up to date with {}: {}", save, MessageOf(status));
+      if (status.ok()) log.info("serving the latest save in {}", save);
     };
   }
-  ASSIGN_OR_RETURN(const std::unique_ptr<Engine> store, Engine::Open(opening, arguments.tuning));
+  Tuning tuning = arguments.tuning;
+  tuning.on_recovery = [&arguments,
+                        tell_clients = server->progress_callback()](RecoveryProgress progress) {
+    tell_clients(progress);
+    if (arguments.tuning.on_recovery) arguments.tuning.on_recovery(progress);
+  };
+  ASSIGN_OR_RETURN(store, OpenUnlessStopped(opening, tuning, stop_signals, log));
   ASSIGN_OR_RETURN(const StoreStats stats, store->Stats());
-  ASSIGN_OR_RETURN(std::unique_ptr<Server> server, Server::Start(*store, serving));
+  RETURN_IF_ERROR(server->Serve(*store));
   const LargeScaleKV::Options& options = store->options();
   log.info("server {} of {}, with {} variables, a budget of {} and {}", options.server_index,
            options.server_count, stats.variables.size(), FormatSize(options.memory_bytes),

@@ -42,6 +42,35 @@ TEST(Fleet, ServersAndWorkersRunOneProgram) {
   });
 }
 
+TEST(Fleet, AServerListensBeforeItOpensItsStore) {
+  const TempDir dir;
+  const ServerProcess other({});
+  const auto fleet = Fleet::Init({.is_server = true, .servers = {other.address()}}, {});
+  EXPECT_ERROR(fleet->InitServer({.dir = dir / "data"}, {.listen = ""}), kUnavailable,
+               "port is in use");
+  EXPECT_TRUE(std::filesystem::is_empty(dir.path()));
+}
+
+TEST(Fleet, ServersOnOneMachineShareTheDefaultBudget) {
+  const auto total_budget = [](uint32_t count) {
+    Role role{.is_server = true};
+    std::string addresses;
+    {
+      std::vector<std::unique_ptr<ServerProcess>> port_holders;
+      for (uint32_t i = 0; i < count; ++i) {
+        port_holders.push_back(std::make_unique<ServerProcess>(Arguments()));
+        role.servers.push_back(port_holders.back()->address());
+        addresses += (i == 0 ? "" : ",") + role.servers.back();
+      }
+    }
+    std::vector<std::unique_ptr<Fleet>> servers;
+    for (; role.index < count; ++role.index)
+      Must(servers.emplace_back(Fleet::Init(role, {}))->InitServer({}, {.listen = ""}));
+    return Must(Must(Client::Connect(addresses))->Stats()).budget_bytes;
+  };
+  EXPECT_NEAR(total_budget(3), total_budget(1), kMiB);
+}
+
 TEST(Fleet, SharesOutFilesAndPrinting) {
   const std::vector<std::string> files{"a", "b", "c", "d", "e"};
   std::ostringstream printed;

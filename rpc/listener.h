@@ -1,0 +1,31 @@
+// Accepts a server's connections, decides which may stay, and hands them to gRPC.
+//
+// gRPC's own listener will not do. It has no limit on connections, it never accepts again once it
+// has run out of descriptors, and it cannot tell who is connecting.
+#pragma once
+
+#include <memory>
+
+#include "base/status.h"
+#include "sparsekv/server.h"
+
+namespace grpc {
+class ServerBuilder;
+}  // namespace grpc
+
+namespace sparsekv {
+
+class Listener {
+ public:
+  // Binds the port. Clients wait in its backlog until Start.
+  static StatusOr<std::unique_ptr<Listener>> Add(grpc::ServerBuilder& builder,
+                                                 const Server::Options& options);
+  // Closes the port. Destroy it before gRPC's server shuts down.
+  virtual ~Listener() = default;
+
+  // Once gRPC's server has started. It accepts on a thread of its own.
+  virtual void Start() = 0;
+  virtual uint16_t port() const = 0;
+};
+
+}  // namespace sparsekv
