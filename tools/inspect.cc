@@ -21,7 +21,10 @@ Report DescribeVariable(const VariableStats& variable) {
                 {"rows", variable.rows}};
   report["row_bytes"] = Layout(spec).payload_bytes;
   if (spec.admission) report["waiting_keys"] = variable.waiting_keys;
-  if (spec.expiry || spec.accessor) report["clock"] = static_cast<uint64_t>(variable.clock);
+  if (spec.expiry || spec.accessor) {
+    report["clock"] = static_cast<uint64_t>(variable.clock);
+    report["clock_is_set"] = variable.clock_is_set;
+  }
   return report;
 }
 
@@ -32,7 +35,14 @@ Status DescribeServers(Store& store, bool histograms, Report& report) {
             {"budget_bytes", stats.budget_bytes},
             {"disk_bytes", stats.disk_bytes},
             {"log_bytes", stats.log_bytes},
+            {"background_errors", Report::array()},
             {"variables", Report::array()}};
+  for (const BackgroundError& error : stats.background_errors) {
+    report["background_errors"].push_back({{"task", error.task},
+                                           {"count", error.count},
+                                           {"ongoing", error.ongoing},
+                                           {"message", error.message}});
+  }
   for (const VariableStats& variable : stats.variables) {
     report["variables"].push_back(DescribeVariable(variable));
     report["variables"].back().update({{"rows_in_memory", variable.rows_in_memory},
@@ -108,7 +118,7 @@ std::string Show(std::string_view key, const Report& value) {
 void PrintFields(const Report& fields, std::string_view indent) {
   for (const auto& item : fields.items()) {
     if (item.key() == "name" || item.key() == "spec" || item.key() == "variables" ||
-        item.key() == "norms" || item.key() == "ages")
+        item.key() == "norms" || item.key() == "ages" || item.key() == "background_errors")
       continue;
     std::string label =
         item.key() == "row_bytes" ? "each row" : item.key().substr(0, item.key().rfind("_bytes"));
@@ -118,8 +128,15 @@ void PrintFields(const Report& fields, std::string_view indent) {
 }
 
 void Print(const Report& report, bool json) {
-  if (json) return fmt::print("{}\n", report.dump());
+  // An error's message may hold a path that is not UTF-8.
+  if (json)
+    return fmt::print("{}\n", report.dump(-1, ' ', false, Report::error_handler_t::replace));
   PrintFields(report, "");
+  for (const Report& error : report.value("background_errors", Report::array())) {
+    fmt::print("\n{} {}\n", error["task"].get<std::string>(),
+               error["ongoing"].get<bool>() ? "is failing" : "has failed, and works again");
+    PrintFields({{"failures", error["count"]}, {"last_error", error["message"]}}, "  ");
+  }
   if (report["variables"].empty()) fmt::print("\nno variables\n");
   for (const Report& variable : report["variables"]) {
     fmt::print("\n{}\n", variable["name"].get<std::string>());

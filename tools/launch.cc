@@ -83,9 +83,12 @@ class LocalJob {
 
   Status StartServers() {
     for (uint32_t index = 0; index < arguments_.servers; ++index) {
-      std::vector<std::string> command{self_, "serve", "--listen=127.0.0.1:0",
+      std::vector<std::string> command{self_,
+                                       "serve",
+                                       "--listen=127.0.0.1:0",
                                        fmt::format("--index={}", index),
-                                       fmt::format("--count={}", arguments_.servers)};
+                                       fmt::format("--count={}", arguments_.servers),
+                                       fmt::format("--servers-on-machine={}", arguments_.servers)};
       if (!arguments_.dir.empty())
         command.push_back("--dir=" +
                           (Path(arguments_.dir) / fmt::format("server-{}", index)).native());
@@ -143,6 +146,7 @@ class LocalJob {
 }  // namespace
 
 Status Launch(const LaunchArguments& arguments) {
+  RETURN_IF_ERROR(WithContext(CheckLocalPath(arguments.dir), "--dir"));
   std::error_code error;
   const Path self = std::filesystem::read_symlink("/proc/self/exe", error);
   if (error) return IoError("cannot find this program: {}", error.message());
