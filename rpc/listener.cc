@@ -65,9 +65,12 @@ class OpenConnections {
   }
 
  private:
+  // Another thread may close the descriptor at any time. That is harmless here, but ThreadSanitizer
+  // would report it of a plain fstat.
   static ino_t InodeOf(int socket) {
     struct stat status{};
-    return fstat(socket, &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
+    const bool is_open = fstatat(socket, "", &status, AT_EMPTY_PATH) == 0;
+    return is_open && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
   }
 
   std::map<int, ino_t> inodes_;

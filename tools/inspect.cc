@@ -63,7 +63,8 @@ Status DescribeSave(const StoreArgument& store, const SavedVariables& variables,
                                         .steps = saved.counters.steps,
                                         .rows = saved.rows,
                                         .waiting_keys = saved.waiting_keys,
-                                        .clock = saved.counters.clock});
+                                        .clock = saved.counters.clock,
+                                        .clock_is_set = saved.counters.clock_is_set});
     if (!saved.rows_exact) variable["rows_are_at_most"] = true;
     uint64_t bytes = 0;
     for (const StoredFile& file : Manifest{.variables = {{name, saved}}}.Contents())

@@ -58,9 +58,9 @@ def test_inspect_shows_whether_a_clock_is_set(servers, client):
         report = json.loads(cli("inspect", f"grpc://{servers.addresses}", "--json").stdout)
         return report["variables"][0]["clock_is_set"]
 
-    emb = client.create_sparse("emb", 1, expiry=skv.Idle(30))
+    client.create_sparse("emb", 1, expiry=skv.Idle(30))
     assert not clock_is_set()
-    emb.shrink(now=20_000)
+    cli("shrink", f"grpc://{servers.addresses}", "--now=20000")
     assert clock_is_set()
 
 
