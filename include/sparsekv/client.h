@@ -15,7 +15,8 @@ namespace sparsekv {
 class Client : public Store {
  public:
   struct Options {
-    // For each call. Saves and loads may take longer, as long as the servers keep answering.
+    // For each call. Saves and loads may take longer, as long as the servers keep answering. While
+    // a server recovers, it counts from the last time that the recovery advanced.
     std::chrono::milliseconds timeout = std::chrono::seconds(60);
     std::string token = {};
     // Paths of PEM files. `tls_ca` turns TLS on, and names whom the servers' certificates must come

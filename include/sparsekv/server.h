@@ -7,13 +7,18 @@
 namespace sparsekv {
 
 // Serves a store over gRPC. Link sparsekv::rpc.
+//
+// Its connections may take half of the process's limit on open files. Further clients are told to
+// retry.
 class Server {
  public:
   struct Options {
     std::string listen = "127.0.0.1:7070";  // Port 0 picks a free one.
     std::string save_root = ".";            // Clients save and load only below this directory.
-    // Every call must carry it. An address beyond loopback needs a token, or `insecure`.
+    // Every call must carry it. Without it the address must be loopback, and only this process's
+    // user gets in, or with `tls_ca`, whoever has a certificate.
     std::string token = {};
+    // Without a token, allows any address and any user.
     bool insecure = false;
     // Paths of PEM files. With `tls_ca`, clients too need a certificate, from that authority.
     std::string tls_cert = {};
