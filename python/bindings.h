@@ -66,5 +66,6 @@ void BindSaves(nb::module_& module, nb::class_<StoreHandle>& store);
 void BindFiles(nb::module_& module, nb::class_<StoreHandle>& store);
 void BindArrays(nb::module_& module);
 void BindClusters(nb::module_& module);
+void BindLogging(nb::module_& module);
 
 }  // namespace sparsekv::python

@@ -9,4 +9,5 @@ NB_MODULE(_native, module) {
   sparsekv::python::BindFiles(module, store);
   sparsekv::python::BindArrays(module);
   sparsekv::python::BindClusters(module);
+  sparsekv::python::BindLogging(module);
 }

@@ -1,5 +1,6 @@
 // Opening a store, and the calls on its variables.
 #include "accessor/dense.h"
+#include "base/files.h"
 #include "base/sizes.h"
 #include "python/bindings.h"
 
@@ -65,8 +66,8 @@ void Configure(const StoreHandle& self, const std::string& name,
 }
 
 uint64_t Shrink(const StoreHandle& self, const std::string& name, std::optional<int64_t> now,
-                double min_norm) {
-  return self.With([&](Store& store) { return store.Shrink(name, {now, min_norm}); });
+                double min_norm, bool allow_jump) {
+  return self.With([&](Store& store) { return store.Shrink(name, {now, min_norm, allow_jump}); });
 }
 
 void ReadAll(const StoreHandle& self, const std::vector<Read>& reads) {
@@ -121,8 +122,12 @@ nb::dict Stats(const StoreHandle& self, const std::optional<std::string>& name) 
   const StoreStats stats = self.With([&](Store& store) { return store.Stats(name); });
   nb::list variables;
   for (const VariableStats& variable : stats.variables) variables.append(Describe(variable));
+  nb::dict errors;
+  for (const BackgroundError& error : stats.background_errors)
+    errors[error.task.c_str()] = nb::make_tuple(error.count, error.ongoing, ToBytes(error.message));
   nb::dict fields;
   fields["variables"] = variables;
+  fields["background_errors"] = errors;
   fields["memory_bytes"] = stats.memory_bytes;
   fields["budget_bytes"] = stats.budget_bytes;
   fields["disk_bytes"] = stats.disk_bytes;
@@ -150,7 +155,8 @@ nb::class_<StoreHandle> BindStore(nb::module_& module) {
       .value("push", WriteKind::kPush)
       .value("add", WriteKind::kAdd)
       .value("assign", WriteKind::kAssign)
-      .value("erase", WriteKind::kErase);
+      .value("erase", WriteKind::kErase)
+      .value("insert", WriteKind::kInsert);
   nb::class_<Client::Options>(module, "ClientOptions")
       .def("__init__", [](Client::Options* self, double timeout, const std::string& token,
                           const nb::bytes& tls_ca, const nb::bytes& tls_cert,
@@ -170,6 +176,10 @@ nb::class_<StoreHandle> BindStore(nb::module_& module) {
       });
   module.def("parse_size",
              [](const std::string& text) { return Call([&] { return ParseSize(text); }); });
+  module.def("check_local_path", [](const nb::bytes& path) {
+    const std::string text = FromBytes(path);
+    Call([&] { return CheckLocalPath(text); });
+  });
   module.attr("optimizer_types") = TypesOf(Optimizer());
   module.attr("initializer_types") = TypesOf(Initializer());
   module.def("open", Open);
@@ -181,7 +191,7 @@ nb::class_<StoreHandle> BindStore(nb::module_& module) {
   store.def("create_sparse", CreateSparse)
       .def("create_dense", CreateDense)
       .def("configure", Configure)
-      .def("shrink", Shrink, nb::arg(), nb::arg().none(), nb::arg())
+      .def("shrink", Shrink, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("read", ReadAll)
       .def("write", WriteAll)
       .def("scan", Scan)

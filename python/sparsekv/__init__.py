@@ -45,7 +45,7 @@ from sparsekv._optimizers import (
     Summary,
 )
 from sparsekv._pipeline import HeterClient, MicroBatch
-from sparsekv._results import SaveResult, StoreStats, VariableStats
+from sparsekv._results import BackgroundError, SaveResult, StoreStats, VariableStats
 from sparsekv._spec import (
     Admission,
     ClickThrough,
@@ -75,6 +75,7 @@ __all__ = [
     "Admission",
     "ArgumentError",
     "ArgumentTypeError",
+    "BackgroundError",
     "ClickThrough",
     "Client",
     "Communicator",

@@ -123,10 +123,13 @@ def as_bytes(value: Any, what: str) -> bytes:
 
 
 def as_path(path: PathLike) -> bytes:
+    """Refuses a URL, so call it before making the path absolute."""
     try:
-        return os.fsencode(path)
+        encoded = os.fsencode(path)
     except TypeError:
         raise ArgumentTypeError(f"{path!r} is not a path") from None
+    _native.check_local_path(encoded)
+    return encoded
 
 
 def choose(value: Any, what: str, choices: Mapping[str, _T]) -> _T:

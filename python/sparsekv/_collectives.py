@@ -51,9 +51,8 @@ def join_group(
     store: "Store", name: str, job: str | None, rank: int, size: int, timeout: float
 ) -> _native.Group:
     """`store` may be a communicator, whose own group stays apart from this one."""
-    inner = getattr(store, "_store", store)
     given = os.environ.get("SPARSEKV_JOB", "") if job is None else as_text(job, "job")
-    return _native.Group(inner._native, name, given, rank, size, timeout)
+    return _native.Group(store._innermost._native, name, given, rank, size, timeout)
 
 
 def file_shard(files: Iterable[_T], index: int, count: int) -> list[_T]:

@@ -116,14 +116,19 @@ class Communicator(Store):
             queue_size=queue_size,
             geo_steps=geo_steps,
         )
-        self._store = store  # Keeps it among those that close at exit.
-        self._wrap(_native.Communicator(store._native, options))
+        self._wrap(_native.Communicator(store._native, options), store)
 
-    def _wrap(self, communicator: _native.Communicator) -> Self:
+    def _wrap(self, communicator: _native.Communicator, store: Store | None) -> Self:
+        """A fleet's communicator has no `store` that Python knows."""
+        self._store = store  # Keeps it among those that close at exit.
         self._communicator = communicator
         self._options = communicator.options()
         super().__init__(communicator.as_store())
         return self
+
+    @property
+    def _innermost(self) -> Store:
+        return self if self._store is None else self._store._innermost
 
     @property
     def mode(self) -> Mode:

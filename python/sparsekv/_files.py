@@ -28,6 +28,11 @@ def _options(
     )
 
 
+def _local_file(path: PathLike) -> Path:
+    """Absolute, since pyarrow may take a relative path with a colon for a URL."""
+    return Path(os.fsdecode(as_path(path))).absolute()
+
+
 def _is_parquet(path: Path) -> bool:
     try:
         if not path.is_file():
@@ -41,7 +46,7 @@ def _is_parquet(path: Path) -> bool:
 def dump(
     variable: "Variable", path: PathLike, format: str | None, scratch: PathLike | None, shards: int
 ) -> int:
-    file = Path(os.fsdecode(as_path(path)))
+    file = _local_file(path)
     if format == "parquet" or (format is None and file.suffix.lower() == ".parquet"):
         from sparsekv import _parquet
 
@@ -59,7 +64,7 @@ def load(
     scratch: PathLike | None,
 ) -> None:
     text_keys = choose(keys, "keys", {"id": False, "text": True})
-    file = Path(os.fsdecode(as_path(path)))
+    file = _local_file(path)
     if format == "parquet" or (
         format is None and (file.suffix.lower() == ".parquet" or _is_parquet(file))
     ):

@@ -8,13 +8,15 @@ from numpy.typing import ArrayLike
 
 from sparsekv._arrays import Floats, as_keys, as_number
 from sparsekv._errors import ArgumentError, ArgumentTypeError, UnknownVariableError
+from sparsekv._logging import logger
 from sparsekv._store import Store
 
 
 class Monitor:
     """Hands some variables' values to `callback` every few seconds, on a thread of its own.
 
-    A `with` block starts and stops it. An error ends the watching, and is raised by `stop`.
+    A `with` block starts and stops it. An error ends the watching. It is logged at once, and
+    raised by `stop`.
 
     Args:
         store: Where they are.
@@ -80,3 +82,4 @@ class Monitor:
                 self._callback({name: self._pull(name) for name in self._keys})
         except Exception as error:
             self._error = error
+            logger.exception("the monitor of %s has stopped: %s", list(self._keys), error)

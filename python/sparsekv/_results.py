@@ -23,14 +23,32 @@ class VariableStats:
 
 
 @dataclass(frozen=True, kw_only=True)
+class BackgroundError:
+    """The failures of one task that a store does by itself, and keeps retrying.
+
+    `count` is of the failed attempts, and `message` of the last of them. `ongoing` says whether the
+    latest attempt failed too.
+    """
+
+    count: int
+    ongoing: bool
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class StoreStats:
-    """A store's variables by name, and its sizes. A client adds up its servers."""
+    """A store's variables by name, and its sizes. A client adds up its servers.
+
+    `background_errors` has each task that has failed since the store was opened: "recovery_point",
+    "eviction", "log_sync", "compaction", "cleanup" or "follow".
+    """
 
     variables: dict[str, VariableStats]
     memory_bytes: int
     budget_bytes: int
     disk_bytes: int
     log_bytes: int
+    background_errors: dict[str, BackgroundError]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,4 +66,10 @@ def decode_stats(fields: dict[str, Any]) -> StoreStats:
         for variable in fields["variables"]
     }
     fields["variables"] = variables
+    fields["background_errors"] = {
+        task: BackgroundError(
+            count=count, ongoing=ongoing, message=message.decode(errors="backslashreplace")
+        )
+        for task, (count, ongoing, message) in fields["background_errors"].items()
+    }
     return StoreStats(**fields)

@@ -63,7 +63,10 @@ class Probability(Admission, kind="probability"):
 
 
 class Idle(Settings, kind="idle"):
-    """`shrink` drops the keys whose "age", the periods since their last write, has reached this."""
+    """`shrink` drops the keys whose "age", the periods since their last write, has reached this.
+
+    It keeps the keys written in the period that has just ended, so 1 acts as 2.
+    """
 
     periods: int = 1
 
@@ -72,7 +75,8 @@ class ClickThrough(Settings, kind="click_through"):
     """Rows that count shows and clicks, and have only their first weight until they score enough.
 
     The score is (show - click) * nonclk_coeff + click * click_coeff. The columns are "show",
-    "click", "age", "extended", and the first weight's state under "embed_".
+    "click", "age", "extended", and the first weight's state under "embed_". A row whose weights
+    were assigned or loaded has 30 periods in which to earn a score.
 
     Args:
         embedx_threshold: The score at which a row gains the rest of its weights.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import itertools
 import json
+import os
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
@@ -14,7 +15,7 @@ from typing import Any, Literal, Self, overload
 
 from numpy.typing import ArrayLike
 
-from sparsekv import _files, _native
+from sparsekv import _caches, _files, _logging, _native
 from sparsekv._arrays import (
     Floats,
     PathLike,
@@ -67,7 +68,9 @@ def _check_by_name(given: object, what: str) -> None:
         raise ArgumentTypeError(f"{what} must be a dict by variable, not a {type(given).__name__}")
 
 
-def _finish_in_background(store: Store, save: _native.Save) -> Future[SaveResult]:
+def _finish_in_background(
+    store: Store, save: _native.Save, directory: PathLike
+) -> Future[SaveResult]:
     future: Future[SaveResult] = Future()
     future.set_running_or_notify_cancel()
 
@@ -75,6 +78,8 @@ def _finish_in_background(store: Store, save: _native.Save) -> Future[SaveResult
         try:
             future.set_result(_finish(save, False))
         except Exception as error:
+            # The caller may never look at the future.
+            _logging.logger.error("the save to %s failed: %s", os.fsdecode(directory), error)
             future.set_exception(error)
 
     threading.Thread(target=finish, args=[store], name="sparsekv-save").start()
@@ -92,6 +97,11 @@ class Store:
         self._native = native
         self._rows = Rows(native)
         _stores[next(_serial_numbers)] = self
+
+    @property
+    def _innermost(self) -> Store:
+        """This store, or the one that it wraps."""
+        return self
 
     def create_sparse(
         self,
@@ -142,8 +152,9 @@ class Store:
 
     def drop(self, name: str) -> None:
         """Deletes a variable."""
-        self._native.drop(as_name(name))
-        self._rows.forget()
+        with _caches.replacing(self, as_name(name)):
+            self._native.drop(name)
+            self._rows.forget()
 
     def size(self, name: str) -> int:
         """Returns how many rows a variable holds, in memory or on disk."""
@@ -242,14 +253,15 @@ class Store:
 
         An incremental save writes only what changed since the directory's last one. `attachment`
         is committed with the rows. With wait=False it returns a future as soon as every server has
-        fixed its instant. On a client, the directory is the servers'.
+        fixed its instant, and a failure after that is also logged. On a client, the directory is
+        the servers'. A save with no rows does not replace one that has some.
 
         `weights_only` makes an export for serving, from which `min_score` leaves out the
         click-through rows that score less.
         """
         data = None if attachment is None else as_bytes(attachment, "an attachment")
         save = self._start_save(None, directory, incremental, data, weights_only, min_score)
-        return _finish(save, True) if wait else _finish_in_background(self, save)
+        return _finish(save, True) if wait else _finish_in_background(self, save, directory)
 
     def _start_save(
         self,
@@ -261,8 +273,10 @@ class Store:
         min_score: float | None,
     ) -> _native.Save:
         score = None if min_score is None else as_number(min_score, "min_score")
+        path = as_path(directory)
+        _caches.write_back(self, name)
         return self._native.start_save(
-            name, as_path(directory), bool(incremental), attachment, bool(weights_only), score
+            name, path, bool(incremental), attachment, bool(weights_only), score
         )
 
     def load(
@@ -279,10 +293,17 @@ class Store:
         starts the optimizer afresh. A load that fails leaves the old variable.
         """
         saved = as_name(name if source is None else source)
-        try:
-            self._native.load(as_name(name), as_path(directory), saved, bool(weights_only))
-        finally:
-            self._rows.forget()
+        self._load(as_name(name), directory, saved, weights_only)
+
+    def _load(
+        self, name: str | None, directory: PathLike, source: str, weights_only: bool
+    ) -> bytes | None:
+        path = as_path(directory)
+        with _caches.replacing(self, name):
+            try:
+                return self._native.load(name, path, source, bool(weights_only))
+            finally:
+                self._rows.forget()
 
     def load_file(
         self,
@@ -299,20 +320,22 @@ class Store:
         may also be Parquet. keys="text" hashes the keys. A variable that exists keeps its spec.
         `scratch` needs room for a copy of the rows.
         """
-        _files.load(self, as_name(name), path, format, keys, scratch)
+        with _caches.replacing(self, as_name(name)):
+            _files.load(self, name, path, format, keys, scratch)
         return self[name]
 
     def load_all(self, directory: PathLike, *, weights_only: bool = False) -> bytes | None:
         """Loads every variable of a save, all or nothing, and returns its attachment."""
-        try:
-            return self._native.load(None, as_path(directory), "", bool(weights_only))
-        finally:
-            self._rows.forget()
+        return self._load(None, directory, "", weights_only)
 
     def close(self) -> None:
         """Waits for the calls and saves in progress. Later calls raise."""
-        self._native.close()
-        self._rows.forget()
+        # These run from the last to the first, and each runs even if one before it fails.
+        with ExitStack() as stack:
+            stack.callback(_logging.drain)
+            stack.callback(self._rows.forget)
+            stack.callback(self._native.close)
+            stack.callback(_caches.write_back, self)
 
     def _close_at_exit(self) -> None:
         self.close()

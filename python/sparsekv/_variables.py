@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from sparsekv import _files
+from sparsekv import _caches, _files
 from sparsekv._arrays import Floats, Keys, PathLike, as_floats, as_integer, as_keys, as_number
 from sparsekv._errors import ArgumentError, ArgumentTypeError, Error
 from sparsekv._native import WriteKind
@@ -88,6 +88,7 @@ class Variable:
         The format is told from the name, as by `sparsekv dump`, and may also be Parquet. `shards`
         is for format="paddle". Some formats need room for a copy in `scratch`.
         """
+        _caches.write_back(self.store, self.name)
         return _files.dump(self, path, format, scratch, shards)
 
     def __eq__(self, other: object) -> bool:
@@ -161,13 +162,19 @@ class SparseVariable(Variable):
         columns = {WEIGHTS: grads} | {k: v for k, v in tallies.items() if v is not None}
         self._write(WriteKind.push, as_keys(keys), columns, lr)
 
-    def shrink(self, *, now: int | None = None, min_norm: float = 0.0) -> int:
+    def shrink(
+        self, *, now: int | None = None, min_norm: float = 0.0, allow_jump: bool = False
+    ) -> int:
         """Advances the clock by one or to `now`, drops what has expired, and returns how many rows.
 
         It also drops the rows whose weights have a norm below `min_norm`. Training may go on.
+
+        The first `now` only sets the clock. A later one that is above 1,000 times both the clock
+        and the expiry's periods is most likely in another unit, and so needs `allow_jump`.
         """
         clock = None if now is None else as_integer(now, "now", 0, 2**61)
-        return self.store._native.shrink(self.name, clock, as_number(min_norm, "min_norm"))
+        norm = as_number(min_norm, "min_norm")
+        return self.store._native.shrink(self.name, clock, norm, bool(allow_jump))
 
     def add(self, keys: ArrayLike, deltas: ArrayLike) -> None:
         """Adds to the weights, bypassing the optimizer."""

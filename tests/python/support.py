@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import numpy as np
@@ -158,6 +159,24 @@ def fill_beyond_memory(kv):
         kv.create_sparse("ballast", 1024, **PLAIN_SGD)
     for keys in np.arange(6000).reshape(-1, 500):
         kv["ballast"].push(keys, np.ones((500, 1024)))
+
+
+def wait_until(condition):
+    """For a state that nothing announces. It fails after a minute."""
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        os.sched_yield()
+
+
+def editions(pattern, contents=Path.read_bytes):
+    """Today's files that match, and those of each release's manual that say something else."""
+    found = {}
+    for root in [ROOT, *sorted(ROOT.glob("tests/fixtures/releases/*/manual"))]:
+        for path in sorted(root.glob(pattern)):
+            if text := contents(path):
+                found.setdefault(text, str(path.relative_to(ROOT)))
+    return list(found.values())
 
 
 def blocks(page, language):

@@ -94,6 +94,27 @@ def test_forked_loader_workers_are_refused_and_harm_nothing(servers, client, tmp
         assert contents(kv["emb"]) == contents(client["emb"]) == {key: [-3] for key in range(4)}
 
 
+def test_a_forked_child_does_not_keep_its_dead_parents_directory_locked(tmp_path):
+    code = """
+        import os, sys, sparsekv as skv
+        kv = skv.LargeScaleKV(sys.argv[1])
+        kv.create_sparse("emb", 1).assign([5], [[2]])
+        if os.fork() == 0:
+            print("forked", flush=True)
+            print(input(), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    with started(python_command(code, tmp_path), stdin=subprocess.PIPE) as parent:
+        assert parent.stdout.readline() == "forked\n"
+        parent.kill()
+        parent.wait()
+        with skv.LargeScaleKV(tmp_path) as kv:
+            assert contents(kv["emb"]) == {5: [2]}
+        print("the child lives", file=parent.stdin, flush=True)
+        assert parent.stdout.readline() == "the child lives\n"
+
+
 def test_a_waiting_call_releases_the_gil_and_ends_at_ctrl_c():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         code = f"""

@@ -13,7 +13,7 @@ fleet.stop()
 import atexit
 import os
 
-from sparsekv import _native
+from sparsekv import _caches, _logging, _native
 from sparsekv._arrays import PathLike, as_path, as_text
 from sparsekv._communicator import (
     Communicator,
@@ -59,6 +59,7 @@ def init(
     if _process.fleet is not None:
         raise Error("fleet.init() has been called; call fleet.stop() first")
     options = client_options(timeout, token, wire_dtype, tls_ca, tls_cert, tls_key)
+    _logging.start()
     _process.role = _native.Role()
     _process.fleet = _native.Fleet(_process.role, options)
 
@@ -147,24 +148,33 @@ def init_worker(
     options = make_options(
         mode, None, timeout, geo_memory, threads=threads, queue_size=queue_size, geo_steps=geo_steps
     )
-    return Communicator.__new__(Communicator)._wrap(_process.get_fleet().init_worker(options))
+    communicator = _process.get_fleet().init_worker(options)
+    return Communicator.__new__(Communicator)._wrap(communicator, None)
 
 
 def init_model(directory: PathLike) -> None:
     """Loads a save. Every trainer calls it, and the first does the work."""
-    _process.get_fleet().init_model(as_path(directory))
+    path = as_path(directory)
+    with _caches.replacing(None):
+        _process.get_fleet().init_model(path)
 
 
 def save_model(directory: PathLike, *, incremental: bool = False) -> None:
     """Saves every variable, once all trainers have flushed. Every trainer calls it."""
-    _process.get_fleet().save_model(as_path(directory), bool(incremental))
+    path = as_path(directory)
+    # A pass cache cannot use the fleet's communicator, but it may have a client of these servers.
+    _caches.write_back(None)
+    _process.get_fleet().save_model(path, bool(incremental))
 
 
 def stop() -> None:
     """A trainer flushes and leaves. A server closes its store. It also happens at exit."""
     fleet, _process.fleet = _process.fleet, None
     if fleet is not None:
-        fleet.stop()
+        try:
+            fleet.stop()
+        finally:
+            _logging.drain()
 
 
 @atexit.register

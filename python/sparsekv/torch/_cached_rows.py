@@ -1,14 +1,16 @@
 """Some of a variable's rows on a device, with its optimizer."""
 
 import math
+import threading
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn import functional
 
+from sparsekv import _caches
 from sparsekv._arrays import Keys, as_keys
-from sparsekv._errors import ArgumentError
+from sparsekv._errors import ArgumentError, Error
 from sparsekv._native import WriteKind
 from sparsekv._optimizers import SGD, Adagrad, Adam, AdamW, RowwiseAdagrad
 from sparsekv._rows import WEIGHTS, Write, type_of
@@ -46,19 +48,26 @@ def _direction(
     first, second = rule.betas
     mean = state["exp_avg"].lerp_(g, 1 - first) / (1 - first**step)
     bias = math.sqrt(1 - second**step)
-    root = state["exp_avg_sq"].lerp_(g * g, 1 - second).sqrt() / bias
+    squares = (g * g).clamp_(max=torch.finfo(g.dtype).max)
+    root = state["exp_avg_sq"].lerp_(squares, 1 - second).sqrt() / bias
     root += rule.eps if isinstance(rule, AdamW) else rule.eps / bias
     return torch.where(root == 0, 0, mean / root)
 
 
+def _finite_or(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
+    """The store's rule for overflow: a value that would not be finite stays as it was."""
+    return torch.where(new.isfinite(), new, old)
+
+
 class CachedRows:
-    """Used by one thread at a time."""
+    """One thread at a time trains it. Any thread may save or load its variable meanwhile."""
 
     def __init__(self, variable: SparseVariable, keys: Keys, device: torch.device) -> None:
         """Fetches the rows of `keys`, which are sorted and distinct."""
         check_cacheable(variable)
         stats = variable.store._rows.fetch(variable.name)
         self.variable, self.keys, self._spec = variable, keys, stats.spec
+        self._columns = stats.columns
         self._keys = torch.from_numpy(keys).to(device)
         self._state = {
             name: torch.empty(keys.size, width, dtype=torch.float32, device=device)
@@ -72,15 +81,49 @@ class CachedRows:
         self._changed = torch.zeros_like(self._absent)
         self.written = np.zeros(keys.size, bool)
         self._written_step = self._step = 0
+        self._stale = False  # A load has replaced the store's rows since they were fetched.
+        # Guards the rows, their changes and the steps. A signal handler may save while it is held.
+        self.lock = threading.RLock()
+        _caches.register(self)
         self._fetch(np.arange(keys.size))
+
+    @property
+    def unwritten_steps(self) -> int:
+        return self._step - self._written_step
 
     def begin(self, changed_since: Keys) -> None:
         """Fetches again the rows that the last pass has written since."""
-        stats = self.variable.store._rows.fetch(self.variable.name)
-        if stats.spec != self._spec:
-            raise ArgumentError(f'variable "{self.variable.name}" changed its spec between passes')
-        self._written_step = self._step = stats.steps
-        self._fetch(np.flatnonzero(np.isin(self.keys, changed_since, assume_unique=True)))
+        with self.lock:
+            if self._stale:
+                self._catch_up()
+                return
+            stats = self.variable.store._rows.fetch(self.variable.name)
+            if stats.spec != self._spec:
+                raise ArgumentError(f'variable "{stats.name}" changed its spec between passes')
+            self._written_step = self._step = stats.steps
+            self._fetch(np.flatnonzero(np.isin(self.keys, changed_since, assume_unique=True)))
+
+    def invalidate(self) -> None:
+        """Forgets any changes, and fetches the rows again before their next use."""
+        with self.lock:
+            self._changed.zero_()
+            self._written_step, self._stale = self._step, True
+
+    def _catch_up(self) -> None:
+        """After a load, takes the loaded rows, optimizer and step count."""
+        with self.lock:
+            if not self._stale:
+                return
+            check_cacheable(self.variable)
+            stats = self.variable.store._rows.fetch(self.variable.name)
+            if stats.columns != self._columns:
+                raise ArgumentError(
+                    f'variable "{stats.name}" was replaced during the pass by one with the columns'
+                    f" {stats.columns}; start the passes again"
+                )
+            self._fetch(np.arange(self.keys.size))
+            self._spec, self._stale = stats.spec, False
+            self._written_step = self._step = stats.steps
 
     @torch.no_grad()
     def _fetch(self, places: Keys) -> None:
@@ -102,6 +145,7 @@ class CachedRows:
         return (keys if plain else torch.tensor(as_keys(keys))).to(self._keys.device, torch.int64)
 
     def lookup(self, given: Any, padding: int | None, missing: str, trained: bool) -> torch.Tensor:
+        self._catch_up()
         keys = self._on_device(given).contiguous()
         places = torch.searchsorted(self._keys, keys).clamp_(max=max(self.keys.size - 1, 0))
         if (strangers := keys[self._keys[places] != keys] if self.keys.size else keys).numel():
@@ -150,45 +194,66 @@ class CachedRows:
             self.weights.grad = self.weights.grad.coalesce()
         return self.weights.grad
 
-    @torch.no_grad()
     def step(self, lr: float | None) -> None:
-        if (gradient := self.gradient()) is None:
-            return
-        self.weights.grad = None
+        if (gradient := self.gradient()) is not None:
+            self.weights.grad = None
+            with self.lock:
+                self._catch_up()
+                self._apply(gradient, lr)
+
+    @torch.no_grad()
+    def _apply(self, gradient: torch.Tensor, lr: float | None) -> None:
         rule: Any = self._spec.optimizer
         rate = rule.lr if lr is None else lr
         places, g = gradient.indices()[0], gradient.values()
         if not g.isfinite().all():
             raise ArgumentError(f'variable "{self.variable.name}": a gradient is not finite')
-        rows = self.weights[places]
+        rows = old_rows = self.weights[places]
         if isinstance(rule, AdamW):
-            rows *= 1 - rate * rule.weight_decay
+            rows = rows * (1 - rate * rule.weight_decay)
         else:
             g = g + rule.weight_decay * rows
         self._step += 1
         state = {name: column[places] for name, column in self._state.items()}
-        rows -= rate * _direction(rule, self._step, g, state)
+        rows = _finite_or(rows - rate * _direction(rule, self._step, g, state), old_rows)
         self.weights[places] = rows.clamp_(*rule.weight_bounds) if rule.weight_bounds else rows
         for name, column in self._state.items():
-            column[places] = state[name]
+            column[places] = _finite_or(state[name], column[places])
         self._changed[places], self._absent[places] = True, False
 
     def write_back(self) -> None:
         """Adds the changes since the last call, so that other trainers' stay."""
-        name, rows = self.variable.name, self.variable.store._rows
-        changed = self._changed.nonzero().flatten()
-        for index in changed.split(self._piece) if len(changed) else ():
-            some = index.cpu().numpy()
-            weights = self.weights.detach()[index].cpu().numpy()
-            deltas = weights - self._fetched[some]
-            state = {column: values[index] for column, values in self._state.items()}
-            writes = [Write(WriteKind.add, name, self.keys[some], {WEIGHTS: deltas})]
-            rows.write(
-                writes + [Write(WriteKind.assign, name, self.keys[some], state)] * bool(state)
-            )
-            self._fetched[some], self.written[some], self._changed[index] = weights, True, False
-        # Only a push counts a step.
-        empty = Write(WriteKind.push, name, self.keys[:0], {WEIGHTS: self._fetched[:0]})
-        while count := min(_STEPS_PER_WRITE, self._step - self._written_step):
-            rows.write([empty] * count)
-            self._written_step += count
+        with self.lock:
+            for index in self._changed.nonzero().flatten().split(self._piece):
+                # A signal handler may have saved since, and so written these.
+                if len(index := index[self._changed[index]]):
+                    self._write_rows(index)
+            # Only a push counts a step.
+            name = self.variable.name
+            empty = Write(WriteKind.push, name, self.keys[:0], {WEIGHTS: self._fetched[:0]})
+            while count := min(_STEPS_PER_WRITE, self.unwritten_steps):
+                self._written_step += count
+                try:
+                    self.variable.store._rows.write([empty] * count)
+                except Error:
+                    self._written_step -= count
+                    raise
+
+    def _write_rows(self, index: torch.Tensor) -> None:
+        name, some = self.variable.name, index.cpu().numpy()
+        keys, fetched = self.keys[some], self._fetched[some]
+        weights = self.weights.detach()[index].cpu().numpy()
+        writes = [
+            # A shrink may have dropped a row since its fetch. The change alone is not its value.
+            Write(WriteKind.insert, name, keys, {WEIGHTS: fetched}),
+            Write(WriteKind.add, name, keys, {WEIGHTS: weights - fetched}),
+        ]
+        if state := {column: values[index] for column, values in self._state.items()}:
+            writes.append(Write(WriteKind.assign, name, keys, state))
+        # Noted first. A signal handler runs as the write returns, and must not send it again.
+        self._fetched[some], self.written[some], self._changed[index] = weights, True, False
+        try:
+            self.variable.store._rows.write(writes)
+        except Error:
+            self._fetched[some], self._changed[index] = fetched, True
+            raise

@@ -140,7 +140,9 @@ class SparseOptimizer(torch.optim.Optimizer):
         saved = super().state_dict()
         for index, each in enumerate(self._gradients):
             variable = each.variable.store._rows.fetch(each.variable.name)
-            saved["state"][index] = {"step": variable.steps, "spec": encode_spec(variable.spec)}
+            cached = each.resolve().cached
+            steps = variable.steps + (0 if cached is None else cached.unwritten_steps)
+            saved["state"][index] = {"step": steps, "spec": encode_spec(variable.spec)}
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

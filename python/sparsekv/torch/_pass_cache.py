@@ -1,5 +1,6 @@
 """Trains pass after pass on a device, with no calls to the store within one."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -48,7 +49,10 @@ class PassCache:
 
         `keys` gives all that a pass will look up: an array or a list of them, or a dict of those by
         variable name. A variable that the dict leaves out is not cached. It and `passes` run on
-        another thread. Call flush before you save within the loop, or leave it early.
+        another thread.
+
+        Saving, loading or closing the store writes the pass back first, and so does leaving the
+        loop. After a load, the pass goes on from the loaded rows.
         """
         source = iter(passes)
 
@@ -60,6 +64,8 @@ class PassCache:
         changed: dict[Gradients, Keys] = {}
 
         def end(gradients: Gradients, rows: CachedRows) -> None:
+            if sys.is_finalizing():
+                return  # Closing the store has written it back, and PyTorch may now crash.
             gradients.resolve().cached = None
             rows.write_back()
             changed[gradients] = rows.keys[rows.written]
@@ -87,7 +93,7 @@ class PassCache:
                     changed[gradients] = changed[gradients] if gradients in tables else rows.keys
 
     def flush(self) -> None:
-        """Writes back what the present pass has trained so far."""
+        """Writes back what the present pass has trained so far, so that pulls see it."""
         for each in self._gradients:
             if (rows := each.resolve().cached) is not None:
                 rows.write_back()
