@@ -7,11 +7,12 @@ import threading
 from collections.abc import Iterable
 from typing import Any, Literal, TypeAlias
 
-from sparsekv import _native
+from sparsekv import _logging, _native
 from sparsekv._arrays import PathLike, as_number, as_path, as_text, choose
-from sparsekv._errors import ArgumentError
+from sparsekv._errors import AccessError, ArgumentError
 from sparsekv._spec import DType
 from sparsekv._store import Store
+from sparsekv._token import Token
 
 Durability: TypeAlias = Literal["log", "sync", "none"]
 
@@ -72,6 +73,7 @@ class LargeScaleKV(Store):
                 f"{dir!r} looks like an address: use connect, or write './{dir}' for a directory"
             )
         self._dir = optional_path(dir)
+        _logging.start()
         super().__init__(_native.open(store_options(dir, memory, durability)))
 
     def __repr__(self) -> str:
@@ -83,6 +85,7 @@ class ReadOnlyStore(Store):
 
     def __init__(self, path: bytes, options: _native.StoreOptions) -> None:
         self._path = path
+        _logging.start()
         super().__init__(_native.open(options))
 
     def __repr__(self) -> str:
@@ -115,9 +118,18 @@ def open(
 class Client(Store):
     """A store on servers. See connect."""
 
-    def __init__(self, addresses: str, *options: Any) -> None:
-        self._addresses, self._options = addresses, options
-        super().__init__(_native.connect(addresses, client_options(*options)))
+    def __init__(self, addresses: str, timeout: float, token: Token | None, *options: Any) -> None:
+        self._addresses, self._options = addresses, (timeout, token, *options)
+        secret = None if token is None else token.secret
+        _logging.start()
+        try:
+            super().__init__(_native.connect(addresses, client_options(timeout, secret, *options)))
+        except AccessError as error:
+            if token is None or secret is not None:
+                raise
+            raise AccessError(
+                f"a pickle does not hold the servers' token, so set SPARSEKV_TOKEN to it: {error}"
+            ) from None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Client, (self._addresses, *self._options)
@@ -138,7 +150,8 @@ def connect(
 ) -> Client:
     """Returns a client of the servers, waiting for them to start.
 
-    It can be pickled, and its pickle holds `token`.
+    It can be passed to other processes through multiprocessing or Ray, and its token goes along.
+    A pickle in a file does not hold the token, so whoever loads that needs SPARSEKV_TOKEN.
 
     Args:
         addresses: "host:port,host:port" or a list, with every server once, in any order. The
@@ -156,11 +169,12 @@ def connect(
         raise ArgumentError("give the servers' addresses, or set SPARSEKV_SERVERS")
     each = [addresses] if isinstance(addresses, str) else addresses
     joined = ",".join(as_text(address, "an address") for address in each)
+    held = None if token is None else Token.of(as_text(token, "the token"))
     waiting = f"sparsekv: waiting up to {timeout} s for the servers at {joined}\n"
     notice = threading.Timer(_QUIET_SECONDS, lambda: sys.stderr.write(waiting))
     if sys.stderr and sys.stderr.isatty():
         notice.start()
     try:
-        return Client(joined, timeout, token, wire_dtype, tls_ca, tls_cert, tls_key)
+        return Client(joined, timeout, held, wire_dtype, tls_ca, tls_cert, tls_key)
     finally:
         notice.cancel()

@@ -6,7 +6,9 @@ kv = servers.connect()  # Here, or in any task or Ray Train worker that is given
 
 import contextlib
 import ctypes
+import math
 import os
+import re
 import secrets
 import signal
 import socket
@@ -26,8 +28,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from sparsekv.__main__ import COMMAND
 from sparsekv._arrays import PathLike, as_integer, as_path
-from sparsekv._errors import ArgumentError, DeadlineError, Error
+from sparsekv._errors import AccessError, ArgumentError, DeadlineError, Error
 from sparsekv._open import Client, Durability, connect
+from sparsekv._token import Token
 
 __all__ = ["Servers", "start"]
 
@@ -36,6 +39,7 @@ _PR_SET_PDEATHSIG = 1
 _RESTART_SECONDS = 30
 # Above Ray's workers, and below outgoing connections, so none takes a restarting server's port.
 _PORTS = range(20000, 32768)
+_RECOVERY_PROGRESS = re.compile(r"recovering .*: \d+%")
 
 
 class _ServerActor:
@@ -43,44 +47,83 @@ class _ServerActor:
 
     def __init__(self, flags: list[str], token: str) -> None:
         self._stopping = False
+        self._changed = threading.Condition()  # Guards the next three.
+        self._advances = 0  # How often the server has reported progress in its recovery.
+        self._listening = False
+        self._problem: str | None = None  # Why it did not start.
         restarted = ray.get_runtime_context().was_current_actor_reconstructed
         deadline = time.monotonic() + (_RESTART_SECONDS if restarted else 0)
-        while (problem := self._start(flags, token)) is not None:
-            if time.monotonic() >= deadline:
-                raise Error(problem)
+        # The server dies with the thread that started it, so one thread does it all.
+        threading.Thread(target=self._run, args=[flags, token, deadline], daemon=True).start()
+
+    def _run(self, flags: list[str], token: str, deadline: float) -> None:
+        while (problem := self._start(flags, token)) and time.monotonic() < deadline:
             time.sleep(0.1)
-        threading.Thread(target=self._watch, daemon=True).start()
+        with self._changed:
+            self._listening, self._problem = problem is None, problem
+            self._changed.notify_all()
+        if problem is None:
+            for line in self._process.stdout or ():
+                print(line, end="", file=sys.stderr, flush=True)
+            if not self._stopping:
+                os._exit(1)
 
     def _start(self, flags: list[str], token: str) -> str | None:
+        """Returns None once the server listens, or else why it does not."""
         prctl = ctypes.CDLL(None).prctl
-        self._process = subprocess.Popen(
-            [COMMAND, "serve", *flags],
-            env=os.environ | {"SPARSEKV_TOKEN": token},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
-        )
-        line = "the server ended as it started"
+        try:
+            self._process = subprocess.Popen(
+                [COMMAND, "serve", *flags],
+                env=os.environ | {"SPARSEKV_TOKEN": token},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                errors="replace",
+                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+            )
+        except OSError as error:
+            return str(error)
+        line = ""
         for line in self._process.stdout or ():
             if line.startswith("listening on "):
                 return None
-        self._process.communicate()
-        return line.strip()
-
-    def _watch(self) -> None:
-        for line in self._process.stdout or ():
             print(line, end="", file=sys.stderr, flush=True)
-        if not self._stopping:
-            os._exit(1)
+            if _RECOVERY_PROGRESS.search(line):
+                with self._changed:
+                    self._advances += 1
+                    self._changed.notify_all()
+        self._process.communicate()
+        return line.strip() or "the server ended as it started"
+
+    def wait(self, advances: float = math.inf) -> int | None:
+        """Returns None once the server listens, or its count of advances once that is greater."""
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._listening or self._problem or self._advances > advances
+            )
+            if self._problem:
+                raise Error(self._problem)
+            return None if self._listening else self._advances
 
     def pid(self) -> int:
+        self.wait()
         return self._process.pid
 
     def stop(self) -> int:
+        self.wait()
         self._stopping = True
         self._process.terminate()
         return self._process.wait()
+
+
+def _wait_until_listening(actor: Any, timeout: float) -> None:
+    """The timeout starts again whenever the server's recovery advances."""
+    advances: int | None = 0
+    while advances is not None:
+        advances = ray.get(actor.wait.remote(advances), timeout=timeout)
+
+
+def _absolute(path: PathLike) -> str:
+    return os.fsdecode(os.path.abspath(as_path(path)))
 
 
 def _free_ports(host: str, count: int) -> list[int]:
@@ -96,11 +139,18 @@ def _free_ports(host: str, count: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Servers:
-    """Running servers. It can be passed to tasks and actors, and holds the job's token."""
+    """Running servers. It can be passed to tasks and actors, and the job's token goes along."""
 
     addresses: tuple[str, ...]
     _actors: tuple[Any, ...] = field(repr=False)
-    token: str = field(repr=False)
+    _token: Token = field(repr=False)
+
+    @property
+    def token(self) -> str:
+        """The token that was made for these servers."""
+        if self._token.secret is None:
+            raise AccessError("a pickle does not hold the servers' token outside their Ray cluster")
+        return self._token.secret
 
     def connect(self, *, timeout: float = 60) -> Client:
         """Returns a client. A server's restart must fit in `timeout`."""
@@ -149,13 +199,16 @@ def start(
         num_servers: By default, one for each node.
         dir: Server N keeps its data in `dir`/server-N on its node. Without it, a server that
             restarts has lost its rows, and clients raise.
-        memory: Each server's budget.
+        memory: Each server's budget. By default, the servers on one machine share what one would
+            take.
         durability: As for LargeScaleKV.
         save_root: Saves go below it, and every node must share it.
         nodes: The ids of the nodes to use. By default all, in the order of their addresses.
         num_cpus: What each server reserves of Ray's.
-        timeout: Seconds to wait for the servers to start.
+        timeout: Seconds to wait for a server to start, or to advance in its recovery.
     """
+    data = None if dir is None else _absolute(dir)
+    shared = [f"--durability={durability}", f"--save-root={_absolute(save_root)}"]
     if not ray.is_initialized():
         ray.init()
     hosts = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
@@ -169,15 +222,11 @@ def start(
         strategy = NodeAffinitySchedulingStrategy(node, soft=False)
         return {"scheduling_strategy": strategy, "num_cpus": cpus}
 
-    def absolute(path: PathLike) -> str:
-        return os.fsdecode(os.path.abspath(as_path(path)))
+    def budget_flag(node: str) -> str:
+        # Several nodes may run on one machine.
+        neighbours = sum(hosts[other] == hosts[node] for other in placement)
+        return f"--servers-on-machine={neighbours}" if memory is None else f"--memory={memory}"
 
-    shared = [
-        f"--count={count}",
-        f"--durability={durability}",
-        f"--save-root={absolute(save_root)}",
-    ]
-    shared += [] if memory is None else [f"--memory={memory}"]
     token = secrets.token_hex(32)
     addresses: list[str] = []
     actors: list[Any] = []
@@ -192,13 +241,15 @@ def start(
         for index, node in enumerate(placement):
             host = f"[{hosts[node]}]" if ":" in hosts[node] else hosts[node]
             addresses.append(f"{host}:{ports[node].pop()}")
-            flags = [*shared, f"--index={index}", f"--listen={addresses[-1]}"]
-            flags += [] if dir is None else [f"--dir={absolute(dir)}/server-{index}"]
+            flags = [*shared, f"--index={index}", f"--count={count}", f"--listen={addresses[-1]}"]
+            flags += [budget_flag(node)]
+            flags += [] if data is None else [f"--dir={data}/server-{index}"]
             actors.append(actor.options(**on(node, num_cpus)).remote(flags, token))
-        ray.get([each.pid.remote() for each in actors], timeout=timeout)
+        for each in actors:
+            _wait_until_listening(each, timeout)
     except ray.exceptions.RayError as error:
         for each in actors:
             ray.kill(each)
         kind = DeadlineError if isinstance(error, ray.exceptions.GetTimeoutError) else Error
         raise kind(f"the servers did not start: {error}") from None
-    return Servers(tuple(addresses), tuple(actors), token)
+    return Servers(tuple(addresses), tuple(actors), Token.of(token))

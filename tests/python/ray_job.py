@@ -1,9 +1,11 @@
 """A job on a Ray cluster of two local nodes. test_clusters.py runs it in a network of its own."""
 
 import os
+import pickle
 import signal
 import sys
 import tempfile
+from pathlib import Path
 
 os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
@@ -15,6 +17,7 @@ import numpy as np
 import ray
 import ray.train
 from ray.cluster_utils import Cluster
+from ray.experimental import internal_kv
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 import sparsekv as skv
@@ -44,6 +47,35 @@ def train(config):
             comm.step()
 
 
+@ray.remote(num_cpus=0)
+class Reader:
+    def __init__(self, variable):
+        self.variable = variable
+
+    async def size(self, client):
+        return len(self.variable) + client.size("emb")
+
+
+def check_that_the_token_travels_unseen(servers, directory):
+    client = skv.connect(servers.addresses, token=servers.token)
+    emb = client["emb"]
+    in_closure = ray.remote(num_cpus=0)(lambda: len(emb))
+    assert ray.get([in_closure.remote(), Reader.remote(emb).size.remote(client)]) == [100, 200]
+    keys = internal_kv._internal_kv_list("", namespace="sparsekv")
+    stored = [
+        *(dumps(x) for dumps in (pickle.dumps, ray.cloudpickle.dumps) for x in (servers, emb)),
+        *(key + internal_kv._internal_kv_get(key, namespace="sparsekv") for key in keys),
+        *(path.read_bytes() for path in Path(directory).rglob("*") if path.is_file()),
+        repr(servers).encode(),
+    ]
+    assert keys and not any(servers.token.encode() in data for data in stored)
+
+
+def check_that_default_budgets_fit_together():
+    with skv.LargeScaleKV() as alone, sparsekv.ray.start(3) as servers:
+        assert 0.99 < servers.connect().stats().budget_bytes / alone.stats().budget_bytes <= 1
+
+
 def node_of(actor):
     return ray.get(actor.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id()))
 
@@ -55,7 +87,6 @@ def main(directory):
         cluster.add_node(**node)
         ray.init(cluster.address, _node_ip_address="127.0.0.1", log_to_driver=False)
         with sparsekv.ray.start(dir=directory, memory="32MiB") as servers:
-            assert servers.token not in repr(servers)
             assert len(set(map(node_of, servers._actors))) == 2
             before = ray.get([actor.pid.remote() for actor in servers._actors])
             emb = servers.connect().create_sparse(
@@ -71,7 +102,9 @@ def main(directory):
             assert (emb.pull(KEYS) == -2 * PUSHES - 20).all()
             after = ray.get([actor.pid.remote() for actor in servers._actors])
             assert not set(before) & set(after)
+            check_that_the_token_travels_unseen(servers, f"{directory}/results")
         assert not any(os.path.exists(f"/proc/{pid}") for pid in after)
+        check_that_default_budgets_fit_together()
     finally:
         ray.shutdown()
         cluster.shutdown()
