@@ -1,4 +1,7 @@
-"""The public names, flags, and JSON and protocol fields. Run this to record new ones."""
+"""The public names, flags, and JSON and protocol fields.
+
+Run this to record new ones, and to drop those that have gone and that CHANGELOG.md names.
+"""
 
 import ast
 import importlib
@@ -21,6 +24,7 @@ RECORD = ROOT / "tests/fixtures/surface.txt"
 NOT_CONSTRUCTED_BY_USERS = {
     *("Store", "Client", "ReadOnlyStore", "Variable", "SparseVariable", "DenseVariable"),
     *("Spec", "SaveResult", "StoreStats", "VariableStats", "DistributedOptimizer", "Servers"),
+    "BackgroundError",
 }
 PROTOCOL_METHODS = re.compile("__(call|contains|enter|getitem|iter|len)__")
 
@@ -172,5 +176,39 @@ def recorded():
     return set(RECORD.read_text().splitlines())
 
 
+def name_of(line):
+    """What the changelog calls it, such as `SparseVariable.shrink` or `serve --dir`."""
+    name = re.split(r"\(| = | is a | unpacks as | \d+$", line.partition(" ")[2])[0]
+    return name.removeprefix("sparsekv.")
+
+
+def unexplained(gone, remaining, changelog):
+    """The lines that the changelog's newest section does not name in backquotes.
+
+    The name of a class or subcommand that has gone stands for all that it had.
+    """
+    newest = "".join(re.split(r"^## .*", changelog, flags=re.MULTILINE)[1:2])
+    quoted = "\n".join(re.findall(r"`([^`]+)`", newest))
+    removed = set(map(name_of, gone)) - set(map(name_of, remaining))
+
+    def is_named(name):
+        owners = [each for each in removed if name.startswith((f"{each}.", f"{each} "))]
+        return any(
+            re.search(rf"(?<![\w-]){re.escape(each)}(?![\w.-])", quoted) for each in [name, *owners]
+        )
+
+    return {line for line in gone if not is_named(name_of(line))}
+
+
+def dropped_in_silence(now):
+    """The recorded lines that are no longer true, and of which users have not been told."""
+    gone = recorded() - now
+    return gone and unexplained(gone, now, (ROOT / "CHANGELOG.md").read_text())
+
+
 if __name__ == "__main__":
-    RECORD.write_text("".join(f"{line}\n" for line in sorted(recorded() | present())))
+    now = present()
+    kept = dropped_in_silence(now)
+    RECORD.write_text("".join(f"{line}\n" for line in sorted(now | kept)))
+    if names := sorted(set(map(name_of, kept))):
+        sys.exit(f"Restore these, or name them in CHANGELOG.md with the upgrade step: {names}")

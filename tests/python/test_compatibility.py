@@ -51,8 +51,28 @@ def test_a_released_data_directory_opens_with_its_spilled_rows_and_its_log(relea
 
 
 @pytest.mark.unsanitized
-def test_the_public_surface_only_grows():
+def test_the_public_surface_loses_only_what_the_changelog_names():
     assert RELEASES
-    present, recorded = surface.present(), surface.recorded()
-    assert not recorded - present, "these were released, and must keep working"
-    assert not present - recorded, "to make these public for good, run tests/python/surface.py"
+    present = surface.present()
+    assert not surface.dropped_in_silence(present), "restore these, or name them in CHANGELOG.md"
+    assert present == surface.recorded(), "to record the change, run tests/python/surface.py"
+
+
+@pytest.mark.parametrize(
+    ("text", "excused"),
+    [
+        ("## Next\n`Store.save(name)` lost `old`.", {"python sparsekv.Store.save(old) 3"}),
+        ("## Next\n`skv.Old` is gone.", {"python sparsekv.Old", "python sparsekv.Old.start"}),
+        ("## Next\n`sparsekv serve --old` is gone.", {"command serve --old"}),
+        ("## Next\n`Reply.old` is gone.", {"protocol Reply.old = 1 string"}),
+        ("## Next\n`Store`, `serve`, `Store.save_all`, `serve --older`, `NotOld`, Old.", set()),
+        ("## Next\nNothing.\n## Earlier\n`Store.save` changed.", set()),
+    ],
+)
+def test_the_changelog_excuses_only_the_lines_that_it_names(text, excused):
+    remaining = {"python sparsekv.Store", "python sparsekv.Store.save", "command serve"}
+    gone = {
+        *("python sparsekv.Store.save(old) 3", "python sparsekv.Old", "python sparsekv.Old.start"),
+        *("command serve --old", "protocol Reply.old = 1 string"),
+    }
+    assert surface.unexplained(gone, remaining, text) == gone - excused

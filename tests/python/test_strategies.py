@@ -14,7 +14,7 @@ from torch import nn
 import sparsekv as skv
 import sparsekv.torch as skt
 import trainer
-from support import COMMAND, ROOT, contents, python_command, run
+from support import COMMAND, ROOT, contents, editions, python_command, run
 
 
 def launch(trainers, *command, **options):
@@ -23,8 +23,8 @@ def launch(trainers, *command, **options):
     ).stdout
 
 
-def example(name, *arguments):
-    return [sys.executable, ROOT / "examples" / name, *arguments]
+def example(name, *arguments, folder="examples"):
+    return [sys.executable, ROOT / folder / name, *arguments]
 
 
 @pytest.mark.parametrize("name", ["sgd", "adagrad"])
@@ -79,11 +79,20 @@ def write_ratings(path, users):
     return path
 
 
-def test_the_examples_learn(tmp_path):
+def programs_in(folder):
+    names = "distribute.py", "pipeline.py", "federated.py", "ratings.py"
+    return tuple((folder / name).read_text() for name in names)
+
+
+@pytest.mark.parametrize("folder", editions("examples", programs_in))
+def test_the_examples_learn(folder, tmp_path):
+    def launched(trainers, *command):
+        return launch(trainers, *example(*command, folder=folder))
+
     files = [write_ratings(tmp_path / f"{i}.csv", range(20 * i, 20 * i + 20)) for i in range(2)]
-    assert last_number(launch(2, *example("distribute.py", files[0], "--mode", *MODES[-1]))) > 0.9
-    assert "15 micro-batches" in launch(3, *example("pipeline.py", files[0]))
-    output = launch(3, *example("federated.py", *files, "--silent", 1, "--deadline", 2))
+    assert last_number(launched(2, "distribute.py", files[0], "--mode", *MODES[-1])) > 0.9
+    assert "15 micro-batches" in launched(3, "pipeline.py", files[0])
+    output = launched(3, "federated.py", *files, "--silent", 1, "--deadline", 2)
     assert "round 1: averaged the clients [0, 1]" in output and last_number(output) > 0.8
 
 
