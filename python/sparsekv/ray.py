@@ -67,6 +67,7 @@ class _ServerActor:
                 print(line, end="", file=sys.stderr, flush=True)
             if not self._stopping:
                 os._exit(1)
+            self._process.communicate()
 
     def _start(self, flags: list[str], token: str) -> str | None:
         """Returns None once the server listens, or else why it does not."""
