@@ -1,6 +1,9 @@
 #include "base/logging.h"
 
+#include <pthread.h>
+
 #include <cstdio>
+#include <memory>
 #include <mutex>
 
 namespace sparsekv {
@@ -13,7 +16,11 @@ struct Destination {
 
 // Never destroyed, since a store's threads may log while the process exits.
 Destination& TheDestination() {
-  static auto* const destination = new Destination;
+  static Destination* const destination = [] {
+    // A forked child lacks the thread that may have held the mutex, so it starts with a new one.
+    pthread_atfork(nullptr, nullptr, [] { std::construct_at(&TheDestination().mutex); });
+    return new Destination;
+  }();
   return *destination;
 }
 

@@ -154,7 +154,7 @@ class Servers:
         return self._token.secret
 
     def connect(self, *, timeout: float = 60) -> Client:
-        """Returns a client. A server's restart must fit in `timeout`."""
+        """Returns a client. It waits past `timeout` for a server whose recovery is advancing."""
         client = connect(self.addresses, token=self.token, timeout=timeout)
         vars(client)["_servers"] = self  # Ray ends actors to which no handle is left.
         return client
