@@ -23,7 +23,7 @@ tidy() {
   mkdir -p "$cache" && touch "$passed"
 }
 
-sources() { find "${folders[@]}" \( -name '*.cc' -o -name '*.h' \) -print0; }
+sources() { find "${folders[@]}" -name fixtures -prune -o \( -name '*.cc' -o -name '*.h' \) -print0; }
 
 case $1 in
   format)
