@@ -11,9 +11,9 @@ include(GNUInstallDirs)
 include(cmake/Compiler.cmake)
 include(cmake/Dependencies.cmake)
 
-# One static library for each folder, which holds every .cc file in it.
+# One static library for each folder, which holds every .cc file in it and its subfolders.
 function(sparsekv_library folder)
-  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cc)
   list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
   add_library(sparsekv_${folder} STATIC ${sources})
   add_library(sparsekv::${folder} ALIAS sparsekv_${folder})
@@ -50,8 +50,8 @@ sparsekv_library(formats
 set(generated ${PROJECT_BINARY_DIR}/generated)
 add_custom_command(
   OUTPUT ${generated}/sparsekv/v1/sparsekv.pb.cc ${generated}/sparsekv/v1/sparsekv.pb.h
-  COMMAND protobuf::protoc -I ${PROJECT_SOURCE_DIR}/rpc --cpp_out ${generated} sparsekv/v1/sparsekv.proto
-  DEPENDS rpc/sparsekv/v1/sparsekv.proto)
+  COMMAND protobuf::protoc -I ${PROJECT_SOURCE_DIR}/rpc/wire --cpp_out ${generated} sparsekv/v1/sparsekv.proto
+  DEPENDS rpc/wire/sparsekv/v1/sparsekv.proto)
 add_library(sparsekv_proto STATIC ${generated}/sparsekv/v1/sparsekv.pb.cc)
 target_include_directories(sparsekv_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
 target_link_libraries(sparsekv_proto PUBLIC protobuf::libprotobuf gRPC::grpc++)

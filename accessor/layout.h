@@ -6,7 +6,7 @@
 #include <span>
 
 #include "accessor/rule.h"
-#include "base/form.h"
+#include "base/row_kind.h"
 #include "base/status.h"
 #include "sparsekv/spec.h"
 

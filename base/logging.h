@@ -1,4 +1,4 @@
-// Sends messages to the user's log callback. For the log of writes, see engine/log.h.
+// Sends messages to the user's log callback. For the log of writes, see engine/log/log.h.
 #pragma once
 
 #include "base/status.h"

@@ -5,7 +5,7 @@
 
 #include "sparsekv/sparsekv.h"
 #include "tests/support/process.h"
-#include "tools/traffic.h"
+#include "tools/bench/traffic.h"
 
 namespace sparsekv {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "engine/row_sums.h"
+#include "engine/request/row_sums.h"
 
 namespace sparsekv {
 

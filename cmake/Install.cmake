@@ -12,7 +12,7 @@ install(TARGETS sparsekv_base sparsekv_accessor sparsekv_table sparsekv_engine s
         EXPORT sparsekv INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(TARGETS sparsekv)
 install(DIRECTORY include/sparsekv TYPE INCLUDE)
-install(FILES rpc/sparsekv/v1/sparsekv.proto DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/sparsekv/v1)
+install(FILES rpc/wire/sparsekv/v1/sparsekv.proto DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/sparsekv/v1)
 
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/sparsekv)
 install(EXPORT sparsekv NAMESPACE sparsekv:: FILE sparsekvTargets.cmake DESTINATION ${package})

@@ -2,8 +2,8 @@
 
 #include "base/logging.h"
 #include "base/system_limits.h"
-#include "engine/job_bodies.h"
-#include "engine/row_read.h"
+#include "engine/job/job_bodies.h"
+#include "engine/variable/row_read.h"
 
 namespace sparsekv {
 namespace {

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "base/call_gate.h"
-#include "engine/backing.h"
-#include "engine/coordinator.h"
-#include "engine/recovery_progress.h"
-#include "engine/write_copy.h"
+#include "engine/open_source.h"
+#include "engine/job/coordinator.h"
+#include "engine/state/recovery_progress.h"
+#include "engine/request/write_copy.h"
 
 namespace sparsekv {
 

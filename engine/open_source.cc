@@ -1,7 +1,7 @@
-#include "engine/backing.h"
+#include "engine/open_source.h"
 
 #include "base/interrupt.h"
-#include "engine/offline.h"
+#include "engine/state/stopped_store.h"
 
 namespace sparsekv {
 namespace {

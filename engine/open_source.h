@@ -2,8 +2,8 @@
 #pragma once
 
 #include "base/scratch_directory.h"
-#include "engine/data_directory.h"
-#include "engine/follower.h"
+#include "engine/state/data_directory.h"
+#include "engine/state/save_follower.h"
 
 namespace sparsekv {
 

@@ -2,8 +2,8 @@
 #include "base/interrupt.h"
 #include "base/scratch_directory.h"
 #include "engine/engine.h"
-#include "engine/part_file.h"
-#include "engine/save_directory.h"
+#include "engine/save/part_file.h"
+#include "engine/save/save_directory.h"
 #include "formats/transfer.h"
 
 namespace sparsekv {

@@ -7,9 +7,9 @@
 #include "accessor/dense.h"
 #include "base/interrupt.h"
 #include "base/scratch_directory.h"
-#include "engine/part_file.h"
-#include "engine/requests.h"
-#include "engine/save_directory.h"
+#include "engine/save/part_file.h"
+#include "engine/request/requests.h"
+#include "engine/save/save_directory.h"
 #include "formats/repeat_finder.h"
 #include "formats/transfer.h"
 

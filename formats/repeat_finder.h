@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "formats/output.h"
+#include "formats/text/output.h"
 #include "sparsekv/spec.h"
 
 namespace sparsekv {

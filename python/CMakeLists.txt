@@ -15,5 +15,5 @@ target_link_options(_native PRIVATE -Wl,--version-script=${CMAKE_CURRENT_SOURCE_
 set(in_wheel COMPONENT python EXCLUDE_FROM_ALL)
 install(TARGETS _native LIBRARY DESTINATION sparsekv ${in_wheel})
 install(TARGETS sparsekv RUNTIME DESTINATION sparsekv/_bin ${in_wheel})
-install(FILES ${PROJECT_SOURCE_DIR}/rpc/sparsekv/v1/sparsekv.proto DESTINATION sparsekv/v1
+install(FILES ${PROJECT_SOURCE_DIR}/rpc/wire/sparsekv/v1/sparsekv.proto DESTINATION sparsekv/v1
         ${in_wheel})

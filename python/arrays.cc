@@ -2,7 +2,7 @@
 #include <hwy/targets.h>
 
 #include "accessor/pooling.h"
-#include "engine/row_sums.h"
+#include "engine/request/row_sums.h"
 #include "python/bindings.h"
 
 namespace sparsekv::python {

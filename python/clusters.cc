@@ -1,7 +1,7 @@
 // Servers, groups, communicators and fleets.
 #include <nanobind/stl/map.h>
 
-#include "base/keeping.h"
+#include "base/share_with_owner.h"
 #include "python/bindings.h"
 
 namespace sparsekv::python {

@@ -1,7 +1,7 @@
 // Dumps and loads of other systems' formats.
 #include "formats/transfer.h"
 #include "python/bindings.h"
-#include "tools/progress_bar.h"
+#include "tools/common/progress_bar.h"
 
 namespace sparsekv::python {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "base/interrupt.h"
 #include "python/bindings.h"
-#include "tools/progress_bar.h"
+#include "tools/common/progress_bar.h"
 
 namespace sparsekv::python {
 namespace {

@@ -1,4 +1,4 @@
-#include "table/lane.h"
+#include "table/record_set.h"
 
 namespace sparsekv {
 namespace {

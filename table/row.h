@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "base/bytes.h"
-#include "base/form.h"
+#include "base/row_kind.h"
 #include "sparsekv/spec.h"
 
 namespace sparsekv {

@@ -8,7 +8,7 @@
 #include <array>
 #include <vector>
 
-#include "table/lane.h"
+#include "table/record_set.h"
 #include "table/row_editor.h"
 #include "table/turnstile.h"
 

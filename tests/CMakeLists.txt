@@ -7,7 +7,7 @@ target_link_libraries(sparsekv_tests PRIVATE
   ${runtime} sparsekv::tools sparsekv_process sparsekv_proto GTest::gmock_main hwy::hwy
   nlohmann_json::nlohmann_json RocksDB::rocksdb-shared)
 target_compile_definitions(sparsekv_tests PRIVATE SPARSEKV_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
-set_source_files_properties(rpc/recovery_test.cc PROPERTIES
+set_source_files_properties(rpc/server/recovery_test.cc PROPERTIES
   COMPILE_DEFINITIONS SPARSEKV_COMMAND="$<TARGET_FILE:sparsekv>")
 # Optimizing the tests costs more time than it saves.
 target_compile_options(sparsekv_tests PRIVATE -O0)

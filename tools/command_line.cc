@@ -1,6 +1,6 @@
 #include <thread>
 
-#include "tools/flags.h"
+#include "tools/common/flags.h"
 
 namespace sparsekv {
 namespace {

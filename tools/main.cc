@@ -1,7 +1,7 @@
 #include <cstdio>
 #include <exception>
 
-#include "tools/commands.h"
+#include "tools/common/commands.h"
 
 // jemalloc reads this at start-up. Few arenas that give pages back soon keep the resident size
 // close to the memory in use.

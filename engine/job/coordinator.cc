@@ -1,4 +1,4 @@
-#include "engine/coordinator.h"
+#include "engine/job/coordinator.h"
 
 #include <nlohmann/json.hpp>
 
@@ -7,8 +7,8 @@
 
 #include "base/hash.h"
 #include "base/interrupt.h"
-#include "engine/catalog.h"
-#include "engine/save_directory.h"
+#include "engine/variable/catalog.h"
+#include "engine/save/save_directory.h"
 
 namespace sparsekv {
 namespace {

@@ -2,7 +2,7 @@
 // this process is a cluster of one, so it and a client share all of this.
 #pragma once
 
-#include "engine/jobs.h"
+#include "engine/job/jobs.h"
 #include "sparsekv/store.h"
 
 namespace sparsekv {

@@ -1,4 +1,4 @@
-#include "engine/job_bodies.h"
+#include "engine/job/job_bodies.h"
 
 #include <nlohmann/json.hpp>
 

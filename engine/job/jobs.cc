@@ -1,4 +1,4 @@
-#include "engine/jobs.h"
+#include "engine/job/jobs.h"
 
 namespace sparsekv {
 namespace {

@@ -10,7 +10,7 @@
 #include <optional>
 #include <thread>
 
-#include "engine/ledger.h"
+#include "engine/log/retry_ledger.h"
 
 namespace sparsekv {
 

@@ -5,8 +5,8 @@
 #include "accessor/dense.h"
 #include "accessor/row_converter.h"
 #include "base/scratch_directory.h"
-#include "engine/job_bodies.h"
-#include "engine/rebuild.h"
+#include "engine/job/job_bodies.h"
+#include "engine/save/rebuild.h"
 
 namespace sparsekv {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "engine/job_bodies.h"
-#include "engine/variable_snapshot.h"
+#include "engine/job/job_bodies.h"
+#include "engine/save/variable_snapshot.h"
 
 namespace sparsekv {
 namespace {

@@ -1,7 +1,7 @@
 // Every server reports its clock, and all then move to the same one and drop what has expired.
 #include <nlohmann/json.hpp>
 
-#include "engine/job_bodies.h"
+#include "engine/job/job_bodies.h"
 
 namespace sparsekv {
 

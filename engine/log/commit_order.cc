@@ -1,4 +1,4 @@
-#include "engine/journal.h"
+#include "engine/log/commit_order.h"
 
 namespace sparsekv {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/hash.h"
-#include "engine/log.h"
+#include "engine/log/log.h"
 
 namespace sparsekv {
 

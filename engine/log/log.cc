@@ -1,8 +1,8 @@
-#include "engine/log.h"
+#include "engine/log/log.h"
 
 #include <nlohmann/json.hpp>
 
-#include "engine/log_format.h"
+#include "engine/log/log_format.h"
 
 namespace sparsekv {
 namespace {

@@ -6,7 +6,7 @@
 #include <memory>
 #include <mutex>
 
-#include "engine/log_reader.h"
+#include "engine/log/log_reader.h"
 
 namespace sparsekv {
 

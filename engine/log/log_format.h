@@ -5,7 +5,7 @@
 #include <cstddef>
 
 #include "base/hash.h"
-#include "engine/ledger.h"
+#include "engine/log/retry_ledger.h"
 
 namespace sparsekv {
 

@@ -1,10 +1,10 @@
-#include "engine/log_reader.h"
+#include "engine/log/log_reader.h"
 
 #include <nlohmann/json.hpp>
 
 #include <charconv>
 
-#include "engine/log_format.h"
+#include "engine/log/log_format.h"
 
 namespace sparsekv {
 namespace {

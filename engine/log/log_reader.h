@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/log_record.h"
+#include "engine/log/log_record.h"
 
 namespace sparsekv {
 

@@ -1,4 +1,4 @@
-#include "engine/log_record.h"
+#include "engine/log/log_record.h"
 
 #include <bit>
 

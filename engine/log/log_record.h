@@ -1,7 +1,7 @@
 // The body of a log record. See docs/formats/log.md.
 #pragma once
 
-#include "engine/ledger.h"
+#include "engine/log/retry_ledger.h"
 #include "sparsekv/operations.h"
 
 namespace sparsekv {

@@ -1,4 +1,4 @@
-#include "engine/ledger.h"
+#include "engine/log/retry_ledger.h"
 
 #include <nlohmann/json.hpp>
 

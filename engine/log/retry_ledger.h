@@ -7,7 +7,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "engine/json.h"
+#include "base/json.h"
 
 namespace sparsekv {
 

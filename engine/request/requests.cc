@@ -1,4 +1,4 @@
-#include "engine/requests.h"
+#include "engine/request/requests.h"
 
 #include <algorithm>
 #include <cmath>
@@ -6,7 +6,7 @@
 
 #include "accessor/dense.h"
 #include "accessor/vectors.h"
-#include "engine/json.h"
+#include "base/json.h"
 
 namespace sparsekv {
 namespace {

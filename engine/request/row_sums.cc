@@ -1,10 +1,10 @@
-#include "engine/row_sums.h"
+#include "engine/request/row_sums.h"
 
 #include <cmath>
 
 #include "accessor/vectors.h"
 #include "base/prefetch.h"
-#include "engine/requests.h"
+#include "engine/request/requests.h"
 
 namespace sparsekv {
 namespace {

@@ -1,4 +1,4 @@
-#include "engine/write_copy.h"
+#include "engine/request/write_copy.h"
 
 namespace sparsekv {
 

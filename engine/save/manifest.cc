@@ -1,9 +1,9 @@
-#include "engine/manifest.h"
+#include "engine/save/manifest.h"
 
 #include <nlohmann/json.hpp>
 
 #include "base/hash.h"
-#include "engine/requests.h"
+#include "engine/request/requests.h"
 #include "table/snapshot.h"
 
 namespace sparsekv {

@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "accessor/accessor.h"
-#include "engine/json.h"
+#include "base/json.h"
 #include "table/disk_tier.h"
 #include "table/partition.h"
 

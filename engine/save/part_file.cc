@@ -1,4 +1,4 @@
-#include "engine/part_file.h"
+#include "engine/save/part_file.h"
 
 #include <nlohmann/json.hpp>
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/threads.h"
-#include "engine/manifest.h"
+#include "engine/save/manifest.h"
 #include "table/row.h"
 
 namespace sparsekv {

@@ -1,10 +1,10 @@
-#include "engine/part_loader.h"
+#include "engine/save/part_loader.h"
 
 #include <future>
 
 #include "accessor/row_converter.h"
-#include "engine/part_file.h"
-#include "engine/raw_rows.h"
+#include "engine/save/part_file.h"
+#include "engine/variable/bulk_rows.h"
 
 namespace sparsekv {
 namespace {

@@ -1,9 +1,9 @@
 // Fills a new variable from part files.
 #pragma once
 
-#include "engine/catalog.h"
-#include "engine/kept_parts.h"
-#include "engine/manifest.h"
+#include "engine/variable/catalog.h"
+#include "engine/save/replay_parts.h"
+#include "engine/save/manifest.h"
 
 namespace sparsekv {
 

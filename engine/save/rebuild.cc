@@ -1,10 +1,10 @@
-#include "engine/rebuild.h"
+#include "engine/save/rebuild.h"
 
 #include <nlohmann/json.hpp>
 
 #include "accessor/row_converter.h"
 #include "base/hash.h"
-#include "engine/raw_rows.h"
+#include "engine/variable/bulk_rows.h"
 #include "table/snapshot.h"
 
 namespace sparsekv {

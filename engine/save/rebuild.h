@@ -2,7 +2,7 @@
 // recipe and not the rows, so replay makes the variable again.
 #pragma once
 
-#include "engine/part_loader.h"
+#include "engine/save/part_loader.h"
 
 namespace sparsekv {
 

@@ -1,4 +1,4 @@
-#include "engine/kept_parts.h"
+#include "engine/save/replay_parts.h"
 
 #include "base/hash.h"
 #include "base/logging.h"

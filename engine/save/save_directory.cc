@@ -1,4 +1,4 @@
-#include "engine/save_directory.h"
+#include "engine/save/save_directory.h"
 
 #include <algorithm>
 #include <charconv>

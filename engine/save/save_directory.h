@@ -1,7 +1,7 @@
 // A save's directory, and the steps that change it all at once. See docs/formats/save.md.
 #pragma once
 
-#include "engine/manifest.h"
+#include "engine/save/manifest.h"
 
 namespace sparsekv {
 

@@ -1,4 +1,4 @@
-#include "engine/serving_export.h"
+#include "engine/save/serving_export.h"
 
 namespace sparsekv {
 

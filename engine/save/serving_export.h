@@ -2,7 +2,7 @@
 #pragma once
 
 #include "accessor/row_converter.h"
-#include "engine/catalog.h"
+#include "engine/variable/catalog.h"
 
 namespace sparsekv {
 

@@ -1,4 +1,4 @@
-#include "engine/variable_snapshot.h"
+#include "engine/save/variable_snapshot.h"
 
 namespace sparsekv {
 namespace {

@@ -1,12 +1,12 @@
-#include "engine/data_directory.h"
+#include "engine/state/data_directory.h"
 
 #include <algorithm>
 
 #include "base/interrupt.h"
 #include "base/logging.h"
 #include "base/sizes.h"
-#include "engine/log_format.h"
-#include "engine/manifest.h"
+#include "engine/log/log_format.h"
+#include "engine/save/manifest.h"
 
 namespace sparsekv {
 namespace {

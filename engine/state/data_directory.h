@@ -2,9 +2,9 @@
 #pragma once
 
 #include "base/threads.h"
-#include "engine/disk_reserve.h"
-#include "engine/recovery_point.h"
-#include "engine/recovery_progress.h"
+#include "engine/state/disk_reserve.h"
+#include "engine/state/recovery_point.h"
+#include "engine/state/recovery_progress.h"
 #include "sparsekv/large_scale_kv.h"
 
 namespace sparsekv {

@@ -1,4 +1,4 @@
-#include "engine/disk_reserve.h"
+#include "engine/state/disk_reserve.h"
 
 #include <fcntl.h>
 #include <unistd.h>

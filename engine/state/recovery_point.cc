@@ -1,11 +1,11 @@
-#include "engine/recovery_point.h"
+#include "engine/state/recovery_point.h"
 
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
 
-#include "engine/part_loader.h"
-#include "engine/variable_snapshot.h"
+#include "engine/save/part_loader.h"
+#include "engine/save/variable_snapshot.h"
 
 namespace sparsekv {
 namespace {

@@ -2,8 +2,8 @@
 // tier. See docs/formats/data-directory.md.
 #pragma once
 
-#include "engine/core.h"
-#include "engine/manifest.h"
+#include "engine/state/store_state.h"
+#include "engine/save/manifest.h"
 
 namespace sparsekv {
 

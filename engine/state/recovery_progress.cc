@@ -1,4 +1,4 @@
-#include "engine/recovery_progress.h"
+#include "engine/state/recovery_progress.h"
 
 #include <algorithm>
 

@@ -1,9 +1,9 @@
-#include "engine/follower.h"
+#include "engine/state/save_follower.h"
 
 #include <algorithm>
 
 #include "accessor/row_converter.h"
-#include "engine/raw_rows.h"
+#include "engine/variable/bulk_rows.h"
 
 namespace sparsekv {
 namespace {

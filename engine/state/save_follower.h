@@ -5,9 +5,9 @@
 #pragma once
 
 #include "base/threads.h"
-#include "engine/core.h"
-#include "engine/row_read.h"
-#include "engine/save_directory.h"
+#include "engine/state/store_state.h"
+#include "engine/variable/row_read.h"
+#include "engine/save/save_directory.h"
 #include "sparsekv/large_scale_kv.h"
 
 namespace sparsekv {

@@ -1,12 +1,12 @@
-#include "engine/offline.h"
+#include "engine/state/stopped_store.h"
 
 #include <nlohmann/json.hpp>
 
 #include "base/scratch_directory.h"
-#include "engine/data_directory.h"
-#include "engine/part_file.h"
-#include "engine/raw_rows.h"
-#include "engine/save_directory.h"
+#include "engine/state/data_directory.h"
+#include "engine/save/part_file.h"
+#include "engine/variable/bulk_rows.h"
+#include "engine/save/save_directory.h"
 
 namespace sparsekv {
 namespace {

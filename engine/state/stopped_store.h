@@ -1,7 +1,7 @@
 // Looks at a save, or at the data directory of a stopped store, and changes neither.
 #pragma once
 
-#include "engine/recovery_point.h"
+#include "engine/state/recovery_point.h"
 
 namespace sparsekv {
 

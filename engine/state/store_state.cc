@@ -1,4 +1,4 @@
-#include "engine/core.h"
+#include "engine/state/store_state.h"
 
 #include <absl/cleanup/cleanup.h>
 #include <nlohmann/json.hpp>

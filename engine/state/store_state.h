@@ -2,10 +2,10 @@
 // calls that it repeats, and so gives the same bits.
 #pragma once
 
-#include "engine/catalog.h"
-#include "engine/journal.h"
-#include "engine/rebuild.h"
-#include "engine/row_write.h"
+#include "engine/variable/catalog.h"
+#include "engine/log/commit_order.h"
+#include "engine/save/rebuild.h"
+#include "engine/variable/row_write.h"
 
 namespace sparsekv {
 

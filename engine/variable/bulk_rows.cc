@@ -1,4 +1,4 @@
-#include "engine/raw_rows.h"
+#include "engine/variable/bulk_rows.h"
 
 #include "table/table_write.h"
 

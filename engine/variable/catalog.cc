@@ -1,4 +1,4 @@
-#include "engine/catalog.h"
+#include "engine/variable/catalog.h"
 
 #include "base/threads.h"
 

@@ -6,7 +6,7 @@
 #include <map>
 #include <shared_mutex>
 
-#include "engine/requests.h"
+#include "engine/request/requests.h"
 #include "table/table.h"
 
 namespace sparsekv {

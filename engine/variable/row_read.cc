@@ -1,8 +1,8 @@
-#include "engine/row_read.h"
+#include "engine/variable/row_read.h"
 
 #include <algorithm>
 
-#include "engine/raw_rows.h"
+#include "engine/variable/bulk_rows.h"
 
 namespace sparsekv {
 namespace {

@@ -1,7 +1,7 @@
 // Reads of one variable.
 #pragma once
 
-#include "engine/catalog.h"
+#include "engine/variable/catalog.h"
 
 namespace sparsekv {
 

@@ -1,4 +1,4 @@
-#include "engine/row_write.h"
+#include "engine/variable/row_write.h"
 
 #include <absl/container/fixed_array.h>
 

@@ -1,7 +1,7 @@
 // A write to one variable: the accessor's arithmetic, applied to the table's rows.
 #pragma once
 
-#include "engine/catalog.h"
+#include "engine/variable/catalog.h"
 #include "table/table_write.h"
 
 namespace sparsekv {

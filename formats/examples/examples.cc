@@ -1,11 +1,11 @@
-#include "formats/examples.h"
+#include "formats/examples/examples.h"
 
 #include <algorithm>
 #include <cmath>
 
 #include "base/hash.h"
-#include "formats/csv_reader.h"
-#include "formats/multislot.h"
+#include "formats/text/csv_reader.h"
+#include "formats/examples/multislot.h"
 
 namespace sparsekv {
 namespace {

@@ -1,10 +1,10 @@
-#include "formats/multislot.h"
+#include "formats/examples/multislot.h"
 
 #include <algorithm>
 #include <map>
 #include <set>
 
-#include "formats/fields.h"
+#include "formats/text/fields.h"
 
 namespace sparsekv {
 namespace {

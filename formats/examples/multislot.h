@@ -1,8 +1,8 @@
 // Paddle's MultiSlot lines: for each slot a count, and then that many ids.
 #pragma once
 
-#include "formats/examples.h"
-#include "formats/line_reader.h"
+#include "formats/examples/examples.h"
+#include "formats/text/line_reader.h"
 
 namespace sparsekv {
 

@@ -1,5 +1,5 @@
 // Finds a table's files, and walks through their lines.
-#include "formats/paddle.h"
+#include "formats/paddle/paddle.h"
 
 #include <algorithm>
 #include <cmath>

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <array>
 
-#include "formats/paddle.h"
-#include "formats/tensors.h"
+#include "formats/paddle/paddle.h"
+#include "formats/tables/tensors.h"
 
 namespace sparsekv {
 namespace {

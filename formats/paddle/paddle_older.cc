@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <array>
 
-#include "formats/paddle.h"
+#include "formats/paddle/paddle.h"
 
 namespace sparsekv {
 namespace {

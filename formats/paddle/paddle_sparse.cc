@@ -6,7 +6,7 @@
 #include <set>
 
 #include "accessor/rule.h"
-#include "formats/paddle.h"
+#include "formats/paddle/paddle.h"
 
 namespace sparsekv {
 namespace {

@@ -2,7 +2,7 @@
 #include <absl/strings/str_split.h>
 #include <fmt/ranges.h>
 
-#include "formats/tensors.h"
+#include "formats/tables/tensors.h"
 
 namespace sparsekv {
 namespace {

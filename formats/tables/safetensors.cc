@@ -1,9 +1,9 @@
 // One file with the tensors "keys" and "weights".
 #include <nlohmann/json.hpp>
 
-#include "engine/catalog.h"
-#include "engine/json.h"
-#include "formats/tensors.h"
+#include "engine/variable/catalog.h"
+#include "base/json.h"
+#include "formats/tables/tensors.h"
 
 namespace sparsekv {
 namespace {

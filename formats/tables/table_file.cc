@@ -1,8 +1,8 @@
-#include "formats/table_file.h"
+#include "formats/tables/table_file.h"
 
 #include <cmath>
 
-#include "formats/paddle.h"
+#include "formats/paddle/paddle.h"
 
 namespace sparsekv {
 namespace {

@@ -5,8 +5,8 @@
 
 #include <map>
 
-#include "formats/fields.h"
-#include "formats/input.h"
+#include "formats/text/fields.h"
+#include "formats/text/input.h"
 #include "sparsekv/operations.h"
 
 namespace sparsekv {

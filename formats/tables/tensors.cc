@@ -1,4 +1,4 @@
-#include "formats/tensors.h"
+#include "formats/tables/tensors.h"
 
 #include <fmt/ranges.h>
 

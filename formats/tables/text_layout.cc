@@ -1,10 +1,10 @@
-#include "formats/text_layout.h"
+#include "formats/tables/text_layout.h"
 
 #include <algorithm>
 #include <array>
 #include <ranges>
 
-#include "formats/csv_reader.h"
+#include "formats/text/csv_reader.h"
 
 namespace sparsekv {
 namespace {

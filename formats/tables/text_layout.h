@@ -1,7 +1,7 @@
 // Tells from its first lines how a text file of vectors is laid out.
 #pragma once
 
-#include "formats/table_file.h"
+#include "formats/tables/table_file.h"
 
 namespace sparsekv {
 

@@ -1,8 +1,8 @@
 // CSV, TSV, word2vec text, fastText and GloVe.
 #include <algorithm>
 
-#include "formats/csv_reader.h"
-#include "formats/text_layout.h"
+#include "formats/text/csv_reader.h"
+#include "formats/tables/text_layout.h"
 
 namespace sparsekv {
 namespace {

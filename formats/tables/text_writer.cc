@@ -1,6 +1,6 @@
 // The formats whose keys are text, which include word2vec's binary one.
-#include "formats/output.h"
-#include "formats/table_file.h"
+#include "formats/text/output.h"
+#include "formats/tables/table_file.h"
 
 namespace sparsekv {
 namespace {

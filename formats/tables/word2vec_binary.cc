@@ -2,8 +2,8 @@
 // some writers end a row with a newline.
 #include <algorithm>
 
-#include "engine/json.h"
-#include "formats/table_file.h"
+#include "base/json.h"
+#include "formats/tables/table_file.h"
 
 namespace sparsekv {
 namespace {

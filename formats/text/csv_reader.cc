@@ -1,4 +1,4 @@
-#include "formats/csv_reader.h"
+#include "formats/text/csv_reader.h"
 
 #include <algorithm>
 

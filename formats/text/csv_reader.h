@@ -7,8 +7,8 @@
 #include <span>
 #include <vector>
 
-#include "formats/fields.h"
-#include "formats/line_reader.h"
+#include "formats/text/fields.h"
+#include "formats/text/line_reader.h"
 
 namespace sparsekv {
 

@@ -1,4 +1,4 @@
-#include "formats/fields.h"
+#include "formats/text/fields.h"
 
 #include <fast_float/fast_float.h>
 

@@ -1,4 +1,4 @@
-#include "formats/input.h"
+#include "formats/text/input.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>

@@ -1,4 +1,4 @@
-#include "formats/line_reader.h"
+#include "formats/text/line_reader.h"
 
 #include <algorithm>
 #include <cerrno>

@@ -6,7 +6,7 @@
 #include <deque>
 #include <vector>
 
-#include "formats/input.h"
+#include "formats/text/input.h"
 
 namespace sparsekv {
 

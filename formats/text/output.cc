@@ -1,4 +1,4 @@
-#include "formats/output.h"
+#include "formats/text/output.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -6,7 +6,7 @@
 
 #include "base/hash.h"
 #include "base/interrupt.h"
-#include "formats/fields.h"
+#include "formats/text/fields.h"
 
 namespace sparsekv {
 namespace {

@@ -6,10 +6,10 @@
 
 #include "accessor/precision.h"
 #include "base/call_gate.h"
-#include "rpc/client_batches.h"
-#include "rpc/group_link.h"
-#include "rpc/member.h"
-#include "rpc/schema_cache.h"
+#include "rpc/client/client_batches.h"
+#include "rpc/group/group_link.h"
+#include "rpc/group/member.h"
+#include "rpc/client/schema_cache.h"
 
 namespace sparsekv {
 namespace {

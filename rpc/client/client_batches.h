@@ -1,8 +1,8 @@
 // A client's reads and writes: merged, split by server, and cut into pieces.
 #pragma once
 
-#include "engine/requests.h"
-#include "rpc/cluster.h"
+#include "engine/request/requests.h"
+#include "rpc/client/cluster.h"
 
 namespace sparsekv {
 

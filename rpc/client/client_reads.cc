@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "accessor/precision.h"
-#include "rpc/client_batches.h"
+#include "rpc/client/client_batches.h"
 
 namespace sparsekv {
 namespace {

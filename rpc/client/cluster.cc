@@ -1,10 +1,10 @@
-#include "rpc/cluster.h"
+#include "rpc/client/cluster.h"
 
 #include <algorithm>
 
 #include "base/hash.h"
-#include "rpc/addresses.h"
-#include "rpc/security.h"
+#include "rpc/wire/addresses.h"
+#include "rpc/wire/security.h"
 
 namespace sparsekv {
 namespace {

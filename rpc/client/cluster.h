@@ -1,8 +1,8 @@
 // All of a client's servers, in the order of their indexes.
 #pragma once
 
-#include "engine/coordinator.h"
-#include "rpc/fanout.h"
+#include "engine/job/coordinator.h"
+#include "rpc/client/fanout.h"
 #include "sparsekv/client.h"
 #include "table/key_batch.h"
 

@@ -1,10 +1,10 @@
-#include "rpc/connection.h"
+#include "rpc/client/connection.h"
 
 #include <grpcpp/create_channel.h>
 
 #include <algorithm>
 
-#include "rpc/security.h"
+#include "rpc/wire/security.h"
 
 namespace sparsekv {
 namespace {

@@ -5,8 +5,8 @@
 #include <memory>
 #include <mutex>
 
-#include "rpc/recovery_watch.h"
-#include "rpc/wire.h"
+#include "rpc/wire/recovery_watch.h"
+#include "rpc/wire/wire.h"
 
 namespace grpc {
 class Channel;

@@ -1,4 +1,4 @@
-#include "rpc/fanout.h"
+#include "rpc/client/fanout.h"
 
 #include <grpcpp/channel.h>
 #include <grpcpp/generic/generic_stub.h>
@@ -9,7 +9,7 @@
 #include <map>
 
 #include "base/interrupt.h"
-#include "rpc/security.h"
+#include "rpc/wire/security.h"
 
 namespace sparsekv {
 namespace {

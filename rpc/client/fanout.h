@@ -4,7 +4,7 @@
 #include <chrono>
 #include <functional>
 
-#include "rpc/connection.h"
+#include "rpc/client/connection.h"
 
 namespace sparsekv {
 

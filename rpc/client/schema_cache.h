@@ -4,7 +4,7 @@
 #include <map>
 #include <mutex>
 
-#include "engine/requests.h"
+#include "engine/request/requests.h"
 
 namespace sparsekv {
 

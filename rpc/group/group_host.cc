@@ -1,12 +1,12 @@
-#include "rpc/group_host.h"
+#include "rpc/group/group_host.h"
 
 #include <absl/cleanup/cleanup.h>
 
 #include <algorithm>
 
-#include "engine/requests.h"
-#include "rpc/member.h"
-#include "rpc/wire.h"
+#include "engine/request/requests.h"
+#include "rpc/group/member.h"
+#include "rpc/wire/wire.h"
 
 namespace sparsekv {
 namespace {

@@ -4,7 +4,7 @@
 #include <list>
 
 #include "engine/engine.h"
-#include "rpc/group_state.h"
+#include "rpc/group/group_state.h"
 #include "sparsekv/v1/sparsekv.pb.h"
 
 namespace sparsekv {

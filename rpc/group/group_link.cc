@@ -1,7 +1,7 @@
-#include "rpc/group_link.h"
+#include "rpc/group/group_link.h"
 
 #include "base/interrupt.h"
-#include "rpc/group_host.h"
+#include "rpc/group/group_host.h"
 
 namespace sparsekv {
 namespace {

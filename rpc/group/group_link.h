@@ -4,7 +4,7 @@
 #include <chrono>
 
 #include "base/status.h"
-#include "rpc/recovery_watch.h"
+#include "rpc/wire/recovery_watch.h"
 #include "sparsekv/store.h"
 #include "sparsekv/v1/sparsekv.pb.h"
 

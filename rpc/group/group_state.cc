@@ -1,4 +1,4 @@
-#include "rpc/group_state.h"
+#include "rpc/group/group_state.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -7,7 +7,7 @@
 #include <algorithm>
 
 #include "base/hash.h"
-#include "engine/json.h"
+#include "base/json.h"
 
 namespace sparsekv {
 namespace {

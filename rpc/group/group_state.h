@@ -8,7 +8,7 @@
 #include <map>
 
 #include "base/status.h"
-#include "rpc/push_buffer.h"
+#include "rpc/group/push_buffer.h"
 #include "sparsekv/group.h"
 
 namespace sparsekv {

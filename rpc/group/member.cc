@@ -1,4 +1,4 @@
-#include "rpc/member.h"
+#include "rpc/group/member.h"
 
 #include <algorithm>
 #include <cmath>
@@ -6,10 +6,10 @@
 #include "base/hash.h"
 #include "base/interrupt.h"
 #include "base/logging.h"
-#include "engine/json.h"
-#include "rpc/catching.h"
-#include "rpc/group_link.h"
-#include "rpc/group_state.h"
+#include "base/json.h"
+#include "rpc/wire/catching.h"
+#include "rpc/group/group_link.h"
+#include "rpc/group/group_state.h"
 
 namespace sparsekv {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "base/status.h"
 #include "base/threads.h"
-#include "rpc/recovery_watch.h"
+#include "rpc/wire/recovery_watch.h"
 #include "sparsekv/group.h"
 
 namespace sparsekv {

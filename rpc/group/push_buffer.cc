@@ -1,7 +1,7 @@
-#include "rpc/push_buffer.h"
+#include "rpc/group/push_buffer.h"
 
 #include "base/bytes.h"
-#include "engine/requests.h"
+#include "engine/request/requests.h"
 
 namespace sparsekv {
 

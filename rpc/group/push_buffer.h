@@ -4,7 +4,7 @@
 #include <map>
 
 #include "base/status.h"
-#include "engine/row_sums.h"
+#include "engine/request/row_sums.h"
 #include "sparsekv/operations.h"
 
 namespace sparsekv {

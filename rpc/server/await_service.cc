@@ -1,11 +1,11 @@
-#include "rpc/await_service.h"
+#include "rpc/server/await_service.h"
 
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/support/async_unary_call.h>
 
 #include "base/interrupt.h"
 #include "base/logging.h"
-#include "rpc/catching.h"
+#include "rpc/wire/catching.h"
 
 namespace sparsekv {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <memory>
 
-#include "rpc/handlers.h"
-#include "rpc/readiness.h"
+#include "rpc/server/handlers.h"
+#include "rpc/server/readiness.h"
 
 namespace grpc {
 class ServerBuilder;

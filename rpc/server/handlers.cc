@@ -1,4 +1,4 @@
-#include "rpc/handlers.h"
+#include "rpc/server/handlers.h"
 
 #include "base/sizes.h"
 

@@ -1,9 +1,9 @@
 // What a server does for each method, apart from gRPC's threads and statuses.
 #pragma once
 
-#include "rpc/group_host.h"
-#include "rpc/server_metrics.h"
-#include "rpc/wire_columns.h"
+#include "rpc/group/group_host.h"
+#include "rpc/server/server_metrics.h"
+#include "rpc/wire/wire_columns.h"
 
 namespace sparsekv {
 

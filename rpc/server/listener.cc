@@ -1,4 +1,4 @@
-#include "rpc/listener.h"
+#include "rpc/server/listener.h"
 
 #include <absl/cleanup/cleanup.h>
 #include <fcntl.h>
@@ -15,10 +15,10 @@
 
 #include "base/logging.h"
 #include "base/system_limits.h"
-#include "rpc/catching.h"
-#include "rpc/listening_sockets.h"
-#include "rpc/security.h"
-#include "rpc/socket_owners.h"
+#include "rpc/wire/catching.h"
+#include "rpc/server/listening_sockets.h"
+#include "rpc/wire/security.h"
+#include "rpc/server/socket_owners.h"
 
 namespace sparsekv {
 namespace {

@@ -1,4 +1,4 @@
-#include "rpc/listening_sockets.h"
+#include "rpc/server/listening_sockets.h"
 
 #include <netdb.h>
 #include <netinet/in.h>
@@ -8,7 +8,7 @@
 #include <climits>
 #include <cstring>
 
-#include "rpc/addresses.h"
+#include "rpc/wire/addresses.h"
 
 namespace sparsekv {
 namespace {

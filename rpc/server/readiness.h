@@ -4,8 +4,8 @@
 #include <atomic>
 
 #include "base/hash.h"
-#include "engine/recovery_progress.h"
-#include "rpc/recovery_report.h"
+#include "engine/state/recovery_progress.h"
+#include "rpc/wire/recovery_report.h"
 
 namespace sparsekv {
 

@@ -11,11 +11,11 @@
 #include <shared_mutex>
 
 #include "base/logging.h"
-#include "rpc/addresses.h"
-#include "rpc/await_service.h"
-#include "rpc/early_server.h"
-#include "rpc/listener.h"
-#include "rpc/security.h"
+#include "rpc/wire/addresses.h"
+#include "rpc/server/await_service.h"
+#include "rpc/server/early_server.h"
+#include "rpc/server/listener.h"
+#include "rpc/wire/security.h"
 
 namespace sparsekv {
 namespace {

@@ -1,4 +1,4 @@
-#include "rpc/server_metrics.h"
+#include "rpc/server/server_metrics.h"
 
 #include <prometheus/counter.h>
 #include <prometheus/exposer.h>
@@ -8,8 +8,8 @@
 #include <algorithm>
 
 #include "base/background_errors.h"
-#include "rpc/addresses.h"
-#include "rpc/security.h"
+#include "rpc/wire/addresses.h"
+#include "rpc/wire/security.h"
 
 namespace sparsekv {
 namespace {

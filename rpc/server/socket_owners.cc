@@ -1,4 +1,4 @@
-#include "rpc/socket_owners.h"
+#include "rpc/server/socket_owners.h"
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>

@@ -2,9 +2,9 @@
 #include <algorithm>
 
 #include "base/interrupt.h"
-#include "rpc/catching.h"
-#include "rpc/push_buffer.h"
-#include "rpc/push_policy.h"
+#include "rpc/wire/catching.h"
+#include "rpc/group/push_buffer.h"
+#include "rpc/trainer/push_policy.h"
 
 namespace sparsekv {
 namespace {

@@ -7,7 +7,7 @@
 #include "accessor/vectors.h"
 #include "base/call_gate.h"
 #include "base/logging.h"
-#include "rpc/push_policy.h"
+#include "rpc/trainer/push_policy.h"
 #include "sparsekv/fleet.h"
 
 namespace sparsekv {

@@ -6,14 +6,14 @@
 #include <algorithm>
 
 #include "base/interrupt.h"
-#include "base/keeping.h"
+#include "base/share_with_owner.h"
 #include "base/logging.h"
 #include "base/system_limits.h"
-#include "rpc/addresses.h"
-#include "rpc/cluster.h"
-#include "rpc/early_server.h"
-#include "rpc/group_host.h"
-#include "rpc/member.h"
+#include "rpc/wire/addresses.h"
+#include "rpc/client/cluster.h"
+#include "rpc/server/early_server.h"
+#include "rpc/group/group_host.h"
+#include "rpc/group/member.h"
 
 namespace sparsekv {
 namespace {

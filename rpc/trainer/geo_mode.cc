@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <list>
 
-#include "rpc/push_policy.h"
+#include "rpc/trainer/push_policy.h"
 #include "sparsekv/large_scale_kv.h"
 
 namespace sparsekv {

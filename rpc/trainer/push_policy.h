@@ -1,8 +1,8 @@
 // What each of a communicator's modes does with pushes.
 #pragma once
 
-#include "rpc/member.h"
-#include "rpc/schema_cache.h"
+#include "rpc/group/member.h"
+#include "rpc/client/schema_cache.h"
 #include "sparsekv/communicator.h"
 
 namespace sparsekv {

@@ -4,7 +4,7 @@
 #include <ostream>
 
 #include "base/status.h"
-#include "rpc/addresses.h"
+#include "rpc/wire/addresses.h"
 #include "sparsekv/fleet.h"
 
 namespace sparsekv {

@@ -1,7 +1,7 @@
 // A trainer's threads meet at the end of each batch, and the last to come sends their sum.
 #include "base/interrupt.h"
-#include "rpc/push_buffer.h"
-#include "rpc/push_policy.h"
+#include "rpc/group/push_buffer.h"
+#include "rpc/trainer/push_policy.h"
 
 namespace sparsekv {
 namespace {

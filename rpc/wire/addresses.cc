@@ -1,4 +1,4 @@
-#include "rpc/addresses.h"
+#include "rpc/wire/addresses.h"
 
 #include <netdb.h>
 #include <netinet/in.h>

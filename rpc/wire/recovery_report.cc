@@ -1,4 +1,4 @@
-#include "rpc/recovery_report.h"
+#include "rpc/wire/recovery_report.h"
 
 #include <fmt/format.h>
 

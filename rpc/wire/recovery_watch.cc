@@ -1,4 +1,4 @@
-#include "rpc/recovery_watch.h"
+#include "rpc/wire/recovery_watch.h"
 
 #include <utility>
 

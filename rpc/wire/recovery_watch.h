@@ -4,7 +4,7 @@
 #include <chrono>
 #include <mutex>
 
-#include "rpc/recovery_report.h"
+#include "rpc/wire/recovery_report.h"
 
 namespace sparsekv {
 

@@ -1,4 +1,4 @@
-#include "rpc/security.h"
+#include "rpc/wire/security.h"
 
 #include <grpc/grpc_security.h>
 #include <grpcpp/security/credentials.h>
@@ -10,7 +10,7 @@
 #include <fstream>
 
 #include "base/bytes.h"
-#include "rpc/addresses.h"
+#include "rpc/wire/addresses.h"
 
 // Newer gRPC has its core's credentials here, and its C++ class holds one of them.
 #if __has_include(<grpc/credentials.h>)

@@ -1,4 +1,4 @@
-#include "rpc/wire.h"
+#include "rpc/wire/wire.h"
 
 #include <absl/synchronization/mutex.h>
 

@@ -8,7 +8,7 @@
 
 #include "base/bytes.h"
 #include "base/status.h"
-#include "engine/jobs.h"
+#include "engine/job/jobs.h"
 #include "sparsekv/spec.h"
 #include "sparsekv/v1/sparsekv.pb.h"
 

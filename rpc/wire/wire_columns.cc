@@ -1,4 +1,4 @@
-#include "rpc/wire_columns.h"
+#include "rpc/wire/wire_columns.h"
 
 #include "accessor/precision.h"
 

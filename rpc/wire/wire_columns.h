@@ -1,7 +1,7 @@
 // The columns of a request or a reply, some of which may travel in half precision.
 #pragma once
 
-#include "rpc/wire.h"
+#include "rpc/wire/wire.h"
 
 namespace sparsekv {
 

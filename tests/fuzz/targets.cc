@@ -3,12 +3,12 @@
 #include <nlohmann/json.hpp>
 
 #include "base/scratch_directory.h"
-#include "engine/core.h"
-#include "engine/log_format.h"
-#include "engine/log_reader.h"
-#include "engine/part_file.h"
-#include "formats/examples.h"
-#include "formats/table_file.h"
+#include "engine/state/store_state.h"
+#include "engine/log/log_format.h"
+#include "engine/log/log_reader.h"
+#include "engine/save/part_file.h"
+#include "formats/examples/examples.h"
+#include "formats/tables/table_file.h"
 #include "sparsekv/large_scale_kv.h"
 
 namespace sparsekv {

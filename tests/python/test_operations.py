@@ -23,7 +23,7 @@ from support import COMMAND, PLAIN_SGD, ROOT, Server, isolated, python_command, 
 
 SERVICE = "sparsekv.v1.ParameterServer"
 TOKEN = "correct-horse"
-PROTO = (ROOT / "rpc/sparsekv/v1/sparsekv.proto").read_text()
+PROTO = (ROOT / "rpc/wire/sparsekv/v1/sparsekv.proto").read_text()
 METHODS = [
     *(f"/{SERVICE}/{name}" for name in re.findall(r"rpc (\w+)\(", PROTO)),
     "/grpc.health.v1.Health/Check",

@@ -178,7 +178,7 @@ def test_threads_lose_no_push(store):
 
 
 def test_a_stock_grpc_client_creates_pushes_and_pulls(tmp_path):
-    protoc = [sys.executable, "-m", "grpc_tools.protoc", "-I", ROOT / "rpc/sparsekv/v1"]
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", "-I", ROOT / "rpc/wire/sparsekv/v1"]
     run([*protoc, f"--python_out={tmp_path}", f"--grpc_python_out={tmp_path}", "sparsekv.proto"])
     code = """
         import struct, sys, grpc, sparsekv_pb2 as pb, sparsekv_pb2_grpc

@@ -5,9 +5,9 @@
 
 #include "base/interrupt.h"
 #include "base/sizes.h"
-#include "tools/commands.h"
-#include "tools/progress_bar.h"
-#include "tools/traffic.h"
+#include "tools/common/commands.h"
+#include "tools/common/progress_bar.h"
+#include "tools/bench/traffic.h"
 
 namespace sparsekv {
 namespace {

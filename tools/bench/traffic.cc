@@ -1,4 +1,4 @@
-#include "tools/traffic.h"
+#include "tools/bench/traffic.h"
 
 #include <algorithm>
 #include <cmath>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/bytes.h"
-#include "formats/fields.h"
+#include "formats/text/fields.h"
 
 namespace sparsekv {
 

@@ -2,13 +2,13 @@
 #pragma once
 
 #include "engine/engine.h"
-#include "formats/examples.h"
-#include "formats/table_file.h"
+#include "formats/examples/examples.h"
+#include "formats/tables/table_file.h"
 #include "sparsekv/communicator.h"
 #include "sparsekv/server.h"
-#include "tools/model.h"
-#include "tools/open_store.h"
-#include "tools/table_options.h"
+#include "tools/train/factorization_machine.h"
+#include "tools/common/open_store.h"
+#include "tools/common/table_options.h"
 
 namespace sparsekv {
 

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "base/sizes.h"
-#include "tools/commands.h"
+#include "tools/common/commands.h"
 
 namespace sparsekv {
 

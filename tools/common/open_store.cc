@@ -1,12 +1,12 @@
-#include "tools/open_store.h"
+#include "tools/common/open_store.h"
 
 #include "base/sizes.h"
 #include "engine/engine.h"
-#include "engine/offline.h"
-#include "engine/recovery_point.h"
-#include "rpc/security.h"
+#include "engine/state/stopped_store.h"
+#include "engine/state/recovery_point.h"
+#include "rpc/wire/security.h"
 #include "sparsekv/sparsekv.h"
-#include "tools/progress_bar.h"
+#include "tools/common/progress_bar.h"
 
 namespace sparsekv {
 namespace {

@@ -1,4 +1,4 @@
-#include "tools/progress_bar.h"
+#include "tools/common/progress_bar.h"
 
 #include <sys/ioctl.h>
 #include <unistd.h>

@@ -1,9 +1,9 @@
-#include "tools/table_options.h"
+#include "tools/common/table_options.h"
 
 #include <absl/strings/str_split.h>
 #include <nlohmann/json.hpp>
 
-#include "engine/json.h"
+#include "base/json.h"
 
 namespace sparsekv {
 namespace {

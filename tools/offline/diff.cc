@@ -3,9 +3,9 @@
 
 #include "base/interrupt.h"
 #include "base/sizes.h"
-#include "tools/column_values.h"
-#include "tools/commands.h"
-#include "tools/progress_bar.h"
+#include "tools/common/column_values.h"
+#include "tools/common/commands.h"
+#include "tools/common/progress_bar.h"
 
 namespace sparsekv {
 namespace {

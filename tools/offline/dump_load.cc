@@ -3,10 +3,10 @@
 
 #include "base/scratch_directory.h"
 #include "base/sizes.h"
-#include "engine/offline.h"
+#include "engine/state/stopped_store.h"
 #include "formats/transfer.h"
-#include "tools/commands.h"
-#include "tools/progress_bar.h"
+#include "tools/common/commands.h"
+#include "tools/common/progress_bar.h"
 
 namespace sparsekv {
 namespace {

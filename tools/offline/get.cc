@@ -1,6 +1,6 @@
 #include "accessor/dense.h"
-#include "tools/column_values.h"
-#include "tools/commands.h"
+#include "tools/common/column_values.h"
+#include "tools/common/commands.h"
 
 namespace sparsekv {
 namespace {

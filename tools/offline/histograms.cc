@@ -1,4 +1,4 @@
-#include "tools/histograms.h"
+#include "tools/offline/histograms.h"
 
 #include <nlohmann/json.hpp>
 

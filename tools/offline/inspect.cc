@@ -3,9 +3,9 @@
 #include <unistd.h>
 
 #include "base/sizes.h"
-#include "engine/offline.h"
-#include "tools/commands.h"
-#include "tools/histograms.h"
+#include "engine/state/stopped_store.h"
+#include "tools/common/commands.h"
+#include "tools/offline/histograms.h"
 
 namespace sparsekv {
 namespace {

@@ -1,5 +1,5 @@
 #include "base/sizes.h"
-#include "tools/commands.h"
+#include "tools/common/commands.h"
 
 namespace sparsekv {
 

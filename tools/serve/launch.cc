@@ -9,8 +9,8 @@
 #include <algorithm>
 
 #include "base/hash.h"
-#include "tools/commands.h"
-#include "tools/supervisor.h"
+#include "tools/common/commands.h"
+#include "tools/serve/supervisor.h"
 
 namespace sparsekv {
 namespace {

@@ -8,9 +8,9 @@
 #include "base/interrupt.h"
 #include "base/sizes.h"
 #include "base/system_limits.h"
-#include "rpc/early_server.h"
+#include "rpc/server/early_server.h"
 #include "sparsekv/logging.h"
-#include "tools/commands.h"
+#include "tools/common/commands.h"
 
 namespace sparsekv {
 namespace {

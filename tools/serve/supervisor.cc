@@ -1,4 +1,4 @@
-#include "tools/supervisor.h"
+#include "tools/serve/supervisor.h"
 
 #include <fcntl.h>
 #include <poll.h>

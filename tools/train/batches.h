@@ -9,7 +9,7 @@
 #include <span>
 #include <thread>
 
-#include "formats/examples.h"
+#include "formats/examples/examples.h"
 
 namespace sparsekv {
 

@@ -1,4 +1,4 @@
-#include "tools/metrics.h"
+#include "tools/train/classifier_scores.h"
 
 #include <algorithm>
 #include <bit>

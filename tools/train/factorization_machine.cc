@@ -1,4 +1,4 @@
-#include "tools/model.h"
+#include "tools/train/factorization_machine.h"
 
 #include <array>
 #include <cmath>

@@ -2,9 +2,9 @@
 // regression.
 #pragma once
 
-#include "formats/examples.h"
+#include "formats/examples/examples.h"
 #include "sparsekv/store.h"
-#include "tools/table_options.h"
+#include "tools/common/table_options.h"
 
 namespace sparsekv {
 

@@ -1,9 +1,9 @@
-#include "tools/prediction_file.h"
+#include "tools/train/prediction_file.h"
 
 #include <cmath>
 
 #include "base/hash.h"
-#include "formats/fields.h"
+#include "formats/text/fields.h"
 
 namespace sparsekv {
 namespace {

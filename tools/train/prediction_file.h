@@ -1,8 +1,8 @@
 // What `train --dump-fields` writes: a CSV line for each example in the sample.
 #pragma once
 
-#include "formats/examples.h"
-#include "formats/output.h"
+#include "formats/examples/examples.h"
+#include "formats/text/output.h"
 
 namespace sparsekv {
 

@@ -3,14 +3,14 @@
 #include <nlohmann/json.hpp>
 
 #include "base/sizes.h"
-#include "rpc/member.h"
+#include "rpc/group/member.h"
 #include "sparsekv/fleet.h"
-#include "tools/batches.h"
-#include "tools/commands.h"
-#include "tools/metrics.h"
-#include "tools/model.h"
-#include "tools/prediction_file.h"
-#include "tools/progress_bar.h"
+#include "tools/train/batches.h"
+#include "tools/common/commands.h"
+#include "tools/train/classifier_scores.h"
+#include "tools/train/factorization_machine.h"
+#include "tools/train/prediction_file.h"
+#include "tools/common/progress_bar.h"
 
 namespace sparsekv {
 namespace {

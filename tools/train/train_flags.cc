@@ -1,4 +1,4 @@
-#include "tools/flags.h"
+#include "tools/common/flags.h"
 
 namespace sparsekv {
 

@@ -1,7 +1,7 @@
-#include "engine/coordinator.h"
+#include "engine/job/coordinator.h"
 
 #include "engine/engine.h"
-#include "engine/save_directory.h"
+#include "engine/save/save_directory.h"
 #include "tests/support/testing.h"
 
 namespace sparsekv {

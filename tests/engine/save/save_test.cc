@@ -1,7 +1,7 @@
 #include <nlohmann/json.hpp>
 
-#include "engine/manifest.h"
-#include "engine/offline.h"
+#include "engine/save/manifest.h"
+#include "engine/state/stopped_store.h"
 #include "tests/support/deployment.h"
 
 namespace sparsekv {

@@ -2,8 +2,8 @@
 #include <nlohmann/json.hpp>
 
 #include "engine/engine.h"
-#include "engine/log_format.h"
-#include "engine/offline.h"
+#include "engine/log/log_format.h"
+#include "engine/state/stopped_store.h"
 #include "tests/support/faulty_disk.h"
 #include "tests/support/testing.h"
 

@@ -1,10 +1,10 @@
-#include "formats/examples.h"
+#include "formats/examples/examples.h"
 
 #include <set>
 
-#include "formats/line_reader.h"
+#include "formats/text/line_reader.h"
 #include "tests/support/testing.h"
-#include "tools/metrics.h"
+#include "tools/train/classifier_scores.h"
 
 namespace sparsekv {
 namespace {

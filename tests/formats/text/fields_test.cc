@@ -1,4 +1,4 @@
-#include "formats/fields.h"
+#include "formats/text/fields.h"
 
 #include <absl/strings/str_split.h>
 

@@ -1,7 +1,7 @@
 // Servers that are killed at random moments, under clients that just carry on.
 #include <thread>
 
-#include "engine/offline.h"
+#include "engine/state/stopped_store.h"
 #include "tests/support/testing.h"
 
 namespace sparsekv {

@@ -1,7 +1,7 @@
 // A server as a client that has only the .proto file sees it.
 
-#include "rpc/fanout.h"
-#include "rpc/security.h"
+#include "rpc/client/fanout.h"
+#include "rpc/wire/security.h"
 #include "table/partition.h"
 #include "tests/support/testing.h"
 
