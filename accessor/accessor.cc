@@ -69,11 +69,11 @@ Accessor::Moment Accessor::MomentOfPush(Counters counters, std::optional<double>
   return moment;
 }
 
-Form Accessor::Start(Key key, int64_t clock, std::byte* payload) const {
+RowKind Accessor::Start(Key key, int64_t clock, std::byte* payload) const {
   if (layout_.weights != 0 || spec_.dtype != DType::kFloat32) Clear(clock, payload);
-  if (spec_.accessor) return Form::kShort;
+  if (spec_.accessor) return RowKind::kShort;
   Extend(key, payload);
-  return Form::kFull;
+  return RowKind::kFull;
 }
 
 void Accessor::Clear(int64_t clock, std::byte* payload) const {
@@ -81,12 +81,12 @@ void Accessor::Clear(int64_t clock, std::byte* payload) const {
   for (const size_t stamp : {layout_.last_write, layout_.decayed_at}) {
     if (stamp != Layout::kNone) StoreUnaligned(payload + stamp, clock);
   }
-  ResetState(Form::kShort, payload);
+  ResetState(RowKind::kShort, payload);
 }
 
-void Accessor::ResetState(Form form, std::byte* payload) const {
+void Accessor::ResetState(RowKind row_kind, std::byte* payload) const {
   if (spec_.accessor) embed_updater_.ResetState(FloatsAt(payload, layout_.embed_state));
-  if (form == Form::kFull) updater_.ResetState(FloatsAt(payload, layout_.state));
+  if (row_kind == RowKind::kFull) updater_.ResetState(FloatsAt(payload, layout_.state));
 }
 
 void Accessor::Extend(Key key, std::byte* payload) const {
@@ -133,13 +133,13 @@ Dither Accessor::DitherOf(Key key, uint64_t writes, uint32_t first_column) const
   return {RandomBits(stored_seed_, Purpose::kRounding, key, writes), first_column};
 }
 
-Form Accessor::Push(const Moment& moment, Key key, const float* gradient, Tallies tallies,
-                    Form form, std::byte* payload) const {
+RowKind Accessor::Push(const Moment& moment, Key key, const float* gradient, Tallies tallies,
+                    RowKind row_kind, std::byte* payload) const {
   const Counters& now = moment.counters;
-  if (form == Form::kAbsent) {
-    if (!Admits(key, now.steps)) return form;
+  if (row_kind == RowKind::kAbsent) {
+    if (!Admits(key, now.steps)) return row_kind;
     Clear(now.clock, payload);
-    form = Form::kWaiting;
+    row_kind = RowKind::kWaiting;
   }
   Touch(now.clock, payload);
   if (spec_.accessor) {
@@ -148,7 +148,7 @@ Form Accessor::Push(const Moment& moment, Key key, const float* gradient, Tallie
   }
   if (const MinCount* least = MinCountOf(spec_)) {
     const double count = Increase(payload + layout_.count, tallies.count);
-    if (form == Form::kWaiting && count < static_cast<double>(least->n)) return form;
+    if (row_kind == RowKind::kWaiting && count < static_cast<double>(least->n)) return row_kind;
   }
 
   const double show = spec_.accessor && spec_.accessor->show_scale ? tallies.show : 1;
@@ -156,59 +156,59 @@ Form Accessor::Push(const Moment& moment, Key key, const float* gradient, Tallie
     embed_updater_.Push(moment.embed_step, payload + layout_.weights,
                         FloatsAt(payload, layout_.embed_state), gradient, show,
                         DitherOf(key, now.writes, 0));
-    if (form != Form::kFull && Score(now.clock, payload) < spec_.accessor->embedx_threshold)
-      return Form::kShort;
+    if (row_kind != RowKind::kFull && Score(now.clock, payload) < spec_.accessor->embedx_threshold)
+      return RowKind::kShort;
   }
-  if (form != Form::kFull) {
+  if (row_kind != RowKind::kFull) {
     Extend(key, payload);
     // That gradient was for weights that read as zeros.
-    if (spec_.accessor) return Form::kFull;
+    if (spec_.accessor) return RowKind::kFull;
   }
   updater_.Push(moment.step, payload + rest_offset(), FloatsAt(payload, layout_.state),
                 gradient + layout_.short_weights, show,
                 DitherOf(key, now.writes, layout_.short_weights));
-  return Form::kFull;
+  return RowKind::kFull;
 }
 
-Form Accessor::Add(const Moment& moment, Key key, const float* delta, Form form,
+RowKind Accessor::Add(const Moment& moment, Key key, const float* delta, RowKind row_kind,
                    std::byte* payload) const {
-  if (form == Form::kAbsent) {
-    form = Start(key, moment.counters.clock, payload);
+  if (row_kind == RowKind::kAbsent) {
+    row_kind = Start(key, moment.counters.clock, payload);
     GrantGrace(moment, payload);
   }
   Touch(moment.counters.clock, payload);
   // The sum starts from what the row read as.
-  if (form != Form::kFull && !spec_.accessor) Extend(key, payload);
-  if (form != Form::kFull) updater_.ResetState(FloatsAt(payload, layout_.state));
+  if (row_kind != RowKind::kFull && !spec_.accessor) Extend(key, payload);
+  if (row_kind != RowKind::kFull) updater_.ResetState(FloatsAt(payload, layout_.state));
   if (spec_.dtype == DType::kFloat32) {
     float* const weights = FloatsAt(payload, layout_.weights);
     AddTo(weights, delta, spec_.dim);
     Saturate({weights, spec_.dim});
-    return Form::kFull;
+    return RowKind::kFull;
   }
   Scratch weights(spec_.dim);
   Widen(spec_.dtype, payload + layout_.weights, weights);
   const float largest = LargestValue(spec_.dtype);
   NarrowSums(spec_.dtype, weights, delta, DitherOf(key, moment.counters.writes, 0), -largest,
              largest, payload + layout_.weights);
-  return Form::kFull;
+  return RowKind::kFull;
 }
 
-Form Accessor::Assign(const Moment& moment, Key key, std::span<const ColumnValue> values, Form form,
+RowKind Accessor::Assign(const Moment& moment, Key key, std::span<const ColumnValue> values, RowKind row_kind,
                       std::byte* payload) const {
   const int64_t clock = moment.counters.clock;
   const bool has_weights = std::ranges::count(values, 0, &ColumnValue::column) != 0;
-  bool full = has_weights || form == Form::kFull || !spec_.accessor;
+  bool full = has_weights || row_kind == RowKind::kFull || !spec_.accessor;
   bool has_counts = false;
   for (const auto& [column, value] : values) {
     const Kind kind = layout_.sources[column].kind;
     if (kind == Kind::kExtended) full = LoadUnaligned<int64_t>(value) != 0;
     if (kind == Kind::kDecayed) has_counts |= LoadUnaligned<double>(value) != 0;
   }
-  if (form == Form::kAbsent) Clear(clock, payload);
+  if (row_kind == RowKind::kAbsent) Clear(clock, payload);
   Touch(clock, payload);
-  if (has_weights) ResetState(Form::kFull, payload);
-  if (!has_weights && full && form != Form::kFull) Extend(key, payload);
+  if (has_weights) ResetState(RowKind::kFull, payload);
+  if (!has_weights && full && row_kind != RowKind::kFull) Extend(key, payload);
 
   for (const auto& [column, value] : values) {
     const auto [kind, offset] = layout_.sources[column];
@@ -223,12 +223,12 @@ Form Accessor::Assign(const Moment& moment, Key key, std::span<const ColumnValue
   // A row that is given shows or clicks is judged by them.
   if (has_counts) StoreUnaligned(payload + layout_.decayed_at, clock);
   if (has_weights && !has_counts) GrantGrace(moment, payload);
-  if (full) return Form::kFull;
+  if (full) return RowKind::kFull;
   std::memset(payload + rest_offset(), 0, layout_.payload_bytes - rest_offset());
-  return Form::kShort;
+  return RowKind::kShort;
 }
 
-void Accessor::Read(size_t column, int64_t clock, Form form, const std::byte* payload,
+void Accessor::Read(size_t column, int64_t clock, RowKind row_kind, const std::byte* payload,
                     std::byte* out) const {
   const std::byte* stored = payload + layout_.sources[column].offset;
   switch (layout_.sources[column].kind) {
@@ -241,7 +241,7 @@ void Accessor::Read(size_t column, int64_t clock, Form form, const std::byte* pa
     case Kind::kAge:
       return StoreUnaligned(out, Since(clock, stored));
     case Kind::kExtended:
-      return StoreUnaligned(out, int64_t{form == Form::kFull});
+      return StoreUnaligned(out, int64_t{row_kind == RowKind::kFull});
   }
 }
 
@@ -252,7 +252,7 @@ double Accessor::Score(int64_t clock, const std::byte* payload) const {
   return (show - click) * spec_.accessor->nonclk_coeff + click * spec_.accessor->click_coeff;
 }
 
-bool Accessor::Expired(const Moment& moment, double min_norm, Form form,
+bool Accessor::Expired(const Moment& moment, double min_norm, RowKind row_kind,
                        const std::byte* payload) const {
   const int64_t clock = moment.counters.clock;
   if (spec_.expiry && static_cast<uint64_t>(Since(clock, payload + layout_.last_write)) >=
@@ -261,8 +261,8 @@ bool Accessor::Expired(const Moment& moment, double min_norm, Form form,
   if (spec_.accessor && LoadUnaligned<int64_t>(payload + layout_.decayed_at) <= clock &&
       Score(clock, payload) < spec_.accessor->delete_threshold)
     return true;
-  if (min_norm == 0 || form == Form::kWaiting) return false;
-  Scratch weights(form == Form::kFull ? spec_.dim : layout_.short_weights);
+  if (min_norm == 0 || row_kind == RowKind::kWaiting) return false;
+  Scratch weights(row_kind == RowKind::kFull ? spec_.dim : layout_.short_weights);
   Widen(spec_.dtype, payload + layout_.weights, weights);
   double squares = 0;
   for (const double weight : weights) squares += weight * weight;

@@ -80,20 +80,20 @@ class Accessor {
   Moment MomentOfPush(Counters counters, std::optional<double> lr) const;
 
   // The row of a key that has just been admitted, which is also what a missing key reads as.
-  Form Start(Key key, int64_t clock, std::byte* payload) const;
+  RowKind Start(Key key, int64_t clock, std::byte* payload) const;
   // A short row with nothing in it.
   void Clear(int64_t clock, std::byte* payload) const;
-  void ResetState(Form form, std::byte* payload) const;
+  void ResetState(RowKind row_kind, std::byte* payload) const;
 
   // Each takes the row's form, and returns its new one. Only a push may leave a key absent.
-  Form Push(const Moment& moment, Key key, const float* gradient, Tallies tallies, Form form,
+  RowKind Push(const Moment& moment, Key key, const float* gradient, Tallies tallies, RowKind row_kind,
             std::byte* payload) const;
-  Form Add(const Moment& moment, Key key, const float* delta, Form form, std::byte* payload) const;
-  Form Assign(const Moment& moment, Key key, std::span<const ColumnValue> values, Form form,
+  RowKind Add(const Moment& moment, Key key, const float* delta, RowKind row_kind, std::byte* payload) const;
+  RowKind Assign(const Moment& moment, Key key, std::span<const ColumnValue> values, RowKind row_kind,
               std::byte* payload) const;
 
   // But for the weights and their state, it reads no further than layout().weights.
-  void Read(size_t column, int64_t clock, Form form, const std::byte* payload,
+  void Read(size_t column, int64_t clock, RowKind row_kind, const std::byte* payload,
             std::byte* out) const;
 
   // For a variable with a click-through accessor.
@@ -101,7 +101,7 @@ class Accessor {
   // If the row scores too little to outlive a shrink, spares it for some periods.
   void GrantGrace(const Moment& moment, std::byte* payload) const;
   // Whether a shrink at this moment drops the row.
-  bool Expired(const Moment& moment, double min_norm, Form form, const std::byte* payload) const;
+  bool Expired(const Moment& moment, double min_norm, RowKind row_kind, const std::byte* payload) const;
 
  private:
   bool Admits(Key key, uint64_t step) const;

@@ -67,11 +67,11 @@ Layout::Layout(const VariableSpec& spec) : short_weights(spec.accessor ? 1 : 0) 
   add_column(kExtended, ColumnType::kInt64, 1, Kind::kExtended, spec.accessor ? 0 : kNone);
 }
 
-std::vector<Field> Layout::FieldsOf(Form form) const {
+std::vector<Field> Layout::FieldsOf(RowKind row_kind) const {
   std::vector<Field> kept;
   for (Field field : fields) {
-    if (form == Form::kAbsent || (form != Form::kFull && field.offset > weights)) break;
-    if (form != Form::kFull && field.offset == weights) {
+    if (row_kind == RowKind::kAbsent || (row_kind != RowKind::kFull && field.offset > weights)) break;
+    if (row_kind != RowKind::kFull && field.offset == weights) {
       field.bytes = field.bytes / field.width * short_weights;
       field.width = short_weights;
     }

@@ -38,7 +38,7 @@ struct Layout {
   explicit Layout(const VariableSpec& spec);
 
   // The fields that a row of this form has, with the widest types first.
-  std::vector<Field> FieldsOf(Form form) const;
+  std::vector<Field> FieldsOf(RowKind row_kind) const;
 
   // Offsets, or kNone. The show and click are as they were at the clock `decayed_at`, so that a
   // shrink need not rewrite every row. While that lies ahead, the row is in its grace: its counts

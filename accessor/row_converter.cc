@@ -54,13 +54,13 @@ RowConverter::RowConverter(const VariableSpec& from, const Accessor& to, Keep ke
   }
 }
 
-Form RowConverter::Convert(Form form, const std::byte* from, std::byte* to) const {
+RowKind RowConverter::Convert(RowKind row_kind, const std::byte* from, std::byte* to) const {
   const VariableSpec& spec = to_.spec();
-  if (form == Form::kWaiting && !keeps_count_) return Form::kAbsent;
-  if (form == Form::kShort && !spec.accessor) form = Form::kFull;
+  if (row_kind == RowKind::kWaiting && !keeps_count_) return RowKind::kAbsent;
+  if (row_kind == RowKind::kShort && !spec.accessor) row_kind = RowKind::kFull;
   to_.Clear(moment_.counters.clock, to);
   if (keep_ == Keep::kWeightsOnly) to_.GrantGrace(moment_, to);
-  to_.ResetState(form, to);
+  to_.ResetState(row_kind, to);
   if (from_dtype_ == spec.dtype) {
     std::memcpy(to + to_.layout().weights, from + from_weights_, spec.dim * SizeOf(spec.dtype));
   } else {
@@ -69,7 +69,7 @@ Form RowConverter::Convert(Form form, const std::byte* from, std::byte* to) cons
     Narrow(spec.dtype, weights, to + to_.layout().weights);
   }
   for (const Copy& copy : copies_) std::memcpy(to + copy.to, from + copy.from, copy.bytes);
-  return form;
+  return row_kind;
 }
 
 }  // namespace sparsekv

@@ -22,7 +22,7 @@ class RowConverter {
                Leniency leniency = {});
 
   // Both payloads have room for a full row. A waiting key whose count is not kept becomes absent.
-  Form Convert(Form form, const std::byte* from, std::byte* to) const;
+  RowKind Convert(RowKind row_kind, const std::byte* from, std::byte* to) const;
 
  private:
   struct Copy {

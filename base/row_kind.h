@@ -6,7 +6,7 @@
 namespace sparsekv {
 
 // The values are bits of a record's flags. Past its short length, a short payload is all zeros.
-enum class Form : uint8_t {
+enum class RowKind : uint8_t {
   kFull = 0,
   kAbsent = 2,
   kShort = 16,

@@ -48,26 +48,26 @@ StatusOr<std::unique_ptr<Engine>> Engine::Open(Options options, const Tuning& tu
       .shards = tuning.shards,
       .max_resident_rows = tuning.max_resident_rows,
       .direct_reads = tuning.direct_reads};
-  Backing backing;
+  Storage storage;
   if (options.source) {
-    ASSIGN_OR_RETURN(backing, CopySource(options, tiers));
+    ASSIGN_OR_RETURN(storage, CopySource(options, tiers));
   } else if (options.dir.empty()) {
-    RETURN_IF_ERROR(OpenCore(tiers, backing));
+    RETURN_IF_ERROR(OpenEmptyState(tiers, storage));
   } else {
     ASSIGN_OR_RETURN(
-        backing.directory,
+        storage.directory,
         DataDirectory::Open({options, tiers, tuning.log_bytes_per_point, tuning.on_recovery}));
   }
-  return std::make_unique<Engine>(options, tuning.files, std::move(backing));
+  return std::make_unique<Engine>(options, tuning.files, std::move(storage));
 }
 
-Engine::Engine(Options options, Files files, Backing backing)
+Engine::Engine(Options options, Files files, Storage storage)
     : options_(std::move(options)),
       files_(std::move(files)),
-      backing_(std::move(backing)),
-      directory_(backing_.directory.get()),
-      core_(backing_.core()),
-      prefetchers_(core_.tiers().disk() != nullptr
+      storage_(std::move(storage)),
+      directory_(storage_.directory.get()),
+      state_(storage_.state()),
+      prefetchers_(state_.tiers().disk() != nullptr
                        ? std::make_unique<ThreadPool>(kPrefetchThreads, kMaxQueuedPrefetches)
                        : nullptr),
       jobs_(NewJobs(std::nullopt)) {}
@@ -80,7 +80,7 @@ Status Engine::Close() {
   coordinator_.Close();
   gate_.Close();
   prefetchers_.reset();
-  const Backing closing = std::move(backing_);
+  const Storage closing = std::move(storage_);
   return closing.directory ? closing.directory->Close() : OkStatus();
 }
 
@@ -89,7 +89,7 @@ StatusOr<Receipt> Engine::Change(absl::FunctionRef<Status()> change) {
   if (options_.source) return ReadOnly();
   if (directory_ != nullptr) RETURN_IF_ERROR(directory_->WaitForLogRoom());
   RETURN_IF_ERROR(change());
-  return core_.journal().Acknowledge();
+  return state_.commit_order().Acknowledge();
 }
 
 WriteCopy Engine::CopyOf(std::span<const WriteOp> ops) const {
@@ -108,28 +108,28 @@ Status Engine::Write(std::span<const WriteOp> ops) {
 
 StatusOr<Receipt> Engine::CreateFrom(const Origin& origin, std::string_view name,
                                      const VariableSpec& spec, const WriteOp* first_rows) {
-  return Change([&] { return core_.Create(origin, name, spec, first_rows); });
+  return Change([&] { return state_.Create(origin, name, spec, first_rows); });
 }
 
 StatusOr<Receipt> Engine::DropFrom(const Origin& origin, std::string_view name) {
-  if (directory_ == nullptr) return Change([&] { return core_.Drop(origin, name); });
+  if (directory_ == nullptr) return Change([&] { return state_.Drop(origin, name); });
   // A drop is the way out of a full disk, so it does not wait for the log to get shorter.
   ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-  RETURN_IF_ERROR(directory_->EvenOnFullDisk([&] { return core_.Drop(origin, name); }));
+  RETURN_IF_ERROR(directory_->EvenOnFullDisk([&] { return state_.Drop(origin, name); }));
   directory_->RequestRecoveryPoint();
-  return core_.journal().Acknowledge();
+  return state_.commit_order().Acknowledge();
 }
 
 StatusOr<Receipt> Engine::WriteFrom(const Origin& origin, std::span<const WriteOp> ops) {
-  return Change([&] { return core_.Write(origin, ops); });
+  return Change([&] { return state_.Write(origin, ops); });
 }
 
 Status Engine::Read(std::span<const ReadOp> ops) {
   ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-  if (backing_.follower) return backing_.follower->Read(ops);
+  if (storage_.follower) return storage_.follower->Read(ops);
   RequestSize size;
   for (const ReadOp& op : ops) {
-    ASSIGN_OR_RETURN(const VariablePtr variable, core_.catalog().Get(op.variable));
+    ASSIGN_OR_RETURN(const VariablePtr variable, state_.catalog().Get(op.variable));
     RETURN_IF_ERROR(ReadRows(*variable, op, size));
   }
   return OkStatus();
@@ -137,7 +137,7 @@ Status Engine::Read(std::span<const ReadOp> ops) {
 
 Status Engine::Prefetch(std::string_view name, std::span<const Key> keys) {
   ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-  ASSIGN_OR_RETURN(const VariablePtr variable, core_.catalog().Get(name));
+  ASSIGN_OR_RETURN(const VariablePtr variable, state_.catalog().Get(name));
   if (!variable->table->spilled()) return OkStatus();
   keys = keys.first(std::min(keys.size(), kMaxPrefetchKeys));
   prefetchers_->TrySubmit([this, variable, wanted = std::vector(keys.begin(), keys.end())] {
@@ -151,21 +151,21 @@ Status Engine::Prefetch(std::string_view name, std::span<const Key> keys) {
 StatusOr<ScanBatch> Engine::Scan(std::string_view name, std::span<const std::string> columns,
                                  ScanCursor& cursor) {
   ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-  if (backing_.follower) backing_.follower->AwaitMerge();
-  ASSIGN_OR_RETURN(const VariablePtr variable, core_.catalog().Get(name));
+  if (storage_.follower) storage_.follower->AwaitMerge();
+  ASSIGN_OR_RETURN(const VariablePtr variable, state_.catalog().Get(name));
   return ScanRows(*variable, columns, cursor);
 }
 
 StatusOr<StoreStats> Engine::Describe(std::optional<std::string_view> name, bool exact) {
   ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-  if (exact && backing_.follower) backing_.follower->AwaitMerge();
+  if (exact && storage_.follower) storage_.follower->AwaitMerge();
   std::vector<VariablePtr> variables;
   if (name) {
-    ASSIGN_OR_RETURN(variables.emplace_back(), core_.catalog().Get(*name));
+    ASSIGN_OR_RETURN(variables.emplace_back(), state_.catalog().Get(*name));
   } else {
-    variables = core_.catalog().All();
+    variables = state_.catalog().All();
   }
-  StoreStats stats{.memory_bytes = core_.tiers().pool().used(),
+  StoreStats stats{.memory_bytes = state_.tiers().pool().used(),
                    .budget_bytes = options_.memory_bytes};
   for (const VariablePtr& variable : variables) {
     const TableStats table = variable->table->stats();
@@ -175,12 +175,12 @@ StatusOr<StoreStats> Engine::Describe(std::optional<std::string_view> name, bool
                                static_cast<uint64_t>(table.keys.waiting),
                                variable->counters().users_clock(), variable->clock_is_set});
   }
-  if (const DiskTier* disk = core_.tiers().disk()) {
+  if (const DiskTier* disk = state_.tiers().disk()) {
     stats.memory_bytes += disk->memory_bytes();
     stats.disk_bytes = disk->file_bytes();
   }
   if (directory_ != nullptr) stats.log_bytes = directory_->log_bytes();
-  stats.background_errors = core_.tiers().errors().List();
+  stats.background_errors = state_.tiers().errors().List();
   return stats;
 }
 
@@ -203,55 +203,55 @@ StatusOr<std::optional<std::string>> Engine::LoadSave(std::optional<std::string_
   return coordinator_.Load(name, directory, here);
 }
 
-StatusOr<std::vector<StepReply>> Engine::Step(std::vector<StepRequest> requests,
+StatusOr<std::vector<PhaseReply>> Engine::RunPhase(std::vector<PhaseRequest> requests,
                                               bool /*accept_loss*/) {
-  ASSIGN_OR_RETURN(StepReply reply, jobs_->Step(std::move(requests[0])));
+  ASSIGN_OR_RETURN(PhaseReply reply, jobs_->RunPhase(std::move(requests[0])));
   return std::vector{std::move(reply)};
 }
 
 std::unique_ptr<Jobs> Engine::NewJobs(const std::optional<Path>& save_root) {
   return std::make_unique<Jobs>([this, save_root](Job& job) -> Status {
     ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-    return RunJob({core_, directory_, files_, options_.server_index, options_.server_count,
+    return RunJob({state_, directory_, files_, options_.server_index, options_.server_count,
                    save_root, options_.source, options_.dir},
                   job);
   });
 }
 
-Status Engine::Honours(Receipt receipt) {
+Status Engine::CheckReceipt(Receipt receipt) {
   ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-  return core_.journal().ledger().Honours(receipt);
+  return state_.commit_order().ledger().CheckReceipt(receipt);
 }
 
 StatusOr<Receipt> Engine::LatestReceipt() {
   ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-  return core_.journal().ledger().Latest();
+  return state_.commit_order().ledger().Latest();
 }
 
 StatusOr<std::vector<Column>> Engine::Columns(std::string_view name) {
   ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-  ASSIGN_OR_RETURN(const VariablePtr variable, core_.catalog().Get(name));
+  ASSIGN_OR_RETURN(const VariablePtr variable, state_.catalog().Get(name));
   return std::vector(variable->accessor.columns().begin(), variable->accessor.columns().end());
 }
 
 std::optional<std::chrono::duration<double>> Engine::AgeOfLastSave() {
   const auto pass = gate_.Enter();
-  if (!pass.ok() || core_.last_save.load().time_since_epoch().count() == 0) return std::nullopt;
-  return std::chrono::steady_clock::now() - core_.last_save.load();
+  if (!pass.ok() || state_.last_save.load().time_since_epoch().count() == 0) return std::nullopt;
+  return std::chrono::steady_clock::now() - state_.last_save.load();
 }
 
 Status Engine::RecordGroup(const std::string& name, const std::string& json) {
-  return Change([&] { return core_.RecordGroup(name, json); }).status();
+  return Change([&] { return state_.RecordGroup(name, json); }).status();
 }
 
-StatusOr<Ledger::Groups> Engine::Groups() {
+StatusOr<RetryLedger::Groups> Engine::Groups() {
   ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-  return core_.journal().ledger().groups();
+  return state_.commit_order().ledger().groups();
 }
 
 StatusOr<uint64_t> Engine::LastSequence(uint64_t writer) {
   ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-  return core_.journal().ledger().LastSequence(writer);
+  return state_.commit_order().ledger().LastSequence(writer);
 }
 
 StatusOr<std::shared_ptr<void>> Engine::Extension(

@@ -24,7 +24,7 @@ struct Tuning {
 class Engine final : public LargeScaleKV, private Participants {
  public:
   static StatusOr<std::unique_ptr<Engine>> Open(Options options, const Tuning& tuning);
-  Engine(Options options, Files files, Backing backing);
+  Engine(Options options, Files files, Storage storage);
   ~Engine() override;
 
   using Store::Stats;
@@ -61,7 +61,7 @@ class Engine final : public LargeScaleKV, private Participants {
   StatusOr<Receipt> WriteFrom(const Origin& origin, std::span<const WriteOp> ops);
   WriteCopy CopyOf(std::span<const WriteOp> ops) const;
 
-  Status Honours(Receipt receipt);
+  Status CheckReceipt(Receipt receipt);
   StatusOr<Receipt> LatestReceipt();
   StatusOr<std::vector<Column>> Columns(std::string_view name);
   // Jobs for a remote coordinator, confined to `save_root`. Close waits for them.
@@ -71,7 +71,7 @@ class Engine final : public LargeScaleKV, private Participants {
 
   // What groups of trainers keep in the log. See Ledger.
   Status RecordGroup(const std::string& name, const std::string& json);
-  StatusOr<Ledger::Groups> Groups();
+  StatusOr<RetryLedger::Groups> Groups();
   StatusOr<uint64_t> LastSequence(uint64_t writer);
   // The one object that a higher layer keeps with this store, which `make` makes on first use.
   StatusOr<std::shared_ptr<void>> Extension(
@@ -81,16 +81,16 @@ class Engine final : public LargeScaleKV, private Participants {
 
  private:
   size_t count() const override { return 1; }
-  StatusOr<std::vector<StepReply>> Step(std::vector<StepRequest> requests,
+  StatusOr<std::vector<PhaseReply>> RunPhase(std::vector<PhaseRequest> requests,
                                         bool accept_loss) override;
   StatusOr<Receipt> Change(absl::FunctionRef<Status()> change);
 
   const Options options_;
   const Files files_;
   // These three are valid while the gate is open.
-  Backing backing_;
+  Storage storage_;
   DataDirectory* const directory_;
-  Core& core_;
+  StoreState& state_;
 
   CallGate gate_;
   std::mutex close_mutex_;

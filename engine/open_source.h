@@ -8,19 +8,19 @@
 namespace sparsekv {
 
 // Any part may be null. They go in the reverse of this order.
-struct Backing {
+struct Storage {
   std::unique_ptr<ScratchDirectory> scratch;
   std::unique_ptr<DataDirectory> directory;
-  std::unique_ptr<Core> own_core;  // If there is no directory.
-  std::unique_ptr<Follower> follower;
+  std::unique_ptr<StoreState> own_state;  // If there is no directory.
+  std::unique_ptr<SaveFollower> follower;
 
-  Core& core() const { return directory ? directory->core() : *own_core; }
+  StoreState& state() const { return directory ? directory->state() : *own_state; }
 };
 
 // Gives `backing` an empty core of its own.
-Status OpenCore(const TierOptions& options, Backing& backing);
+Status OpenEmptyState(const TierOptions& options, Storage& storage);
 
 // For options with a source. One server's data directory sets their index and count.
-StatusOr<Backing> CopySource(LargeScaleKV::Options& options, TierOptions tiers);
+StatusOr<Storage> CopySource(LargeScaleKV::Options& options, TierOptions tiers);
 
 }  // namespace sparsekv

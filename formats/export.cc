@@ -63,9 +63,9 @@ ScanBatch ColumnsOfPart(const PartReader& part, const Accessor& accessor, int64_
     batch.columns.emplace_back(batch.keys.size() * place.bytes);
   std::vector<std::byte> payload(accessor.layout().payload_bytes);
   for (size_t row = 0; row < batch.keys.size(); ++row) {
-    const Form form = part.Fill(row, payload.data());
+    const RowKind row_kind = part.Fill(row, payload.data());
     for (size_t i = 0; i < places.size(); ++i)
-      accessor.Read(places[i].index, clock, form, payload.data(),
+      accessor.Read(places[i].index, clock, row_kind, payload.data(),
                     &batch.columns[i][row * places[i].bytes]);
   }
   return batch;
@@ -102,7 +102,7 @@ StatusOr<std::optional<Transfer>> ExportFromParts(const std::string& save, const
   SavedVariable& saved = manifest.variables[name];
   if (saved.layers.size() != 1 || saved.spec.shape) return std::nullopt;
   std::erase_if(saved.layers[0].parts,
-                [](const Part& part) { return part.erased() || part.form == Form::kWaiting; });
+                [](const Part& part) { return part.erased() || part.row_kind == RowKind::kWaiting; });
   std::span<const Part> parts = saved.layers[0].parts;
   const Accessor accessor(saved.spec, saved.stored_seed);
   PartReader reader;

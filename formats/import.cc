@@ -121,7 +121,7 @@ class PartMaker {
       records_.Resize(records_.size() + 1);
       Row& row = records_[records_.size() - 1] = {.key = rows.keys[i]};
       row.flags = static_cast<uint8_t>(
-          accessor_.Assign({saved_.counters}, row.key, values, Form::kAbsent, row.payload()));
+          accessor_.Assign({saved_.counters}, row.key, values, RowKind::kAbsent, row.payload()));
       if (records_.bytes() >= kPartBytes) RETURN_IF_ERROR(Flush());
     }
     saved_.rows += rows.keys.size();

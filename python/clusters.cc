@@ -43,7 +43,7 @@ void BindGroup(nb::module_& module) {
              auto joined = store.With([&](Store& inner) {
                return Group::Join(inner, {name, job, rank, size, FromSeconds(timeout)});
              });
-             new (self) GroupHandle(Keeping(store.shared(), std::move(joined)));
+             new (self) GroupHandle(ShareWithOwner(store.shared(), std::move(joined)));
            })
       .def("leave", Unlocked(&Group::Leave))
       .def("abort", Abort<Group>)
@@ -105,7 +105,7 @@ void BindCommunicator(nb::module_& module) {
            [](CommunicatorHandle* self, const StoreHandle& store, const Options& options) {
              auto opened =
                  store.With([&](Store& inner) { return Communicator::Open(inner, options); });
-             new (self) CommunicatorHandle(Keeping(store.shared(), std::move(opened)));
+             new (self) CommunicatorHandle(ShareWithOwner(store.shared(), std::move(opened)));
            })
       .def("as_store", [](const CommunicatorHandle& self) { return StoreHandle(self.shared()); })
       .def("options", [](const CommunicatorHandle& self) { return self.shared()->options(); })

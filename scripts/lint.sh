@@ -19,7 +19,7 @@ tidy() {
     } | sha256sum | cut -c-64
   )
   [[ -e $passed ]] && return
-  clang-tidy-22 -p build --quiet --extra-arg=-Wno-unknown-warning-option "$1" 2> >(grep -Ev 'warnings? generated' >&2)
+  clang-tidy-22 -p build --quiet "$1" 2> >(grep -Ev 'warnings? generated' >&2)
   mkdir -p "$cache" && touch "$passed"
 }
 

@@ -46,7 +46,7 @@ rocksdb::Slice ValueOf(const Row& row, RecordSizes sizes) {
 
 Status CopyValue(rocksdb::Slice value, RecordSizes sizes, Row& out) {
   CopyRecord(out, sizes.full_bytes, value.data(), value.size());
-  out.flags &= Row::kShortForms;
+  out.flags &= Row::kShortKinds;
   if (value.size() == sizes.BytesOf(out)) return OkStatus();
   return DataLoss("a row on disk has {} bytes, not {}", value.size(), sizes.BytesOf(out));
 }

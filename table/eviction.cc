@@ -18,12 +18,12 @@ uint8_t HeatAt(const HeatHistogram& histogram, double share) {
   return heat;
 }
 
-StatusOr<size_t> EvictFrom(Table& table, LaneId lane, DiskTier& disk, double share, uint8_t heat) {
+StatusOr<size_t> EvictFrom(Table& table, RecordSetId records, DiskTier& disk, double share, uint8_t heat) {
   size_t taken = 0;
-  Records dirty(table.record_bytes(lane));
+  Records dirty(table.record_bytes(records));
   for (const auto& shard : table.shards()) {
     const std::lock_guard lock(shard->mutex);
-    taken += shard->Evict(lane, share * kSampleSize, heat, share * kQuotaSlack, dirty);
+    taken += shard->Evict(records, share * kSampleSize, heat, share * kQuotaSlack, dirty);
   }
   const Status written = dirty.empty() ? OkStatus() : disk.Write(table.on_disk(), dirty);
 
@@ -74,9 +74,9 @@ StatusOr<size_t> EvictColdRows(std::span<const std::shared_ptr<Table>> tables, D
     // A table with nothing to give keeps its fast path.
     if (coldest[i] > heat && !tables[i]->spilled()) continue;
     if (!tables[i]->StartSpilling()) continue;
-    for (const LaneId lane : kLanes) {
-      ASSIGN_OR_RETURN(const size_t from_lane, EvictFrom(*tables[i], lane, disk, share, heat));
-      taken += from_lane;
+    for (const RecordSetId records : kRecordSets) {
+      ASSIGN_OR_RETURN(const size_t from_set, EvictFrom(*tables[i], records, disk, share, heat));
+      taken += from_set;
     }
   }
   return taken;

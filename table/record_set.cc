@@ -8,22 +8,22 @@ constexpr size_t kMaxRecords = size_t{1} << 30;
 
 }  // namespace
 
-uint32_t Lane::Find(const Entry& entry) const {
+uint32_t RecordSet::Find(const Entry& entry) const {
   if (size() == 0) return kNoRow;
   return index_.buckets().Find(entry.hash,
                                [&](uint32_t number) { return arena_[number].key == entry.key; });
 }
 
-bool Lane::Grow(size_t records) {
+bool RecordSet::Grow(size_t records) {
   return records <= kMaxRecords && arena_.Grow(records) && index_.Grow(records, arena_);
 }
 
-void Lane::Shrink(size_t records) {
+void RecordSet::Shrink(size_t records) {
   arena_.Shrink(records);
   index_.Shrink(records, arena_);
 }
 
-void Lane::Remove(uint32_t number) {
+void RecordSet::Remove(uint32_t number) {
   Row& row = arena_[number];
   index_.buckets().Erase(HashKey(row.key), number);
   const uint32_t last = arena_.size() - 1;
@@ -35,17 +35,17 @@ void Lane::Remove(uint32_t number) {
   arena_.RemoveLast();
 }
 
-void Lane::StartCapture(uint32_t since, uint32_t until, std::atomic<size_t>& backlog_bytes) {
+void RecordSet::StartCapture(uint32_t since, uint32_t until, std::atomic<size_t>& backlog_bytes) {
   capture_ = Capture{since, until, 0, Records(record_bytes()), &backlog_bytes};
 }
 
-void Lane::HandOverIfCaptured(uint32_t number) {
+void RecordSet::HandOverIfCaptured(uint32_t number) {
   if (!Captures(arena_[number]) || number < capture_->cursor) return;
   capture_->handed_over.Append(&arena_[number]);
   capture_->backlog_bytes->fetch_add(record_bytes(), std::memory_order_relaxed);
 }
 
-bool Lane::Walk(size_t count, Records& out) {
+bool RecordSet::Walk(size_t count, Records& out) {
   if (!capture_) return false;
   uint32_t& cursor = capture_->cursor;
   for (; count > 0 && cursor < size(); --count, ++cursor) {
@@ -54,7 +54,7 @@ bool Lane::Walk(size_t count, Records& out) {
   return cursor < size();
 }
 
-void Lane::TakeHandedOver(size_t max_count, size_t kept_bytes, Records& out) {
+void RecordSet::TakeHandedOver(size_t max_count, size_t kept_bytes, Records& out) {
   if (!capture_) return;
   Records& rows = capture_->handed_over;
   const size_t count = std::min(max_count, rows.size());
@@ -65,7 +65,7 @@ void Lane::TakeHandedOver(size_t max_count, size_t kept_bytes, Records& out) {
   *capture_->backlog_bytes -= count * rows.record_bytes();
 }
 
-void Lane::EndCapture() {
+void RecordSet::EndCapture() {
   if (capture_) *capture_->backlog_bytes -= handed_over_bytes();
   capture_.reset();
 }

@@ -9,9 +9,9 @@
 namespace sparsekv {
 
 // Not thread-safe.
-class Lane {
+class RecordSet {
  public:
-  Lane(MemoryPool& pool, size_t record_bytes, double stagger)
+  RecordSet(MemoryPool& pool, size_t record_bytes, double stagger)
       : index_(pool, stagger), arena_(pool, record_bytes) {}
 
   Row& operator[](uint32_t number) const { return arena_[number]; }

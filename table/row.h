@@ -16,12 +16,12 @@ struct Row {
   // The disk does not have this version.
   static constexpr uint8_t kDirty = 1;
   // The key has no row. With kDirty this is a tombstone, whose delete has yet to reach the disk.
-  static constexpr auto kAbsent = static_cast<uint8_t>(Form::kAbsent);
+  static constexpr auto kAbsent = static_cast<uint8_t>(RowKind::kAbsent);
   // A pinned placeholder: the disk has the answer, and someone is reading it.
   static constexpr uint8_t kLoading = 4;
   // This version is on its way to the disk. Any change clears the flag.
   static constexpr uint8_t kWriting = 8;
-  static constexpr auto kShortForms = static_cast<uint8_t>(Form::kWaiting);
+  static constexpr auto kShortKinds = static_cast<uint8_t>(RowKind::kWaiting);
 
   Key key;
   uint32_t epoch;  // Of the last change. Each snapshot starts a new one.
@@ -30,10 +30,10 @@ struct Row {
   uint8_t flags;
 
   bool present() const { return (flags & (kAbsent | kLoading)) == 0; }
-  Form form() const { return present() ? static_cast<Form>(flags & kShortForms) : Form::kAbsent; }
-  bool full() const { return (flags & (kAbsent | kLoading | kShortForms)) == 0; }
+  RowKind row_kind() const { return present() ? static_cast<RowKind>(flags & kShortKinds) : RowKind::kAbsent; }
+  bool full() const { return (flags & (kAbsent | kLoading | kShortKinds)) == 0; }
   // Whether reads and sizes show it.
-  bool visible() const { return full() || form() == Form::kShort; }
+  bool visible() const { return full() || row_kind() == RowKind::kShort; }
   bool dirty() const { return (flags & kDirty) != 0; }
   bool loading() const { return (flags & kLoading) != 0; }
   void Warm() { heat += heat != UINT8_MAX ? 1 : 0; }
@@ -62,8 +62,8 @@ struct KeyCount {
   int64_t rows = 0;
   int64_t waiting = 0;
 
-  void Add(Form form, int64_t count) {
-    if (form != Form::kAbsent) (form == Form::kWaiting ? waiting : rows) += count;
+  void Add(RowKind row_kind, int64_t count) {
+    if (row_kind != RowKind::kAbsent) (row_kind == RowKind::kWaiting ? waiting : rows) += count;
   }
   bool operator==(const KeyCount&) const = default;
   KeyCount& operator+=(KeyCount other) {

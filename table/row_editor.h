@@ -14,7 +14,7 @@ class RowEditor {
   virtual ~RowEditor() = default;
   // Changes the row of the batch's entry `entry`, and returns its new form. `payload` has room for
   // a full row. Only an absent row may end absent.
-  virtual Form Edit(size_t entry, Key key, Form form, std::byte* payload) const = 0;
+  virtual RowKind Edit(size_t entry, Key key, RowKind row_kind, std::byte* payload) const = 0;
 };
 
 // The faster way, for a table whose rows are all full.

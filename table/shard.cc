@@ -35,29 +35,29 @@ uint32_t Shard::Bring(const Entry& entry, uint8_t flags) {
   return number;
 }
 
-uint32_t Shard::Move(LaneId from, uint32_t number, LaneId to, uint32_t hash) {
-  Row& row = lanes_[from][number];
+uint32_t Shard::Move(RecordSetId from, uint32_t number, RecordSetId to, uint32_t hash) {
+  Row& row = record_sets_[from][number];
   // The snapshot could miss it in the other lane, or meet it again there.
-  if (lanes_[from].Captures(row)) {
-    lanes_[from].HandOverIfCaptured(number);
+  if (record_sets_[from].Captures(row)) {
+    record_sets_[from].HandOverIfCaptured(number);
     row.epoch = epoch_;
   }
-  const uint32_t moved = lanes_[to].Insert(hash);
-  CopyRecord(lanes_[to][moved], lanes_[to].record_bytes(), &row, lanes_[from].record_bytes());
-  lanes_[from].Remove(number);
+  const uint32_t moved = record_sets_[to].Insert(hash);
+  CopyRecord(record_sets_[to][moved], record_sets_[to].record_bytes(), &row, record_sets_[from].record_bytes());
+  record_sets_[from].Remove(number);
   if (from == kWide) Release(1);
   return moved;
 }
 
-void Shard::Remove(LaneId id, uint32_t number) {
-  if (lanes_[id][number].visible()) --rows_in_memory_;
-  lanes_[id].Remove(number);
+void Shard::Remove(RecordSetId id, uint32_t number) {
+  if (record_sets_[id][number].visible()) --rows_in_memory_;
+  record_sets_[id].Remove(number);
   if (id == kWide) Release(1);
 }
 
 // Once a table has spilled, a clean absent row spares the next call a trip to the disk.
-void Shard::Settle(LaneId id, uint32_t number, uint32_t hash, bool spilled) {
-  const Row& row = lanes_[id][number];
+void Shard::Settle(RecordSetId id, uint32_t number, uint32_t hash, bool spilled) {
+  const Row& row = record_sets_[id][number];
   if (row.full() || row.pins != 0) return;
   if (row.loading() || (!row.present() && !spilled)) {
     Remove(id, number);
@@ -66,17 +66,17 @@ void Shard::Settle(LaneId id, uint32_t number, uint32_t hash, bool spilled) {
   }
 }
 
-void Shard::Mark(Row& row, Form form, bool dirty) {
+void Shard::Mark(Row& row, RowKind row_kind, bool dirty) {
   rows_in_memory_ -= row.visible() ? 1 : 0;
-  keys_.Add(row.form(), -1);
-  row.flags = static_cast<uint8_t>(form) | (dirty ? Row::kDirty : 0);
+  keys_.Add(row.row_kind(), -1);
+  row.flags = static_cast<uint8_t>(row_kind) | (dirty ? Row::kDirty : 0);
   row.epoch = epoch_;
-  keys_.Add(form, 1);
+  keys_.Add(row_kind, 1);
   rows_in_memory_ += row.visible() ? 1 : 0;
 }
 
 // Bring looks there one key at a time, which would wait for memory on each.
-void Shard::WarmNarrowLane(Entries entries) {
+void Shard::WarmShortRecords(Entries entries) {
   if (narrow().size() != 0) narrow().Visit(entries, narrow().record_bytes(), [](auto...) {});
 }
 
@@ -88,7 +88,7 @@ bool Shard::Pin(Entries entries, uint8_t flags, std::vector<Key>& loading) {
     countable &= row == nullptr || row->pins != UINT16_MAX;
   });
   if (!countable || !Reserve(missing)) return false;
-  WarmNarrowLane(entries);
+  WarmShortRecords(entries);
   wide().Visit(entries, sizeof(Row), [&](size_t i, uint32_t, Row* row) {
     if (row == nullptr) row = &wide()[Bring(entries[i], flags)];
     ++row->pins;
@@ -98,8 +98,8 @@ bool Shard::Pin(Entries entries, uint8_t flags, std::vector<Key>& loading) {
 }
 
 Row* Shard::Find(const Entry& entry) {
-  for (const Lane& lane : lanes_) {
-    if (const uint32_t number = lane.Find(entry); number != kNoRow) return &lane[number];
+  for (const RecordSet& records : record_sets_) {
+    if (const uint32_t number = records.Find(entry); number != kNoRow) return &records[number];
   }
   return nullptr;
 }
@@ -141,9 +141,9 @@ void Shard::Install(Entries entries, const Records& fetched) {
 
 void Shard::Unpin(Entries entries, bool spilled) {
   // The narrow lane comes first, or a row that settles there would be met twice.
-  for (const LaneId id : {kNarrow, kWide}) {
-    if (lanes_[id].size() == 0) continue;
-    lanes_[id].Visit(entries, sizeof(Row), [&](size_t i, uint32_t number, Row* row) {
+  for (const RecordSetId id : {kNarrow, kWide}) {
+    if (record_sets_[id].size() == 0) continue;
+    record_sets_[id].Visit(entries, sizeof(Row), [&](size_t i, uint32_t number, Row* row) {
       if (row == nullptr) return;
       --row->pins;
       Settle(id, number, entries[i].hash, spilled);
@@ -188,7 +188,7 @@ void Shard::Edit(Entries entries, size_t first_entry, const BatchEditor& editor,
 void Shard::Edit(Entries entries, size_t first_entry, const RowEditor& editor, bool pinned,
                  bool spilled) {
   size_t inserted = 0;
-  if (!pinned) WarmNarrowLane(entries);
+  if (!pinned) WarmShortRecords(entries);
   wide().Visit(entries, wide().record_bytes(), [&](size_t i, uint32_t number, Row* row) {
     if (row == nullptr) {
       number = Bring(entries[i], Row::kAbsent);
@@ -197,10 +197,10 @@ void Shard::Edit(Entries entries, size_t first_entry, const RowEditor& editor, b
     }
     // An absent row may stay as it is, and has no payload to spoil.
     if (row->present()) wide().HandOverIfCaptured(number);
-    const Form form = editor.Edit(first_entry + i, row->key, row->form(), row->payload());
-    if (form != Form::kAbsent) {
+    const RowKind row_kind = editor.Edit(first_entry + i, row->key, row->row_kind(), row->payload());
+    if (row_kind != RowKind::kAbsent) {
       if (!row->present()) wide().HandOverIfCaptured(number);
-      Mark(*row, form, /*dirty=*/true);
+      Mark(*row, row_kind, /*dirty=*/true);
       row->Warm();
     }
     row->pins -= pinned ? 1 : 0;
@@ -209,12 +209,12 @@ void Shard::Edit(Entries entries, size_t first_entry, const RowEditor& editor, b
   if (!pinned) Release(entries.size() - inserted);
 }
 
-size_t Shard::Erase(Entries entries, const RowTest& only_if, std::span<const Form> on_disk,
+size_t Shard::Erase(Entries entries, const RowTest& only_if, std::span<const RowKind> on_disk,
                     bool pinned, bool spilled) {
   const int64_t rows_before = keys_.rows;
-  for (const LaneId id : {kNarrow, kWide}) {
-    if (lanes_[id].size() == 0) continue;
-    lanes_[id].Visit(entries, sizeof(Row), [&](size_t i, uint32_t number, Row* row) {
+  for (const RecordSetId id : {kNarrow, kWide}) {
+    if (record_sets_[id].size() == 0) continue;
+    record_sets_[id].Visit(entries, sizeof(Row), [&](size_t i, uint32_t number, Row* row) {
       if (row == nullptr) return;
       row->pins -= pinned ? 1 : 0;
       // The disk's row cannot have changed while this placeholder stood for it.
@@ -223,9 +223,9 @@ size_t Shard::Erase(Entries entries, const RowTest& only_if, std::span<const For
         rows_in_memory_ += row->visible() ? 1 : 0;
       }
       if (row->present() && (!only_if || only_if(*row))) {
-        lanes_[id].HandOverIfCaptured(number);
+        record_sets_[id].HandOverIfCaptured(number);
         NoteErasure(row->key);
-        Mark(*row, Form::kAbsent, /*dirty=*/spilled);
+        Mark(*row, RowKind::kAbsent, /*dirty=*/spilled);
         row->heat = 0;
       }
       Settle(id, number, entries[i].hash, spilled);

@@ -14,8 +14,8 @@
 
 namespace sparsekv {
 
-enum LaneId : uint8_t { kWide, kNarrow };
-inline constexpr std::array kLanes{kWide, kNarrow};
+enum RecordSetId : uint8_t { kWide, kNarrow };
+inline constexpr std::array kRecordSets{kWide, kNarrow};
 
 // Bytes of rows, by heat.
 using HeatHistogram = std::array<uint64_t, UINT8_MAX + 1>;
@@ -32,7 +32,7 @@ class alignas(64) Shard {
  public:
   Shard(MemoryPool& pool, RecordSizes sizes, double stagger, uint32_t epoch)
       : pool_(pool),
-        lanes_{Lane(pool, sizes.full_bytes, stagger), Lane(pool, sizes.short_bytes, stagger)},
+        record_sets_{RecordSet(pool, sizes.full_bytes, stagger), RecordSet(pool, sizes.short_bytes, stagger)},
         epoch_(epoch) {}
   ~Shard() { pool_.CountErasureBytes(-static_cast<int64_t>(erasures_.size() * sizeof(Erasure))); }
 
@@ -41,7 +41,7 @@ class alignas(64) Shard {
 
   // For lookups, for which a shared lock is enough, and for snapshots. A key is in one lane at
   // most.
-  Lane& lane(LaneId id) { return lanes_[id]; }
+  RecordSet& records(RecordSetId id) { return record_sets_[id]; }
 
   // Room in the wide lane, set aside so that inserting rows cannot fail. TryReserve and Release
   // need no lock.
@@ -68,14 +68,14 @@ class alignas(64) Shard {
             bool spilled);
   // Returns how many visible rows went. After PinHeaders, `on_disk` has a form for each entry, and
   // stands in for the rows that are still loading. Otherwise it is empty.
-  size_t Erase(Entries entries, const RowTest& only_if, std::span<const Form> on_disk, bool pinned,
+  size_t Erase(Entries entries, const RowTest& only_if, std::span<const RowKind> on_disk, bool pinned,
                bool spilled);
 
   // Eviction looks at the share `window` of a lane's rows, after its hand.
   void SampleHeat(double window, HeatHistogram& histogram) const;
   // Takes up to the share `quota`, of rows no hotter than `heat`: clean ones leave at once, and
   // dirty ones are copied to `dirty`. Returns how many it took.
-  size_t Evict(LaneId id, double window, uint8_t heat, double quota, Records& dirty);
+  size_t Evict(RecordSetId id, double window, uint8_t heat, double quota, Records& dirty);
   // Removes the rows that are unchanged since Evict copied them, if the disk took them.
   void FinishWriteBack(Entries entries, bool written);
 
@@ -100,8 +100,8 @@ class alignas(64) Shard {
     uint32_t epoch;
   };
 
-  Lane& wide() { return lanes_[kWide]; }
-  Lane& narrow() { return lanes_[kNarrow]; }
+  RecordSet& wide() { return record_sets_[kWide]; }
+  RecordSet& narrow() { return record_sets_[kNarrow]; }
   // In either lane, or null.
   Row* Find(const Entry& entry);
   // Puts the key in the wide lane, from the narrow one or else with `flags`. Uses up a reservation.
@@ -109,17 +109,17 @@ class alignas(64) Shard {
   // Readies a row for a BatchEditor: creates it if need be, and serves the snapshot.
   Row& Open(const Entry& entry, uint32_t number, const BatchEditor& editor);
   // Needs room in `to`. Returns the row's new number.
-  uint32_t Move(LaneId from, uint32_t number, LaneId to, uint32_t hash);
-  void Remove(LaneId id, uint32_t number);
+  uint32_t Move(RecordSetId from, uint32_t number, RecordSetId to, uint32_t hash);
+  void Remove(RecordSetId id, uint32_t number);
   // Removes or narrows a row that nothing pins, as it deserves.
-  void Settle(LaneId id, uint32_t number, uint32_t hash, bool spilled);
+  void Settle(RecordSetId id, uint32_t number, uint32_t hash, bool spilled);
   // Records a write's change.
-  void Mark(Row& row, Form form, bool dirty);
-  void WarmNarrowLane(Entries entries);
+  void Mark(Row& row, RowKind row_kind, bool dirty);
+  void WarmShortRecords(Entries entries);
   void NoteErasure(Key key);
 
   MemoryPool& pool_;
-  std::array<Lane, 2> lanes_;
+  std::array<RecordSet, 2> record_sets_;
   uint32_t epoch_;
   KeyCount keys_;
   size_t rows_in_memory_ = 0;

@@ -8,7 +8,7 @@ namespace sparsekv {
 ShardCut Shard::Cut(uint32_t since, uint32_t capture_since, std::atomic<size_t>& backlog_bytes,
                     std::vector<Key>* erased) {
   const ShardCut cut{epoch_++, keys_, since >= erasures_known_since_};
-  for (Lane& lane : lanes_) lane.StartCapture(capture_since, epoch_, backlog_bytes);
+  for (RecordSet& records : record_sets_) records.StartCapture(capture_since, epoch_, backlog_bytes);
   if (erased == nullptr) return cut;
   for (const Erasure& erasure : erasures_) {
     if (cut.knows_erasures && erasure.epoch >= since) erased->push_back(erasure.key);
@@ -30,7 +30,7 @@ void Shard::NoteErasure(Key key) {
 }
 
 void Shard::CopyLowestHashes(uint64_t first_hash, size_t limit, Records& out) const {
-  std::vector<std::tuple<uint64_t, LaneId, uint32_t>> lowest;
+  std::vector<std::tuple<uint64_t, RecordSetId, uint32_t>> lowest;
   uint64_t last_hash = UINT64_MAX;
   const auto keep_lowest = [&] {
     if (lowest.size() <= limit) return;
@@ -39,9 +39,9 @@ void Shard::CopyLowestHashes(uint64_t first_hash, size_t limit, Records& out) co
     last_hash = std::get<0>(*last);
     lowest.resize(limit);
   };
-  for (const LaneId id : kLanes) {
-    for (uint32_t number = 0; number < lanes_[id].size(); ++number) {
-      const Row& row = lanes_[id][number];
+  for (const RecordSetId id : kRecordSets) {
+    for (uint32_t number = 0; number < record_sets_[id].size(); ++number) {
+      const Row& row = record_sets_[id][number];
       const uint64_t hash = HashKey(row.key);
       if (hash < first_hash || hash > last_hash || row.loading()) continue;
       lowest.emplace_back(hash, id, number);
@@ -53,7 +53,7 @@ void Shard::CopyLowestHashes(uint64_t first_hash, size_t limit, Records& out) co
   size_t next = out.size();
   out.Resize(next + lowest.size());
   for (const auto& [hash, id, number] : lowest)
-    CopyRecord(out[next++], out.record_bytes(), &lanes_[id][number], lanes_[id].record_bytes());
+    CopyRecord(out[next++], out.record_bytes(), &record_sets_[id][number], record_sets_[id].record_bytes());
 }
 
 }  // namespace sparsekv

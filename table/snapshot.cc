@@ -105,14 +105,14 @@ Status Snapshot::ReadDirtyRows(Sink sink) {
 Status Snapshot::CollectDirtyRows() {
   Chunk chunk;
   for (size_t member = 0; member < members_.size(); ++member) {
-    for (const LaneId lane : kLanes) RETURN_IF_ERROR(CollectLane(member, lane, chunk));
+    for (const RecordSetId records : kRecordSets) RETURN_IF_ERROR(CollectRecordSet(member, records, chunk));
   }
   return OkStatus();
 }
 
-void Snapshot::StartChunk(size_t member, LaneId lane, Chunk& chunk) const {
+void Snapshot::StartChunk(size_t member, RecordSetId records, Chunk& chunk) const {
   chunk.member = member;
-  chunk.rows.Reset(members_[member].table->record_bytes(lane));
+  chunk.rows.Reset(members_[member].table->record_bytes(records));
   chunk.rows.Reserve(RoomIn(chunk));
 }
 
@@ -121,15 +121,15 @@ size_t Snapshot::RoomIn(const Chunk& chunk) const {
          chunk.rows.size();
 }
 
-Status Snapshot::CollectLane(size_t member, LaneId lane, Chunk& chunk) {
-  StartChunk(member, lane, chunk);
+Status Snapshot::CollectRecordSet(size_t member, RecordSetId records, Chunk& chunk) {
+  StartChunk(member, records, chunk);
   const size_t rows_per_hold = kWalkBytes / chunk.rows.record_bytes() + 1;
   for (const auto& shard : members_[member].table->shards()) {
     for (bool more = true; more;) {
       shard->mutex.GiveWay();
       {
         const std::lock_guard lock(shard->mutex);
-        more = shard->lane(lane).Walk(std::min(RoomIn(chunk), rows_per_hold), chunk.rows);
+        more = shard->records(records).Walk(std::min(RoomIn(chunk), rows_per_hold), chunk.rows);
       }
       if (RoomIn(chunk) == 0) RETURN_IF_ERROR(Emit(chunk));
       RETURN_IF_ERROR(RelieveBacklog());
@@ -137,40 +137,40 @@ Status Snapshot::CollectLane(size_t member, LaneId lane, Chunk& chunk) {
     // A part of a save is best read by few servers, so let a large one end with its shard.
     if (chunk.rows.bytes() > tiers_.snapshot_chunk_bytes() / 4) RETURN_IF_ERROR(Emit(chunk));
   }
-  RETURN_IF_ERROR(CollectHandedOver(lane, chunk));
+  RETURN_IF_ERROR(CollectHandedOver(records, chunk));
   return Emit(chunk);
 }
 
 // Empties the lane that holds most, while the backlog is large enough to fill a chunk.
 Status Snapshot::RelieveBacklog() {
   while (tiers_.backlog_bytes_ > tiers_.snapshot_chunk_bytes() / 2) {
-    std::tuple<size_t, size_t, LaneId> largest;
+    std::tuple<size_t, size_t, RecordSetId> largest;
     for (size_t member = 0; member < members_.size(); ++member) {
-      for (const LaneId lane : kLanes) {
+      for (const RecordSetId records : kRecordSets) {
         size_t bytes = 0;
         for (const auto& shard : members_[member].table->shards()) {
           const std::lock_guard lock(shard->mutex);
-          bytes += shard->lane(lane).handed_over_bytes();
+          bytes += shard->records(records).handed_over_bytes();
         }
-        largest = std::max(largest, {bytes, member, lane});
+        largest = std::max(largest, {bytes, member, records});
       }
     }
-    const auto [bytes, member, lane] = largest;
-    StartChunk(member, lane, backlog_);
-    RETURN_IF_ERROR(CollectHandedOver(lane, backlog_));
+    const auto [bytes, member, records] = largest;
+    StartChunk(member, records, backlog_);
+    RETURN_IF_ERROR(CollectHandedOver(records, backlog_));
     RETURN_IF_ERROR(Emit(backlog_));
   }
   return OkStatus();
 }
 
-Status Snapshot::CollectHandedOver(LaneId lane, Chunk& chunk) {
+Status Snapshot::CollectHandedOver(RecordSetId records, Chunk& chunk) {
   const auto shards = members_[chunk.member].table->shards();
   const size_t kept_bytes = 2 * tiers_.snapshot_chunk_bytes() / members_.size() / shards.size();
   for (const auto& shard : shards) {
     for (;;) {
       {
         const std::lock_guard lock(shard->mutex);
-        shard->lane(lane).TakeHandedOver(RoomIn(chunk), kept_bytes, chunk.rows);
+        shard->records(records).TakeHandedOver(RoomIn(chunk), kept_bytes, chunk.rows);
       }
       if (RoomIn(chunk) != 0) break;
       tiers_.NotifyAll();
@@ -200,7 +200,7 @@ void Snapshot::Sift(Chunk& chunk) {
   size_t kept = 0;
   for (size_t i = 0; i < rows.size(); ++i) {
     const Row& row = rows[i];
-    source.seen.Add(row.form(), 1);
+    source.seen.Add(row.row_kind(), 1);
     if (source.spilled && use_ == Use::kSave) source.masked.push_back(Key{row.key});
     if (!row.present() && use_ == Use::kRecoveryPoint) source.tombstones.push_back(Key{row.key});
     if (row.present() && row.epoch >= source.since && kept++ != i)
@@ -281,7 +281,7 @@ Status Snapshot::ReadDisk(size_t member, Sink sink) {
     const uint64_t hash = HashKey(row.key);
     while (next < masked.size() && masked[next] < hash) ++next;
     if (next < masked.size() && masked[next] == hash) return true;
-    source.seen.Add(row.form(), 1);
+    source.seen.Add(row.row_kind(), 1);
     if (row.epoch < source.since) return true;
     Records& rows = chunks[row.full() ? kWide : kNarrow];
     if (rows.empty()) rows.Reserve(chunk_bytes / rows.record_bytes());
@@ -317,7 +317,7 @@ void Snapshot::LeaveMemory() {
   for (const Member& member : members_) {
     for (const auto& shard : member.table->shards()) {
       const std::lock_guard lock(shard->mutex);
-      for (const LaneId lane : kLanes) shard->lane(lane).EndCapture();
+      for (const RecordSetId records : kRecordSets) shard->records(records).EndCapture();
     }
   }
   const std::lock_guard lock(tiers_.mutex_);

@@ -65,10 +65,10 @@ class Snapshot {
   // These run on a thread of their own during ReadDirtyRows, so that a slow sink need not stop
   // them.
   Status CollectDirtyRows();
-  Status CollectLane(size_t member, LaneId lane, Chunk& chunk);
+  Status CollectRecordSet(size_t member, RecordSetId records, Chunk& chunk);
   Status RelieveBacklog();
-  Status CollectHandedOver(LaneId lane, Chunk& chunk);
-  void StartChunk(size_t member, LaneId lane, Chunk& chunk) const;
+  Status CollectHandedOver(RecordSetId records, Chunk& chunk);
+  void StartChunk(size_t member, RecordSetId records, Chunk& chunk) const;
   size_t RoomIn(const Chunk& chunk) const;
   // Passes on the rows that the sink should get, and empties the chunk.
   Status Emit(Chunk& chunk);

@@ -126,9 +126,9 @@ size_t Table::ReadInOrder(std::span<const Key> keys, size_t row_bytes,
   for (; done < keys.size() && !spilled(); locks.clear()) {
     for (size_t i = 0; i < shards_.size(); ++i) {
       if (!locks.emplace_back(shards_[i]->mutex, std::try_to_lock) ||
-          shards_[i]->lane(kWide).size() == 0)
+          shards_[i]->records(kWide).size() == 0)
         return done;
-      views[i] = shards_[i]->lane(kWide).view();
+      views[i] = shards_[i]->records(kWide).view();
     }
     views.back() = views.front();
     if (spilled()) break;
@@ -174,8 +174,8 @@ Status Table::Read(std::span<const Key> keys, std::span<const Extract> extracts,
       }
       return false;
     };
-    const Lane& narrow = shard.lane(kNarrow);
-    shard.lane(kWide).Visit(entries, row_bytes,
+    const RecordSet& narrow = shard.records(kNarrow);
+    shard.records(kWide).Visit(entries, row_bytes,
                             [=, &not_wide, &narrow](size_t i, uint32_t, Row* row) {
                               if (row == nullptr && narrow.size() != 0)
                                 return not_wide.push_back(entries[i]);
@@ -279,7 +279,7 @@ Status Table::Ingest(const Records& records) {
   spilled_ = true;
   RETURN_IF_ERROR(tiers_.disk()->Ingest(on_disk(), records));
   KeyCount added;
-  for (size_t i = 0; i < records.size(); ++i) added.Add(records[i].form(), 1);
+  for (size_t i = 0; i < records.size(); ++i) added.Add(records[i].row_kind(), 1);
   const std::lock_guard lock(shards_[0]->mutex);
   shards_[0]->AddKeys(added);
   return OkStatus();
@@ -321,11 +321,11 @@ TableStats Table::stats() const {
     const std::lock_guard lock(shard->mutex);
     stats.keys += shard->keys();
     stats.rows_in_memory += shard->rows_in_memory();
-    for (const LaneId id : kLanes) {
-      const Lane& lane = shard->lane(id);
-      stats.records += lane.size();
-      stats.record_bytes += lane.size() * lane.record_bytes();
-      stats.memory_bytes += lane.bytes();
+    for (const RecordSetId id : kRecordSets) {
+      const RecordSet& records = shard->records(id);
+      stats.records += records.size();
+      stats.record_bytes += records.size() * records.record_bytes();
+      stats.memory_bytes += records.bytes();
     }
   }
   return stats;

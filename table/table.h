@@ -69,8 +69,8 @@ class Table {
   TableStats stats() const;
   TableId id() const { return id_; }
   DiskTable on_disk() const { return {id_, sizes_}; }
-  size_t record_bytes(LaneId lane = kWide) const {
-    return lane == kWide ? sizes_.full_bytes : sizes_.short_bytes;
+  size_t record_bytes(RecordSetId records = kWide) const {
+    return records == kWide ? sizes_.full_bytes : sizes_.short_bytes;
   }
   Tiers& tiers() const { return tiers_; }
   std::span<const std::unique_ptr<Shard>> shards() const { return shards_; }

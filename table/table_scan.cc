@@ -60,15 +60,15 @@ Status Table::FindKeys(const RowTest& test, FoundKeys found) {
 
   // Backwards, since a removal moves a row only from the end to a hole.
   for (const auto& shard : shards_) {
-    for (const LaneId id : kLanes) {
+    for (const RecordSetId id : kRecordSets) {
       for (size_t next = SIZE_MAX; next != 0;) {
         shard->mutex.GiveWay();
         std::unique_lock lock(shard->mutex);
-        const Lane& lane = shard->lane(id);
-        next = std::min<size_t>(next, lane.size());
+        const RecordSet& records = shard->records(id);
+        next = std::min<size_t>(next, records.size());
         bool room = true;
         for (size_t left = kRowsPerHold; room && left > 0 && next > 0; --left)
-          room = look_at(lane[--next]);
+          room = look_at(records[--next]);
         lock.unlock();
         if (!room) RETURN_IF_ERROR(deliver());
       }

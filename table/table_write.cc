@@ -37,7 +37,7 @@ Status TableWrite::PrepareErase(bool overwrite_disk_rows) {
   std::vector<uint32_t> loading;
   RETURN_IF_ERROR(table_.PinHeaders(batch_, loading));
   holds_ = Holds::kPins;
-  on_disk_.assign(batch_.entries().size(), Form::kFull);
+  on_disk_.assign(batch_.entries().size(), RowKind::kFull);
   if (overwrite_disk_rows) return OkStatus();
   Records fetched(table_.record_bytes());
   std::vector<Key> keys;
@@ -45,7 +45,7 @@ Status TableWrite::PrepareErase(bool overwrite_disk_rows) {
     keys.resize(std::min(loading.size() - done, table_.keys_per_fetch()));
     for (size_t i = 0; i < keys.size(); ++i) keys[i] = batch_.entries()[loading[done + i]].key;
     RETURN_IF_ERROR(table_.Fetch(keys, /*pinned=*/false, fetched));
-    for (size_t i = 0; i < keys.size(); ++i) on_disk_[loading[done + i]] = fetched[i].form();
+    for (size_t i = 0; i < keys.size(); ++i) on_disk_[loading[done + i]] = fetched[i].row_kind();
   }
   return OkStatus();
 }

@@ -37,7 +37,7 @@ class TableWrite {
   const KeyBatch& batch_;
   const RowAction action_;
   Holds holds_ = Holds::kNothing;
-  std::vector<Form> on_disk_;  // Set by PrepareErase, for each entry that was not in memory.
+  std::vector<RowKind> on_disk_;  // Set by PrepareErase, for each entry that was not in memory.
 };
 
 }  // namespace sparsekv

@@ -106,21 +106,21 @@ StatusOr<Counters> PlanClock(const Messages& replies, const ShrinkOptions& optio
 }  // namespace
 
 // One job on every server. It ends them all when it goes.
-class Coordinator::Dialogue {
+class Coordinator::JobSession {
  public:
-  Dialogue(Coordinator& owner, ProgressCallback progress, bool accept_loss)
+  JobSession(Coordinator& owner, ProgressCallback progress, bool accept_loss)
       : owner_(owner), progress_(std::move(progress)), accept_loss_(accept_loss) {}
 
-  ~Dialogue() {
+  ~JobSession() {
     // A job that does not hear this ends with its lease.
-    std::vector ends(count(), StepRequest{.job = id_, .action = StepRequest::Action::kEnd});
+    std::vector ends(count(), PhaseRequest{.job = id_, .action = PhaseRequest::Action::kEnd});
     if (server_0_ends_last_ && count() > 1) {
-      std::vector<StepRequest> others = ends;
+      std::vector<PhaseRequest> others = ends;
       others[0].job = kNoJob;
-      owner_.servers_.Step(std::move(others), true).IgnoreError();
+      owner_.servers_.RunPhase(std::move(others), true).IgnoreError();
       ends.resize(1);
     }
-    owner_.servers_.Step(std::move(ends), true).IgnoreError();
+    owner_.servers_.RunPhase(std::move(ends), true).IgnoreError();
     const std::lock_guard lock(owner_.mutex_);
     --owner_.dialogues_;
     owner_.ended_.notify_all();
@@ -155,15 +155,15 @@ class Coordinator::Dialogue {
 
   // Runs the next step on the first `servers` servers, and returns their replies.
   StatusOr<Messages> Next(std::optional<JobMessage> command, size_t servers) {
-    using Action = StepRequest::Action;
+    using Action = PhaseRequest::Action;
     Messages messages(servers);
-    std::vector<StepRequest> requests(servers, {id_, step_++, Action::kRun});
+    std::vector<PhaseRequest> requests(servers, {id_, phase_++, Action::kRun});
 
     for (size_t left = servers; left > 0; command.reset()) {
-      std::vector<StepRequest> sent = requests;
+      std::vector<PhaseRequest> sent = requests;
       for (size_t i = 0; i < servers; ++i) sent[i].command = command;
-      ASSIGN_OR_RETURN(std::vector<StepReply> replies,
-                       owner_.servers_.Step(std::move(sent), accept_loss_));
+      ASSIGN_OR_RETURN(std::vector<PhaseReply> replies,
+                       owner_.servers_.RunPhase(std::move(sent), accept_loss_));
       uint64_t rows = 0;
       for (size_t i = 0; i < replies.size(); ++i) {
         rows += replies[i].rows_done;
@@ -198,25 +198,25 @@ class Coordinator::Dialogue {
   ProgressCallback progress_;
   const bool accept_loss_;
   const uint64_t id_ = RandomId();
-  uint32_t step_ = 0;
+  uint32_t phase_ = 0;
   bool server_0_ends_last_ = false;
 };
 
 struct Coordinator::Save {
   std::optional<std::string> name;
   SaveOptions options;
-  std::unique_ptr<Dialogue> dialogue;
+  std::unique_ptr<JobSession> dialogue;
   Json bases;
   std::map<std::string, std::string> why_full;
   bool cut = false;
 };
 
-StatusOr<std::unique_ptr<Coordinator::Dialogue>> Coordinator::Open(const ProgressCallback& progress,
+StatusOr<std::unique_ptr<Coordinator::JobSession>> Coordinator::Open(const ProgressCallback& progress,
                                                                    bool accept_loss) {
   const std::lock_guard lock(mutex_);
   if (closed_) return FailedPrecondition("the store is closed");
   ++dialogues_;
-  return std::make_unique<Dialogue>(*this, progress, accept_loss);
+  return std::make_unique<JobSession>(*this, progress, accept_loss);
 }
 
 void Coordinator::Close() {

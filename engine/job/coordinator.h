@@ -14,7 +14,7 @@ class Participants {
   virtual size_t count() const = 0;
   // One request for each of the first servers, all at once. `accept_loss` goes on even if a server
   // has lost writes, and forgets about those once a reply has a receipt.
-  virtual StatusOr<std::vector<StepReply>> Step(std::vector<StepRequest> requests,
+  virtual StatusOr<std::vector<PhaseReply>> RunPhase(std::vector<PhaseRequest> requests,
                                                 bool accept_loss) = 0;
 };
 
@@ -35,10 +35,10 @@ class Coordinator {
   void Close();
 
  private:
-  class Dialogue;
+  class JobSession;
   struct Save;
 
-  StatusOr<std::unique_ptr<Dialogue>> Open(const ProgressCallback& progress,
+  StatusOr<std::unique_ptr<JobSession>> Open(const ProgressCallback& progress,
                                            bool accept_loss = false);
   static Status CutSave(Save& save, const std::string& directory);
   static StatusOr<SaveResult> FinishSave(Save& save);

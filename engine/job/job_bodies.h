@@ -11,7 +11,7 @@ namespace sparsekv {
 inline Status ReadOnly() { return FailedPrecondition("the store is read-only"); }
 
 struct JobContext {
-  Core& core;
+  StoreState& state;
   DataDirectory* data_directory;  // Null in a store that is memory only.
   Files files;
   uint32_t server_index;

@@ -55,11 +55,11 @@ void Jobs::ForgetAbandoned() {
   }
 }
 
-StatusOr<std::shared_ptr<Job>> Jobs::FindOrStart(const StepRequest& request) {
+StatusOr<std::shared_ptr<Job>> Jobs::FindOrStart(const PhaseRequest& request) {
   const std::lock_guard lock(mutex_);
   if (const auto found = running_.find(request.job); found != running_.end())
     return found->second.job;
-  if (stopped_ || request.step != 0 || !request.command) {
+  if (stopped_ || request.phase != 0 || !request.command) {
     return Aborted(
         "the save or load is no longer running; the server may have restarted or be stopping");
   }
@@ -77,31 +77,31 @@ StatusOr<std::shared_ptr<Job>> Jobs::FindOrStart(const StepRequest& request) {
   return job;
 }
 
-StatusOr<StepReply> Jobs::Step(StepRequest request) {
-  if (request.step >= kMaxSteps) return InvalidArgument("no job has a step {}", request.step);
-  if (request.action == StepRequest::Action::kEnd) {
+StatusOr<PhaseReply> Jobs::RunPhase(PhaseRequest request) {
+  if (request.phase >= kMaxSteps) return InvalidArgument("no job has a step {}", request.phase);
+  if (request.action == PhaseRequest::Action::kEnd) {
     std::unique_lock lock(mutex_);
     auto node = running_.extract(request.job);
     lock.unlock();
     if (node) End(std::move(node.mapped()));
-    return StepReply();
+    return PhaseReply();
   }
 
   ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, FindOrStart(request));
   std::unique_lock lock(job->mutex_);
   job->heard_ = Clock::now();
-  if (request.command && request.step == job->replies_.size())
-    job->commands_.try_emplace(request.step, std::move(*request.command));
+  if (request.command && request.phase == job->replies_.size())
+    job->commands_.try_emplace(request.phase, std::move(*request.command));
   job->changed_.notify_all();
-  if (request.action == StepRequest::Action::kKeepAlive)
-    return StepReply{.rows_done = job->rows_done_};
+  if (request.action == PhaseRequest::Action::kKeepAlive)
+    return PhaseReply{.rows_done = job->rows_done_};
 
-  const auto replied = [&] { return job->replies_.size() > request.step; };
+  const auto replied = [&] { return job->replies_.size() > request.phase; };
   job->changed_.wait_for(lock, kReplyWait, [&] { return replied() || job->outcome_; });
-  if (replied()) return StepReply{job->replies_[request.step], job->rows_done_};
-  if (!job->outcome_) return StepReply{.rows_done = job->rows_done_};
+  if (replied()) return PhaseReply{job->replies_[request.phase], job->rows_done_};
+  if (!job->outcome_) return PhaseReply{.rows_done = job->rows_done_};
   RETURN_IF_ERROR(*job->outcome_);
-  return InvalidArgument("the job has no step {}", request.step);
+  return InvalidArgument("the job has no step {}", request.phase);
 }
 
 void Jobs::End(Running running) {

@@ -22,7 +22,7 @@ struct JobMessage {
 };
 
 // Safe to repeat.
-struct StepRequest {
+struct PhaseRequest {
   enum class Action : uint8_t {
     kRun,        // Gives the step its command, if there is one, and waits a moment for its reply.
     kKeepAlive,  // Only renews the job's lease.
@@ -30,12 +30,12 @@ struct StepRequest {
   };
 
   uint64_t job = 0;
-  uint32_t step = 0;
+  uint32_t phase = 0;
   Action action = Action::kRun;
   std::optional<JobMessage> command;
 };
 
-struct StepReply {
+struct PhaseReply {
   std::optional<JobMessage> message;  // Empty while the step runs.
   uint64_t rows_done = 0;
 };
@@ -77,7 +77,7 @@ class Jobs {
   ~Jobs() { Stop(); }
 
   // The command of step 0 starts a job.
-  StatusOr<StepReply> Step(StepRequest request);
+  StatusOr<PhaseReply> RunPhase(PhaseRequest request);
   void Stop();
 
  private:
@@ -86,7 +86,7 @@ class Jobs {
     std::thread thread;
   };
 
-  StatusOr<std::shared_ptr<Job>> FindOrStart(const StepRequest& request);
+  StatusOr<std::shared_ptr<Job>> FindOrStart(const PhaseRequest& request);
   void ForgetAbandoned();
   static void End(Running running);
 

@@ -12,10 +12,10 @@ namespace sparsekv {
 namespace {
 
 // Step 1: runs `change` when told that every server is ready.
-Status CommitOnCommand(Core& core, Job& job, absl::FunctionRef<Status()> change) {
+Status CommitOnCommand(StoreState& state, Job& job, absl::FunctionRef<Status()> change) {
   RETURN_IF_ERROR(job.NextCommand().status());
   RETURN_IF_ERROR(change());
-  ASSIGN_OR_RETURN(const Receipt receipt, core.journal().Acknowledge(/*sync=*/true));
+  ASSIGN_OR_RETURN(const Receipt receipt, state.commit_order().Acknowledge(/*sync=*/true));
   job.Reply({.receipt = receipt});
   return OkStatus();
 }
@@ -83,9 +83,9 @@ Status RunLoad(const JobContext& context, Job& job, const Json& request, const s
     ASSIGN_OR_RETURN(ready.attachment, directory.ReadFile(*manifest.attachment));
   }
 
-  Core& core = context.core;
+  StoreState& state = context.state;
   DataDirectory* data = context.data_directory;
-  const std::unique_ptr<KeptParts> kept = data != nullptr ? data->KeepParts() : nullptr;
+  const std::unique_ptr<ReplayParts> kept = data != nullptr ? data->KeepParts() : nullptr;
   const PartSource parts{directory.files(),
                          [&](const std::string& file) { return directory.Locate(file); },
                          [&](uint64_t rows) { return job.Progress(rows); }, kept.get()};
@@ -95,8 +95,8 @@ Status RunLoad(const JobContext& context, Job& job, const Json& request, const s
   for (const auto& source : manifest.variables) {
     const std::string name = request.value("name", source.first);
     ASSIGN_OR_RETURN(load.plans.emplace_back(),
-                     Plan(core.catalog(), name, source, request.at("weights_only")));
-    ASSIGN_OR_RETURN(built.emplace_back(), BuildFromParts(core.tiers(), parts, load.plans.back()));
+                     Plan(state.catalog(), name, source, request.at("weights_only")));
+    ASSIGN_OR_RETURN(built.emplace_back(), BuildFromParts(state.tiers(), parts, load.plans.back()));
     report[name] = {{"layer", Hex(source.second.layers.back().id)},
                     {"rows", built.back()->table->stats().keys.rows}};
     if (source.second.rows_exact) report[name]["saved_rows"] = source.second.rows;
@@ -104,8 +104,8 @@ Status RunLoad(const JobContext& context, Job& job, const Json& request, const s
   if (kept) RETURN_IF_ERROR(kept->Finish());
   ready.json = report.dump();
   job.Reply(std::move(ready));
-  return CommitOnCommand(core, job, [&] {
-    Status status = core.InstallLoaded(built, load);
+  return CommitOnCommand(state, job, [&] {
+    Status status = state.InstallLoaded(built, load);
     // Even an append that failed may be found by the next replay.
     if (kept) data->RemoveAfterNextPoint(*kept);
     if (data != nullptr) data->RequestRecoveryPoint();
@@ -114,23 +114,23 @@ Status RunLoad(const JobContext& context, Job& job, const Json& request, const s
 }
 
 Status RunConfigure(const JobContext& context, Job& job, const Json& request) {
-  Core& core = context.core;
+  StoreState& state = context.state;
   ASSIGN_OR_RETURN(const VariablePtr old,
-                   core.catalog().Get(request.at("name").get<std::string>()));
+                   state.catalog().Get(request.at("name").get<std::string>()));
   ASSIGN_OR_RETURN(const VariableSpec spec, SpecFromJson(request.at("spec").dump()));
   RETURN_IF_ERROR(InVariable(CheckSameShape(old->accessor.spec(), spec), old->name));
   if (KeepsRows(old->accessor.spec(), spec)) {
     job.Reply({});
-    return CommitOnCommand(core, job, [&] { return core.Respecify(old, spec); });
+    return CommitOnCommand(state, job, [&] { return state.Respecify(old, spec); });
   }
 
-  RETURN_IF_ERROR(core.Freeze(old));
-  const absl::Cleanup thaw = [&] { core.catalog().Thaw(*old); };
+  RETURN_IF_ERROR(state.Freeze(old));
+  const absl::Cleanup thaw = [&] { state.catalog().Thaw(*old); };
   ASSIGN_OR_RETURN(const VariablePtr rewritten,
                    BuildFromRows(*old, spec, [&](uint64_t rows) { return job.Progress(rows); }));
   job.Reply({});
-  return CommitOnCommand(core, job, [&] {
-    RETURN_IF_ERROR(core.InstallRewritten(rewritten, *old));
+  return CommitOnCommand(state, job, [&] {
+    RETURN_IF_ERROR(state.InstallRewritten(rewritten, *old));
     if (context.data_directory != nullptr) context.data_directory->RequestRecoveryPoint();
     return OkStatus();
   });

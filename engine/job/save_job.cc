@@ -55,15 +55,15 @@ struct Instant {
   std::map<std::string, std::string> refused;  // Why this server cannot write these increments.
 };
 
-StatusOr<Instant> Cut(Core& core, const Json& request, const Bases& bases,
+StatusOr<Instant> Cut(StoreState& state, const Json& request, const Bases& bases,
                       VariableSnapshot& snapshot) {
   const bool weights_only = request.value("weights_only", false);
   std::optional<double> min_score;
   if (request.contains("min_score")) min_score = request["min_score"].get<double>();
   Instant instant;
   StatusOr<std::vector<VariablePtr>> chosen;
-  core.journal().Between([&] {
-    chosen = Chosen(core.catalog(), request);
+  state.commit_order().WithCommitsPaused([&] {
+    chosen = Chosen(state.catalog(), request);
     for (const VariablePtr& variable : chosen.value_or(std::vector<VariablePtr>())) {
       auto serving = weights_only ? std::make_unique<ServingExport>(*variable, min_score) : nullptr;
       const std::string& settings =
@@ -87,11 +87,11 @@ StatusOr<Instant> Cut(Core& core, const Json& request, const Bases& bases,
 }
 
 // Done before the commit, since no manifest will ever name the id of a save that failed.
-void Remember(Core& core, const VariableSnapshot& snapshot, const Instant& instant, uint64_t id) {
+void Remember(StoreState& state, const VariableSnapshot& snapshot, const Instant& instant, uint64_t id) {
   for (size_t i = 0; i < snapshot.variables().size(); ++i) {
     VariablePtr current;
-    core.journal().Between([&] {
-      current = core.catalog().Find(snapshot.variables()[i]->name);
+    state.commit_order().WithCommitsPaused([&] {
+      current = state.catalog().Find(snapshot.variables()[i]->name);
       if (!current || current->table != snapshot.members()[i].table) return;
       current->saves.push_back({id, snapshot.members()[i].epoch, instant.settings[i]});
       if (current->saves.size() > kRememberedSaves) current->saves.pop_front();
@@ -108,8 +108,8 @@ StatusOr<std::optional<SavedVariables>> WriteParts(const JobContext& context, Jo
   RETURN_IF_ERROR(directory.CheckPending(job.id()));
   const auto progress = [&](uint64_t rows) { return job.Progress(rows); };
   ASSIGN_OR_RETURN(VariableSnapshot snapshot,
-                   VariableSnapshot::Begin(context.core.tiers(), Snapshot::Use::kSave, progress));
-  ASSIGN_OR_RETURN(const Instant instant, Cut(context.core, request, bases, snapshot));
+                   VariableSnapshot::Begin(context.state.tiers(), Snapshot::Use::kSave, progress));
+  ASSIGN_OR_RETURN(const Instant instant, Cut(context.state, request, bases, snapshot));
   job.Reply({Json(instant.refused).dump()});
   if (!instant.refused.empty()) return std::nullopt;
 
@@ -121,7 +121,7 @@ StatusOr<std::optional<SavedVariables>> WriteParts(const JobContext& context, Jo
   if (!directory.CheckPending(job.id()).ok()) return Aborted("server 0 has given up the save");
   std::move(unless_reported).Cancel();
 
-  Remember(context.core, snapshot, instant, job.id());
+  Remember(context.state, snapshot, instant, job.id());
   SavedVariables variables;
   for (size_t i = 0; i < saved.size(); ++i)
     variables[snapshot.variables()[i]->name] = std::move(saved[i]);
@@ -133,7 +133,7 @@ StatusOr<std::optional<SavedVariables>> WriteParts(const JobContext& context, Jo
 
 Status RunSave(const JobContext& context, Job& job, const Json& request, const std::string& path) {
   ASSIGN_OR_RETURN(const SaveDirectory directory, context.Resolve(path));
-  ASSIGN_OR_RETURN(const auto chosen, Chosen(context.core.catalog(), request));
+  ASSIGN_OR_RETURN(const auto chosen, Chosen(context.state.catalog(), request));
   const auto scores = [](const VariablePtr& variable) {
     return variable->accessor.spec().accessor.has_value();
   };
@@ -167,7 +167,7 @@ Status RunSave(const JobContext& context, Job& job, const Json& request, const s
   RETURN_IF_ERROR(
       pending->Commit({std::move(joined), bases, !request.contains("name"), commit->attachment}));
   pending.reset();
-  context.core.last_save = std::chrono::steady_clock::now();
+  context.state.last_save = std::chrono::steady_clock::now();
   job.Reply({});
   return OkStatus();
 }

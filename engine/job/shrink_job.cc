@@ -6,14 +6,14 @@
 namespace sparsekv {
 
 Status RunShrink(const JobContext& context, Job& job, const Json& request) {
-  Core& core = context.core;
+  StoreState& state = context.state;
   ASSIGN_OR_RETURN(const VariablePtr variable,
-                   core.catalog().Get(request.at("name").get<std::string>()));
+                   state.catalog().Get(request.at("name").get<std::string>()));
   const Accessor& accessor = variable->accessor;
   if (accessor.spec().shape)
     return InVariable(InvalidArgument("it is dense, so it cannot shrink"), variable->name);
   Counters counters;
-  core.journal().Between([&] { counters = variable->counters(); });
+  state.commit_order().WithCommitsPaused([&] { counters = variable->counters(); });
   Json clock{{"clock", counters.users_clock()},
              {"periods", accessor.spec().expiry.value_or(Idle{0}).periods}};
   if (counters.clock_is_set) clock["clock_origin"] = counters.clock_origin;
@@ -31,7 +31,7 @@ Status RunShrink(const JobContext& context, Job& job, const Json& request) {
   const auto erase = [&](std::span<const Key> keys) -> Status {
     if (context.data_directory != nullptr)
       RETURN_IF_ERROR(context.data_directory->WaitForLogRoom());
-    ASSIGN_OR_RETURN(const size_t rows, core.Shrink({WriteKind::kErase, variable->name, keys},
+    ASSIGN_OR_RETURN(const size_t rows, state.Shrink({WriteKind::kErase, variable->name, keys},
                                                     shrinkage, variable->table.get()));
     dropped += rows;
     return job.Progress(rows);
@@ -40,11 +40,11 @@ Status RunShrink(const JobContext& context, Job& job, const Json& request) {
   if (accessor.spec().expiry || accessor.spec().accessor || shrinkage.min_norm > 0) {
     RETURN_IF_ERROR(variable->table->FindKeys(
         [&](const Row& row) {
-          return accessor.Expired(moment, shrinkage.min_norm, row.form(), row.payload());
+          return accessor.Expired(moment, shrinkage.min_norm, row.row_kind(), row.payload());
         },
         [&](std::span<const Key> keys) { return keys.empty() ? job.Progress(0) : erase(keys); }));
   }
-  ASSIGN_OR_RETURN(const Receipt receipt, core.journal().Acknowledge());
+  ASSIGN_OR_RETURN(const Receipt receipt, state.commit_order().Acknowledge());
   job.Reply({.json = Json{{"dropped", dropped}}.dump(), .receipt = receipt});
   return OkStatus();
 }

@@ -2,7 +2,7 @@
 
 namespace sparsekv {
 
-StatusOr<bool> Journal::Commit(const Change& change, absl::FunctionRef<Status()> check,
+StatusOr<bool> CommitOrder::Commit(const Change& change, absl::FunctionRef<Status()> check,
                                absl::FunctionRef<void()> effect) {
   std::optional<EncodedRecord> record;
   if (log_ != nullptr) record.emplace(change.origin, change.catalog_change, change.ops);
@@ -21,7 +21,7 @@ StatusOr<bool> Journal::Commit(const Change& change, absl::FunctionRef<Status()>
   return true;
 }
 
-StatusOr<Receipt> Journal::Acknowledge(bool sync) {
+StatusOr<Receipt> CommitOrder::Acknowledge(bool sync) {
   const Receipt receipt = ledger_.Latest();
   if (log_ != nullptr && (sync || sync_every_write_)) {
     const Status synced = log_->Sync(receipt.position);
@@ -32,7 +32,7 @@ StatusOr<Receipt> Journal::Acknowledge(bool sync) {
   return receipt;
 }
 
-void Journal::Start(Log* log, bool sync_every_write) {
+void CommitOrder::Start(Log* log, bool sync_every_write) {
   run_ = RandomId();
   log_ = log;
   sync_every_write_ = sync_every_write;

@@ -7,7 +7,7 @@
 namespace sparsekv {
 
 // Thread-safe once started. Its lock is taken before the catalog's and any shard's.
-class Journal {
+class CommitOrder {
  public:
   struct Change {
     Origin origin;
@@ -25,7 +25,7 @@ class Journal {
   StatusOr<Receipt> Acknowledge(bool sync = false);
 
   // Runs `body` between two changes.
-  void Between(absl::FunctionRef<void()> body) {
+  void WithCommitsPaused(absl::FunctionRef<void()> body) {
     const std::lock_guard lock(mutex_);
     body();
   }
@@ -35,14 +35,14 @@ class Journal {
   // Begins a new run. `log` may be null, and otherwise must outlive the last call.
   void Start(Log* log, bool sync_every_write);
 
-  Ledger& ledger() { return ledger_; }
+  RetryLedger& ledger() { return ledger_; }
 
  private:
   std::mutex mutex_;
   uint64_t run_ = RandomId();
   Log* log_ = nullptr;
   bool sync_every_write_ = false;
-  Ledger ledger_;
+  RetryLedger ledger_;
 };
 
 }  // namespace sparsekv

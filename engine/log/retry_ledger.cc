@@ -13,7 +13,7 @@ constexpr size_t kMaxRuns = 4096;
 
 }  // namespace
 
-void Ledger::Note(Receipt receipt, const Origin& origin) {
+void RetryLedger::Note(Receipt receipt, const Origin& origin) {
   const std::lock_guard lock(mutex_);
   if (runs_.empty() || runs_.back().run != receipt.run) runs_.emplace_back();
   runs_.back() = receipt;
@@ -31,12 +31,12 @@ void Ledger::Note(Receipt receipt, const Origin& origin) {
                 [&](const auto& entry) { return entry.second.position <= forgotten_through_; });
 }
 
-Receipt Ledger::Latest() const {
+Receipt RetryLedger::Latest() const {
   const std::lock_guard lock(mutex_);
   return runs_.empty() ? Receipt() : runs_.back();
 }
 
-StatusOr<bool> Ledger::Applied(const Origin& origin) const {
+StatusOr<bool> RetryLedger::Applied(const Origin& origin) const {
   if (origin.writer == 0) return false;
   const std::lock_guard lock(mutex_);
   if (const auto found = writers_.find(origin.writer); found != writers_.end()) {
@@ -46,7 +46,7 @@ StatusOr<bool> Ledger::Applied(const Origin& origin) const {
   return Aborted("this writer has expired, so the server cannot tell whether it applied the write");
 }
 
-Status Ledger::Honours(Receipt receipt) const {
+Status RetryLedger::CheckReceipt(Receipt receipt) const {
   if (receipt.position == 0) return OkStatus();
   const std::lock_guard lock(mutex_);
   const auto run = std::find_if(runs_.rbegin(), runs_.rend(),
@@ -59,23 +59,23 @@ Status Ledger::Honours(Receipt receipt) const {
       "the loss");
 }
 
-uint64_t Ledger::LastSequence(uint64_t writer) const {
+uint64_t RetryLedger::LastSequence(uint64_t writer) const {
   const std::lock_guard lock(mutex_);
   const auto found = writers_.find(writer);
   return found == writers_.end() ? 0 : found->second.sequence;
 }
 
-void Ledger::SetGroup(const std::string& name, const std::string& json) {
+void RetryLedger::SetGroup(const std::string& name, const std::string& json) {
   const std::lock_guard lock(mutex_);
   groups_[name] = json;
 }
 
-Ledger::Groups Ledger::groups() const {
+RetryLedger::Groups RetryLedger::groups() const {
   const std::lock_guard lock(mutex_);
   return groups_;
 }
 
-Json Ledger::Export() const {
+Json RetryLedger::Export() const {
   const std::lock_guard lock(mutex_);
   Json runs = Json::array();
   for (const Receipt& last : runs_) runs.push_back({Hex(last.run), last.position});
@@ -88,7 +88,7 @@ Json Ledger::Export() const {
           {"groups", groups_}};
 }
 
-void Ledger::Import(const Json& json) {
+void RetryLedger::Import(const Json& json) {
   const std::lock_guard lock(mutex_);
   for (const Json& run : json.at("runs")) runs_.push_back({FromHex(run.at(0)), run.at(1)});
   for (const Json& writer : json.at("writers"))

@@ -29,7 +29,7 @@ struct Receipt {
 };
 
 // Thread-safe.
-class Ledger {
+class RetryLedger {
  public:
   static constexpr size_t kMaxWriters = 65536;
 
@@ -39,7 +39,7 @@ class Ledger {
   // Whether the write was applied. An error if that has been forgotten.
   StatusOr<bool> Applied(const Origin& origin) const;
   // An error if the store no longer has the write that it gave `receipt` for.
-  Status Honours(Receipt receipt) const;
+  Status CheckReceipt(Receipt receipt) const;
 
   // 0 for a writer that it does not know.
   uint64_t LastSequence(uint64_t writer) const;

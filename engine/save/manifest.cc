@@ -10,11 +10,11 @@ namespace sparsekv {
 namespace {
 
 constexpr FileFormat kSaveFormat{"sparsekv-save", 2};
-constexpr std::array<std::pair<Form, std::string_view>, 4> kFormNames{
-    {{Form::kFull, "full"},
-     {Form::kAbsent, "erased"},
-     {Form::kShort, "short"},
-     {Form::kWaiting, "waiting"}}};
+constexpr std::array<std::pair<RowKind, std::string_view>, 4> kRowKindNames{
+    {{RowKind::kFull, "full"},
+     {RowKind::kAbsent, "erased"},
+     {RowKind::kShort, "short"},
+     {RowKind::kWaiting, "waiting"}}};
 
 void Require(const Status& status) {
   if (!status.ok()) throw std::invalid_argument(std::string(MessageOf(status)));
@@ -24,17 +24,17 @@ Json Encode(const Part& part) {
   Json json = Encode(part.file);
   json["rows"] = part.rows;
   json["partitions"] = {part.partitions.begin, part.partitions.end};
-  for (const auto& [form, name] : kFormNames) {
-    if (form == part.form) json["form"] = name;
+  for (const auto& [row_kind, name] : kRowKindNames) {
+    if (row_kind == part.row_kind) json["form"] = name;
   }
   return json;
 }
 
-Form DecodeForm(const std::string& given, const VariableSpec& spec) {
-  for (const auto& [form, name] : kFormNames) {
-    const bool possible = (form != Form::kShort || spec.accessor) &&
-                          (form != Form::kWaiting || MinCountOf(spec) != nullptr);
-    if (name == given && possible) return form;
+RowKind DecodeRowKind(const std::string& given, const VariableSpec& spec) {
+  for (const auto& [row_kind, name] : kRowKindNames) {
+    const bool possible = (row_kind != RowKind::kShort || spec.accessor) &&
+                          (row_kind != RowKind::kWaiting || MinCountOf(spec) != nullptr);
+    if (name == given && possible) return row_kind;
   }
   throw std::invalid_argument(fmt::format("the variable cannot have rows of the form {}", given));
 }
@@ -44,7 +44,7 @@ Part DecodePart(const Json& json, const VariableSpec& spec) {
   const Part part{DecodeFile(json),
                   json.at("rows"),
                   {range.at(0), range.at(1)},
-                  DecodeForm(json.at("form"), spec)};
+                  DecodeRowKind(json.at("form"), spec)};
   if (part.partitions.begin >= part.partitions.end || part.partitions.end > kPartitions) {
     throw std::invalid_argument(part.file.name + " has a bad range of partitions");
   }
@@ -71,7 +71,7 @@ Status SavedVariable::CheckCount(KeyCount found) const {
 
 KeyCount Layer::keys() const {
   KeyCount count;
-  for (const Part& part : parts) count.Add(part.form, static_cast<int64_t>(part.rows));
+  for (const Part& part : parts) count.Add(part.row_kind, static_cast<int64_t>(part.rows));
   return count;
 }
 

@@ -18,10 +18,10 @@ struct Part {
   StoredFile file;
   uint64_t rows = 0;
   PartitionRange partitions;
-  Form form = Form::kFull;
+  RowKind row_kind = RowKind::kFull;
 
   // It holds only keys, which are to be erased.
-  bool erased() const { return form == Form::kAbsent; }
+  bool erased() const { return row_kind == RowKind::kAbsent; }
 };
 
 // What one save wrote. Its erasures apply before its rows.

@@ -67,25 +67,25 @@ Path PartWriter::PathOf(size_t number) const {
 }
 
 Status PartWriter::Write(const Layout& layout, const Records& rows, Layer& layer) {
-  for (const Form form : {Form::kFull, Form::kShort, Form::kWaiting}) {
+  for (const RowKind row_kind : {RowKind::kFull, RowKind::kShort, RowKind::kWaiting}) {
     std::vector<const Row*> chosen;
     chosen.reserve(rows.size());
     for (size_t i = 0; i < rows.size(); ++i) {
-      if (layout.short_bytes == 0 || rows[i].form() == form) chosen.push_back(&rows[i]);
+      if (layout.short_bytes == 0 || rows[i].row_kind() == row_kind) chosen.push_back(&rows[i]);
     }
-    if (!chosen.empty()) RETURN_IF_ERROR(WritePart(form, layout.FieldsOf(form), chosen, layer));
+    if (!chosen.empty()) RETURN_IF_ERROR(WritePart(row_kind, layout.FieldsOf(row_kind), chosen, layer));
     if (chosen.size() == rows.size()) break;
   }
   return OkStatus();
 }
 
-Status PartWriter::WritePart(Form form, std::span<const Field> fields,
+Status PartWriter::WritePart(RowKind row_kind, std::span<const Field> fields,
                              std::span<const Row* const> rows, Layer& layer) {
   const Path path = PathOf(count_++);
   Part part{.file = {.name = path.filename()},
             .rows = rows.size(),
             .partitions = RangeOf(rows),
-            .form = form};
+            .row_kind = row_kind};
   ASSIGN_OR_RETURN(const std::shared_ptr<OutputFile> file, files_.Create(path));
   Checksum checksum;
   const auto append = [&](Bytes bytes) {
@@ -129,7 +129,7 @@ Status PartWriter::WriteErased(std::span<const Key> keys, Layer& layer) {
       rows[i].key = keys[done + i];
       pointers[i] = &rows[i];
     }
-    RETURN_IF_ERROR(WritePart(Form::kAbsent, {}, pointers, layer));
+    RETURN_IF_ERROR(WritePart(RowKind::kAbsent, {}, pointers, layer));
   }
   return OkStatus();
 }
@@ -158,11 +158,11 @@ Status PartReader::Read(const Files& files, const Path& path, const Part& part,
   ASSIGN_OR_RETURN(const auto file, files.Open(path));
   RETURN_IF_ERROR(file->Read(0, contents));
   RETURN_IF_ERROR(CheckChecksum(path, part.file, HashBytes(contents)));
-  form_ = part.form;
+  row_kind_ = part.row_kind;
   file_bytes_ = contents.size();
   payload_bytes_ = layout.payload_bytes;
   return WithContext(
-      CatchBadJson([&] { return Parse(contents, part.rows, layout.FieldsOf(form_)); }),
+      CatchBadJson([&] { return Parse(contents, part.rows, layout.FieldsOf(row_kind_)); }),
       path.native());
 }
 

@@ -24,7 +24,7 @@ class PartWriter {
 
  private:
   Path PathOf(size_t number) const;
-  Status WritePart(Form form, std::span<const Field> fields, std::span<const Row* const> rows,
+  Status WritePart(RowKind row_kind, std::span<const Field> fields, std::span<const Row* const> rows,
                    Layer& layer);
 
   const Files files_;
@@ -50,11 +50,11 @@ class PartReader {
 
   std::span<const Key> keys() const { return keys_; }
   // Sets the whole payload of keys()[row], in the layout that Read had.
-  Form Fill(size_t row, std::byte* payload) const {
+  RowKind Fill(size_t row, std::byte* payload) const {
     if (padded_) std::memset(payload, 0, payload_bytes_);
     for (const auto& [data, offset, bytes] : tensors_)
       CopyRow(payload + offset, data + row * bytes, bytes);
-    return form_;
+    return row_kind_;
   }
 
  private:
@@ -66,7 +66,7 @@ class PartReader {
 
   Status Parse(MutableBytes contents, uint64_t rows, std::span<const Field> fields);
 
-  Form form_ = Form::kFull;
+  RowKind row_kind_ = RowKind::kFull;
   size_t file_bytes_ = 0;
   size_t payload_bytes_ = 0;
   bool padded_ = false;  // The tensors leave some of a payload's bytes out.

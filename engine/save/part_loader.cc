@@ -16,7 +16,7 @@ constexpr size_t kIndexBytesPerRow = 9;
 uint64_t FullRows(const SavedVariable& saved) {
   uint64_t rows = 0;
   for (const Layer& layer : saved.layers) {
-    for (const Part& part : layer.parts) rows += part.form == Form::kFull ? part.rows : 0;
+    for (const Part& part : layer.parts) rows += part.row_kind == RowKind::kFull ? part.rows : 0;
   }
   return std::min(rows, saved.rows);
 }
@@ -41,7 +41,7 @@ Status Erase(const PartSource& source, const PartLoading& how, std::span<const K
              Table& table) {
   RETURN_IF_ERROR(EraseRows(table, keys, how.over_disk_rows));
   if (source.erasures == nullptr) return OkStatus();
-  return PutRows(*source.erasures, keys, [](size_t, std::byte*) { return Form::kFull; });
+  return PutRows(*source.erasures, keys, [](size_t, std::byte*) { return RowKind::kFull; });
 }
 
 }  // namespace
@@ -57,7 +57,7 @@ std::vector<const Part*> PartsToLoad(const SavedVariable& saved, const PartLoadi
   for (const Layer& layer : saved.layers) {
     for (const bool erased : {true, false}) {
       for (const Part& part : layer.parts) {
-        if (how.weights_only && part.form == Form::kWaiting) continue;
+        if (how.weights_only && part.row_kind == RowKind::kWaiting) continue;
         if (part.erased() == erased && (how.key_offset != 0 || part.partitions.Overlaps(range)))
           parts.push_back(&part);
       }

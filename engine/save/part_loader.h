@@ -17,7 +17,7 @@ struct PartSource {
   // Where the file of this name is. Runs on another thread.
   std::function<StatusOr<Path>(const std::string&)> locate;
   RowProgress progress;
-  KeptParts* kept = nullptr;  // Gets each part that is read.
+  ReplayParts* kept = nullptr;  // Gets each part that is read.
   Table* erasures = nullptr;  // Gets an empty row for each key that is erased.
 };
 

@@ -61,9 +61,9 @@ StatusOr<VariablePtr> BuildFromRows(const Variable& old, const VariableSpec& spe
   KeyCount found;
   for (ScanCursor cursor; !cursor.done;) {
     ASSIGN_OR_RETURN(const Records rows, NextRows(*old.table, cursor));
-    for (size_t i = 0; i < rows.size(); ++i) found.Add(rows[i].form(), 1);
+    for (size_t i = 0; i < rows.size(); ++i) found.Add(rows[i].row_kind(), 1);
     RETURN_IF_ERROR(PutRows(*variable->table, KeysOf(rows), [&](size_t i, std::byte* payload) {
-      return converter.Convert(rows[i].form(), rows[i].payload(), payload);
+      return converter.Convert(rows[i].row_kind(), rows[i].payload(), payload);
     }));
     RETURN_IF_ERROR(progress(rows.size()));
   }

@@ -5,14 +5,14 @@
 
 namespace sparsekv {
 
-KeptParts::KeptParts(Files files, const Path& root)
+ReplayParts::ReplayParts(Files files, const Path& root)
     : files_(std::move(files)), directory_(root / fmt::format("{}{}", kLoadPrefix, RandomId())) {}
 
-KeptParts::~KeptParts() {
+ReplayParts::~ReplayParts() {
   if (!released_) LogIfError(files_.RemoveTree(directory_), "cannot remove a failed load's files");
 }
 
-Status KeptParts::Add(const std::string& name, Bytes contents) {
+Status ReplayParts::Add(const std::string& name, Bytes contents) {
   if (added_.empty()) RETURN_IF_ERROR(files_.CreatePrivateDirectory(directory_));
   ASSIGN_OR_RETURN(const auto file, files_.Create(added_.emplace_back(directory_ / name)));
   RETURN_IF_ERROR(file->Append(contents));
@@ -21,7 +21,7 @@ Status KeptParts::Add(const std::string& name, Bytes contents) {
   return OkStatus();
 }
 
-Status KeptParts::Finish() {
+Status ReplayParts::Finish() {
   for (const Path& file : added_) RETURN_IF_ERROR(files_.Sync(file));
   return added_.empty() ? OkStatus() : files_.SyncDirectory(directory_);
 }

@@ -9,12 +9,12 @@ namespace sparsekv {
 inline constexpr std::string_view kLoadPrefix = "load-";
 
 // Used by one thread at a time. The destructor removes the directory unless it was released.
-class KeptParts {
+class ReplayParts {
  public:
-  KeptParts(Files files, const Path& root);
-  KeptParts(const KeptParts&) = delete;
-  KeptParts& operator=(const KeptParts&) = delete;
-  ~KeptParts();
+  ReplayParts(Files files, const Path& root);
+  ReplayParts(const ReplayParts&) = delete;
+  ReplayParts& operator=(const ReplayParts&) = delete;
+  ~ReplayParts();
 
   Status Add(const std::string& name, Bytes contents);
   // Makes what was added durable.

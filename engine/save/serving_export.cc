@@ -32,7 +32,7 @@ Records ServingExport::Convert(const Records& rows, size_t begin, size_t end,
     served.Resize(served.size() + 1);
     Row& out = served[served.size() - 1];
     out = {.key = row->key, .epoch = 0, .pins = 0, .heat = 0, .flags = 0};
-    converter_.Convert(row->form(), row->payload(), out.payload());
+    converter_.Convert(row->row_kind(), row->payload(), out.payload());
   }
   return served;
 }

@@ -153,20 +153,20 @@ Status DataDirectory::Recover() {
   RETURN_IF_ERROR(EvenOnFullDisk([&]() -> Status {
     RETURN_IF_ERROR(RestoreDiskTier(files_, root_, point, tier_options.directory));
     ASSIGN_OR_RETURN(auto tiers, Tiers::Open(tier_options));
-    core_ = std::make_unique<Core>(std::move(tiers));
+    state_ = std::make_unique<StoreState>(std::move(tiers));
     return OkStatus();
   }));
   Note(BackgroundTask::kCleanup, RemoveOtherPoints(point));
   reserve_.Fill();
 
-  core_->tiers().SetRecovering(true);
+  state_->tiers().SetRecovering(true);
   ASSIGN_OR_RETURN(const LogContents contents, RestoreAndReplay(point));
-  core_->tiers().SetRecovering(false);
+  state_->tiers().SetRecovering(false);
   ASSIGN_OR_RETURN(logged_loads_, files_.List(root_));
   std::erase_if(logged_loads_, [](const std::string& name) { return !IsLoad(name); });
   point_requested_ = !logged_loads_.empty();
   ASSIGN_OR_RETURN(log_, Log::Resume(files_, root_ / kLogDirectory, contents));
-  core_->journal().Start(store.durability == Durability::kNone ? nullptr : log_.get(),
+  state_->commit_order().Start(store.durability == Durability::kNone ? nullptr : log_.get(),
                          store.durability == Durability::kSync);
   return OkStatus();
 }
@@ -187,11 +187,11 @@ StatusOr<LogContents> DataDirectory::RestoreAndReplay(const RecoveryPoint& point
       return CheckInterrupt();
     };
   };
-  RETURN_IF_ERROR(RestoreVariables(files_, root_, point, *core_,
+  RETURN_IF_ERROR(RestoreVariables(files_, root_, point, *state_,
                                    advancing_by(part_bytes / std::max<uint64_t>(part_rows, 1))));
   const RowProgress within_record = advancing_by(0);
   const auto replay = [&](Receipt place, const LogRecord& record) {
-    RETURN_IF_ERROR(core_->Replay(place, record, files_, root_, within_record));
+    RETURN_IF_ERROR(state_->Replay(place, record, files_, root_, within_record));
     meter.Advance(record.bytes);
     return CheckInterrupt();
   };
@@ -235,7 +235,7 @@ Status DataDirectory::MakeRecoveryPoint() {
     const std::lock_guard lock(mutex_);
     loads.swap(logged_loads_);
   }
-  Status status = WriteRecoveryPoint(files_, root_, *core_, *log_, point);
+  Status status = WriteRecoveryPoint(files_, root_, *state_, *log_, point);
   if (status.ok()) status = CommitRecoveryPoint(files_, root_, point);
   // If the rename may have happened, both points stay until the next one succeeds.
   if (!status.ok() && ReadRecoveryPoint(files_, root_).value_or(point).number != point.number) {
@@ -265,12 +265,12 @@ Status DataDirectory::MakeRecoveryPoint() {
 // The next tick makes it, so that many requests share one.
 void DataDirectory::RequestRecoveryPoint() { point_requested_ = hurried_ = true; }
 
-std::unique_ptr<KeptParts> DataDirectory::KeepParts() const {
+std::unique_ptr<ReplayParts> DataDirectory::KeepParts() const {
   if (options_.store.durability == Durability::kNone) return nullptr;
-  return std::make_unique<KeptParts>(files_, root_);
+  return std::make_unique<ReplayParts>(files_, root_);
 }
 
-void DataDirectory::RemoveAfterNextPoint(KeptParts& parts) {
+void DataDirectory::RemoveAfterNextPoint(ReplayParts& parts) {
   parts.Release();
   const std::lock_guard lock(mutex_);
   logged_loads_.push_back(parts.name());
@@ -278,7 +278,7 @@ void DataDirectory::RemoveAfterNextPoint(KeptParts& parts) {
 
 uint64_t DataDirectory::LogBytesPerPoint() {
   if (options_.log_bytes_per_point != 0) return options_.log_bytes_per_point;
-  return std::max(kMinLogBytesPerPoint, kLogToMemoryRatio * core_->tiers().pool().used());
+  return std::max(kMinLogBytesPerPoint, kLogToMemoryRatio * state_->tiers().pool().used());
 }
 
 // A failed sync is remembered for the next write, and mended by the next recovery point.
@@ -293,7 +293,7 @@ void DataDirectory::MakePointIfDue() {
       log_->sync_failure().ok())
     return;
   const auto make = [&] {
-    if (requested) core_->tiers().disk()->FinishPurges();
+    if (requested) state_->tiers().disk()->FinishPurges();
     return MakeRecoveryPoint();
   };
   // The point after a drop is what frees the variable's files.
@@ -333,10 +333,10 @@ Status DataDirectory::Close() {
   point_maker_.reset();
   syncer_.reset();
   Status status;
-  if (core_->journal().ledger().Latest().position != saved_position_ || !logged_loads_.empty())
+  if (state_->commit_order().ledger().Latest().position != saved_position_ || !logged_loads_.empty())
     status = MakeRecoveryPoint();
   if (!status.ok()) SyncLog();
-  core_.reset();
+  state_.reset();
   LogIfError(files_.RemoveTree(root_ / kLiveDirectory), "files stay until the next opening");
   lock_.reset();
   return status;

@@ -25,7 +25,7 @@ class DataDirectory {
   static StatusOr<std::unique_ptr<DataDirectory>> Open(const Options& options);
   DataDirectory(const Options& options, Path root);
 
-  Core& core() { return *core_; }
+  StoreState& state() { return *state_; }
   // Whether a canonical path is in a directory that the store may delete.
   bool Owns(const Path& path) const;
   uint64_t log_bytes() const { return log_->bytes(); }
@@ -36,9 +36,9 @@ class DataDirectory {
   // `kept_bytes`. It is for work that makes room.
   Status EvenOnFullDisk(absl::FunctionRef<Status()> work, uint64_t kept_bytes = 0);
   // For a load. Null in a store without a log.
-  std::unique_ptr<KeptParts> KeepParts() const;
+  std::unique_ptr<ReplayParts> KeepParts() const;
   // Takes over the parts of a load that is in the log.
-  void RemoveAfterNextPoint(KeptParts& parts);
+  void RemoveAfterNextPoint(ReplayParts& parts);
   Status MakeRecoveryPoint();
   // After a drop, load or rewrite, which leave files to free and are slow to replay.
   void RequestRecoveryPoint();
@@ -56,7 +56,7 @@ class DataDirectory {
   void MakePointIfDue();
   void SyncLog();
   void Note(BackgroundTask task, const Status& outcome) {
-    core_->tiers().errors().Note(task, outcome);
+    state_->tiers().errors().Note(task, outcome);
   }
 
   const Options options_;
@@ -65,7 +65,7 @@ class DataDirectory {
   std::unique_ptr<FileLock> lock_;
   DiskReserve reserve_{root_};
   std::unique_ptr<Log> log_;
-  std::unique_ptr<Core> core_;
+  std::unique_ptr<StoreState> state_;
 
   std::mutex making_mutex_;      // Held while a point is made.
   uint64_t last_number_ = 0;     // Guarded by making_mutex_.

@@ -14,20 +14,20 @@ constexpr FileFormat kDataFormat{"sparsekv-data", 2};
 
 Status IgnoreProgress(uint64_t /*rows*/) { return OkStatus(); }
 
-Status RestoreMember(const PartSource& parts, const RecoveryPoint::Member& member, Core& core) {
+Status RestoreMember(const PartSource& parts, const RecoveryPoint::Member& member, StoreState& state) {
   const SavedVariable& saved = member.saved;
   if (!member.spilled)
     RETURN_IF_ERROR(InVariable(saved.CheckCount(saved.layers[0].keys()), member.name));
   const auto variable = std::make_shared<Variable>(member.name, saved.spec, saved.stored_seed);
   // A table with no rows on disk takes a fresh id, under which nothing purged can lie.
-  variable->table = core.tiers().NewTable(
+  variable->table = state.tiers().NewTable(
       variable->record_sizes(), member.spilled ? std::optional(member.table) : std::nullopt,
       member.epoch + 1);
   variable->SetCounters(saved.counters);
   if (member.spilled) variable->table->StartSpilling();
   RETURN_IF_ERROR(LoadParts(parts, saved, {.over_disk_rows = true}, variable));
   variable->table->SetKeyCount(saved.keys());
-  std::ignore = core.catalog().Put(variable);
+  std::ignore = state.catalog().Put(variable);
   return OkStatus();
 }
 
@@ -70,20 +70,20 @@ Status CommitRecoveryPoint(const Files& files, const Path& root, const RecoveryP
                        AsBytes(Seal(kDataFormat, std::move(json))));
 }
 
-Status WriteRecoveryPoint(const Files& files, const Path& root, Core& core, Log& log,
+Status WriteRecoveryPoint(const Files& files, const Path& root, StoreState& state, Log& log,
                           RecoveryPoint& point) {
-  DiskTier& disk = *core.tiers().disk();
+  DiskTier& disk = *state.tiers().disk();
   RETURN_IF_ERROR(files.CreatePrivateDirectory(point.DirectoryIn(root)));
   // The checkpoint flushes too, but with eviction held. This leaves it less to do.
   RETURN_IF_ERROR(disk.Flush());
 
   ASSIGN_OR_RETURN(
       VariableSnapshot snapshot,
-      VariableSnapshot::Begin(core.tiers(), Snapshot::Use::kRecoveryPoint, IgnoreProgress));
-  core.journal().Between([&] {
-    for (VariablePtr& variable : core.catalog().All()) snapshot.Add(std::move(variable));
-    point.position = core.journal().ledger().Latest().position;
-    point.ledger = core.journal().ledger().Export().dump();
+      VariableSnapshot::Begin(state.tiers(), Snapshot::Use::kRecoveryPoint, IgnoreProgress));
+  state.commit_order().WithCommitsPaused([&] {
+    for (VariablePtr& variable : state.catalog().All()) snapshot.Add(std::move(variable));
+    point.position = state.commit_order().ledger().Latest().position;
+    point.ledger = state.commit_order().ledger().Export().dump();
     log.EndSegment();
   });
   snapshot.Cut();
@@ -121,24 +121,24 @@ Status RestoreDiskTier(const Files& files, const Path& root, const RecoveryPoint
 }
 
 Status RestoreVariables(const Files& files, const Path& root, const RecoveryPoint& point,
-                        Core& core, const RowProgress& progress) {
-  DiskTier& disk = *core.tiers().disk();
-  core.tiers().SkipIdsBelow(disk.FirstUnusedId());
+                        StoreState& state, const RowProgress& progress) {
+  DiskTier& disk = *state.tiers().disk();
+  state.tiers().SkipIdsBelow(disk.FirstUnusedId());
   std::vector<TableId> spilled;
   for (const RecoveryPoint::Member& member : point.members) {
     if (!member.spilled) continue;
     spilled.push_back(member.table);
-    core.tiers().SkipIdsBelow(member.table + 1);
+    state.tiers().SkipIdsBelow(member.table + 1);
     if (point.version == 1) RETURN_IF_ERROR(disk.DropPurgedRowsUnder(member.table));
   }
   // The checkpoint may also have rows of variables that were half loaded or just dropped.
   disk.PurgeAllBut(spilled);
   const PartSource parts = PartSource::In(files, point.DirectoryIn(root), progress);
   for (const RecoveryPoint::Member& member : point.members)
-    RETURN_IF_ERROR(RestoreMember(parts, member, core));
+    RETURN_IF_ERROR(RestoreMember(parts, member, state));
   if (point.ledger.empty()) return OkStatus();
   const Status imported = CatchBadJson([&] {
-    core.journal().ledger().Import(Json::parse(point.ledger));
+    state.commit_order().ledger().Import(Json::parse(point.ledger));
     return OkStatus();
   });
   return WithContext(imported, (root / kRecoveryFile).native());

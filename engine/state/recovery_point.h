@@ -42,13 +42,13 @@ Status CommitRecoveryPoint(const Files& files, const Path& root, const RecoveryP
 
 // Writes and syncs the files of the point with this number while the store goes on, and fills in
 // the rest of `point`. `log` gets a segment that ends at its position.
-Status WriteRecoveryPoint(const Files& files, const Path& root, Core& core, Log& log,
+Status WriteRecoveryPoint(const Files& files, const Path& root, StoreState& state, Log& log,
                           RecoveryPoint& point);
 
 // The two halves of opening: before the disk tier is opened on `live`, and after.
 Status RestoreDiskTier(const Files& files, const Path& root, const RecoveryPoint& point,
                        const Path& live);
 Status RestoreVariables(const Files& files, const Path& root, const RecoveryPoint& point,
-                        Core& core, const RowProgress& progress);
+                        StoreState& state, const RowProgress& progress);
 
 }  // namespace sparsekv

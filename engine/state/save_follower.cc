@@ -18,10 +18,10 @@ Status Stopping() { return Aborted("the store is closing"); }
 
 }  // namespace
 
-StatusOr<std::unique_ptr<Follower>> Follower::Start(Core& core, SaveDirectory directory,
+StatusOr<std::unique_ptr<SaveFollower>> SaveFollower::Start(StoreState& state, SaveDirectory directory,
                                                     const LargeScaleKV::Source& source) {
-  auto follower = std::make_unique<Follower>(core, std::move(directory));
-  Follower& self = *follower;
+  auto follower = std::make_unique<SaveFollower>(state, std::move(directory));
+  SaveFollower& self = *follower;
   // A save that replaces the one being read takes its parts away.
   do {
     self.Poll(source.on_follow);
@@ -33,17 +33,17 @@ StatusOr<std::unique_ptr<Follower>> Follower::Start(Core& core, SaveDirectory di
   return follower;
 }
 
-Follower::~Follower() {
+SaveFollower::~SaveFollower() {
   stopping_ = true;
   poller_.reset();
 }
 
-std::shared_ptr<const Follower::View> Follower::Current() const {
+std::shared_ptr<const SaveFollower::View> SaveFollower::Current() const {
   const std::lock_guard lock(mutex_);
   return view_;
 }
 
-Status Follower::Read(std::span<const ReadOp> ops) const {
+Status SaveFollower::Read(std::span<const ReadOp> ops) const {
   const std::shared_ptr<const View> view = Current();
   RequestSize size;
   for (const ReadOp& op : ops) {
@@ -55,12 +55,12 @@ Status Follower::Read(std::span<const ReadOp> ops) const {
   return OkStatus();
 }
 
-void Follower::AwaitMerge() const {
+void SaveFollower::AwaitMerge() const {
   std::unique_lock lock(mutex_);
   merged_.wait_for(lock, kLongestMergeWait, [&] { return !merging_; });
 }
 
-void Follower::Publish(View view, bool merging) {
+void SaveFollower::Publish(View view, bool merging) {
   auto other = std::make_shared<const View>(std::move(view));
   const std::lock_guard lock(mutex_);
   view_.swap(other);
@@ -70,7 +70,7 @@ void Follower::Publish(View view, bool merging) {
 }
 
 // Empty if there is no manifest.
-std::string Follower::Stamp() const {
+std::string SaveFollower::Stamp() const {
   const auto file = directory_.files().Open(directory_.path() / kManifestFile);
   if (!file.ok()) return "";
   std::string stamp(kStampBytes, ' ');
@@ -78,7 +78,7 @@ std::string Follower::Stamp() const {
   return stamp;
 }
 
-void Follower::Poll(const std::function<void(const Status&)>& report) {
+void SaveFollower::Poll(const std::function<void(const Status&)>& report) {
   const std::string stamp = Stamp();
   const bool news = stamp_ != stamp;
   if (!news && (outcome_.ok() || std::chrono::steady_clock::now() < tried_ + kRetryInterval))
@@ -88,11 +88,11 @@ void Follower::Poll(const std::function<void(const Status&)>& report) {
   tried_ = std::chrono::steady_clock::now();
   // A save need not exist yet, and a failure before the follower has started goes to its caller.
   if (started_ && !stopping_ && (!stamp.empty() || !Current()->empty()))
-    core_.tiers().errors().Note(BackgroundTask::kFollow, outcome_);
+    state_.tiers().errors().Note(BackgroundTask::kFollow, outcome_);
   if (report && !stopping_ && (news || outcome_ != before)) report(outcome_);
 }
 
-Status Follower::CatchUp() {
+Status SaveFollower::CatchUp() {
   // One that failed has left its patches in the view.
   RETURN_IF_ERROR(Merge());
   ASSIGN_OR_RETURN(const Manifest manifest, directory_.Read());
@@ -101,22 +101,22 @@ Status Follower::CatchUp() {
     ASSIGN_OR_RETURN(next[name], Load(name, saved, *Current()));
   }
   Publish(next, /*merging=*/true);
-  std::vector<VariablePtr> replaced = core_.catalog().All();
-  core_.journal().Between([&] {
+  std::vector<VariablePtr> replaced = state_.catalog().All();
+  state_.commit_order().WithCommitsPaused([&] {
     for (const VariablePtr& variable : replaced) {
-      if (!next.contains(variable->name)) std::ignore = core_.catalog().Remove(variable->name);
+      if (!next.contains(variable->name)) std::ignore = state_.catalog().Remove(variable->name);
     }
-    for (const auto& [name, member] : next) std::ignore = core_.catalog().Put(member.variable);
+    for (const auto& [name, member] : next) std::ignore = state_.catalog().Put(member.variable);
   });
   // The replaced variables outlive the pulls on them, so that no pull has to free a table.
   RETURN_IF_ERROR(Merge());
-  if (core_.tiers().routes().range().size() != kPartitions) return OkStatus();
+  if (state_.tiers().routes().range().size() != kPartitions) return OkStatus();
   for (const auto& [name, saved] : manifest.variables)
     RETURN_IF_ERROR(InVariable(saved.CheckCount(next[name].variable->table->stats().keys), name));
   return OkStatus();
 }
 
-StatusOr<Follower::Member> Follower::Load(const std::string& name, const SavedVariable& saved,
+StatusOr<SaveFollower::Member> SaveFollower::Load(const std::string& name, const SavedVariable& saved,
                                           const View& old) {
   PartSource source{directory_.files(),
                     [&](const std::string& file) { return directory_.Locate(file); },
@@ -128,7 +128,7 @@ StatusOr<Follower::Member> Follower::Load(const std::string& name, const SavedVa
       saved.layers[base->layers - 1].id != base->last_layer ||
       !KeepsRows(base->variable->accessor.spec(), saved.spec)) {
     ASSIGN_OR_RETURN(member.variable,
-                     BuildFromParts(core_.tiers(), source, LoadPlan::Whole(name, saved)));
+                     BuildFromParts(state_.tiers(), source, LoadPlan::Whole(name, saved)));
     return member;
   }
 
@@ -142,15 +142,15 @@ StatusOr<Follower::Member> Follower::Load(const std::string& name, const SavedVa
                            saved.layers.end());
   for (const Part& part : increments.layers[0].parts)
     increments.rows += part.erased() ? 0 : part.rows;
-  const std::shared_ptr<Table> erased = core_.tiers().NewTable({});
+  const std::shared_ptr<Table> erased = state_.tiers().NewTable({});
   source.erasures = erased.get();
   ASSIGN_OR_RETURN(const VariablePtr changed,
-                   BuildFromParts(core_.tiers(), source, LoadPlan::Whole(name, increments)));
+                   BuildFromParts(state_.tiers(), source, LoadPlan::Whole(name, increments)));
   member.patch = {erased, changed->table};
   return member;
 }
 
-Status Follower::Merge() {
+Status SaveFollower::Merge() {
   while (!std::ranges::all_of(old_views_, [](const auto& view) { return view.expired(); }))
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   old_views_.clear();
@@ -166,7 +166,7 @@ Status Follower::Merge() {
         ASSIGN_OR_RETURN(const Records rows, NextRows(*from, cursor));
         const auto copy = [&](size_t i, std::byte* payload) {
           std::memcpy(payload, rows[i].payload(), rows.record_bytes() - sizeof(Row));
-          return rows[i].form();
+          return rows[i].row_kind();
         };
         RETURN_IF_ERROR(from == patch->erased.get() ? EraseRows(table, KeysOf(rows))
                                                     : PutRows(table, KeysOf(rows), copy));

@@ -13,13 +13,13 @@
 namespace sparsekv {
 
 // Thread-safe. Nothing else may change the core, which must outlive it.
-class Follower {
+class SaveFollower {
  public:
   // Loads the save first, if there is one.
-  static StatusOr<std::unique_ptr<Follower>> Start(Core& core, SaveDirectory directory,
+  static StatusOr<std::unique_ptr<SaveFollower>> Start(StoreState& state, SaveDirectory directory,
                                                    const LargeScaleKV::Source& source);
-  Follower(Core& core, SaveDirectory directory) : core_(core), directory_(std::move(directory)) {}
-  ~Follower();
+  SaveFollower(StoreState& state, SaveDirectory directory) : state_(state), directory_(std::move(directory)) {}
+  ~SaveFollower();
 
   Status Read(std::span<const ReadOp> ops) const;
   // Gives the core's sizes and scans a moment to catch up with reads.
@@ -43,7 +43,7 @@ class Follower {
   StatusOr<Member> Load(const std::string& name, const SavedVariable& saved, const View& old);
   Status Merge();
 
-  Core& core_;
+  StoreState& state_;
   const SaveDirectory directory_;
   std::atomic<bool> stopping_ = false;
 

@@ -64,7 +64,7 @@ class KeyTally {
       table_ = tiers_->NewTable({});
     }
     if (part.erased()) return EraseRows(*table_, keys);
-    return PutRows(*table_, keys, [&](size_t, std::byte*) { return part.form; });
+    return PutRows(*table_, keys, [&](size_t, std::byte*) { return part.row_kind; });
   }
   KeyCount keys() const { return table_ ? table_->stats().keys : KeyCount(); }
 

@@ -48,16 +48,16 @@ std::string ShrinkChange(const Shrinkage& shrinkage) {
 
 }  // namespace
 
-Status Core::Write(const Origin& origin, std::span<const WriteOp> ops, MergedWrite::Values values) {
+Status StoreState::Write(const Origin& origin, std::span<const WriteOp> ops, MergedWrite::Values values) {
   if (ops.size() > kMaxOps) return InvalidArgument("one write may have {} parts at most", kMaxOps);
   return WriteUntilCurrent({origin, ops, values}).status();
 }
 
-StatusOr<size_t> Core::Shrink(const WriteOp& erase, Shrinkage shrinkage, const Table* table) {
+StatusOr<size_t> StoreState::Shrink(const WriteOp& erase, Shrinkage shrinkage, const Table* table) {
   return WriteUntilCurrent({.ops = {&erase, 1}, .shrinkage = shrinkage, .table = table});
 }
 
-StatusOr<size_t> Core::WriteUntilCurrent(const Writing& writing) {
+StatusOr<size_t> StoreState::WriteUntilCurrent(const Writing& writing) {
   for (int attempt = 1;; ++attempt) {
     bool stale = false;
     StatusOr<size_t> erased = TryWrite(writing, stale);
@@ -65,10 +65,10 @@ StatusOr<size_t> Core::WriteUntilCurrent(const Writing& writing) {
   }
 }
 
-StatusOr<size_t> Core::TryWrite(const Writing& writing, bool& stale) {
+StatusOr<size_t> StoreState::TryWrite(const Writing& writing, bool& stale) {
   const auto& [origin, ops, values, shrinkage, table] = writing;
   // Asked again under the lock. Asking first spares a retry the work, and the failures, below.
-  ASSIGN_OR_RETURN(const bool applied, journal_.ledger().Applied(origin));
+  ASSIGN_OR_RETURN(const bool applied, commit_order_.ledger().Applied(origin));
   if (applied) {
     AwaitEarlierWrites(ops);
     return 0;
@@ -98,7 +98,7 @@ StatusOr<size_t> Core::TryWrite(const Writing& writing, bool& stale) {
     for (RowWrite& write : writes) write.Sequence();
   };
   const std::string change = shrinkage ? ShrinkChange(*shrinkage) : "";
-  ASSIGN_OR_RETURN(const bool committed, journal_.Commit({origin, change, ops}, check, sequence));
+  ASSIGN_OR_RETURN(const bool committed, commit_order_.Commit({origin, change, ops}, check, sequence));
   if (!committed) {
     AwaitEarlierWrites(ops);
     return 0;
@@ -108,17 +108,17 @@ StatusOr<size_t> Core::TryWrite(const Writing& writing, bool& stale) {
   return erased;
 }
 
-void Core::AwaitEarlierWrites(std::span<const WriteOp> ops) {
+void StoreState::AwaitEarlierWrites(std::span<const WriteOp> ops) {
   for (const WriteOp& op : ops) {
     const VariablePtr variable = catalog_.Find(op.variable);
     if (!variable) continue;
     uint64_t turn = 0;
-    journal_.Between([&] { turn = variable->table->TakeTurn(); });
+    commit_order_.WithCommitsPaused([&] { turn = variable->table->TakeTurn(); });
     variable->table->PassTurn(turn);
   }
 }
 
-Status Core::Create(const Origin& origin, std::string_view name, const VariableSpec& spec,
+Status StoreState::Create(const Origin& origin, std::string_view name, const VariableSpec& spec,
                     const WriteOp* first_rows) {
   RETURN_IF_ERROR(CheckCreate(name, spec, first_rows));
   VariablePtr existing = catalog_.Find(name);
@@ -131,14 +131,14 @@ Status Core::Create(const Origin& origin, std::string_view name, const VariableS
     existing = catalog_.Find(name);
     return existing ? absl::AlreadyExistsError("") : catalog_.CheckRoomFor(1);
   };
-  const Status status = journal_
+  const Status status = commit_order_
                             .Commit({origin, change, {first_rows, first_rows != nullptr ? 1U : 0U}},
                                     check, [&] { std::ignore = catalog_.Put(variable); })
                             .status();
   return existing ? CheckSameSpec(*existing, spec) : status;
 }
 
-Status Core::Drop(const Origin& origin, std::string_view name) {
+Status StoreState::Drop(const Origin& origin, std::string_view name) {
   RETURN_IF_ERROR(CheckName(name));
   const std::string change = Json{{"drop", name}}.dump();
   const auto check = [&]() -> Status {
@@ -146,11 +146,11 @@ Status Core::Drop(const Origin& origin, std::string_view name) {
     return CheckCurrent(*variable);
   };
   VariablePtr dropped;
-  return journal_.Commit({origin, change}, check, [&] { dropped = catalog_.Remove(name); })
+  return commit_order_.Commit({origin, change}, check, [&] { dropped = catalog_.Remove(name); })
       .status();
 }
 
-Status Core::Respecify(const VariablePtr& variable, const VariableSpec& spec) {
+Status StoreState::Respecify(const VariablePtr& variable, const VariableSpec& spec) {
   const auto next =
       std::make_shared<Variable>(variable->name, spec, variable->accessor.stored_seed());
   next->table = variable->table;
@@ -160,21 +160,21 @@ Status Core::Respecify(const VariablePtr& variable, const VariableSpec& spec) {
     next->saves = variable->saves;
     std::ignore = catalog_.Put(next);
   };
-  return journal_
+  return commit_order_
       .Commit(
           {.catalog_change = change}, [&] { return CheckCurrent(*variable); }, replace)
       .status();
 }
 
-Status Core::InstallRewritten(const VariablePtr& rewritten, const Variable& old) {
+Status StoreState::InstallRewritten(const VariablePtr& rewritten, const Variable& old) {
   return Install({&rewritten, 1}, ConfigureChange(*rewritten), &old);
 }
 
-Status Core::InstallLoaded(std::span<const VariablePtr> built, const LoggedLoad& load) {
+Status StoreState::InstallLoaded(std::span<const VariablePtr> built, const LoggedLoad& load) {
   return Install(built, Encode(load).dump(), nullptr);
 }
 
-Status Core::Install(std::span<const VariablePtr> built, const std::string& change,
+Status StoreState::Install(std::span<const VariablePtr> built, const std::string& change,
                      const Variable* frozen) {
   const auto check = [&]() -> Status {
     size_t added = 0;
@@ -189,20 +189,20 @@ Status Core::Install(std::span<const VariablePtr> built, const std::string& chan
   const auto install = [&] {
     for (const VariablePtr& variable : built) replaced.push_back(catalog_.Put(variable));
   };
-  return journal_.Commit({.catalog_change = change}, check, install).status();
+  return commit_order_.Commit({.catalog_change = change}, check, install).status();
 }
 
-Status Core::RecordGroup(const std::string& name, const std::string& json) {
+Status StoreState::RecordGroup(const std::string& name, const std::string& json) {
   const std::string change = Json{{"group", name}, {"members", json}}.dump();
-  return journal_
-      .Commit({.catalog_change = change}, OkStatus, [&] { journal_.ledger().SetGroup(name, json); })
+  return commit_order_
+      .Commit({.catalog_change = change}, OkStatus, [&] { commit_order_.ledger().SetGroup(name, json); })
       .status();
 }
 
-Status Core::Freeze(const VariablePtr& variable) {
+Status StoreState::Freeze(const VariablePtr& variable) {
   Status status;
   uint64_t turn = 0;
-  journal_.Between([&] {
+  commit_order_.WithCommitsPaused([&] {
     status = CheckCurrent(*variable);
     if (!status.ok()) return;
     variable->frozen = true;
@@ -212,20 +212,20 @@ Status Core::Freeze(const VariablePtr& variable) {
   return status;
 }
 
-Status Core::Replay(Receipt place, const LogRecord& record, const Files& files, const Path& root,
+Status StoreState::Replay(Receipt place, const LogRecord& record, const Files& files, const Path& root,
                     const RowProgress& progress) {
-  journal_.ReplayAs(place.run);
+  commit_order_.ReplayAs(place.run);
   if (record.version == 1) leniency_ = kLeniencyOfLogVersion1;
   const absl::Cleanup back_to_present_rules = [&] { leniency_ = {}; };
   RETURN_IF_ERROR(
       record.catalog_change.empty()
           ? Write(record.origin, record.ops, MergedWrite::Values::kAny)
           : CatchBadJson([&] { return ReplayCatalogChange(record, files, root, progress); }));
-  if (journal_.ledger().Latest().position == place.position) return OkStatus();
+  if (commit_order_.ledger().Latest().position == place.position) return OkStatus();
   return DataLoss("the record repeats an earlier one");
 }
 
-Status Core::ReplayCatalogChange(const LogRecord& record, const Files& files, const Path& root,
+Status StoreState::ReplayCatalogChange(const LogRecord& record, const Files& files, const Path& root,
                                  const RowProgress& progress) {
   ASSIGN_OR_RETURN(const Json change, ParseJson(record.catalog_change));
   if (change.contains("drop")) return Drop(record.origin, change["drop"].get<std::string>());

@@ -10,10 +10,10 @@
 namespace sparsekv {
 
 // Thread-safe. After a change succeeds, journal().Acknowledge() makes it durable.
-class Core {
+class StoreState {
  public:
-  explicit Core(std::unique_ptr<Tiers> tiers) : tiers_(std::move(tiers)) {}
-  ~Core() { tiers_->StopPurging(); }
+  explicit StoreState(std::unique_ptr<Tiers> tiers) : tiers_(std::move(tiers)) {}
+  ~StoreState() { tiers_->StopPurging(); }
 
   Status Write(const Origin& origin, std::span<const WriteOp> ops,
                MergedWrite::Values values = MergedWrite::Values::kMustBeFinite);
@@ -42,7 +42,7 @@ class Core {
 
   Tiers& tiers() { return *tiers_; }
   Catalog& catalog() { return catalog_; }
-  Journal& journal() { return journal_; }
+  CommitOrder& commit_order() { return commit_order_; }
 
   // When this store last committed a save, or the clock's epoch.
   std::atomic<std::chrono::steady_clock::time_point> last_save;
@@ -69,7 +69,7 @@ class Core {
 
   std::unique_ptr<Tiers> tiers_;
   Catalog catalog_;
-  Journal journal_;
+  CommitOrder commit_order_;
   Leniency leniency_;  // Changes only while an old record is replayed.
 };
 

@@ -15,7 +15,7 @@ class Filling final : public RowEditor {
   Filling(Entries entries, size_t first, const RowFiller* fill)
       : entries_(entries), first_(first), fill_(fill) {}
 
-  Form Edit(size_t entry, Key /*key*/, Form /*form*/, std::byte* payload) const override {
+  RowKind Edit(size_t entry, Key /*key*/, RowKind /*row_kind*/, std::byte* payload) const override {
     return (*fill_)(first_ + entries_[entry].position, payload);
   }
 

@@ -9,7 +9,7 @@ namespace sparsekv {
 
 // Sets every byte of the payload of keys[position], and returns its form. That may be absent only
 // for a key that has no row.
-using RowFiller = absl::FunctionRef<Form(size_t position, std::byte* payload)>;
+using RowFiller = absl::FunctionRef<RowKind(size_t position, std::byte* payload)>;
 
 // For `over_disk_rows`, see TableWrite::Prepare.
 Status PutRows(Table& table, std::span<const Key> keys, RowFiller fill,

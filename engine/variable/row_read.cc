@@ -91,7 +91,7 @@ class Reading {
     }
     for (size_t i = 0; i < count; ++i) {
       const auto& row = *reinterpret_cast<const Row*>(stored.out + i * stored.bytes);
-      accessor.Read(places_[column].index, clock_, row.form(), row.payload(),
+      accessor.Read(places_[column].index, clock_, row.row_kind(), row.payload(),
                     Out(column, first + i));
     }
   }
@@ -101,14 +101,14 @@ class Reading {
     const Accessor& accessor = variable_.accessor;
     std::vector<std::byte> payload(layout_.payload_bytes);
     for (const uint32_t position : unknown) {
-      const Form form = op_.missing == Missing::kInit
+      const RowKind row_kind = op_.missing == Missing::kInit
                             ? accessor.Start(op_.keys[first + position], clock_, payload.data())
-                            : Form::kAbsent;
+                            : RowKind::kAbsent;
       for (size_t i = 0; i < places_.size(); ++i) {
-        if (form == Form::kAbsent) {
+        if (row_kind == RowKind::kAbsent) {
           std::memset(Out(i, first + position), 0, places_[i].bytes);
         } else {
-          accessor.Read(places_[i].index, clock_, form, payload.data(), Out(i, first + position));
+          accessor.Read(places_[i].index, clock_, row_kind, payload.data(), Out(i, first + position));
         }
       }
     }
@@ -153,7 +153,7 @@ StatusOr<ScanBatch> ScanRows(const Variable& variable, std::span<const std::stri
   for (const ColumnPlace& place : places) {
     std::byte* out = batch.columns.emplace_back(visible.size() * place.bytes).data();
     for (const Row* row : visible) {
-      variable.accessor.Read(place.index, clock, row->form(), row->payload(), out);
+      variable.accessor.Read(place.index, clock, row->row_kind(), row->payload(), out);
       out += place.bytes;
     }
   }

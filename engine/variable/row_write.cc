@@ -24,7 +24,7 @@ RowAction RowWrite::Action() const {
   if (op_.kind != WriteKind::kErase) return static_cast<const RowEditor*>(this);
   if (!shrinkage_) return Eraser();
   return Eraser{[this, min_norm = shrinkage_->min_norm](const Row& row) {
-    return accessor_.Expired(moment_, min_norm, row.form(), row.payload());
+    return accessor_.Expired(moment_, min_norm, row.row_kind(), row.payload());
   }};
 }
 
@@ -47,16 +47,16 @@ void RowWrite::Sequence() {
   moment_.leniency = leniency_;
 }
 
-Form RowWrite::Edit(size_t entry, Key key, Form form, std::byte* payload) const {
+RowKind RowWrite::Edit(size_t entry, Key key, RowKind row_kind, std::byte* payload) const {
   if (op_.kind == WriteKind::kPush)
-    return accessor_.Push(moment_, key, Weights(entry), merged_.tallies(entry), form, payload);
+    return accessor_.Push(moment_, key, Weights(entry), merged_.tallies(entry), row_kind, payload);
   if (op_.kind == WriteKind::kAdd)
-    return accessor_.Add(moment_, key, Weights(entry), form, payload);
-  if (op_.kind == WriteKind::kInsert && (form == Form::kFull || form == Form::kShort)) return form;
+    return accessor_.Add(moment_, key, Weights(entry), row_kind, payload);
+  if (op_.kind == WriteKind::kInsert && (row_kind == RowKind::kFull || row_kind == RowKind::kShort)) return row_kind;
   absl::FixedArray<ColumnValue, 8> values(merged_.places().size());
   for (size_t i = 0; i < values.size(); ++i)
     values[i] = {merged_.places()[i].index, merged_.values(i)[entry]};
-  return accessor_.Assign(moment_, key, values, form, payload);
+  return accessor_.Assign(moment_, key, values, row_kind, payload);
 }
 
 void RowWrite::Initialize(Key key, std::byte* payload) const {

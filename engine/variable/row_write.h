@@ -36,7 +36,7 @@ class RowWrite final : private RowEditor, private BatchEditor {
     return reinterpret_cast<const float*>(merged_.values(0)[entry]);
   }
 
-  Form Edit(size_t entry, Key key, Form form, std::byte* payload) const override;
+  RowKind Edit(size_t entry, Key key, RowKind row_kind, std::byte* payload) const override;
   void Initialize(Key key, std::byte* payload) const override;
   void EditBatch(size_t first_entry, std::span<std::byte* const> payloads) const override;
 

@@ -137,26 +137,26 @@ Status Cluster::RunChanges(std::span<const Change> changes) {
   return status;
 }
 
-StatusOr<std::vector<StepReply>> Cluster::Step(std::vector<StepRequest> requests,
+StatusOr<std::vector<PhaseReply>> Cluster::RunPhase(std::vector<PhaseRequest> requests,
                                                bool accept_loss) {
   // A job must not start on some servers while another recovers: its lease there would run out.
-  if (requests.size() > 1 && requests[0].step == 0 && requests[0].command)
+  if (requests.size() > 1 && requests[0].phase == 0 && requests[0].command)
     RETURN_IF_ERROR(GreetAll(timeout_, IfRecovering::kWait));
   std::vector<v1::StepRequest> sent(requests.size());
   std::vector<v1::StepReply> received(requests.size());
   std::vector<Call> calls;
   for (size_t i = 0; i < requests.size(); ++i) {
     sent[i].set_job(requests[i].job);
-    sent[i].set_step(requests[i].step);
+    sent[i].set_step(requests[i].phase);
     sent[i].set_action(static_cast<v1::StepRequest::Action>(requests[i].action));
     if (const auto& command = requests[i].command) ToProto(*command, *sent[i].mutable_command());
     calls.push_back(Plain(i, "Step", sent[i], received[i], !accept_loss));
   }
-  const bool ending = requests[0].action == StepRequest::Action::kEnd;
+  const bool ending = requests[0].action == PhaseRequest::Action::kEnd;
   RETURN_IF_ERROR(ending ? RunCalls(calls, std::min(timeout_, kEndJobTimeout), IfRecovering::kFail)
                          : Run(calls));
 
-  std::vector<StepReply> replies(requests.size());
+  std::vector<PhaseReply> replies(requests.size());
   for (size_t i = 0; i < requests.size(); ++i) {
     replies[i].rows_done = received[i].rows_done();
     if (!received[i].has_message()) continue;

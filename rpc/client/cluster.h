@@ -37,7 +37,7 @@ class Cluster final : public Participants {
   Status Run(std::span<Call> calls) const { return RunCalls(calls, timeout_); }
   // Applies each change once. At most one may go to each server.
   Status RunChanges(std::span<const Change> changes);
-  StatusOr<std::vector<StepReply>> Step(std::vector<StepRequest> requests,
+  StatusOr<std::vector<PhaseReply>> RunPhase(std::vector<PhaseRequest> requests,
                                         bool accept_loss) override;
 
   // What the calls so far have heard.

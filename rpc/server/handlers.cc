@@ -110,7 +110,7 @@ StatusOr<Payload> Handlers::Accept(const Incoming& message, Request& request) {
                               self.server_count, session.server_index(), session.server_count());
   }
   for (const v1::Receipt& receipt : session.receipts())
-    RETURN_IF_ERROR(engine_.Honours(FromProto(receipt)));
+    RETURN_IF_ERROR(engine_.CheckReceipt(FromProto(receipt)));
   return payload;
 }
 
@@ -355,10 +355,10 @@ Handlers::Reply Handlers::Step(const Incoming& message) {
     return InvalidArgument("unknown action {}", static_cast<int>(request.action()));
   if (request.command().json().size() > kMaxCommandBytes)
     return InvalidArgument("a command may have {} MiB at most", kMaxCommandBytes / kMiB);
-  StepRequest step{request.job(), request.step(),
-                   static_cast<StepRequest::Action>(request.action())};
+  PhaseRequest step{request.job(), request.step(),
+                   static_cast<PhaseRequest::Action>(request.action())};
   if (request.has_command()) step.command = FromProto(request.command());
-  ASSIGN_OR_RETURN(const StepReply result, jobs_->Step(std::move(step)));
+  ASSIGN_OR_RETURN(const PhaseReply result, jobs_->RunPhase(std::move(step)));
   v1::StepReply reply;
   if (result.message) ToProto(*result.message, *reply.mutable_message());
   reply.set_rows_done(result.rows_done);

@@ -11,11 +11,11 @@ namespace {
 
 constexpr size_t kMaxQueuedBytes = 256 * kMiB;
 
-class InBackground final : public PushPolicy {
+class AsyncMode final : public PushPolicy {
  public:
-  explicit InBackground(const Context& context) : PushPolicy(context) {}
+  explicit AsyncMode(const Context& context) : PushPolicy(context) {}
 
-  ~InBackground() override {
+  ~AsyncMode() override {
     {
       const std::lock_guard lock(mutex_);
       finished_ = true;
@@ -88,8 +88,8 @@ class InBackground final : public PushPolicy {
 
 }  // namespace
 
-std::unique_ptr<PushPolicy> PushInBackground(const PushPolicy::Context& context) {
-  return std::make_unique<InBackground>(context);
+std::unique_ptr<PushPolicy> NewAsyncMode(const PushPolicy::Context& context) {
+  return std::make_unique<AsyncMode>(context);
 }
 
 }  // namespace sparsekv

@@ -35,9 +35,9 @@ Status FillIn(Store& store, Communicator::Options& options) {
 }
 
 StatusOr<std::unique_ptr<PushPolicy>> MakePolicy(const PushPolicy::Context& context) {
-  if (context.options.mode == Communicator::Mode::kGeo) return PushToLocalCopy(context);
-  if (context.options.mode == Communicator::Mode::kAsync) return PushInBackground(context);
-  return PushInSteps(context);
+  if (context.options.mode == Communicator::Mode::kGeo) return NewGeoMode(context);
+  if (context.options.mode == Communicator::Mode::kAsync) return NewAsyncMode(context);
+  return NewSyncMode(context);
 }
 
 class TrainerStore final : public Communicator {

@@ -128,7 +128,7 @@ class FleetProcess final : public Fleet {
     options.job = role_.workers_job();
     ASSIGN_OR_RETURN(auto communicator, Communicator::Open(*store_, options));
     RETURN_IF_ERROR(communicator->Start());
-    return communicator_ = Keeping(store_, std::move(communicator));
+    return communicator_ = ShareWithOwner(store_, std::move(communicator));
   }
 
   Status InitModel(const std::string& directory) override {
@@ -211,7 +211,7 @@ class FleetProcess final : public Fleet {
         .size = before_servers + static_cast<uint32_t>(workers ? 0 : role_.servers.size()),
         .timeout = client_options_.timeout};
     ASSIGN_OR_RETURN(auto member, Member::Join(*store_, options, {.on_all_servers = workers}));
-    return groups_[world] = Keeping<Group>(store_, std::move(member));
+    return groups_[world] = ShareWithOwner<Group>(store_, std::move(member));
   }
 
   Status OnFirstWorker(absl::FunctionRef<Status(Store&)> work) {

@@ -50,9 +50,9 @@ struct WholeRows {
   std::vector<std::vector<float>> columns;
 };
 
-class ToLocalCopy final : public PushPolicy {
+class GeoMode final : public PushPolicy {
  public:
-  ToLocalCopy(const Context& context, std::unique_ptr<Store> local)
+  GeoMode(const Context& context, std::unique_ptr<Store> local)
       : PushPolicy(context), local_(std::move(local)) {}
 
   Status Push(std::span<const WriteOp> all) override {
@@ -300,9 +300,9 @@ class ToLocalCopy final : public PushPolicy {
 
 }  // namespace
 
-StatusOr<std::unique_ptr<PushPolicy>> PushToLocalCopy(const PushPolicy::Context& context) {
+StatusOr<std::unique_ptr<PushPolicy>> NewGeoMode(const PushPolicy::Context& context) {
   ASSIGN_OR_RETURN(auto local, LargeScaleKV::Open({}));
-  return std::make_unique<ToLocalCopy>(context, std::move(local));
+  return std::make_unique<GeoMode>(context, std::move(local));
 }
 
 }  // namespace sparsekv

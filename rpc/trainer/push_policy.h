@@ -42,8 +42,8 @@ inline Status NotRunning() {
 }
 
 // kSync and kHalfAsync, kAsync, and kGeo.
-std::unique_ptr<PushPolicy> PushInSteps(const PushPolicy::Context& context);
-std::unique_ptr<PushPolicy> PushInBackground(const PushPolicy::Context& context);
-StatusOr<std::unique_ptr<PushPolicy>> PushToLocalCopy(const PushPolicy::Context& context);
+std::unique_ptr<PushPolicy> NewSyncMode(const PushPolicy::Context& context);
+std::unique_ptr<PushPolicy> NewAsyncMode(const PushPolicy::Context& context);
+StatusOr<std::unique_ptr<PushPolicy>> NewGeoMode(const PushPolicy::Context& context);
 
 }  // namespace sparsekv

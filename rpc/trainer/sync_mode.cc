@@ -6,9 +6,9 @@
 namespace sparsekv {
 namespace {
 
-class InSteps final : public PushPolicy {
+class SyncMode final : public PushPolicy {
  public:
-  explicit InSteps(const Context& context)
+  explicit SyncMode(const Context& context)
       : PushPolicy(context),
         sync_(context.options.mode == Communicator::Mode::kSync),
         threads_(context.options.threads) {}
@@ -127,8 +127,8 @@ class InSteps final : public PushPolicy {
 
 }  // namespace
 
-std::unique_ptr<PushPolicy> PushInSteps(const PushPolicy::Context& context) {
-  return std::make_unique<InSteps>(context);
+std::unique_ptr<PushPolicy> NewSyncMode(const PushPolicy::Context& context) {
+  return std::make_unique<SyncMode>(context);
 }
 
 }  // namespace sparsekv

@@ -137,19 +137,19 @@ TEST(MissingRows, FailEveryCopyOfTheTable) {
   const TempDir dir;
   auto tiers =
       Must(Tiers::Open({.memory_bytes = 16 * kMiB, .directory = dir / "rows", .files = Files()}));
-  Core core(std::move(tiers));
-  Must(core.Create({}, "emb", PlainSgd(1), nullptr));
-  const VariablePtr variable = Must(core.catalog().Get("emb"));
+  StoreState state(std::move(tiers));
+  Must(state.Create({}, "emb", PlainSgd(1), nullptr));
+  const VariablePtr variable = Must(state.catalog().Get("emb"));
   Must(IngestRows(*variable->table, KeyRange(0, 10), [](size_t, std::byte* payload) {
     StoreUnaligned(payload, 1.0F);
-    return Form::kFull;
+    return RowKind::kFull;
   }));
   variable->table->SetKeyCount({.rows = 11});
 
   const auto progress = [](uint64_t) { return OkStatus(); };
   EXPECT_ERROR(BuildFromRows(*variable, {.dim = 1}, progress), kDataLoss, "emb", "10 of its 11");
   for (const uint32_t since : {0, 1}) {
-    auto snapshot = Must(VariableSnapshot::Begin(core.tiers(), Snapshot::Use::kSave, progress));
+    auto snapshot = Must(VariableSnapshot::Begin(state.tiers(), Snapshot::Use::kSave, progress));
     snapshot.Add(variable, since);
     snapshot.Cut();
     PartWriter writer(Files(), dir.path(), "part");

@@ -174,10 +174,10 @@ Seeds ManifestSeeds() {
   return {json.dump().substr(1)};
 }
 
-constexpr std::array kForms{Form::kFull, Form::kShort, Form::kWaiting, Form::kAbsent};
+constexpr std::array kRowKinds{RowKind::kFull, RowKind::kShort, RowKind::kWaiting, RowKind::kAbsent};
 
 Status PartFile(std::string_view data) {
-  Part part{.form = kForms.at(Choose(data, kForms.size()))};
+  Part part{.row_kind = kRowKinds.at(Choose(data, kRowKinds.size()))};
   part.rows = Choose(data, 256);
   part.file = {"part", data.size(), HashBytes(AsBytes(data))};
   const Layout layout(RichSpec());
@@ -194,7 +194,7 @@ Seeds PartSeeds() {
   for (const Layer& layer : SampleManifest().variables.at("emb").layers) {
     for (const Part& part : layer.parts) {
       const std::string start{
-          static_cast<char>(std::ranges::find(kForms, part.form) - kForms.begin()),
+          static_cast<char>(std::ranges::find(kRowKinds, part.row_kind) - kRowKinds.begin()),
           static_cast<char>(part.rows)};
       seeds.push_back(start + Get(Sample() / "save" / part.file.name));
     }
@@ -227,9 +227,9 @@ Status LogFile(std::string_view data) {
   Put(Path("log") / kSyncedFile, Seal(kLogFormat, {{"position", 0}}));
   const Path directory = Put(Path("log") / SegmentName(1), segment).parent_path();
   ASSIGN_OR_RETURN(auto tiers, Tiers::Open({.memory_bytes = 64 * kMiB, .files = Files()}));
-  Core core(std::move(tiers));
+  StoreState state(std::move(tiers));
   const auto replay = [&](Receipt place, const LogRecord& record) {
-    return core.Replay(place, record, Files(), Scratch(), [](uint64_t) { return OkStatus(); });
+    return state.Replay(place, record, Files(), Scratch(), [](uint64_t) { return OkStatus(); });
   };
   ASSIGN_OR_RETURN(const LogContents contents, ReadLog(Files(), directory, 0, replay));
   return contents.last_position != 0 ? OkStatus() : DataLoss("it has no record");

@@ -33,19 +33,19 @@ void ModelVariable::Write(const WriteOp& op) {
   counters.steps += push ? 1 : 0;
   counters.writes += sums && spec().dtype != DType::kFloat32 ? 1 : 0;
   const auto moment = push ? accessor.MomentOfPush(counters, op.lr) : Accessor::Moment{counters};
-  const auto change = [&](Key key, const std::function<Form(Form, std::byte*)>& how) {
+  const auto change = [&](Key key, const std::function<RowKind(RowKind, std::byte*)>& how) {
     ModelRow& row = rows[key];
     row.payload.resize(accessor.layout().payload_bytes);
-    row.form = how(row.form, row.payload.data());
-    if (row.form == Form::kAbsent) rows.erase(key);
+    row.row_kind = how(row.row_kind, row.payload.data());
+    if (row.row_kind == RowKind::kAbsent) rows.erase(key);
   };
   if (sums) {
     for (const auto& entry : SumByKey(op, spec().dim)) {
       const Key key = entry.first;
       const Sum& sum = entry.second;
-      change(key, [&](Form form, std::byte* payload) {
-        return push ? accessor.Push(moment, key, sum.values.data(), sum.tallies, form, payload)
-                    : accessor.Add(moment, key, sum.values.data(), form, payload);
+      change(key, [&](RowKind row_kind, std::byte* payload) {
+        return push ? accessor.Push(moment, key, sum.values.data(), sum.tallies, row_kind, payload)
+                    : accessor.Add(moment, key, sum.values.data(), row_kind, payload);
       });
     }
     return;
@@ -59,11 +59,11 @@ void ModelVariable::Write(const WriteOp& op) {
     }
   }
   for (const auto& entry : last) {
-    change(entry.first, [&](Form form, std::byte* payload) {
-      if (op.kind == WriteKind::kInsert && Has(entry.first)) return form;
+    change(entry.first, [&](RowKind row_kind, std::byte* payload) {
+      if (op.kind == WriteKind::kInsert && Has(entry.first)) return row_kind;
       return op.kind == WriteKind::kErase
-                 ? Form::kAbsent
-                 : accessor.Assign(moment, entry.first, entry.second, form, payload);
+                 ? RowKind::kAbsent
+                 : accessor.Assign(moment, entry.first, entry.second, row_kind, payload);
     });
   }
 }
@@ -73,9 +73,9 @@ std::string ModelVariable::Read(Key key, size_t column, Missing missing) const {
   ModelRow row = Has(key) ? rows.at(key) : ModelRow();
   row.payload.resize(accessor.layout().payload_bytes);
   if (!Has(key) && missing == Missing::kInit)
-    row.form = accessor.Start(key, counters.clock, row.payload.data());
+    row.row_kind = accessor.Start(key, counters.clock, row.payload.data());
   if (row.visible())
-    accessor.Read(column, counters.clock, row.form, row.payload.data(), value.data());
+    accessor.Read(column, counters.clock, row.row_kind, row.payload.data(), value.data());
   return std::string(AsText(value));
 }
 
@@ -89,7 +89,7 @@ uint64_t ModelVariable::Shrink(const ShrinkOptions& options) {
   std::erase_if(rows, [&](const auto& entry) {
     const ModelRow& row = entry.second;
     const bool expired =
-        accessor.Expired({counters}, options.min_norm, row.form, row.payload.data());
+        accessor.Expired({counters}, options.min_norm, row.row_kind, row.payload.data());
     dropped += expired && row.visible() ? 1 : 0;
     return expired;
   });
@@ -101,8 +101,8 @@ ModelVariable ModelVariable::As(const Accessor& to, RowConverter::Keep keep, Cou
   const RowConverter converter(spec(), to, keep, next.clock);
   for (const auto& [key, row] : rows) {
     ModelRow converted{.payload = std::vector<std::byte>(to.layout().payload_bytes)};
-    converted.form = converter.Convert(row.form, row.payload.data(), converted.payload.data());
-    if (converted.form != Form::kAbsent) result.rows[key] = converted;
+    converted.row_kind = converter.Convert(row.row_kind, row.payload.data(), converted.payload.data());
+    if (converted.row_kind != RowKind::kAbsent) result.rows[key] = converted;
   }
   return result;
 }

@@ -7,10 +7,10 @@
 namespace sparsekv {
 
 struct ModelRow {
-  Form form = Form::kAbsent;
+  RowKind row_kind = RowKind::kAbsent;
   std::vector<std::byte> payload;
 
-  bool visible() const { return form == Form::kFull || form == Form::kShort; }
+  bool visible() const { return row_kind == RowKind::kFull || row_kind == RowKind::kShort; }
 };
 
 struct ModelVariable {

@@ -19,16 +19,16 @@ class WithALatePart final : public Participants {
   }
 
   size_t count() const override { return 2; }
-  StatusOr<std::vector<StepReply>> Step(std::vector<StepRequest> requests,
+  StatusOr<std::vector<PhaseReply>> RunPhase(std::vector<PhaseRequest> requests,
                                         bool /*accept_loss*/) override {
-    std::vector<StepReply> replies(requests.size());
+    std::vector<PhaseReply> replies(requests.size());
     for (size_t i = 0; i < requests.size(); ++i) {
-      if (i == 1 && requests[i].action == StepRequest::Action::kEnd) {
+      if (i == 1 && requests[i].action == PhaseRequest::Action::kEnd) {
         WriteFile(save_ / (SaveDirectory::PartPrefix(requests[i].job, 1) + "-00000.safetensors"),
                   "");
         ++late_parts;
       }
-      ASSIGN_OR_RETURN(replies[i], jobs_[i]->Step(std::move(requests[i])));
+      ASSIGN_OR_RETURN(replies[i], jobs_[i]->RunPhase(std::move(requests[i])));
     }
     return replies;
   }

@@ -154,10 +154,10 @@ TEST(Retries, AreAppliedOnceAcrossCrashesAndRecoveryPoints) {
   Must(reopened->WriteFrom({7, 200, true}, push));
   Must(reopened->WriteFrom({8, 1, true}, push));
   EXPECT_EQ(Pull(*reopened, "emb", keys)[0], -201);
-  EXPECT_EQ(reopened->Honours(receipt), OkStatus());
+  EXPECT_EQ(reopened->CheckReceipt(receipt), OkStatus());
   // A position that the new run has reached does not vouch for the old one.
   Must(reopened->Write(push));
-  EXPECT_ERROR(reopened->Honours(Must(store->WriteFrom({}, push))), kDataLoss, "lost writes");
+  EXPECT_ERROR(reopened->CheckReceipt(Must(store->WriteFrom({}, push))), kDataLoss, "lost writes");
 }
 
 TEST(Retries, AWriteThatItsSenderGaveUpOnIsNotApplied) {
@@ -171,14 +171,14 @@ TEST(Retries, AWriteThatItsSenderGaveUpOnIsNotApplied) {
 }
 
 TEST(Retries, OfAnExpiredWriterAreAnError) {
-  Ledger ledger;
-  for (uint64_t writer = 1; writer <= Ledger::kMaxWriters + 1; ++writer)
+  RetryLedger ledger;
+  for (uint64_t writer = 1; writer <= RetryLedger::kMaxWriters + 1; ++writer)
     ledger.Note({1, writer}, {writer, 1});
   EXPECT_ERROR(ledger.Applied({.writer = 1, .sequence = 1, .retry = true}), kAborted, "expired");
   EXPECT_FALSE(Must(ledger.Applied({.writer = 1, .sequence = 2})));
   EXPECT_FALSE(Must(ledger.Applied(
-      {.writer = 1, .sequence = 2, .retry = true, .known_position = Ledger::kMaxWriters})));
-  EXPECT_TRUE(Must(ledger.Applied({.writer = Ledger::kMaxWriters, .sequence = 1, .retry = true})));
+      {.writer = 1, .sequence = 2, .retry = true, .known_position = RetryLedger::kMaxWriters})));
+  EXPECT_TRUE(Must(ledger.Applied({.writer = RetryLedger::kMaxWriters, .sequence = 1, .retry = true})));
 }
 
 }  // namespace
