@@ -134,7 +134,7 @@ Dither Accessor::DitherOf(Key key, uint64_t writes, uint32_t first_column) const
 }
 
 RowKind Accessor::Push(const Moment& moment, Key key, const float* gradient, Tallies tallies,
-                    RowKind row_kind, std::byte* payload) const {
+                       RowKind row_kind, std::byte* payload) const {
   const Counters& now = moment.counters;
   if (row_kind == RowKind::kAbsent) {
     if (!Admits(key, now.steps)) return row_kind;
@@ -171,7 +171,7 @@ RowKind Accessor::Push(const Moment& moment, Key key, const float* gradient, Tal
 }
 
 RowKind Accessor::Add(const Moment& moment, Key key, const float* delta, RowKind row_kind,
-                   std::byte* payload) const {
+                      std::byte* payload) const {
   if (row_kind == RowKind::kAbsent) {
     row_kind = Start(key, moment.counters.clock, payload);
     GrantGrace(moment, payload);
@@ -194,8 +194,8 @@ RowKind Accessor::Add(const Moment& moment, Key key, const float* delta, RowKind
   return RowKind::kFull;
 }
 
-RowKind Accessor::Assign(const Moment& moment, Key key, std::span<const ColumnValue> values, RowKind row_kind,
-                      std::byte* payload) const {
+RowKind Accessor::Assign(const Moment& moment, Key key, std::span<const ColumnValue> values,
+                         RowKind row_kind, std::byte* payload) const {
   const int64_t clock = moment.counters.clock;
   const bool has_weights = std::ranges::count(values, 0, &ColumnValue::column) != 0;
   bool full = has_weights || row_kind == RowKind::kFull || !spec_.accessor;

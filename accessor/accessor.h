@@ -86,11 +86,12 @@ class Accessor {
   void ResetState(RowKind row_kind, std::byte* payload) const;
 
   // Each takes the row's form, and returns its new one. Only a push may leave a key absent.
-  RowKind Push(const Moment& moment, Key key, const float* gradient, Tallies tallies, RowKind row_kind,
-            std::byte* payload) const;
-  RowKind Add(const Moment& moment, Key key, const float* delta, RowKind row_kind, std::byte* payload) const;
-  RowKind Assign(const Moment& moment, Key key, std::span<const ColumnValue> values, RowKind row_kind,
+  RowKind Push(const Moment& moment, Key key, const float* gradient, Tallies tallies,
+               RowKind row_kind, std::byte* payload) const;
+  RowKind Add(const Moment& moment, Key key, const float* delta, RowKind row_kind,
               std::byte* payload) const;
+  RowKind Assign(const Moment& moment, Key key, std::span<const ColumnValue> values,
+                 RowKind row_kind, std::byte* payload) const;
 
   // But for the weights and their state, it reads no further than layout().weights.
   void Read(size_t column, int64_t clock, RowKind row_kind, const std::byte* payload,
@@ -101,7 +102,8 @@ class Accessor {
   // If the row scores too little to outlive a shrink, spares it for some periods.
   void GrantGrace(const Moment& moment, std::byte* payload) const;
   // Whether a shrink at this moment drops the row.
-  bool Expired(const Moment& moment, double min_norm, RowKind row_kind, const std::byte* payload) const;
+  bool Expired(const Moment& moment, double min_norm, RowKind row_kind,
+               const std::byte* payload) const;
 
  private:
   bool Admits(Key key, uint64_t step) const;

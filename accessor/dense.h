@@ -22,17 +22,34 @@ inline uint64_t ElementCount(const Shape& shape) {
   return count;
 }
 
-inline uint32_t DenseBlockElements(uint64_t elements) {
-  return std::clamp<uint64_t>(elements, 1, 1024);
-}
-
 // Depends on the name so that small variables do not all land on one server.
 inline Key FirstBlockKey(std::string_view name) { return HashBytes(AsBytes(name)); }
 
-inline std::vector<Key> BlockKeys(std::string_view name, uint64_t elements) {
-  std::vector<Key> keys(DivideRoundingUp(elements, DenseBlockElements(elements)));
-  std::iota(keys.begin(), keys.end(), FirstBlockKey(name));
-  return keys;
+// The rows that hold a dense array of one shape.
+struct DenseBlocks {
+  explicit DenseBlocks(const Shape& shape)
+      : elements(ElementCount(shape)),
+        dim(std::clamp<uint64_t>(elements, 1, 1024)),
+        count(DivideRoundingUp(elements, dim)) {}
+
+  size_t padded_elements() const { return count * dim; }
+
+  std::vector<Key> KeysOf(std::string_view name) const {
+    std::vector<Key> keys(count);
+    std::iota(keys.begin(), keys.end(), FirstBlockKey(name));
+    return keys;
+  }
+
+  uint64_t elements;
+  uint32_t dim;  // The elements in one block.
+  size_t count;
+};
+
+inline VariableSpec DenseSpec(const Shape& shape, const Optimizer& optimizer) {
+  return {.dim = DenseBlocks(shape).dim,
+          .optimizer = optimizer,
+          .initializer = Constant{},
+          .shape = shape};
 }
 
 }  // namespace sparsekv

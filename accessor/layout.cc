@@ -70,7 +70,8 @@ Layout::Layout(const VariableSpec& spec) : short_weights(spec.accessor ? 1 : 0) 
 std::vector<Field> Layout::FieldsOf(RowKind row_kind) const {
   std::vector<Field> kept;
   for (Field field : fields) {
-    if (row_kind == RowKind::kAbsent || (row_kind != RowKind::kFull && field.offset > weights)) break;
+    if (row_kind == RowKind::kAbsent || (row_kind != RowKind::kFull && field.offset > weights))
+      break;
     if (row_kind != RowKind::kFull && field.offset == weights) {
       field.bytes = field.bytes / field.width * short_weights;
       field.width = short_weights;

@@ -71,9 +71,9 @@ Status CheckDense(const VariableSpec& spec, const Shape& shape) {
     return InvalidArgument("a dense variable may have {} elements in {} dimensions at most",
                            kMaxDenseElements, kMaxDimensions);
   }
-  if (spec.dim != DenseBlockElements(ElementCount(shape))) {
+  if (spec.dim != DenseBlocks(shape).dim) {
     return InvalidArgument("a dense variable of this shape has dim {}, not {}",
-                           DenseBlockElements(ElementCount(shape)), spec.dim);
+                           DenseBlocks(shape).dim, spec.dim);
   }
   if (spec.dtype != DType::kFloat32 || spec.admission || spec.expiry || spec.accessor)
     return InvalidArgument("a dense variable has no dtype, admission, expiry or accessor");

@@ -16,7 +16,7 @@ constexpr std::array<std::string_view, kBackgroundTaskNames.size()> kActivities{
 
 void BackgroundErrors::Note(BackgroundTask task, const Status& outcome) {
   const auto index = static_cast<size_t>(task);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   auto& [error, logged_at] = tasks_[index];
   const bool was_failing = std::exchange(error.ongoing, !outcome.ok());
   if (outcome.ok()) {
@@ -34,7 +34,7 @@ void BackgroundErrors::Note(BackgroundTask task, const Status& outcome) {
 }
 
 std::vector<BackgroundError> BackgroundErrors::List() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<BackgroundError> errors;
   for (const History& task : tasks_) {
     if (task.error.count != 0) errors.push_back(task.error);

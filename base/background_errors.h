@@ -3,8 +3,8 @@
 
 #include <array>
 #include <chrono>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "base/status.h"
 #include "sparsekv/operations.h"
 
@@ -39,7 +39,7 @@ class BackgroundErrors {
     std::chrono::steady_clock::time_point logged_at;
   };
 
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   std::array<History, kBackgroundTaskNames.size()> tasks_;  // Guarded by mutex_.
 };
 

@@ -3,15 +3,15 @@
 #include <pthread.h>
 #include <unistd.h>
 
-#include <mutex>
 #include <set>
 #include <utility>
+#include "base/mutex.h"
 
 namespace sparsekv {
 namespace {
 
 struct Registry {
-  std::mutex mutex;        // Held across a fork, so that the child finds the set whole.
+  Mutex mutex;             // Held across a fork, so that the child finds the set whole.
   std::set<int*> numbers;  // Guarded by mutex.
 };
 
@@ -37,13 +37,13 @@ Registry& TheRegistry() {
 }  // namespace
 
 Descriptor::Descriptor(absl::FunctionRef<int()> open) {
-  const std::lock_guard lock(TheRegistry().mutex);
+  const MutexLock lock(TheRegistry().mutex);
   TheRegistry().numbers.insert(&number_);
   number_ = open();
 }
 
 Descriptor::~Descriptor() {
-  const std::lock_guard lock(TheRegistry().mutex);
+  const MutexLock lock(TheRegistry().mutex);
   TheRegistry().numbers.erase(&number_);
   if (number_ >= 0) close(number_);
 }

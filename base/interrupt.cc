@@ -23,8 +23,8 @@ Status CheckInterrupt() {
   return absl::CancelledError("interrupted");
 }
 
-Status WaitFor(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
-               std::chrono::milliseconds timeout, absl::FunctionRef<bool()> ready) {
+Status WaitFor(std::condition_variable& changed, MutexLock& lock, std::chrono::milliseconds timeout,
+               absl::FunctionRef<bool()> ready) {
   const auto deadline = std::chrono::steady_clock::now() + timeout;
   while (!changed.wait_for(lock, std::min(timeout, kInterruptInterval), ready)) {
     RETURN_IF_ERROR(CheckInterrupt());

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <condition_variable>
 
+#include "base/mutex.h"
 #include "base/status.h"
 
 namespace sparsekv {
@@ -36,7 +37,7 @@ class InterruptScope {
 Status CheckInterrupt();
 
 // Waits until `ready`, unless the timeout or an interrupt comes first.
-Status WaitFor(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
-               std::chrono::milliseconds timeout, absl::FunctionRef<bool()> ready);
+Status WaitFor(std::condition_variable& changed, MutexLock& lock, std::chrono::milliseconds timeout,
+               absl::FunctionRef<bool()> ready);
 
 }  // namespace sparsekv

@@ -4,13 +4,13 @@
 
 #include <cstdio>
 #include <memory>
-#include <mutex>
+#include "base/mutex.h"
 
 namespace sparsekv {
 namespace {
 
 struct Destination {
-  std::mutex mutex;
+  Mutex mutex;
   LogCallback callback;  // Guarded by mutex, also while it runs.
 };
 
@@ -28,13 +28,13 @@ Destination& TheDestination() {
 
 void SetLogCallback(LogCallback callback) {
   Destination& destination = TheDestination();
-  const std::lock_guard lock(destination.mutex);
+  const MutexLock lock(destination.mutex);
   destination.callback.swap(callback);
 }
 
 void LogMessage(LogLevel level, std::string_view message) {
   Destination& destination = TheDestination();
-  const std::lock_guard lock(destination.mutex);
+  const MutexLock lock(destination.mutex);
   if (destination.callback) return destination.callback(level, message);
   if (level != LogLevel::kInfo)
     std::fprintf(stderr, "sparsekv: %.*s\n", static_cast<int>(message.size()), message.data());

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include "base/mutex.h"
 
 namespace sparsekv {
 
@@ -11,7 +12,7 @@ ThreadPool::ThreadPool(size_t threads, size_t queue_limit) : queue_limit_(queue_
 
 ThreadPool::~ThreadPool() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     stopping_ = true;
   }
   changed_.notify_all();
@@ -20,7 +21,7 @@ ThreadPool::~ThreadPool() {
 
 bool ThreadPool::TrySubmit(std::function<void()> task) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (queue_.size() >= queue_limit_) return false;
     queue_.push_back(std::move(task));
   }
@@ -30,7 +31,7 @@ bool ThreadPool::TrySubmit(std::function<void()> task) {
 
 void ThreadPool::Work() {
   for (;;) {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     changed_.wait(lock, [&] { return stopping_ || !queue_.empty(); });
     if (queue_.empty()) return;
     const std::function<void()> task = std::move(queue_.front());
@@ -42,7 +43,7 @@ void ThreadPool::Work() {
 
 void ThreadPool::ParallelFor(size_t count, absl::FunctionRef<void(size_t)> body) {
   struct Progress {
-    std::mutex mutex;
+    Mutex mutex;
     std::condition_variable finished;
     size_t started = 0;
     size_t done = 0;
@@ -50,7 +51,7 @@ void ThreadPool::ParallelFor(size_t count, absl::FunctionRef<void(size_t)> body)
   // A helper that starts late finds nothing left, and so never touches `body`.
   const auto progress = std::make_shared<Progress>();
   const auto help = [progress, count, body] {
-    std::unique_lock lock(progress->mutex);
+    MutexLock lock(progress->mutex);
     while (progress->started < count) {
       const size_t item = progress->started++;
       lock.unlock();
@@ -61,13 +62,13 @@ void ThreadPool::ParallelFor(size_t count, absl::FunctionRef<void(size_t)> body)
   };
   for (size_t i = 1; i < std::min(count, workers_.size() + 1); ++i) TrySubmit(help);
   help();
-  std::unique_lock lock(progress->mutex);
+  MutexLock lock(progress->mutex);
   progress->finished.wait(lock, [&] { return progress->done == count; });
 }
 
 Periodic::Periodic(std::chrono::milliseconds interval, std::function<void()> task)
     : thread_([this, interval, task = std::move(task)] {
-        std::unique_lock lock(mutex_);
+        MutexLock lock(mutex_);
         for (;;) {
           changed_.wait_for(lock, interval, [&] { return woken_ || stopping_; });
           if (stopping_) return;
@@ -80,7 +81,7 @@ Periodic::Periodic(std::chrono::milliseconds interval, std::function<void()> tas
 
 Periodic::~Periodic() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     stopping_ = true;
   }
   changed_.notify_one();
@@ -89,7 +90,7 @@ Periodic::~Periodic() {
 
 void Periodic::Wake() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     woken_ = true;
   }
   changed_.notify_one();

@@ -7,9 +7,9 @@
 #include <condition_variable>
 #include <deque>
 #include <functional>
-#include <mutex>
 #include <thread>
 #include <vector>
+#include "base/mutex.h"
 
 namespace sparsekv {
 
@@ -33,7 +33,7 @@ class ThreadPool {
   void Work();
 
   const size_t queue_limit_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable changed_;
   std::deque<std::function<void()>> queue_;  // Guarded by mutex_.
   bool stopping_ = false;                    // Guarded by mutex_.
@@ -49,7 +49,7 @@ class Periodic {
   void Wake();
 
  private:
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable changed_;
   bool woken_ = false;     // Guarded by mutex_.
   bool stopping_ = false;  // Guarded by mutex_.

@@ -44,9 +44,8 @@ void RequireParity(const SparseVariable& emb, uint32_t dim, const NamedPeers& pe
     for (Key& key : keys) key = traffic.NextKey();
     Must(emb.Push(keys, gradients));
     Must(emb.Pull(keys, ours));
-    RowSums sums(dim);
-    sums.Add({.keys = keys, .columns = {{"weights", std::as_bytes(std::span(gradients))}}});
-    const auto merged = std::move(sums).Release();
+    const Gradients merged = Gradients::Sum(
+        {.keys = keys, .columns = {{"weights", std::as_bytes(std::span(gradients))}}});
     for (const auto& [name, peer] : peers) {
       peer->Push(merged.keys, merged.rows.data());
       peer->Pull(keys, theirs.data());

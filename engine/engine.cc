@@ -75,7 +75,7 @@ Engine::Engine(Options options, Files files, Storage storage)
 Engine::~Engine() { LogIfError(Engine::Close(), "the store did not close cleanly"); }
 
 Status Engine::Close() {
-  const std::lock_guard lock(close_mutex_);
+  const MutexLock lock(close_mutex_);
   if (gate_.closed()) return OkStatus();
   coordinator_.Close();
   gate_.Close();
@@ -204,7 +204,7 @@ StatusOr<std::optional<std::string>> Engine::LoadSave(std::optional<std::string_
 }
 
 StatusOr<std::vector<PhaseReply>> Engine::RunPhase(std::vector<PhaseRequest> requests,
-                                              bool /*accept_loss*/) {
+                                                   bool /*accept_loss*/) {
   ASSIGN_OR_RETURN(PhaseReply reply, jobs_->RunPhase(std::move(requests[0])));
   return std::vector{std::move(reply)};
 }
@@ -228,10 +228,11 @@ StatusOr<Receipt> Engine::LatestReceipt() {
   return state_.commit_order().ledger().Latest();
 }
 
-StatusOr<std::vector<Column>> Engine::Columns(std::string_view name) {
+StatusOr<std::shared_ptr<const KnownSchema>> Engine::FindSchema(std::string_view name,
+                                                                Lookup /*lookup*/) {
   ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
   ASSIGN_OR_RETURN(const VariablePtr variable, state_.catalog().Get(name));
-  return std::vector(variable->accessor.columns().begin(), variable->accessor.columns().end());
+  return variable->known_schema;
 }
 
 std::optional<std::chrono::duration<double>> Engine::AgeOfLastSave() {
@@ -254,13 +255,13 @@ StatusOr<uint64_t> Engine::LastSequence(uint64_t writer) {
   return state_.commit_order().ledger().LastSequence(writer);
 }
 
-StatusOr<std::shared_ptr<void>> Engine::Extension(
-    absl::FunctionRef<StatusOr<std::shared_ptr<void>>()> make) {
-  const std::lock_guard lock(extension_mutex_);
-  if (!extension_) {
-    ASSIGN_OR_RETURN(extension_, make());
+StatusOr<std::shared_ptr<GroupHost>> Engine::SharedGroupHost(
+    absl::FunctionRef<StatusOr<std::shared_ptr<GroupHost>>()> make) {
+  const MutexLock lock(group_host_mutex_);
+  if (!group_host_) {
+    ASSIGN_OR_RETURN(group_host_, make());
   }
-  return extension_;
+  return group_host_;
 }
 
 Status Engine::MakeRecoveryPoint() {

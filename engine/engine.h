@@ -2,12 +2,15 @@
 #pragma once
 
 #include "base/call_gate.h"
-#include "engine/open_source.h"
+#include "base/mutex.h"
 #include "engine/job/coordinator.h"
-#include "engine/state/recovery_progress.h"
+#include "engine/open_source.h"
 #include "engine/request/write_copy.h"
+#include "engine/state/recovery_progress.h"
 
 namespace sparsekv {
+
+class GroupHost;
 
 // Settings that are not public. None of them changes a result.
 struct Tuning {
@@ -52,6 +55,8 @@ class Engine final : public LargeScaleKV, private Participants {
                                                 const std::string& directory,
                                                 const LoadOptions& options) override;
   Status Close() override;
+  StatusOr<std::shared_ptr<const KnownSchema>> FindSchema(std::string_view name,
+                                                          Lookup lookup) override;
 
   // The same changes, applied once however often `origin` sends them. Nothing may change their
   // arrays meanwhile; CopyOf sees to that.
@@ -63,7 +68,6 @@ class Engine final : public LargeScaleKV, private Participants {
 
   Status CheckReceipt(Receipt receipt);
   StatusOr<Receipt> LatestReceipt();
-  StatusOr<std::vector<Column>> Columns(std::string_view name);
   // Jobs for a remote coordinator, confined to `save_root`. Close waits for them.
   std::unique_ptr<Jobs> NewJobs(const std::optional<Path>& save_root);
   Status MakeRecoveryPoint();
@@ -73,16 +77,17 @@ class Engine final : public LargeScaleKV, private Participants {
   Status RecordGroup(const std::string& name, const std::string& json);
   StatusOr<RetryLedger::Groups> Groups();
   StatusOr<uint64_t> LastSequence(uint64_t writer);
-  // The one object that a higher layer keeps with this store, which `make` makes on first use.
-  StatusOr<std::shared_ptr<void>> Extension(
-      absl::FunctionRef<StatusOr<std::shared_ptr<void>>()> make);
+  // Where the groups that use this store meet. It lives as long as the store, so that a message
+  // outlasts its sender. The engine cannot see the class, so the first caller's `make` builds it.
+  StatusOr<std::shared_ptr<GroupHost>> SharedGroupHost(
+      absl::FunctionRef<StatusOr<std::shared_ptr<GroupHost>>()> make);
 
   const Options& options() const { return options_; }
 
  private:
   size_t count() const override { return 1; }
   StatusOr<std::vector<PhaseReply>> RunPhase(std::vector<PhaseRequest> requests,
-                                        bool accept_loss) override;
+                                             bool accept_loss) override;
   StatusOr<Receipt> Change(absl::FunctionRef<Status()> change);
 
   const Options options_;
@@ -93,12 +98,12 @@ class Engine final : public LargeScaleKV, private Participants {
   StoreState& state_;
 
   CallGate gate_;
-  std::mutex close_mutex_;
+  Mutex close_mutex_;
   std::unique_ptr<ThreadPool> prefetchers_;  // Null in a store that is memory only.
   const std::unique_ptr<Jobs> jobs_;
   Coordinator coordinator_{*this};
-  std::mutex extension_mutex_;
-  std::shared_ptr<void> extension_;  // Guarded by extension_mutex_.
+  Mutex group_host_mutex_;
+  std::shared_ptr<GroupHost> group_host_ ABSL_GUARDED_BY(group_host_mutex_);
 };
 
 }  // namespace sparsekv

@@ -23,7 +23,8 @@ Status CopyDataDirectory(const StoppedStore& stopped, LargeScaleKV::Options& opt
   return ReadLog(tiers.files, root / kLogDirectory, point.position, replay).status();
 }
 
-Status CopySave(const SaveDirectory& directory, const LargeScaleKV::Source& source, StoreState& state) {
+Status CopySave(const SaveDirectory& directory, const LargeScaleKV::Source& source,
+                StoreState& state) {
   ASSIGN_OR_RETURN(const Manifest manifest, directory.Read());
   if (!source.variable.empty() && !manifest.variables.contains(source.variable))
     return NoSuchVariable(source.variable, manifest.variables);

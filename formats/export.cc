@@ -101,8 +101,9 @@ StatusOr<std::optional<Transfer>> ExportFromParts(const std::string& save, const
   if (!manifest.variables.contains(name)) return NoSuchVariable(name, manifest.variables);
   SavedVariable& saved = manifest.variables[name];
   if (saved.layers.size() != 1 || saved.spec.shape) return std::nullopt;
-  std::erase_if(saved.layers[0].parts,
-                [](const Part& part) { return part.erased() || part.row_kind == RowKind::kWaiting; });
+  std::erase_if(saved.layers[0].parts, [](const Part& part) {
+    return part.erased() || part.row_kind == RowKind::kWaiting;
+  });
   std::span<const Part> parts = saved.layers[0].parts;
   const Accessor accessor(saved.spec, saved.stored_seed);
   PartReader reader;

@@ -7,8 +7,8 @@
 #include "accessor/dense.h"
 #include "base/interrupt.h"
 #include "base/scratch_directory.h"
-#include "engine/save/part_file.h"
 #include "engine/request/requests.h"
+#include "engine/save/part_file.h"
 #include "engine/save/save_directory.h"
 #include "formats/repeat_finder.h"
 #include "formats/transfer.h"
@@ -27,10 +27,10 @@ struct Present {
 };
 
 // Gives the values of a file as the blocks of a dense variable.
-class DenseBlocks final : public TableReader {
+class DenseFileReader final : public TableReader {
  public:
   static ReaderOr Of(TableReader& source, const std::string& name, const Present& present) {
-    auto blocks = std::make_unique<DenseBlocks>();
+    auto blocks = std::make_unique<DenseFileReader>();
     const FileContents& given = source.contents();
     FileRows& all = blocks->all_;
     all.Clear(given.columns.size());
@@ -44,10 +44,8 @@ class DenseBlocks final : public TableReader {
         return InvalidArgument("a dense variable may have {} elements at most", kMaxDenseElements);
     }
     const uint64_t count = all.columns[0].size() / sizeof(float);
-    VariableSpec spec{.dim = DenseBlockElements(count),
-                      .optimizer = given.spec.value_or(VariableSpec()).optimizer,
-                      .initializer = Constant{0},
-                      .shape = given.shape.value_or(Shape{count})};
+    VariableSpec spec = DenseSpec(given.shape.value_or(Shape{count}),
+                                  given.spec.value_or(VariableSpec()).optimizer);
     // A file without a shape fits any with as many elements.
     if (const auto shape = present.spec.value_or(spec).shape;
         !given.shape && shape && ElementCount(*shape) == count)
@@ -55,7 +53,7 @@ class DenseBlocks final : public TableReader {
     RETURN_IF_ERROR(Validate(spec));
     blocks->contents_ = {.columns = ColumnsOf(spec), .spec = spec};
     blocks->contents_.columns.resize(given.columns.size());
-    all.keys = BlockKeys(name, count);
+    all.keys = DenseBlocks({count}).KeysOf(name);
     all.places.resize(all.keys.size());
     std::iota(all.places.begin(), all.places.end(), 0);
     for (auto& column : all.columns) column.resize(all.keys.size() * spec.dim * sizeof(float));
@@ -193,7 +191,7 @@ StatusOr<Transfer> WriteSave(const SaveDirectory& directory, const std::string& 
   ASSIGN_OR_RETURN(std::unique_ptr<TableReader> reader, OpenReader(path, file));
   if (reader->contents().dense ||
       (reader->contents().shape && present.spec && present.spec->shape)) {
-    ASSIGN_OR_RETURN(reader, DenseBlocks::Of(*reader, name, present));
+    ASSIGN_OR_RETURN(reader, DenseFileReader::Of(*reader, name, present));
   }
   StatusOr<VariableSpec> spec = ChooseSpec(reader->contents(), present);
   if (spec.ok() && options.adjust) spec = options.adjust(*spec);

@@ -4,6 +4,7 @@
 #include "accessor/pooling.h"
 #include "engine/request/row_sums.h"
 #include "python/bindings.h"
+#include "rpc/group/reduce.h"
 
 namespace sparsekv::python {
 namespace {
@@ -38,8 +39,9 @@ void HashKeys(const nb::list& texts, const Array<int64_t>& keys) {
 
 nb::tuple SumRepeats(const std::vector<std::pair<Array<const int64_t>, ColumnsIn>>& parts,
                      size_t dim) {
-  RowSums sums(dim);
+  Gradients merged;
   Call([&]() -> Status {
+    GradientSums sums;
     for (const auto& [keys, columns] : parts) {
       const WriteOp push{.keys = ViewKeys(keys), .columns = ViewColumns(columns)};
       for (const ColumnIn& column : push.columns) {
@@ -50,9 +52,9 @@ nb::tuple SumRepeats(const std::vector<std::pair<Array<const int64_t>, ColumnsIn
       }
       sums.Add(push);
     }
+    merged = std::move(sums).Release();
     return OkStatus();
   });
-  Gradients merged = std::move(sums).Release();
   nb::dict columns;
   columns["weights"] = ToArray<float>(std::move(merged.rows));
   columns["count"] = ToArray<double>(std::move(merged.counts));
@@ -63,9 +65,24 @@ nb::tuple SumRepeats(const std::vector<std::pair<Array<const int64_t>, ColumnsIn
   return nb::make_tuple(ToArray<int64_t>(std::move(merged.keys)), columns);
 }
 
+template <typename Number>
+auto ReduceArrays(const std::vector<Array<const Number>>& arrays, Reduction reduction) {
+  std::vector<Bytes> members;
+  members.reserve(arrays.size());
+  for (const Array<const Number>& array : arrays) members.push_back(std::as_bytes(View(array)));
+  return ToArray<Number>(Reduce<Number>(members, reduction));
+}
+
 }  // namespace
 
 void BindArrays(nb::module_& module) {
+  nb::enum_<Reduction>(module, "Reduction")
+      .value("sum", Reduction::kSum)
+      .value("min", Reduction::kMin)
+      .value("max", Reduction::kMax);
+  module.def("reduce", ReduceArrays<double>)
+      .def("reduce", ReduceArrays<int64_t>)
+      .def("reduce", ReduceArrays<uint64_t>);
   module.def("hash_keys", HashKeys);
   module.def("sum_repeats", SumRepeats);
   // For tests. 0 goes back to the best target.

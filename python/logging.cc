@@ -3,9 +3,9 @@
 #include <pthread.h>
 
 #include <condition_variable>
-#include <mutex>
 
 #include "base/logging.h"
+#include "base/mutex.h"
 #include "python/bindings.h"
 
 namespace sparsekv::python {
@@ -23,7 +23,7 @@ class LogQueue {
   };
 
   void Put(LogLevel level, std::string_view message) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (contents_.messages.size() < kMaxMessages) {
       contents_.messages.emplace_back(level, message.substr(0, kMaxMessageBytes));
     } else {
@@ -33,17 +33,17 @@ class LogQueue {
   }
 
   void WaitForMessage() {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     filled_.wait(lock, [&] { return !contents_.messages.empty(); });
   }
 
   Contents Take() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return std::exchange(contents_, {});
   }
 
  private:
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable filled_;
   Contents contents_;  // Guarded by mutex_.
 };

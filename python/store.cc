@@ -2,6 +2,7 @@
 #include "accessor/dense.h"
 #include "base/files.h"
 #include "base/sizes.h"
+#include "engine/request/requests.h"
 #include "python/bindings.h"
 
 namespace sparsekv::python {
@@ -101,13 +102,28 @@ nb::tuple Scan(const StoreHandle& self, const std::string& name,
                         cursor.done ? std::nullopt : std::optional(cursor.position));
 }
 
-nb::dict Describe(const VariableStats& variable) {
+// Usually the spec is at hand, and then the GIL is kept: taking it back can cost milliseconds.
+nb::str KnownSpec(const StoreHandle& self, const std::string& name) {
+  std::shared_ptr<const KnownSchema> schema;
+  if (!self.inherited())
+    schema = self.shared()->FindSchema(name, Store::Lookup::kCacheOnly).value_or(nullptr);
+  if (!schema)
+    schema =
+        self.With([&](Store& store) { return store.FindSchema(name, Store::Lookup::kCacheFirst); });
+  return nb::str(schema->json.data(), schema->json.size());
+}
+
+nb::dict ColumnWidths(const VariableSpec& spec) {
   nb::dict widths;
-  for (const Column& column : ColumnsOf(variable.spec)) widths[column.name.c_str()] = column.width;
+  for (const Column& column : ColumnsOf(spec)) widths[column.name.c_str()] = column.width;
+  return widths;
+}
+
+nb::dict Describe(const VariableStats& variable) {
   nb::dict fields;
   fields["name"] = variable.name;
   fields["spec"] = ToJson(variable.spec);
-  fields["columns"] = widths;
+  fields["columns"] = ColumnWidths(variable.spec);
   fields["steps"] = variable.steps;
   fields["rows"] = variable.rows;
   fields["rows_in_memory"] = variable.rows_in_memory;
@@ -184,8 +200,12 @@ nb::class_<StoreHandle> BindStore(nb::module_& module) {
   module.attr("initializer_types") = TypesOf(Initializer());
   module.def("open", Open);
   module.def("connect", Connect);
-  module.def("first_block_key",
-             [](const std::string& name) { return static_cast<int64_t>(FirstBlockKey(name)); });
+  module.def("column_widths", [](const std::string& json) {
+    return ColumnWidths(Call([&] { return SpecFromJson(json); }));
+  });
+  module.def("block_keys", [](const std::string& name, const Shape& shape) {
+    return ToArray<int64_t>(DenseBlocks(shape).KeysOf(name));
+  });
 
   nb::class_<StoreHandle> store(module, "Store");
   store.def("create_sparse", CreateSparse)
@@ -195,6 +215,7 @@ nb::class_<StoreHandle> BindStore(nb::module_& module) {
       .def("read", ReadAll)
       .def("write", WriteAll)
       .def("scan", Scan)
+      .def("known_spec", KnownSpec)
       .def("stats", Stats, nb::arg().none())
       .def("drop",
            [](const StoreHandle& self, const std::string& name) {

@@ -24,7 +24,7 @@ ChunkQueue::~ChunkQueue() {
 }
 
 StatusOr<bool> ChunkQueue::Offer(Chunk& chunk, std::chrono::milliseconds patience) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   offered_ = &chunk;
   changed_.notify_all();
   changed_.wait_for(lock, patience, [&] { return offered_ == nullptr || given_up_; });
@@ -45,20 +45,20 @@ Status ChunkQueue::LeaveInFile(const Chunk& chunk) {
     RemoveChunkFile(files_, path);
     return written;
   }
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   in_files_.push_back({path, chunk.member, chunk.rows.record_bytes(), chunk.rows.size(), checksum});
   changed_.notify_all();
   return given_up_ ? WriterGaveUp() : OkStatus();
 }
 
 void ChunkQueue::EndCollecting() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   collecting_ = false;
   changed_.notify_all();
 }
 
 StatusOr<bool> ChunkQueue::Take(Chunk& chunk) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   changed_.wait(lock, [&] { return offered_ != nullptr || !in_files_.empty() || !collecting_; });
   if (offered_ != nullptr) {
     std::swap(chunk, *std::exchange(offered_, nullptr));
@@ -87,7 +87,7 @@ Status ChunkQueue::ReadBack(const ChunkFile& file, Chunk& chunk) const {
 }
 
 void ChunkQueue::GiveUp() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   given_up_ = true;
   changed_.notify_all();
 }

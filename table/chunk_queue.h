@@ -7,10 +7,10 @@
 #include <chrono>
 #include <condition_variable>
 #include <deque>
-#include <mutex>
 #include <optional>
 
 #include "base/files.h"
+#include "base/mutex.h"
 #include "table/row.h"
 
 namespace sparsekv {
@@ -52,7 +52,7 @@ class ChunkQueue {
   const Files files_;
   const Path directory_;
 
-  std::mutex mutex_;  // Guards the rest.
+  Mutex mutex_;  // Guards the rest.
   std::condition_variable changed_;
   Chunk* offered_ = nullptr;
   std::deque<ChunkFile> in_files_;

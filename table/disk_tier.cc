@@ -16,6 +16,7 @@
 #include <set>
 
 #include "base/interrupt.h"
+#include "base/mutex.h"
 #include "base/threads.h"
 #include "table/disk_key.h"
 #include "table/partition.h"
@@ -134,7 +135,7 @@ class RocksDbTier final : public DiskTier {
       options.allow_blocking_flush = false;
       options.write_global_seqno = false;
       options.verify_checksums_before_ingest = true;
-      const std::lock_guard lock(ingest_mutex_);
+      const MutexLock lock(ingest_mutex_);
       status = FromRocksDb(db_->IngestExternalFile({path}, options));
     }
     NoteLoad();
@@ -164,22 +165,22 @@ class RocksDbTier final : public DiskTier {
   void Purge(TableId table) override {
     purged_.Add(table);
     {
-      const std::lock_guard lock(purge_mutex_);
+      const MutexLock lock(purge_mutex_);
       unfinished_purges_.insert(table);
     }
     janitor_.Wake();
   }
 
   void FinishPurges() override {
-    const std::lock_guard one_at_a_time(finishing_mutex_);
-    std::unique_lock lock(purge_mutex_);
+    const MutexLock one_at_a_time(finishing_mutex_);
+    MutexLock lock(purge_mutex_);
     const std::set<TableId> tables = unfinished_purges_;
     lock.unlock();
     for (const TableId table : tables) {
       const Status status = closing_ ? absl::CancelledError("") : RemoveRows(table);
       if (absl::IsCancelled(status)) return;
       errors_.Note(BackgroundTask::kCleanup, status);
-      const std::lock_guard again(purge_mutex_);
+      const MutexLock again(purge_mutex_);
       if (status.ok()) unfinished_purges_.erase(table);
     }
   }
@@ -277,7 +278,7 @@ class RocksDbTier final : public DiskTier {
     options.exclusive_manual_compaction = false;
     options.allow_write_stall = true;
     options.bottommost_level_compaction = rocksdb::BottommostLevelCompaction::kForceOptimized;
-    const std::lock_guard lock(ingest_mutex_);
+    const MutexLock lock(ingest_mutex_);
     const rocksdb::Status status = db_->CompactRange(options, &bounds[0], &bounds[1]);
     return status.IsManualCompactionPaused() ? absl::CancelledError("") : FromRocksDb(status);
   }
@@ -349,12 +350,12 @@ class RocksDbTier final : public DiskTier {
   rocksdb::Options options_;
   std::unique_ptr<rocksdb::DB> db_;
 
-  std::mutex ingest_mutex_;  // Before 7.10, RocksDB cannot ingest beside a manual compaction.
+  Mutex ingest_mutex_;  // Before 7.10, RocksDB cannot ingest beside a manual compaction.
   std::atomic<uint64_t> ingested_ = 0;
   std::atomic<bool> closing_ = false;
   ThreadPool readers_{kReadThreads, 4 * kReadThreads};
-  std::mutex finishing_mutex_;  // Held through FinishPurges.
-  std::mutex purge_mutex_;
+  Mutex finishing_mutex_;  // Held through FinishPurges.
+  Mutex purge_mutex_;
   std::set<TableId> unfinished_purges_;  // Guarded by purge_mutex_.
   Periodic janitor_{kPurgeRetryInterval, [this] { FinishPurges(); }};
 };

@@ -18,7 +18,8 @@ uint8_t HeatAt(const HeatHistogram& histogram, double share) {
   return heat;
 }
 
-StatusOr<size_t> EvictFrom(Table& table, RecordSetId records, DiskTier& disk, double share, uint8_t heat) {
+StatusOr<size_t> EvictFrom(Table& table, RecordSetId records, DiskTier& disk, double share,
+                           uint8_t heat) {
   size_t taken = 0;
   Records dirty(table.record_bytes(records));
   for (const auto& shard : table.shards()) {

@@ -39,7 +39,7 @@ void MemoryPool::Free(std::byte* memory, size_t bytes) {
   }
   // Giving a block back splits its huge page, so keep those that growth or eviction will soon
   // reuse.
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (warm_blocks_.size() * kBlockBytes < std::min(used / 4, 16 * kMiB + used / 128)) {
     warm_blocks_.push_back(memory);
   } else {
@@ -49,7 +49,7 @@ void MemoryPool::Free(std::byte* memory, size_t bytes) {
 }
 
 std::byte* MemoryPool::TakeBlock() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<std::byte*>& blocks = warm_blocks_.empty() ? cold_blocks_ : warm_blocks_;
   if (blocks.empty() && !MapRegion()) return nullptr;
   std::byte* block = blocks.back();

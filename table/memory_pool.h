@@ -2,10 +2,10 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 #include <vector>
 
 #include "base/bytes.h"
+#include "base/mutex.h"
 
 namespace sparsekv {
 
@@ -48,7 +48,7 @@ class MemoryPool {
   std::atomic<size_t> used_ = 0;
   std::atomic<size_t> erasure_bytes_ = 0;
 
-  std::mutex mutex_;  // Guards the rest.
+  Mutex mutex_;  // Guards the rest.
   std::vector<void*> regions_;
   std::vector<std::byte*> warm_blocks_;  // Free, and still resident.
   std::vector<std::byte*> cold_blocks_;  // Free, and never touched or given back to the system.

@@ -57,12 +57,12 @@ void PurgeFilter::Install(rocksdb::Options& options) const {
 }
 
 void PurgeFilter::Add(TableId table) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   purged_.insert(table);
 }
 
 bool PurgeFilter::Contains(TableId table) const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return purged_.contains(table);
 }
 

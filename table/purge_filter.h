@@ -2,9 +2,9 @@
 // that needs no write of its own, and so works on a full disk.
 #pragma once
 
-#include <mutex>
 #include <set>
 
+#include "base/mutex.h"
 #include "table/disk_tier.h"
 
 namespace rocksdb {
@@ -22,7 +22,7 @@ class PurgeFilter {
   bool Contains(TableId table) const;
 
  private:
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   std::set<TableId> purged_;  // Guarded by mutex_.
 };
 

@@ -5,6 +5,7 @@
 #include <rocksdb/version.h>
 
 #include "base/files.h"
+#include "base/mutex.h"
 #include "base/threads.h"
 
 namespace sparsekv {
@@ -23,7 +24,7 @@ class RocksDbWriter::Events : public rocksdb::EventListener {
   explicit Events(BackgroundErrors& report) : report_(report) {}
 
   void OnBackgroundError(Reason reason, rocksdb::Status* error) override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     last_error_ = FromRocksDb(*error);
     ++errors_;
     compaction_fails_ |= reason == Reason::kCompaction;
@@ -38,30 +39,30 @@ class RocksDbWriter::Events : public rocksdb::EventListener {
     *automatic = false;
   }
   void OnFlushCompleted(rocksdb::DB* /*db*/, const rocksdb::FlushJobInfo& /*info*/) override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!compaction_fails_) report_.Note(BackgroundTask::kCompaction, OkStatus());
     changed_.notify_all();
   }
   void OnCompactionCompleted(rocksdb::DB* /*db*/, const rocksdb::CompactionJobInfo& info) override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (info.status.ok() && std::exchange(compaction_fails_, false))
       report_.Note(BackgroundTask::kCompaction, OkStatus());
   }
 
   uint64_t errors() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return errors_;
   }
 
   // RocksDB stops deleting files once for each failed write to its manifest.
   uint64_t TakeDeletionHolds() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return std::exchange(deletion_holds_, 0);
   }
 
   // Fails if there have been more than `known_errors`, or after `deadline`.
   Status WaitAMoment(uint64_t known_errors, Clock::time_point deadline) {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     if (errors_ > known_errors) return last_error_;
     if (Clock::now() > deadline)
       return Unavailable("waited {} s for RocksDB to catch up", kLongestWait.count());
@@ -71,7 +72,7 @@ class RocksDbWriter::Events : public rocksdb::EventListener {
 
  private:
   BackgroundErrors& report_;
-  std::mutex mutex_;  // Guards the rest. RocksDB is never called under it.
+  Mutex mutex_;  // Guards the rest. RocksDB is never called under it.
   std::condition_variable changed_;
   uint64_t errors_ = 0;
   uint64_t deletion_holds_ = 0;
@@ -91,7 +92,7 @@ RocksDbWriter::RocksDbWriter(BackgroundErrors& report)
 std::shared_ptr<rocksdb::EventListener> RocksDbWriter::listener() const { return events_; }
 
 Status RocksDbWriter::Write(rocksdb::DB& db, rocksdb::WriteBatch& batch) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (events_->errors() != errors_cleared_) RETURN_IF_ERROR(FlushLocked(db));
   const size_t memtable_limit = 2 * db.GetOptions().write_buffer_size;
   rocksdb::WriteOptions options;
@@ -111,7 +112,7 @@ Status RocksDbWriter::Write(rocksdb::DB& db, rocksdb::WriteBatch& batch) {
 Status RocksDbWriter::Flush(rocksdb::DB& db) { return FlushAndHold(db).status(); }
 
 StatusOr<std::unique_lock<std::mutex>> RocksDbWriter::FlushAndHold(rocksdb::DB& db) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   RETURN_IF_ERROR(FlushLocked(db));
   return lock;
 }

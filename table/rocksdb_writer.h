@@ -6,9 +6,9 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 
 #include "base/background_errors.h"
+#include "base/mutex.h"
 
 namespace rocksdb {
 class DB;
@@ -46,7 +46,7 @@ class RocksDbWriter {
   Status FlushLocked(rocksdb::DB& db);
 
   const std::shared_ptr<Events> events_;
-  std::mutex mutex_;             // One write or flush at a time.
+  Mutex mutex_;                  // One write or flush at a time.
   uint64_t errors_cleared_ = 0;  // Guarded by mutex_. How many came before the last good flush.
 };
 

@@ -30,7 +30,9 @@ struct Row {
   uint8_t flags;
 
   bool present() const { return (flags & (kAbsent | kLoading)) == 0; }
-  RowKind row_kind() const { return present() ? static_cast<RowKind>(flags & kShortKinds) : RowKind::kAbsent; }
+  RowKind row_kind() const {
+    return present() ? static_cast<RowKind>(flags & kShortKinds) : RowKind::kAbsent;
+  }
   bool full() const { return (flags & (kAbsent | kLoading | kShortKinds)) == 0; }
   // Whether reads and sizes show it.
   bool visible() const { return full() || row_kind() == RowKind::kShort; }

@@ -43,7 +43,8 @@ uint32_t Shard::Move(RecordSetId from, uint32_t number, RecordSetId to, uint32_t
     row.epoch = epoch_;
   }
   const uint32_t moved = record_sets_[to].Insert(hash);
-  CopyRecord(record_sets_[to][moved], record_sets_[to].record_bytes(), &row, record_sets_[from].record_bytes());
+  CopyRecord(record_sets_[to][moved], record_sets_[to].record_bytes(), &row,
+             record_sets_[from].record_bytes());
   record_sets_[from].Remove(number);
   if (from == kWide) Release(1);
   return moved;
@@ -197,7 +198,8 @@ void Shard::Edit(Entries entries, size_t first_entry, const RowEditor& editor, b
     }
     // An absent row may stay as it is, and has no payload to spoil.
     if (row->present()) wide().HandOverIfCaptured(number);
-    const RowKind row_kind = editor.Edit(first_entry + i, row->key, row->row_kind(), row->payload());
+    const RowKind row_kind =
+        editor.Edit(first_entry + i, row->key, row->row_kind(), row->payload());
     if (row_kind != RowKind::kAbsent) {
       if (!row->present()) wide().HandOverIfCaptured(number);
       Mark(*row, row_kind, /*dirty=*/true);

@@ -32,7 +32,8 @@ class alignas(64) Shard {
  public:
   Shard(MemoryPool& pool, RecordSizes sizes, double stagger, uint32_t epoch)
       : pool_(pool),
-        record_sets_{RecordSet(pool, sizes.full_bytes, stagger), RecordSet(pool, sizes.short_bytes, stagger)},
+        record_sets_{RecordSet(pool, sizes.full_bytes, stagger),
+                     RecordSet(pool, sizes.short_bytes, stagger)},
         epoch_(epoch) {}
   ~Shard() { pool_.CountErasureBytes(-static_cast<int64_t>(erasures_.size() * sizeof(Erasure))); }
 
@@ -68,8 +69,8 @@ class alignas(64) Shard {
             bool spilled);
   // Returns how many visible rows went. After PinHeaders, `on_disk` has a form for each entry, and
   // stands in for the rows that are still loading. Otherwise it is empty.
-  size_t Erase(Entries entries, const RowTest& only_if, std::span<const RowKind> on_disk, bool pinned,
-               bool spilled);
+  size_t Erase(Entries entries, const RowTest& only_if, std::span<const RowKind> on_disk,
+               bool pinned, bool spilled);
 
   // Eviction looks at the share `window` of a lane's rows, after its hand.
   void SampleHeat(double window, HeatHistogram& histogram) const;

@@ -26,8 +26,8 @@ size_t Shard::Evict(RecordSetId id, double window, uint8_t heat, double quota, R
   RecordSet& records = record_sets_[id];
   const size_t most = ShareOf(records.size(), quota);
   size_t taken = 0;
-  for (size_t left = ShareOf(records.size(), window); left > 0 && taken < most && records.size() > 0;
-       --left, ++records.hand) {
+  for (size_t left = ShareOf(records.size(), window);
+       left > 0 && taken < most && records.size() > 0; --left, ++records.hand) {
     if (records.hand >= records.size()) {
       records.hand = 0;
       ++records.laps;

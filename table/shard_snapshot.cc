@@ -8,7 +8,8 @@ namespace sparsekv {
 ShardCut Shard::Cut(uint32_t since, uint32_t capture_since, std::atomic<size_t>& backlog_bytes,
                     std::vector<Key>* erased) {
   const ShardCut cut{epoch_++, keys_, since >= erasures_known_since_};
-  for (RecordSet& records : record_sets_) records.StartCapture(capture_since, epoch_, backlog_bytes);
+  for (RecordSet& records : record_sets_)
+    records.StartCapture(capture_since, epoch_, backlog_bytes);
   if (erased == nullptr) return cut;
   for (const Erasure& erasure : erasures_) {
     if (cut.knows_erasures && erasure.epoch >= since) erased->push_back(erasure.key);
@@ -53,7 +54,8 @@ void Shard::CopyLowestHashes(uint64_t first_hash, size_t limit, Records& out) co
   size_t next = out.size();
   out.Resize(next + lowest.size());
   for (const auto& [hash, id, number] : lowest)
-    CopyRecord(out[next++], out.record_bytes(), &record_sets_[id][number], record_sets_[id].record_bytes());
+    CopyRecord(out[next++], out.record_bytes(), &record_sets_[id][number],
+               record_sets_[id].record_bytes());
 }
 
 }  // namespace sparsekv

@@ -41,7 +41,7 @@ Status CheckRowCount(KeyCount found, KeyCount expected) {
 std::unique_ptr<Snapshot> Snapshot::Begin(Tiers& tiers, Use use,
                                           std::chrono::milliseconds patience) {
   const auto deadline = std::chrono::steady_clock::now() + patience;
-  std::unique_lock lock(tiers.mutex_);
+  MutexLock lock(tiers.mutex_);
   if (tiers.has_snapshot_ && !tiers.snapshot_wanted_since_)
     tiers.snapshot_wanted_since_ = Clock::now();
   if (!tiers.changed_.wait_until(lock, deadline, [&] { return !tiers.has_snapshot_; }))
@@ -105,7 +105,8 @@ Status Snapshot::ReadDirtyRows(Sink sink) {
 Status Snapshot::CollectDirtyRows() {
   Chunk chunk;
   for (size_t member = 0; member < members_.size(); ++member) {
-    for (const RecordSetId records : kRecordSets) RETURN_IF_ERROR(CollectRecordSet(member, records, chunk));
+    for (const RecordSetId records : kRecordSets)
+      RETURN_IF_ERROR(CollectRecordSet(member, records, chunk));
   }
   return OkStatus();
 }
@@ -235,7 +236,7 @@ Status Snapshot::PassToSink(Chunk& chunk) {
 bool Snapshot::HoldsOthersUp(Clock::duration waited, size_t chunk_bytes) const {
   const std::chrono::milliseconds fair_time(chunk_bytes / kSinkBytesPerMillisecond);
   if (tiers_.SnapshotLags() && waited > kSinkPatience + fair_time) return true;
-  const std::lock_guard lock(tiers_.mutex_);
+  const MutexLock lock(tiers_.mutex_);
   const auto& wanted_since = tiers_.snapshot_wanted_since_;
   return wanted_since && Clock::now() > *wanted_since + kSuccessorPatience;
 }
@@ -306,7 +307,7 @@ Status Snapshot::CheckCount(size_t member) const {
 }
 
 void Snapshot::ResumeEviction() {
-  const std::lock_guard lock(tiers_.mutex_);
+  const MutexLock lock(tiers_.mutex_);
   tiers_.eviction_held_ = false;
   tiers_.changed_.notify_all();
 }
@@ -320,7 +321,7 @@ void Snapshot::LeaveMemory() {
       for (const RecordSetId records : kRecordSets) shard->records(records).EndCapture();
     }
   }
-  const std::lock_guard lock(tiers_.mutex_);
+  const MutexLock lock(tiers_.mutex_);
   tiers_.has_snapshot_ = tiers_.eviction_held_ = false;
   tiers_.snapshot_wanted_since_.reset();
   tiers_.changed_.notify_all();

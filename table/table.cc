@@ -176,12 +176,12 @@ Status Table::Read(std::span<const Key> keys, std::span<const Extract> extracts,
     };
     const RecordSet& narrow = shard.records(kNarrow);
     shard.records(kWide).Visit(entries, row_bytes,
-                            [=, &not_wide, &narrow](size_t i, uint32_t, Row* row) {
-                              if (row == nullptr && narrow.size() != 0)
-                                return not_wide.push_back(entries[i]);
-                              if (triage(entries[i], row))
-                                CopyOut(*row, first + entries[i].position, extracts);
-                            });
+                               [=, &not_wide, &narrow](size_t i, uint32_t, Row* row) {
+                                 if (row == nullptr && narrow.size() != 0)
+                                   return not_wide.push_back(entries[i]);
+                                 if (triage(entries[i], row))
+                                   CopyOut(*row, first + entries[i].position, extracts);
+                               });
     narrow.Visit(not_wide, narrow.record_bytes(), [&](size_t i, uint32_t, Row* row) {
       if (triage(not_wide[i], row))
         CopyOutNarrow(*row, narrow.record_bytes(), first + not_wide[i].position, extracts);

@@ -68,7 +68,7 @@ Tiers::Tiers(const TierOptions& options)
 
 Tiers::~Tiers() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     stopping_ = true;
   }
   changed_.notify_all();
@@ -77,7 +77,7 @@ Tiers::~Tiers() {
 
 std::shared_ptr<Table> Tiers::NewTable(RecordSizes sizes, std::optional<TableId> id,
                                        uint32_t epoch) {
-  const std::lock_guard lock(tables_mutex_);
+  const MutexLock lock(tables_mutex_);
   auto table = std::make_shared<Table>(*this, id.value_or(next_id_), sizes, epoch);
   next_id_ = std::max(next_id_, table->id() + 1);
   std::erase_if(tables_, [](const std::weak_ptr<Table>& entry) { return entry.expired(); });
@@ -86,13 +86,13 @@ std::shared_ptr<Table> Tiers::NewTable(RecordSizes sizes, std::optional<TableId>
 }
 
 void Tiers::SkipIdsBelow(TableId id) {
-  const std::lock_guard lock(tables_mutex_);
+  const MutexLock lock(tables_mutex_);
   next_id_ = std::max(next_id_, id);
 }
 
 std::vector<std::shared_ptr<Table>> Tiers::LiveTables() {
   std::vector<std::shared_ptr<Table>> live;
-  const std::lock_guard lock(tables_mutex_);
+  const MutexLock lock(tables_mutex_);
   for (const std::weak_ptr<Table>& entry : tables_) {
     if (std::shared_ptr<Table> table = entry.lock()) live.push_back(std::move(table));
   }
@@ -115,7 +115,7 @@ bool Tiers::SnapshotLags() const {
 }
 
 void Tiers::NotifyAll() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   changed_.notify_all();
 }
 
@@ -125,7 +125,7 @@ void Tiers::NoteGrowth() {
 
 Status Tiers::WaitForRoom() {
   if (HasRoom() && !SnapshotLags()) return OkStatus();
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   changed_.wait_for(lock, kLongestSnapshotDelay, [&] { return !SnapshotLags(); });
   const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
   // Only a round that starts from now on can tell whether the disk still fails.
@@ -145,7 +145,7 @@ Status Tiers::WaitForRoom() {
 }
 
 void Tiers::EvictUntilStopped() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   for (;;) {
     changed_.wait(lock, [&] {
       // Evicting adds to a snapshot's backlog, so while that lags it is only for writes that wait.

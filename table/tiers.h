@@ -5,11 +5,11 @@
 #include <atomic>
 #include <condition_variable>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <thread>
 #include <vector>
 
+#include "base/mutex.h"
 #include "table/disk_tier.h"
 #include "table/key_batch.h"
 #include "table/memory_pool.h"
@@ -90,11 +90,11 @@ class Tiers {
   std::atomic<bool> purging_ = true;
   std::atomic<size_t> backlog_bytes_ = 0;  // Old values that the snapshot has yet to collect.
 
-  std::mutex tables_mutex_;
+  Mutex tables_mutex_;
   std::vector<std::weak_ptr<Table>> tables_;  // Guarded by tables_mutex_.
   TableId next_id_ = 0;                       // Guarded by tables_mutex_.
 
-  std::mutex mutex_;  // Guards the rest.
+  Mutex mutex_;  // Guards the rest.
   std::condition_variable changed_;
   bool stopping_ = false;
   bool has_snapshot_ = false;

@@ -3,8 +3,7 @@
 
 #include <atomic>
 #include <condition_variable>
-#include <mutex>
-#include <shared_mutex>
+#include "base/mutex.h"
 
 namespace sparsekv {
 
@@ -52,7 +51,7 @@ class Turnstile {
   void Enter(uint64_t turn) {
     const auto mine = [&] { return serving_ == turn; };
     if (SpinUntil(mine)) return;
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     ++sleepers_;
     changed_.wait(lock, mine);
     --sleepers_;
@@ -61,14 +60,14 @@ class Turnstile {
   void Leave() {
     ++serving_;
     if (sleepers_ == 0) return;
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     changed_.notify_all();
   }
 
  private:
   std::atomic<uint64_t> serving_ = 0;
   std::atomic<uint32_t> sleepers_ = 0;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable changed_;
 };
 

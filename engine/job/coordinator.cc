@@ -7,8 +7,8 @@
 
 #include "base/hash.h"
 #include "base/interrupt.h"
-#include "engine/variable/catalog.h"
 #include "engine/save/save_directory.h"
+#include "engine/variable/catalog.h"
 
 namespace sparsekv {
 namespace {
@@ -121,7 +121,7 @@ class Coordinator::JobSession {
       ends.resize(1);
     }
     owner_.servers_.RunPhase(std::move(ends), true).IgnoreError();
-    const std::lock_guard lock(owner_.mutex_);
+    const MutexLock lock(owner_.mutex_);
     --owner_.dialogues_;
     owner_.ended_.notify_all();
   }
@@ -211,16 +211,16 @@ struct Coordinator::Save {
   bool cut = false;
 };
 
-StatusOr<std::unique_ptr<Coordinator::JobSession>> Coordinator::Open(const ProgressCallback& progress,
-                                                                   bool accept_loss) {
-  const std::lock_guard lock(mutex_);
+StatusOr<std::unique_ptr<Coordinator::JobSession>> Coordinator::Open(
+    const ProgressCallback& progress, bool accept_loss) {
+  const MutexLock lock(mutex_);
   if (closed_) return FailedPrecondition("the store is closed");
   ++dialogues_;
   return std::make_unique<JobSession>(*this, progress, accept_loss);
 }
 
 void Coordinator::Close() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   closed_ = true;
   ended_.wait(lock, [&] { return dialogues_ == 0; });
 }

@@ -2,6 +2,7 @@
 // this process is a cluster of one, so it and a client share all of this.
 #pragma once
 
+#include "base/mutex.h"
 #include "engine/job/jobs.h"
 #include "sparsekv/store.h"
 
@@ -15,7 +16,7 @@ class Participants {
   // One request for each of the first servers, all at once. `accept_loss` goes on even if a server
   // has lost writes, and forgets about those once a reply has a receipt.
   virtual StatusOr<std::vector<PhaseReply>> RunPhase(std::vector<PhaseRequest> requests,
-                                                bool accept_loss) = 0;
+                                                     bool accept_loss) = 0;
 };
 
 // Thread-safe.
@@ -39,12 +40,12 @@ class Coordinator {
   struct Save;
 
   StatusOr<std::unique_ptr<JobSession>> Open(const ProgressCallback& progress,
-                                           bool accept_loss = false);
+                                             bool accept_loss = false);
   static Status CutSave(Save& save, const std::string& directory);
   static StatusOr<SaveResult> FinishSave(Save& save);
 
   Participants& servers_;
-  std::mutex mutex_;  // Guards the rest.
+  Mutex mutex_;  // Guards the rest.
   std::condition_variable ended_;
   size_t dialogues_ = 0;
   bool closed_ = false;

@@ -2,9 +2,9 @@
 // other side.
 #pragma once
 
-#include "engine/state/data_directory.h"
 #include "engine/job/jobs.h"
 #include "engine/save/save_directory.h"
+#include "engine/state/data_directory.h"
 
 namespace sparsekv {
 

@@ -21,7 +21,7 @@ Status Job::CheckWanted() const {
 }
 
 StatusOr<const JobMessage*> Job::NextCommand() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   for (;;) {
     RETURN_IF_ERROR(CheckWanted());
     if (const auto found = commands_.find(replies_.size()); found != commands_.end())
@@ -31,7 +31,7 @@ StatusOr<const JobMessage*> Job::NextCommand() {
 }
 
 void Job::Reply(JobMessage reply) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (const auto answered = commands_.find(replies_.size()); answered != commands_.end())
     answered->second.attachment.reset();
   replies_.push_back(std::move(reply));
@@ -39,7 +39,7 @@ void Job::Reply(JobMessage reply) {
 }
 
 Status Job::Progress(uint64_t rows) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   rows_done_ += rows;
   return CheckWanted();
 }
@@ -47,7 +47,7 @@ Status Job::Progress(uint64_t rows) {
 void Jobs::ForgetAbandoned() {
   for (auto entry = running_.begin(); entry != running_.end();) {
     Job& job = *entry->second.job;
-    std::unique_lock lock(job.mutex_);
+    MutexLock lock(job.mutex_);
     const bool abandoned = job.outcome_ && !job.CheckWanted().ok();
     lock.unlock();
     if (abandoned) entry->second.thread.join();
@@ -56,7 +56,7 @@ void Jobs::ForgetAbandoned() {
 }
 
 StatusOr<std::shared_ptr<Job>> Jobs::FindOrStart(const PhaseRequest& request) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (const auto found = running_.find(request.job); found != running_.end())
     return found->second.job;
   if (stopped_ || request.phase != 0 || !request.command) {
@@ -70,7 +70,7 @@ StatusOr<std::shared_ptr<Job>> Jobs::FindOrStart(const PhaseRequest& request) {
   const auto job = std::make_shared<Job>(request.job);
   running_[request.job] = {job, std::thread([this, job] {
                              const Status outcome = CatchBadJson([&] { return body_(*job); });
-                             const std::lock_guard job_lock(job->mutex_);
+                             const MutexLock job_lock(job->mutex_);
                              job->outcome_ = outcome;
                              job->changed_.notify_all();
                            })};
@@ -80,7 +80,7 @@ StatusOr<std::shared_ptr<Job>> Jobs::FindOrStart(const PhaseRequest& request) {
 StatusOr<PhaseReply> Jobs::RunPhase(PhaseRequest request) {
   if (request.phase >= kMaxSteps) return InvalidArgument("no job has a step {}", request.phase);
   if (request.action == PhaseRequest::Action::kEnd) {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     auto node = running_.extract(request.job);
     lock.unlock();
     if (node) End(std::move(node.mapped()));
@@ -88,7 +88,7 @@ StatusOr<PhaseReply> Jobs::RunPhase(PhaseRequest request) {
   }
 
   ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, FindOrStart(request));
-  std::unique_lock lock(job->mutex_);
+  MutexLock lock(job->mutex_);
   job->heard_ = Clock::now();
   if (request.command && request.phase == job->replies_.size())
     job->commands_.try_emplace(request.phase, std::move(*request.command));
@@ -106,7 +106,7 @@ StatusOr<PhaseReply> Jobs::RunPhase(PhaseRequest request) {
 
 void Jobs::End(Running running) {
   {
-    const std::lock_guard lock(running.job->mutex_);
+    const MutexLock lock(running.job->mutex_);
     running.job->cancelled_ = true;
     running.job->changed_.notify_all();
   }
@@ -114,7 +114,7 @@ void Jobs::End(Running running) {
 }
 
 void Jobs::Stop() {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   stopped_ = true;
   std::map<uint64_t, Running> running = std::exchange(running_, {});
   lock.unlock();

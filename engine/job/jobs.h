@@ -6,10 +6,10 @@
 #include <condition_variable>
 #include <functional>
 #include <map>
-#include <mutex>
 #include <optional>
 #include <thread>
 
+#include "base/mutex.h"
 #include "engine/log/retry_ledger.h"
 
 namespace sparsekv {
@@ -58,7 +58,7 @@ class Job {
   Status CheckWanted() const;
 
   const uint64_t id_;
-  std::mutex mutex_;  // Guards the rest.
+  Mutex mutex_;  // Guards the rest.
   std::condition_variable changed_;
   std::map<uint32_t, JobMessage> commands_;
   std::vector<JobMessage> replies_;
@@ -91,7 +91,7 @@ class Jobs {
   static void End(Running running);
 
   const Body body_;
-  std::mutex mutex_;  // Guards the rest.
+  Mutex mutex_;  // Guards the rest.
   std::map<uint64_t, Running> running_;
   bool stopped_ = false;
 };

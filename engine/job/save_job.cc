@@ -87,7 +87,8 @@ StatusOr<Instant> Cut(StoreState& state, const Json& request, const Bases& bases
 }
 
 // Done before the commit, since no manifest will ever name the id of a save that failed.
-void Remember(StoreState& state, const VariableSnapshot& snapshot, const Instant& instant, uint64_t id) {
+void Remember(StoreState& state, const VariableSnapshot& snapshot, const Instant& instant,
+              uint64_t id) {
   for (size_t i = 0; i < snapshot.variables().size(); ++i) {
     VariablePtr current;
     state.commit_order().WithCommitsPaused([&] {

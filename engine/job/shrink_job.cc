@@ -32,7 +32,7 @@ Status RunShrink(const JobContext& context, Job& job, const Json& request) {
     if (context.data_directory != nullptr)
       RETURN_IF_ERROR(context.data_directory->WaitForLogRoom());
     ASSIGN_OR_RETURN(const size_t rows, state.Shrink({WriteKind::kErase, variable->name, keys},
-                                                    shrinkage, variable->table.get()));
+                                                     shrinkage, variable->table.get()));
     dropped += rows;
     return job.Progress(rows);
   };

@@ -3,11 +3,11 @@
 namespace sparsekv {
 
 StatusOr<bool> CommitOrder::Commit(const Change& change, absl::FunctionRef<Status()> check,
-                               absl::FunctionRef<void()> effect) {
+                                   absl::FunctionRef<void()> effect) {
   std::optional<EncodedRecord> record;
   if (log_ != nullptr) record.emplace(change.origin, change.catalog_change, change.ops);
 
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   ASSIGN_OR_RETURN(const bool applied, ledger_.Applied(change.origin));
   if (applied) return false;
   if (std::chrono::system_clock::now() > change.origin.deadline) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/hash.h"
+#include "base/mutex.h"
 #include "engine/log/log.h"
 
 namespace sparsekv {
@@ -26,7 +27,7 @@ class CommitOrder {
 
   // Runs `body` between two changes.
   void WithCommitsPaused(absl::FunctionRef<void()> body) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     body();
   }
 
@@ -38,7 +39,7 @@ class CommitOrder {
   RetryLedger& ledger() { return ledger_; }
 
  private:
-  std::mutex mutex_;
+  Mutex mutex_;
   uint64_t run_ = RandomId();
   Log* log_ = nullptr;
   bool sync_every_write_ = false;

@@ -52,7 +52,7 @@ Status Log::Append(Receipt place, const EncodedRecord& record) {
   const uint64_t added =
       (first ? sizeof(SegmentHeader) : 0) + sizeof(RecordHeader) + record.bytes();
   current_bytes_ += added;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (first) segments_.push_back({.extent = {.first_position = place.position}, .file = current_});
   segments_.back().extent.bytes += added;
   bytes_ += added;
@@ -91,13 +91,13 @@ Status Log::WriteRecord(OutputFile& file, Receipt place, const EncodedRecord& re
 void Log::EndSegment() { current_.reset(); }
 
 Status Log::sync_failure() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return sync_failure_;
 }
 
 Status Log::Sync(uint64_t position) {
-  const std::lock_guard one_at_a_time(sync_mutex_);
-  std::unique_lock lock(mutex_);
+  const MutexLock one_at_a_time(sync_mutex_);
+  MutexLock lock(mutex_);
   if (synced_ >= std::min(position, appended_)) return OkStatus();
   RETURN_IF_ERROR(sync_failure_);
   const uint64_t target = appended_;
@@ -121,7 +121,7 @@ Status Log::Sync(uint64_t position) {
 
 Status Log::SyncAndRecord() {
   RETURN_IF_ERROR(Sync(UINT64_MAX));
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const uint64_t synced = synced_;
   const uint64_t newest = segments_.empty() ? 0 : segments_.back().extent.first_position;
   lock.unlock();

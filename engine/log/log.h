@@ -4,8 +4,8 @@
 #include <atomic>
 #include <deque>
 #include <memory>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "engine/log/log_reader.h"
 
 namespace sparsekv {
@@ -58,8 +58,8 @@ class Log {
   uint64_t recorded_ = 0;                // SyncAndRecord's own.
   std::atomic<uint64_t> bytes_ = 0;
 
-  std::mutex sync_mutex_;     // Held through an fsync. Taken before mutex_.
-  mutable std::mutex mutex_;  // Guards the rest.
+  Mutex sync_mutex_;     // Held through an fsync. Taken before mutex_.
+  mutable Mutex mutex_;  // Guards the rest.
   std::deque<Segment> segments_;
   uint64_t appended_;
   uint64_t synced_;

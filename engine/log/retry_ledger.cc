@@ -14,7 +14,7 @@ constexpr size_t kMaxRuns = 4096;
 }  // namespace
 
 void RetryLedger::Note(Receipt receipt, const Origin& origin) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (runs_.empty() || runs_.back().run != receipt.run) runs_.emplace_back();
   runs_.back() = receipt;
   if (runs_.size() > kMaxRuns) runs_.pop_front();
@@ -32,13 +32,13 @@ void RetryLedger::Note(Receipt receipt, const Origin& origin) {
 }
 
 Receipt RetryLedger::Latest() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return runs_.empty() ? Receipt() : runs_.back();
 }
 
 StatusOr<bool> RetryLedger::Applied(const Origin& origin) const {
   if (origin.writer == 0) return false;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (const auto found = writers_.find(origin.writer); found != writers_.end()) {
     return origin.sequence <= found->second.sequence;
   }
@@ -48,7 +48,7 @@ StatusOr<bool> RetryLedger::Applied(const Origin& origin) const {
 
 Status RetryLedger::CheckReceipt(Receipt receipt) const {
   if (receipt.position == 0) return OkStatus();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto run = std::find_if(runs_.rbegin(), runs_.rend(),
                                 [&](Receipt last) { return last.run == receipt.run; });
   if (run != runs_.rend() && receipt.position <= run->position) return OkStatus();
@@ -60,23 +60,23 @@ Status RetryLedger::CheckReceipt(Receipt receipt) const {
 }
 
 uint64_t RetryLedger::LastSequence(uint64_t writer) const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = writers_.find(writer);
   return found == writers_.end() ? 0 : found->second.sequence;
 }
 
 void RetryLedger::SetGroup(const std::string& name, const std::string& json) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   groups_[name] = json;
 }
 
 RetryLedger::Groups RetryLedger::groups() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return groups_;
 }
 
 Json RetryLedger::Export() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Json runs = Json::array();
   for (const Receipt& last : runs_) runs.push_back({Hex(last.run), last.position});
   Json writers = Json::array();
@@ -89,7 +89,7 @@ Json RetryLedger::Export() const {
 }
 
 void RetryLedger::Import(const Json& json) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const Json& run : json.at("runs")) runs_.push_back({FromHex(run.at(0)), run.at(1)});
   for (const Json& writer : json.at("writers"))
     writers_[FromHex(writer.at(0))] = {writer.at(1), writer.at(2)};

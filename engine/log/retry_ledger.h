@@ -4,10 +4,10 @@
 #include <chrono>
 #include <deque>
 #include <map>
-#include <mutex>
 #include <unordered_map>
 
 #include "base/json.h"
+#include "base/mutex.h"
 
 namespace sparsekv {
 
@@ -59,7 +59,7 @@ class RetryLedger {
     uint64_t position;
   };
 
-  mutable std::mutex mutex_;  // Guards the rest.
+  mutable Mutex mutex_;       // Guards the rest.
   std::deque<Receipt> runs_;  // The last write of each.
   std::unordered_map<uint64_t, LastWrite> writers_;
   Groups groups_;

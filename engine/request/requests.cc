@@ -55,11 +55,6 @@ Status CheckDense(const Op& op, const VariableSpec& spec) {
   return OkStatus();
 }
 
-const ColumnIn* FindGiven(const WriteOp& op, std::string_view name) {
-  const auto column = std::ranges::find(op.columns, name, &ColumnIn::name);
-  return column == op.columns.end() ? nullptr : &*column;
-}
-
 Status CheckPushColumns(const WriteOp& op, const VariableSpec& spec) {
   if (op.columns.empty() || op.columns[0].name != kWeights)
     return InvalidArgument("a push's first column must be \"{}\"", kWeights);
@@ -268,15 +263,15 @@ Status MergedWrite::Merge(const WriteOp& op, Schema schema, const Routes& routes
 
   const Entries entries = batch_.entries();
   values_ = Buffer<const std::byte*>(entries.size() * places_.size());
+  if (SumsRepeats(op.kind)) {
+    if (places_.size() > 1) SumTallies(op, schema.spec);
+    return SumGradients(op);
+  }
   for (size_t column = 0; column < places_.size(); ++column) {
     const std::byte* given = op.columns[column].bytes.data();
     const size_t bytes = places_[column].bytes;
     const std::byte** pointers = values_.data() + column * entries.size();
     for (size_t i = 0; i < entries.size(); ++i) pointers[i] = given + entries[i].position * bytes;
-    if (SumsRepeats(op.kind)) {
-      if (places_.size() > 1) SumTallies(op, schema.spec);
-      return SumRepeats(op);
-    }
     for (const Repeat& repeat : batch_.repeats())
       pointers[repeat.entry] = given + repeat.position * bytes;
   }
@@ -284,50 +279,25 @@ Status MergedWrite::Merge(const WriteOp& op, Schema schema, const Routes& routes
 }
 
 void MergedWrite::SumTallies(const WriteOp& op, const VariableSpec& spec) {
-  const Entries entries = batch_.entries();
-  tallies_.resize(entries.size());
-  size_t column = 0;
+  tallies_.resize(batch_.entries().size());
+  const std::byte** pointer = values_.data() + tallies_.size();
   for (const auto& [name, member] : TalliesOf(spec)) {
-    ++column;
-    const ColumnIn* source = FindGiven(op, name);
-    if (source == nullptr && name == kShow) source = FindGiven(op, kCount);
-    const auto given = [source, fallback = Tallies().*member](size_t position) {
-      return source == nullptr ? fallback
-                               : LoadUnaligned<double>(&source->bytes[position * sizeof(double)]);
-    };
-    for (size_t i = 0; i < entries.size(); ++i) {
-      tallies_[i].*member = given(entries[i].position);
-      values_[column * entries.size() + i] = BytesOf(tallies_[i].*member).data();
-    }
-    for (const Repeat& repeat : batch_.repeats()) {
-      double& sum = tallies_[repeat.entry].*member;
-      sum = std::min(sum + given(repeat.position), kMaxTally);
+    const std::vector<double> sums = SumTally(batch_, op, name);
+    for (size_t i = 0; i < sums.size(); ++i) {
+      tallies_[i].*member = sums[i];
+      *pointer++ = BytesOf(tallies_[i].*member).data();
     }
   }
 }
 
-Status MergedWrite::SumRepeats(const WriteOp& op) {
-  if (batch_.repeats().empty()) return OkStatus();
-  const Entries entries = batch_.entries();
-  const size_t dim = places_[0].bytes / sizeof(float);
-  const float* given = SpanOf<float>(op.columns[0].bytes).data();
-  sums_ = Buffer<float>(std::min(batch_.repeats().size(), entries.size()) * dim);
-  std::vector<Key> summed;
-  for (const Repeat& repeat : batch_.repeats()) {
-    const auto* value = reinterpret_cast<const float*>(values_[repeat.entry]);
-    if (value == given + entries[repeat.entry].position * dim) {
-      float* copy = &sums_[summed.size() * dim];
-      std::copy_n(value, dim, copy);
-      value = copy;
-      values_[repeat.entry] = reinterpret_cast<const std::byte*>(copy);
-      summed.push_back(entries[repeat.entry].key);
-    }
-    AddTo(&sums_[value - sums_.data()], given + repeat.position * dim, dim);
-  }
-  if (AllFinite(sums_.span().first(summed.size() * dim))) return OkStatus();
+Status MergedWrite::SumGradients(const WriteOp& op) {
+  const size_t bytes = places_[0].bytes;
+  if (AllFinite(SumRows(batch_, SpanOf<float>(op.columns[0].bytes), bytes / sizeof(float),
+                        values_.data(), sums_)))
+    return OkStatus();
   size_t bad = 0;
-  while (AllFinite(sums_.span().subspan(bad * dim, dim))) ++bad;
-  return InvalidArgument("the values for key {} overflow when summed", summed[bad]);
+  while (AllFinite(SpanOf<float>(Bytes(values_[bad], bytes)))) ++bad;
+  return InvalidArgument("the values for key {} overflow when summed", batch_.entries()[bad].key);
 }
 
 }  // namespace sparsekv

@@ -2,14 +2,14 @@
 // errors and the same bits.
 #pragma once
 
+#include <absl/functional/function_ref.h>
+
 #include "accessor/accessor.h"
-#include "sparsekv/operations.h"
-#include "table/key_batch.h"
+#include "engine/request/row_sums.h"
+#include "sparsekv/store.h"
 
 namespace sparsekv {
 
-// Of a count in a push. Sums of repeated keys stop there too, since they may be sent on.
-inline constexpr double kMaxTally = 1e18;
 inline constexpr size_t kMaxOps = 4 * kMaxVariables;  // In one write.
 // A server ignores the rest of a longer prefetch.
 inline constexpr size_t kMaxPrefetchKeys = 1 << 18;
@@ -50,6 +50,18 @@ struct Schema {
   std::span<const Column> columns;
 };
 
+// A schema that owns its parts, and so can outlive the variable.
+struct KnownSchema {
+  explicit KnownSchema(const VariableSpec& given)
+      : spec(given), columns(ColumnsOf(given)), json(ToJson(given)) {}
+
+  Schema view() const { return {spec, columns}; }
+
+  const VariableSpec spec;
+  const std::vector<Column> columns;
+  const std::string json;  // The spec, as Python reads it.
+};
+
 // Returns where each of the op's columns lies.
 StatusOr<std::vector<ColumnPlace>> CheckRead(const ReadOp& op, Schema schema, RequestSize& size);
 
@@ -58,6 +70,18 @@ Status CheckWrite(const WriteOp& op, Schema schema, RequestSize& size);
 
 // Only the values, of columns that the variable has. The error does not name the variable.
 Status CheckValues(const WriteOp& op, Schema schema);
+
+// Runs `check`, which tests these ops against the store's FindSchema. A refusal may only mean that
+// another client has replaced a variable, so it then refreshes their specs and checks once more.
+template <typename Op>
+Status CheckWithFreshSchemas(Store& store, std::span<const Op> ops,
+                             absl::FunctionRef<Status()> check) {
+  const Status status = check();
+  if (!absl::IsInvalidArgument(status)) return status;
+  for (const Op& op : ops)
+    RETURN_IF_ERROR(store.FindSchema(op.variable, Store::Lookup::kFresh).status());
+  return check();
+}
 
 // A valid write, with each key once. It points into the op's arrays.
 class MergedWrite {
@@ -80,7 +104,7 @@ class MergedWrite {
  private:
   Status Merge(const WriteOp& op, Schema schema, const Routes& routes, RequestSize& size,
                Values values);
-  Status SumRepeats(const WriteOp& op);
+  Status SumGradients(const WriteOp& op);
   void SumTallies(const WriteOp& op, const VariableSpec& spec);
 
   KeyBatch batch_;

@@ -3,103 +3,144 @@
 #include <cmath>
 
 #include "accessor/vectors.h"
-#include "base/prefetch.h"
-#include "engine/request/requests.h"
 
 namespace sparsekv {
 namespace {
 
-// Adds a push's tallies, or their defaults, to those of `sums`.
-class TallyAdder {
- public:
-  TallyAdder(const WriteOp& push, Gradients& sums) : sums_(sums) {
-    for (const ColumnIn& column : push.columns) {
-      if (column.name == kCount) counts_ = column.bytes;
-      if (column.name == kShow) shows_ = column.bytes;
-      if (column.name == kClick) clicks_ = column.bytes;
-    }
-    with_clicks_ = !shows_.empty() || !clicks_.empty() || !sums.shows.empty();
-    if (with_clicks_ && sums.shows.empty()) {
-      sums.shows = sums.counts;
-      sums.clicks.resize(sums.counts.size());
-    }
-  }
+bool HasClicks(const WriteOp& push) {
+  return FindGiven(push, kShow) != nullptr || FindGiven(push, kClick) != nullptr;
+}
 
-  // `place` may be one past the end.
-  void Add(size_t position, size_t place) const {
-    const auto add = [&](Bytes given, double fallback,
-                         std::vector<double>& to) __attribute__((always_inline)) {
-      const double value =
-          given.empty() ? fallback : LoadUnaligned<double>(&given[position * sizeof(double)]);
-      double& sum = place < to.size() ? to[place] : to.emplace_back();
-      // A value that is out of range stays so, to be refused.
-      sum = value >= 0 && value <= kMaxTally ? std::min(sum + value, kMaxTally) : NAN;
-      return value;
-    };
-    const double count = add(counts_, 1, sums_.counts);
-    if (!with_clicks_) return;
-    add(shows_, count, sums_.shows);
-    add(clicks_, 0, sums_.clicks);
-  }
+// Returns a function from a key's position in the push to its tally, given or by default.
+auto TallyReader(const WriteOp& push, std::string_view name) {
+  const ColumnIn* given = FindGiven(push, name);
+  if (given == nullptr && name == kShow) given = FindGiven(push, kCount);
+  return [given, fallback = name == kClick ? 0.0 : 1.0](size_t position) {
+    return given == nullptr ? fallback
+                            : LoadUnaligned<double>(&given->bytes[position * sizeof(double)]);
+  };
+}
 
- private:
-  Gradients& sums_;
-  Bytes counts_;
-  Bytes shows_;
-  Bytes clicks_;
-  bool with_clicks_;
-};
+bool IsValidTally(double tally) { return tally >= 0 && tally <= kMaxTally; }
 
 }  // namespace
 
+const ColumnIn* FindGiven(const WriteOp& op, std::string_view name) {
+  const auto column = std::ranges::find(op.columns, name, &ColumnIn::name);
+  return column == op.columns.end() ? nullptr : &*column;
+}
+
+std::span<const float> SumRows(const KeyBatch& batch, std::span<const float> rows, size_t dim,
+                               const std::byte** sums, Buffer<float>& storage) {
+  const Entries entries = batch.entries();
+  const auto first_row = [&](size_t entry) { return rows.data() + entries[entry].position * dim; };
+  for (size_t i = 0; i < entries.size(); ++i)
+    sums[i] = reinterpret_cast<const std::byte*>(first_row(i));
+  if (batch.repeats().empty()) return {};
+
+  storage = Buffer<float>(std::min(batch.repeats().size(), entries.size()) * dim);
+  float* unused = storage.data();
+  for (const Repeat& repeat : batch.repeats()) {
+    const auto* sum = reinterpret_cast<const float*>(sums[repeat.entry]);
+    if (sum == first_row(repeat.entry)) {
+      sum = std::exchange(unused, std::copy_n(sum, dim, unused));
+      sums[repeat.entry] = reinterpret_cast<const std::byte*>(sum);
+    }
+    AddTo(storage.data() + (sum - storage.data()), rows.data() + repeat.position * dim, dim);
+  }
+  return {storage.data(), unused};
+}
+
+std::vector<double> SumTally(const KeyBatch& batch, const WriteOp& push, std::string_view name) {
+  const auto tally_at = TallyReader(push, name);
+  const Entries entries = batch.entries();
+  std::vector<double> sums(entries.size());
+  for (size_t i = 0; i < entries.size(); ++i) sums[i] = tally_at(entries[i].position);
+  for (const Repeat& repeat : batch.repeats()) {
+    double& sum = sums[repeat.entry];
+    const double tally = tally_at(repeat.position);
+    // An invalid tally must not vanish into a valid sum, since the push may not be checked yet.
+    sum = IsValidTally(sum) && IsValidTally(tally) ? std::min(sum + tally, kMaxTally) : NAN;
+  }
+  return sums;
+}
+
+Gradients Gradients::Sum(const WriteOp& push) {
+  if (push.keys.empty()) return {};
+  static const Routes one_owner({0, kPartitions}, 1);
+  KeyBatch batch = *KeyBatch::Group(push.keys, one_owner);
+  batch.MergeRepeats();
+  const Entries entries = batch.entries();
+  const std::span<const float> given = SpanOf<float>(push.columns[0].bytes);
+  const size_t dim = given.size() / push.keys.size();
+  const Buffer<const std::byte*> sums(entries.size());
+  Buffer<float> storage;
+  SumRows(batch, given, dim, sums.data(), storage);
+
+  Gradients summed{.counts = SumTally(batch, push, kCount)};
+  summed.keys.reserve(entries.size());
+  summed.rows.reserve(entries.size() * dim);
+  for (size_t i = 0; i < entries.size(); ++i) {
+    const auto* sum = reinterpret_cast<const float*>(sums[i]);
+    summed.keys.push_back(entries[i].key);
+    summed.rows.insert(summed.rows.end(), sum, sum + dim);
+  }
+  if (HasClicks(push)) {
+    summed.shows = SumTally(batch, push, kShow);
+    summed.clicks = SumTally(batch, push, kClick);
+  }
+  return summed;
+}
+
 void Gradients::Append(const WriteOp& push) {
-  const TallyAdder tallies(push, *this);
-  for (size_t i = 0; i < push.keys.size(); ++i) tallies.Add(i, keys.size() + i);
+  const auto append_tally = [&](std::string_view name, std::vector<double>& tallies) {
+    const auto tally_at = TallyReader(push, name);
+    for (size_t i = 0; i < push.keys.size(); ++i) tallies.push_back(tally_at(i));
+  };
+  if (HasClicks(push) || !shows.empty()) {
+    if (shows.empty()) {
+      // The earlier pushes had the defaults.
+      shows = counts;
+      clicks.resize(counts.size());
+    }
+    append_tally(kShow, shows);
+    append_tally(kClick, clicks);
+  }
+  append_tally(kCount, counts);
   keys.insert(keys.end(), push.keys.begin(), push.keys.end());
   const std::span<const float> given = SpanOf<float>(push.columns[0].bytes);
   rows.insert(rows.end(), given.begin(), given.end());
 }
 
-std::vector<ColumnIn> Gradients::columns() const {
-  std::vector<ColumnIn> columns{{kWeights, std::as_bytes(std::span(rows))}};
+WriteOp Gradients::AsPush() const {
+  WriteOp push{WriteKind::kPush, {}, keys, {{kWeights, std::as_bytes(std::span(rows))}}};
   if (std::ranges::any_of(counts, [](double count) { return count != 1; }))
-    columns.push_back({kCount, std::as_bytes(std::span(counts))});
+    push.columns.push_back({kCount, std::as_bytes(std::span(counts))});
   if (!shows.empty()) {
-    columns.push_back({kShow, std::as_bytes(std::span(shows))});
-    columns.push_back({kClick, std::as_bytes(std::span(clicks))});
+    push.columns.push_back({kShow, std::as_bytes(std::span(shows))});
+    push.columns.push_back({kClick, std::as_bytes(std::span(clicks))});
   }
-  return columns;
+  return push;
 }
 
-void RowSums::Add(const WriteOp& push) {
-  const std::span<const float> rows = SpanOf<float>(push.columns[0].bytes);
+void GradientSums::Add(const WriteOp& push) {
   if (size() == 0) {
-    places_.reserve(push.keys.size());
-    sums_.rows.reserve(rows.size());
+    held_ = Gradients::Sum(push);
+    summed_keys_ = size();
+    return;
   }
-  // The places come first, so that each loop knows what to prefetch.
-  constexpr size_t kAhead = 8;
-  const size_t count = push.keys.size();
-  const Buffer<uint32_t> places(count);
-  for (size_t i = 0; i < count; ++i) {
-    if (i + kAhead < count) places_.prefetch(push.keys[i + kAhead]);
-    const auto [place, added] = places_.try_emplace(push.keys[i], size());
-    if (added) sums_.keys.push_back(push.keys[i]);
-    places[i] = place->second;
-  }
-  const TallyAdder tallies(push, sums_);
-  for (size_t i = 0; i < count; ++i) {
-    if (i + kAhead < count && places[i + kAhead] * dim_ < sums_.rows.size())
-      PrefetchBytes(&sums_.rows[places[i + kAhead] * dim_],
-                    sizeof(float) * std::min<size_t>(dim_, 32));
-    const float* row = &rows[i * dim_];
-    if (places[i] * dim_ == sums_.rows.size()) {
-      sums_.rows.insert(sums_.rows.end(), row, row + dim_);
-    } else {
-      AddTo(sums_.rows.data() + places[i] * dim_, row, dim_);
-    }
-    tallies.Add(i, places[i]);
-  }
+  held_.Append(push);
+  if (size() >= 2 * summed_keys_) SumNow();
+}
+
+void GradientSums::SumNow() {
+  if (size() != summed_keys_) held_ = Gradients::Sum(held_.AsPush());
+  summed_keys_ = size();
+}
+
+Gradients GradientSums::Release() && {
+  SumNow();
+  return std::move(held_);
 }
 
 }  // namespace sparsekv

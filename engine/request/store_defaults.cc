@@ -16,39 +16,23 @@ std::vector<ColumnIn> Weights(std::span<const float> values) {
   return {{kWeights, std::as_bytes(values)}};
 }
 
-// A dense array as rows.
-class Blocks {
- public:
-  static StatusOr<Blocks> Of(std::string_view name, const Shape& shape, size_t given) {
-    if (given != ElementCount(shape) || given > kMaxDenseElements) {
-      return InvalidArgument("variable \"{}\": got {} values for a shape of {}; the limit is {}",
-                             name, given, ElementCount(shape), kMaxDenseElements);
-    }
-    return Blocks(name, given);
+// Calls `use` with the keys of a dense array's blocks, and the array padded to fill them. If that
+// takes a copy and the array is writable, what `use` left in the copy goes back to the array.
+template <typename Float, typename Use>
+Status WithBlocks(std::string_view name, const Shape& shape, std::span<Float> array,
+                  const Use& use) {
+  const DenseBlocks blocks(shape);
+  if (array.size() != blocks.elements || array.size() > kMaxDenseElements) {
+    return InvalidArgument("variable \"{}\": got {} values for a shape of {}; the limit is {}",
+                           name, array.size(), blocks.elements, kMaxDenseElements);
   }
-
-  std::span<const Key> keys() const { return keys_; }
-  uint32_t dim() const { return dim_; }
-
-  // The array itself if it fills its blocks, and otherwise a padded copy that lives as long as
-  // this.
-  template <typename Float>
-  std::span<Float> Padded(std::span<Float> array) {
-    if (array.size() == keys_.size() * dim_) return array;
-    padded_.reserve(keys_.size() * dim_);
-    padded_.assign(array.begin(), array.end());
-    padded_.resize(keys_.size() * dim_);
-    return padded_;
-  }
-
- private:
-  Blocks(std::string_view name, size_t elements)
-      : dim_(DenseBlockElements(elements)), keys_(BlockKeys(name, elements)) {}
-
-  uint32_t dim_;
-  std::vector<Key> keys_;
-  std::vector<float> padded_;
-};
+  if (array.size() == blocks.padded_elements()) return use(blocks.KeysOf(name), array);
+  std::vector<float> padded(blocks.padded_elements());
+  std::ranges::copy(array, padded.begin());
+  RETURN_IF_ERROR(use(blocks.KeysOf(name), std::span<Float>(padded)));
+  if constexpr (!std::is_const_v<Float>) std::copy_n(padded.begin(), array.size(), array.begin());
+  return OkStatus();
+}
 
 StatusOr<SaveResult> Finish(StatusOr<Store::PendingSave> save) {
   return save.ok() ? save->get() : save.status();
@@ -107,21 +91,19 @@ StatusOr<uint64_t> SparseVariable::Shrink(const ShrinkOptions& options) const {
 }
 
 Status DenseVariable::Pull(std::span<float> value) const {
-  ASSIGN_OR_RETURN(Blocks blocks, Blocks::Of(name_, shape_, value.size()));
-  const std::span<float> rows = blocks.Padded(value);
-  RETURN_IF_ERROR(ReadOne(*store_, {.variable = name_,
-                                    .keys = blocks.keys(),
-                                    .columns = {{kWeights, std::as_writable_bytes(rows)}},
-                                    .shape = &shape_}));
-  if (rows.data() != value.data()) std::copy_n(rows.begin(), value.size(), value.begin());
-  return OkStatus();
+  return WithBlocks(name_, shape_, value, [&](std::span<const Key> keys, std::span<float> rows) {
+    return ReadOne(*store_, {.variable = name_,
+                             .keys = keys,
+                             .columns = {{kWeights, std::as_writable_bytes(rows)}},
+                             .shape = &shape_});
+  });
 }
 
 Status DenseVariable::Write(WriteKind kind, std::span<const float> values,
                             std::optional<double> lr) const {
-  ASSIGN_OR_RETURN(Blocks blocks, Blocks::Of(name_, shape_, values.size()));
-  return WriteOne(*store_,
-                  {kind, name_, blocks.keys(), Weights(blocks.Padded(values)), lr, &shape_});
+  return WithBlocks(name_, shape_, values, [&](std::span<const Key> keys, auto rows) {
+    return WriteOne(*store_, {kind, name_, keys, Weights(rows), lr, &shape_});
+  });
 }
 
 Status DenseVariable::Push(std::span<const float> gradient, std::optional<double> lr) const {
@@ -145,12 +127,10 @@ StatusOr<SparseVariable> Store::CreateSparse(std::string_view name, const Variab
 StatusOr<DenseVariable> Store::CreateDense(std::string_view name, const Shape& shape,
                                            std::span<const float> value,
                                            const Optimizer& optimizer) {
-  ASSIGN_OR_RETURN(Blocks blocks, Blocks::Of(name, shape, value.size()));
-  const WriteOp first{WriteKind::kAssign, name, blocks.keys(), Weights(blocks.Padded(value))};
-  RETURN_IF_ERROR(Create(
-      name,
-      {.dim = blocks.dim(), .optimizer = optimizer, .initializer = Constant{}, .shape = shape},
-      &first));
+  RETURN_IF_ERROR(WithBlocks(name, shape, value, [&](std::span<const Key> keys, auto rows) {
+    const WriteOp first{WriteKind::kAssign, name, keys, Weights(rows)};
+    return Create(name, DenseSpec(shape, optimizer), &first);
+  }));
   return DenseVariable(*this, std::string(name), shape);
 }
 

@@ -1,6 +1,7 @@
 #include "engine/save/part_file.h"
 
 #include <nlohmann/json.hpp>
+#include "engine/save/safetensors_header.h"
 
 #include <algorithm>
 
@@ -25,23 +26,18 @@ size_t MaxUnsyncedParts() { return std::min<size_t>(256, OpenFileLimit() / 16); 
 
 // The one layout that a part of these rows has: keys first, then the fields in order.
 Json Tensors(uint64_t rows, std::span<const Field> fields) {
-  uint64_t end = rows * sizeof(Key);
-  Json tensors{{"keys", {{"dtype", "I64"}, {"shape", {rows}}, {"data_offsets", {0, end}}}}};
-  for (const Field& field : fields) {
-    const uint64_t begin = std::exchange(end, end + rows * field.bytes);
-    tensors[field.name] = {
-        {"dtype", field.type}, {"shape", {rows, field.width}}, {"data_offsets", {begin, end}}};
-  }
-  return tensors;
+  std::vector<MatrixInfo> matrices;
+  matrices.reserve(fields.size());
+  for (const Field& field : fields)
+    matrices.push_back({field.name, field.type, field.width, field.bytes});
+  return DescribeTensors(rows, matrices);
 }
 
 std::string Header(uint64_t rows, std::span<const Field> fields) {
   Json json = Tensors(rows, fields);
   json["__metadata__"] = {{"format", kPartFormat.name},
                           {"version", std::to_string(kPartFormat.version)}};
-  std::string text = json.dump();
-  text.append(-text.size() % sizeof(Key), ' ');
-  return std::string(AsText(BytesOf(uint64_t{text.size()}))) + text;
+  return EncodeSafetensorsHeader(json);
 }
 
 PartitionRange RangeOf(std::span<const Row* const> rows) {
@@ -73,7 +69,8 @@ Status PartWriter::Write(const Layout& layout, const Records& rows, Layer& layer
     for (size_t i = 0; i < rows.size(); ++i) {
       if (layout.short_bytes == 0 || rows[i].row_kind() == row_kind) chosen.push_back(&rows[i]);
     }
-    if (!chosen.empty()) RETURN_IF_ERROR(WritePart(row_kind, layout.FieldsOf(row_kind), chosen, layer));
+    if (!chosen.empty())
+      RETURN_IF_ERROR(WritePart(row_kind, layout.FieldsOf(row_kind), chosen, layer));
     if (chosen.size() == rows.size()) break;
   }
   return OkStatus();
@@ -167,14 +164,10 @@ Status PartReader::Read(const Files& files, const Path& path, const Part& part,
 }
 
 Status PartReader::Parse(MutableBytes contents, uint64_t rows, std::span<const Field> fields) {
-  if (contents.size() < sizeof(uint64_t)) return DataLoss("it has no header");
-  const auto header_bytes = LoadUnaligned<uint64_t>(contents.data());
-  contents = contents.subspan(sizeof header_bytes);
-  if (header_bytes > std::min(contents.size(), kMaxHeaderBytes) ||
-      header_bytes % sizeof(Key) != 0) {
-    return DataLoss("its header has a bad length");
-  }
-  ASSIGN_OR_RETURN(Json header, ParseJson(AsText(contents.first(header_bytes))));
+  Json header;
+  ASSIGN_OR_RETURN(const size_t header_bytes,
+                   DecodeSafetensorsHeader(AsText(contents), kMaxHeaderBytes, header));
+  if (header_bytes % sizeof(Key) != 0) return DataLoss("its header has a bad length");
   const std::string version = header.at("__metadata__").at("version");
   RETURN_IF_ERROR(CheckVersion("it", kPartFormat, std::strtoull(version.c_str(), nullptr, 10)));
   header.erase("__metadata__");

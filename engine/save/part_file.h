@@ -24,8 +24,8 @@ class PartWriter {
 
  private:
   Path PathOf(size_t number) const;
-  Status WritePart(RowKind row_kind, std::span<const Field> fields, std::span<const Row* const> rows,
-                   Layer& layer);
+  Status WritePart(RowKind row_kind, std::span<const Field> fields,
+                   std::span<const Row* const> rows, Layer& layer);
 
   const Files files_;
   const Path directory_;

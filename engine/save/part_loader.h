@@ -1,9 +1,9 @@
 // Fills a new variable from part files.
 #pragma once
 
-#include "engine/variable/catalog.h"
-#include "engine/save/replay_parts.h"
 #include "engine/save/manifest.h"
+#include "engine/save/replay_parts.h"
+#include "engine/variable/catalog.h"
 
 namespace sparsekv {
 
@@ -18,7 +18,7 @@ struct PartSource {
   std::function<StatusOr<Path>(const std::string&)> locate;
   RowProgress progress;
   ReplayParts* kept = nullptr;  // Gets each part that is read.
-  Table* erasures = nullptr;  // Gets an empty row for each key that is erased.
+  Table* erasures = nullptr;    // Gets an empty row for each key that is erased.
 };
 
 struct PartLoading {

@@ -1,9 +1,9 @@
 // Variables at one instant, written as part files. Saves and recovery points are both made of it.
 #pragma once
 
-#include "engine/variable/catalog.h"
 #include "engine/save/part_file.h"
 #include "engine/save/serving_export.h"
+#include "engine/variable/catalog.h"
 #include "table/snapshot.h"
 
 namespace sparsekv {

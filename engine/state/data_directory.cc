@@ -167,7 +167,7 @@ Status DataDirectory::Recover() {
   point_requested_ = !logged_loads_.empty();
   ASSIGN_OR_RETURN(log_, Log::Resume(files_, root_ / kLogDirectory, contents));
   state_->commit_order().Start(store.durability == Durability::kNone ? nullptr : log_.get(),
-                         store.durability == Durability::kSync);
+                               store.durability == Durability::kSync);
   return OkStatus();
 }
 
@@ -212,7 +212,7 @@ Status DataDirectory::EvenOnFullDisk(absl::FunctionRef<Status()> work, uint64_t 
   // A full quota comes as a plain file error.
   if (!absl::IsResourceExhausted(first) && !absl::IsInternal(first)) return first;
   const Status second = reserve_.Lend(kept_bytes, work);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   attempted_.notify_all();
   return second;
 }
@@ -227,12 +227,12 @@ Status DataDirectory::RemoveOtherPoints(const RecoveryPoint& current) {
 }
 
 Status DataDirectory::MakeRecoveryPoint() {
-  const std::lock_guard one_at_a_time(making_mutex_);
+  const MutexLock one_at_a_time(making_mutex_);
   RecoveryPoint point{options_.store.server_index, options_.store.server_count, ++last_number_};
   // These are all before the point's cut.
   std::vector<std::string> loads;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     loads.swap(logged_loads_);
   }
   Status status = WriteRecoveryPoint(files_, root_, *state_, *log_, point);
@@ -254,7 +254,7 @@ Status DataDirectory::MakeRecoveryPoint() {
     Note(BackgroundTask::kCleanup, removed);
   }
   Note(BackgroundTask::kRecoveryPoint, status);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   logged_loads_.insert(logged_loads_.end(), loads.begin(), loads.end());
   ++attempts_;
   last_attempt_ = WithContext(status, "cannot make a recovery point");
@@ -272,7 +272,7 @@ std::unique_ptr<ReplayParts> DataDirectory::KeepParts() const {
 
 void DataDirectory::RemoveAfterNextPoint(ReplayParts& parts) {
   parts.Release();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   logged_loads_.push_back(parts.name());
 }
 
@@ -314,7 +314,7 @@ Status DataDirectory::WaitForLogRoom() {
   if (has_room()) return OkStatus();
 
   const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   // The attempt in progress may have failed before the disk was put right.
   const uint64_t stale_attempts = attempts_ + 1;
   while (!has_room()) {
@@ -333,7 +333,8 @@ Status DataDirectory::Close() {
   point_maker_.reset();
   syncer_.reset();
   Status status;
-  if (state_->commit_order().ledger().Latest().position != saved_position_ || !logged_loads_.empty())
+  if (state_->commit_order().ledger().Latest().position != saved_position_ ||
+      !logged_loads_.empty())
     status = MakeRecoveryPoint();
   if (!status.ok()) SyncLog();
   state_.reset();

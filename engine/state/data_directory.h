@@ -1,6 +1,7 @@
 // A store's directory: opens it, keeps its log short and synced, and closes it.
 #pragma once
 
+#include "base/mutex.h"
 #include "base/threads.h"
 #include "engine/state/disk_reserve.h"
 #include "engine/state/recovery_point.h"
@@ -67,11 +68,11 @@ class DataDirectory {
   std::unique_ptr<Log> log_;
   std::unique_ptr<StoreState> state_;
 
-  std::mutex making_mutex_;      // Held while a point is made.
+  Mutex making_mutex_;           // Held while a point is made.
   uint64_t last_number_ = 0;     // Guarded by making_mutex_.
   uint64_t saved_position_ = 0;  // Guarded by making_mutex_.
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable attempted_;
   uint64_t attempts_ = 0;                  // Guarded by mutex_.
   Status last_attempt_;                    // Guarded by mutex_.

@@ -28,12 +28,12 @@ bool DiskReserve::Allocate(uint64_t bytes) const {
 }
 
 void DiskReserve::Fill() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!full_) full_ = Allocate(kReserveBytes);
 }
 
 Status DiskReserve::Lend(uint64_t kept_bytes, absl::FunctionRef<Status()> work) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   lent_ = true;
   if (truncate(path_.c_str(), 0) == 0 && kept_bytes != 0) Allocate(kept_bytes);
   const Status status = work();

@@ -3,11 +3,11 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 
 #include <absl/functional/function_ref.h>
 
 #include "base/files.h"
+#include "base/mutex.h"
 
 namespace sparsekv {
 
@@ -31,7 +31,7 @@ class DiskReserve {
   bool Allocate(uint64_t bytes) const;
 
   const Path path_;
-  std::mutex mutex_;   // Held through a loan.
+  Mutex mutex_;        // Held through a loan.
   bool full_ = false;  // Guarded by mutex_.
   std::atomic<bool> lent_ = false;
 };

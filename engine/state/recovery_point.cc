@@ -14,7 +14,8 @@ constexpr FileFormat kDataFormat{"sparsekv-data", 2};
 
 Status IgnoreProgress(uint64_t /*rows*/) { return OkStatus(); }
 
-Status RestoreMember(const PartSource& parts, const RecoveryPoint::Member& member, StoreState& state) {
+Status RestoreMember(const PartSource& parts, const RecoveryPoint::Member& member,
+                     StoreState& state) {
   const SavedVariable& saved = member.saved;
   if (!member.spilled)
     RETURN_IF_ERROR(InVariable(saved.CheckCount(saved.layers[0].keys()), member.name));

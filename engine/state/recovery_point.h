@@ -2,8 +2,8 @@
 // tier. See docs/formats/data-directory.md.
 #pragma once
 
-#include "engine/state/store_state.h"
 #include "engine/save/manifest.h"
+#include "engine/state/store_state.h"
 
 namespace sparsekv {
 

@@ -18,8 +18,9 @@ Status Stopping() { return Aborted("the store is closing"); }
 
 }  // namespace
 
-StatusOr<std::unique_ptr<SaveFollower>> SaveFollower::Start(StoreState& state, SaveDirectory directory,
-                                                    const LargeScaleKV::Source& source) {
+StatusOr<std::unique_ptr<SaveFollower>> SaveFollower::Start(StoreState& state,
+                                                            SaveDirectory directory,
+                                                            const LargeScaleKV::Source& source) {
   auto follower = std::make_unique<SaveFollower>(state, std::move(directory));
   SaveFollower& self = *follower;
   // A save that replaces the one being read takes its parts away.
@@ -39,7 +40,7 @@ SaveFollower::~SaveFollower() {
 }
 
 std::shared_ptr<const SaveFollower::View> SaveFollower::Current() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return view_;
 }
 
@@ -56,13 +57,13 @@ Status SaveFollower::Read(std::span<const ReadOp> ops) const {
 }
 
 void SaveFollower::AwaitMerge() const {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   merged_.wait_for(lock, kLongestMergeWait, [&] { return !merging_; });
 }
 
 void SaveFollower::Publish(View view, bool merging) {
   auto other = std::make_shared<const View>(std::move(view));
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   view_.swap(other);
   old_views_.push_back(other);
   merging_ = merging;
@@ -116,8 +117,8 @@ Status SaveFollower::CatchUp() {
   return OkStatus();
 }
 
-StatusOr<SaveFollower::Member> SaveFollower::Load(const std::string& name, const SavedVariable& saved,
-                                          const View& old) {
+StatusOr<SaveFollower::Member> SaveFollower::Load(const std::string& name,
+                                                  const SavedVariable& saved, const View& old) {
   PartSource source{directory_.files(),
                     [&](const std::string& file) { return directory_.Locate(file); },
                     [&](uint64_t) { return stopping_ ? Stopping() : OkStatus(); }};

@@ -4,10 +4,11 @@
 // at once. When no read uses the old view any more, the patches are merged in behind the new one.
 #pragma once
 
+#include "base/mutex.h"
 #include "base/threads.h"
+#include "engine/save/save_directory.h"
 #include "engine/state/store_state.h"
 #include "engine/variable/row_read.h"
-#include "engine/save/save_directory.h"
 #include "sparsekv/large_scale_kv.h"
 
 namespace sparsekv {
@@ -17,8 +18,9 @@ class SaveFollower {
  public:
   // Loads the save first, if there is one.
   static StatusOr<std::unique_ptr<SaveFollower>> Start(StoreState& state, SaveDirectory directory,
-                                                   const LargeScaleKV::Source& source);
-  SaveFollower(StoreState& state, SaveDirectory directory) : state_(state), directory_(std::move(directory)) {}
+                                                       const LargeScaleKV::Source& source);
+  SaveFollower(StoreState& state, SaveDirectory directory)
+      : state_(state), directory_(std::move(directory)) {}
   ~SaveFollower();
 
   Status Read(std::span<const ReadOp> ops) const;
@@ -47,7 +49,7 @@ class SaveFollower {
   const SaveDirectory directory_;
   std::atomic<bool> stopping_ = false;
 
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   mutable std::condition_variable merged_;
   std::shared_ptr<const View> view_ = std::make_shared<View>();  // Guarded by mutex_.
   bool merging_ = false;                                         // Guarded by mutex_.

@@ -3,10 +3,10 @@
 #include <nlohmann/json.hpp>
 
 #include "base/scratch_directory.h"
-#include "engine/state/data_directory.h"
 #include "engine/save/part_file.h"
-#include "engine/variable/bulk_rows.h"
 #include "engine/save/save_directory.h"
+#include "engine/state/data_directory.h"
+#include "engine/variable/bulk_rows.h"
 
 namespace sparsekv {
 namespace {

@@ -48,7 +48,8 @@ std::string ShrinkChange(const Shrinkage& shrinkage) {
 
 }  // namespace
 
-Status StoreState::Write(const Origin& origin, std::span<const WriteOp> ops, MergedWrite::Values values) {
+Status StoreState::Write(const Origin& origin, std::span<const WriteOp> ops,
+                         MergedWrite::Values values) {
   if (ops.size() > kMaxOps) return InvalidArgument("one write may have {} parts at most", kMaxOps);
   return WriteUntilCurrent({origin, ops, values}).status();
 }
@@ -98,7 +99,8 @@ StatusOr<size_t> StoreState::TryWrite(const Writing& writing, bool& stale) {
     for (RowWrite& write : writes) write.Sequence();
   };
   const std::string change = shrinkage ? ShrinkChange(*shrinkage) : "";
-  ASSIGN_OR_RETURN(const bool committed, commit_order_.Commit({origin, change, ops}, check, sequence));
+  ASSIGN_OR_RETURN(const bool committed,
+                   commit_order_.Commit({origin, change, ops}, check, sequence));
   if (!committed) {
     AwaitEarlierWrites(ops);
     return 0;
@@ -119,7 +121,7 @@ void StoreState::AwaitEarlierWrites(std::span<const WriteOp> ops) {
 }
 
 Status StoreState::Create(const Origin& origin, std::string_view name, const VariableSpec& spec,
-                    const WriteOp* first_rows) {
+                          const WriteOp* first_rows) {
   RETURN_IF_ERROR(CheckCreate(name, spec, first_rows));
   VariablePtr existing = catalog_.Find(name);
   if (existing) return CheckSameSpec(*existing, spec);
@@ -175,7 +177,7 @@ Status StoreState::InstallLoaded(std::span<const VariablePtr> built, const Logge
 }
 
 Status StoreState::Install(std::span<const VariablePtr> built, const std::string& change,
-                     const Variable* frozen) {
+                           const Variable* frozen) {
   const auto check = [&]() -> Status {
     size_t added = 0;
     for (const VariablePtr& variable : built) {
@@ -195,7 +197,8 @@ Status StoreState::Install(std::span<const VariablePtr> built, const std::string
 Status StoreState::RecordGroup(const std::string& name, const std::string& json) {
   const std::string change = Json{{"group", name}, {"members", json}}.dump();
   return commit_order_
-      .Commit({.catalog_change = change}, OkStatus, [&] { commit_order_.ledger().SetGroup(name, json); })
+      .Commit({.catalog_change = change}, OkStatus,
+              [&] { commit_order_.ledger().SetGroup(name, json); })
       .status();
 }
 
@@ -212,8 +215,8 @@ Status StoreState::Freeze(const VariablePtr& variable) {
   return status;
 }
 
-Status StoreState::Replay(Receipt place, const LogRecord& record, const Files& files, const Path& root,
-                    const RowProgress& progress) {
+Status StoreState::Replay(Receipt place, const LogRecord& record, const Files& files,
+                          const Path& root, const RowProgress& progress) {
   commit_order_.ReplayAs(place.run);
   if (record.version == 1) leniency_ = kLeniencyOfLogVersion1;
   const absl::Cleanup back_to_present_rules = [&] { leniency_ = {}; };
@@ -225,8 +228,8 @@ Status StoreState::Replay(Receipt place, const LogRecord& record, const Files& f
   return DataLoss("the record repeats an earlier one");
 }
 
-Status StoreState::ReplayCatalogChange(const LogRecord& record, const Files& files, const Path& root,
-                                 const RowProgress& progress) {
+Status StoreState::ReplayCatalogChange(const LogRecord& record, const Files& files,
+                                       const Path& root, const RowProgress& progress) {
   ASSIGN_OR_RETURN(const Json change, ParseJson(record.catalog_change));
   if (change.contains("drop")) return Drop(record.origin, change["drop"].get<std::string>());
   if (change.contains("group")) return RecordGroup(change["group"], change.at("members"));

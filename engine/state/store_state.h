@@ -2,9 +2,9 @@
 // calls that it repeats, and so gives the same bits.
 #pragma once
 
-#include "engine/variable/catalog.h"
 #include "engine/log/commit_order.h"
 #include "engine/save/rebuild.h"
+#include "engine/variable/catalog.h"
 #include "engine/variable/row_write.h"
 
 namespace sparsekv {

@@ -12,19 +12,19 @@ VariablePtr NewVariable(Tiers& tiers, std::string_view name, const VariableSpec&
 }
 
 VariablePtr Catalog::Find(std::string_view name) const {
-  const std::shared_lock lock(mutex_);
+  const ReaderLock lock(mutex_);
   const auto found = variables_.find(name);
   return found == variables_.end() ? nullptr : found->second;
 }
 
 StatusOr<VariablePtr> Catalog::Get(std::string_view name) const {
   if (VariablePtr variable = Find(name)) return variable;
-  const std::shared_lock lock(mutex_);
+  const ReaderLock lock(mutex_);
   return NoSuchVariable(name, variables_);
 }
 
 std::vector<VariablePtr> Catalog::All() const {
-  const std::shared_lock lock(mutex_);
+  const ReaderLock lock(mutex_);
   std::vector<VariablePtr> all;
   all.reserve(variables_.size());
   for (const auto& [name, variable] : variables_) all.push_back(variable);
@@ -32,34 +32,34 @@ std::vector<VariablePtr> Catalog::All() const {
 }
 
 Status Catalog::CheckRoomFor(size_t more) const {
-  const std::shared_lock lock(mutex_);
+  const ReaderLock lock(mutex_);
   if (variables_.size() + more <= kMaxVariables) return OkStatus();
   return ResourceExhausted("a store may have {} variables at most", kMaxVariables);
 }
 
 VariablePtr Catalog::Put(VariablePtr variable) {
-  const std::lock_guard lock(mutex_);
+  const WriterLock lock(mutex_);
   variables_[variable->name].swap(variable);
   if (variable) variable->retired = true;
   return variable;
 }
 
 VariablePtr Catalog::Remove(std::string_view name) {
-  const std::lock_guard lock(mutex_);
+  const WriterLock lock(mutex_);
   VariablePtr variable = std::move(variables_.extract(variables_.find(name)).mapped());
   variable->retired = true;
   return variable;
 }
 
 void Catalog::Thaw(Variable& variable) {
-  const std::lock_guard lock(mutex_);
+  const WriterLock lock(mutex_);
   variable.frozen = false;
   thawed_.notify_all();
 }
 
 Status Catalog::WaitUntilThawed(const Variable& variable) const {
   if (!variable.frozen) return OkStatus();
-  std::shared_lock lock(mutex_);
+  ReaderLock lock(mutex_);
   if (thawed_.wait_for(lock, kLongestWait, [&] { return !variable.frozen; })) return OkStatus();
   return Unavailable("variable \"{}\" is being rewritten for a new spec", variable.name);
 }

@@ -4,8 +4,8 @@
 #include <condition_variable>
 #include <deque>
 #include <map>
-#include <shared_mutex>
 
+#include "base/mutex.h"
 #include "engine/request/requests.h"
 #include "table/table.h"
 
@@ -22,9 +22,11 @@ struct SaveMark {
 // that holds one never sees it change shape.
 struct Variable {
   Variable(std::string_view name, const VariableSpec& spec, uint64_t stored_seed)
-      : name(name), accessor(spec, stored_seed) {}
+      : name(name),
+        accessor(spec, stored_seed),
+        known_schema(std::make_shared<const KnownSchema>(spec)) {}
 
-  Schema schema() const { return {accessor.spec(), accessor.columns()}; }
+  Schema schema() const { return known_schema->view(); }
   RecordSizes record_sizes() const {
     return RecordSizes::OfPayloads(accessor.layout().payload_bytes, accessor.layout().short_bytes);
   }
@@ -39,6 +41,7 @@ struct Variable {
 
   const std::string name;
   const Accessor accessor;
+  const std::shared_ptr<const KnownSchema> known_schema;
   std::shared_ptr<Table> table;  // Set before the variable is shared.
 
   // These change only under the journal's lock.
@@ -77,7 +80,7 @@ class Catalog {
   Status WaitUntilThawed(const Variable& variable) const;
 
  private:
-  mutable std::shared_mutex mutex_;
+  mutable SharedMutex mutex_;
   mutable std::condition_variable_any thawed_;
   std::map<std::string, VariablePtr, std::less<>> variables_;  // Guarded by mutex_.
 };

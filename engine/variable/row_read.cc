@@ -101,14 +101,16 @@ class Reading {
     const Accessor& accessor = variable_.accessor;
     std::vector<std::byte> payload(layout_.payload_bytes);
     for (const uint32_t position : unknown) {
-      const RowKind row_kind = op_.missing == Missing::kInit
-                            ? accessor.Start(op_.keys[first + position], clock_, payload.data())
-                            : RowKind::kAbsent;
+      const RowKind row_kind =
+          op_.missing == Missing::kInit
+              ? accessor.Start(op_.keys[first + position], clock_, payload.data())
+              : RowKind::kAbsent;
       for (size_t i = 0; i < places_.size(); ++i) {
         if (row_kind == RowKind::kAbsent) {
           std::memset(Out(i, first + position), 0, places_[i].bytes);
         } else {
-          accessor.Read(places_[i].index, clock_, row_kind, payload.data(), Out(i, first + position));
+          accessor.Read(places_[i].index, clock_, row_kind, payload.data(),
+                        Out(i, first + position));
         }
       }
     }

@@ -52,7 +52,8 @@ RowKind RowWrite::Edit(size_t entry, Key key, RowKind row_kind, std::byte* paylo
     return accessor_.Push(moment_, key, Weights(entry), merged_.tallies(entry), row_kind, payload);
   if (op_.kind == WriteKind::kAdd)
     return accessor_.Add(moment_, key, Weights(entry), row_kind, payload);
-  if (op_.kind == WriteKind::kInsert && (row_kind == RowKind::kFull || row_kind == RowKind::kShort)) return row_kind;
+  if (op_.kind == WriteKind::kInsert && (row_kind == RowKind::kFull || row_kind == RowKind::kShort))
+    return row_kind;
   absl::FixedArray<ColumnValue, 8> values(merged_.places().size());
   for (size_t i = 0; i < values.size(); ++i)
     values[i] = {merged_.places()[i].index, merged_.values(i)[entry]};

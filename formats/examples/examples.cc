@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "base/hash.h"
-#include "formats/text/csv_reader.h"
 #include "formats/examples/multislot.h"
+#include "formats/text/csv_reader.h"
 
 namespace sparsekv {
 namespace {

@@ -1,8 +1,8 @@
 // PaddlePaddle's checkpoints. docs/migration.md describes them.
 #pragma once
 
-#include "formats/text/line_reader.h"
 #include "formats/tables/table_file.h"
+#include "formats/text/line_reader.h"
 
 namespace sparsekv {
 

@@ -3,8 +3,8 @@
 
 #include "accessor/layout.h"
 #include "base/hash.h"
-#include "formats/text/output.h"
 #include "formats/paddle/paddle.h"
+#include "formats/text/output.h"
 
 namespace sparsekv {
 namespace {

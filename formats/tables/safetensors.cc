@@ -1,8 +1,8 @@
 // One file with the tensors "keys" and "weights".
 #include <nlohmann/json.hpp>
 
+#include "engine/save/safetensors_header.h"
 #include "engine/variable/catalog.h"
-#include "base/json.h"
 #include "formats/tables/tensors.h"
 
 namespace sparsekv {
@@ -37,14 +37,9 @@ class SafetensorsWriter final : public TensorWriter {
       : TensorWriter(dim, scratch), output_(std::move(output)) {}
 
   Status Finish() override {
-    const uint64_t end = keys_.size() + weights_.size();
-    std::string header =
-        Json{{"keys", {{"dtype", "I64"}, {"shape", {rows()}}, {"data_offsets", {0, keys_.size()}}}},
-             {"weights",
-              {{"dtype", "F32"}, {"shape", {rows(), dim_}}, {"data_offsets", {keys_.size(), end}}}}}
-            .dump();
-    header.append(-header.size() % sizeof(Key), ' ');
-    RETURN_IF_ERROR(output_->Write(std::string(AsText(BytesOf(uint64_t{header.size()}))) + header));
+    const MatrixInfo weights{kWeights, "F32", dim_, dim_ * sizeof(float)};
+    RETURN_IF_ERROR(
+        output_->Write(EncodeSafetensorsHeader(DescribeTensors(rows(), {&weights, 1}))));
     RETURN_IF_ERROR(output_->Write(keys_));
     RETURN_IF_ERROR(output_->Write(weights_));
     return output_->Finish();
@@ -59,25 +54,21 @@ class SafetensorsWriter final : public TensorWriter {
 ReaderOr ReadSafetensors(Input input, const FileOptions& options) {
   const std::string name = input.name();
   ASSIGN_OR_RETURN(const std::string_view start, input.Peek(sizeof(uint64_t) + kMaxHeaderBytes));
-  const uint64_t length =
-      start.size() < sizeof(uint64_t) ? UINT64_MAX : LoadUnaligned<uint64_t>(AsBytes(start).data());
-  if (length > kMaxHeaderBytes || sizeof length + length > start.size())
-    return InvalidArgument("{} has no safetensors header of at most 1 MiB", name);
-  const StatusOr<Json> header = ParseJson(start.substr(sizeof length, length));
-  RETURN_IF_ERROR(WithContext(header.status(), name));
-  if (!header->is_object()) return InvalidArgument("{} has no safetensors header", name);
-  if (!header->contains("keys") || !header->contains("weights")) {
+  Json header;
+  const StatusOr<size_t> data_offset = DecodeSafetensorsHeader(start, kMaxHeaderBytes, header);
+  if (!data_offset.ok()) return InvalidArgument("{}: {}", name, MessageOf(data_offset.status()));
+  if (!header.contains("keys") || !header.contains("weights")) {
     return InvalidArgument("{} needs the tensors \"keys\" and \"weights\", and has: {}", name,
-                           Excerpt(ListNames(header->get_ref<const Json::object_t&>())));
+                           Excerpt(ListNames(header.get_ref<const Json::object_t&>())));
   }
   ASSIGN_OR_RETURN(const std::shared_ptr<const InputFile> file,
                    OpenForSeeking(std::move(input), options.scratch));
-  Tensor keys{name + ", keys", file, sizeof length + length};
-  Tensor weights{name + ", weights", file, sizeof length + length};
+  Tensor keys{name + ", keys", file, *data_offset};
+  Tensor weights{name + ", weights", file, *data_offset};
   Status described;
   RETURN_IF_ERROR(WithContext(CatchBadJson([&] {
-                                described = Describe(header->at("keys"), keys);
-                                described.Update(Describe(header->at("weights"), weights));
+                                described = Describe(header.at("keys"), keys);
+                                described.Update(Describe(header.at("weights"), weights));
                                 return OkStatus();
                               }),
                               name));

@@ -1,8 +1,8 @@
 // Formats that keep keys and values in separate arrays.
 #pragma once
 
-#include "formats/text/output.h"
 #include "formats/tables/table_file.h"
+#include "formats/text/output.h"
 
 namespace sparsekv {
 

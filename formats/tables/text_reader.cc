@@ -1,8 +1,8 @@
 // CSV, TSV, word2vec text, fastText and GloVe.
 #include <algorithm>
 
-#include "formats/text/csv_reader.h"
 #include "formats/tables/text_layout.h"
+#include "formats/text/csv_reader.h"
 
 namespace sparsekv {
 namespace {

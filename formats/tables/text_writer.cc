@@ -1,6 +1,6 @@
 // The formats whose keys are text, which include word2vec's binary one.
-#include "formats/text/output.h"
 #include "formats/tables/table_file.h"
+#include "formats/text/output.h"
 
 namespace sparsekv {
 namespace {

@@ -12,6 +12,7 @@
 namespace sparsekv {
 
 class Store;
+struct KnownSchema;
 
 // A handle is a name and a store, which must outlive it. It follows the name through loads.
 class SparseVariable {
@@ -135,6 +136,16 @@ class Store {
 
   // Waits for the calls in progress. Later ones fail.
   virtual absl::Status Close() = 0;
+
+  // For the library's own use: a variable's spec and columns, against which a call is checked. A
+  // client keeps them in a cache, which Stats also brings up to date.
+  enum class Lookup : uint8_t {
+    kCacheOnly,  // Never waits, and returns null if the cache lacks the variable.
+    kCacheFirst,
+    kFresh,
+  };
+  virtual absl::StatusOr<std::shared_ptr<const KnownSchema>> FindSchema(std::string_view name,
+                                                                        Lookup lookup) = 0;
 };
 
 // The key for a piece of text: XXH3-64 of its bytes.

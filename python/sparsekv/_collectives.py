@@ -1,6 +1,5 @@
 """Small values that all of a group's members share. Nothing is pickled."""
 
-import functools
 import io
 import json
 import os
@@ -75,7 +74,7 @@ def all_gather(group: _native.Group, value: Any, timeout: float | None) -> list[
 
 def all_reduce(group: _native.Group, value: Any, mode: Reduction, timeout: float | None) -> Any:
     """In rank order, so that every member gets the same bits."""
-    combine: Any = choose(mode, "mode", {"sum": np.add, "min": np.minimum, "max": np.maximum})
+    reduction = choose(mode, "mode", _native.Reduction.__members__)
     own = as_array(value, "the value")
     if own.dtype.kind not in "fiub":
         raise ArgumentTypeError(f"the value must be numbers, not {own.dtype}")
@@ -84,4 +83,7 @@ def all_reduce(group: _native.Group, value: Any, mode: Reduction, timeout: float
     arrays = [each for each in all_gather(group, own, timeout) if each is not None]
     if any(np.shape(each) != own.shape for each in arrays):
         raise ArgumentError(f"the members' shapes differ: {[np.shape(each) for each in arrays]}")
-    return functools.reduce(combine, arrays)
+    dtype = np.result_type(*arrays)
+    widest = {"f": np.float64, "u": np.uint64}.get(dtype.kind, np.int64)
+    reduced = _native.reduce([np.ravel(each).astype(widest) for each in arrays], reduction)
+    return reduced.astype(dtype).reshape(own.shape)[()]

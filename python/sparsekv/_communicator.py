@@ -178,7 +178,6 @@ class Communicator(Store):
 
     def pull_dense(self) -> dict[str, Floats]:
         """Returns every dense variable, as this trainer sees it."""
-        self._rows.forget()
         variables = self.stats().variables.values()
         return self.pull({each.name: None for each in variables if each.spec.shape is not None})
 

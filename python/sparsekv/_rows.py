@@ -1,5 +1,6 @@
 """Reads and writes of rows, for any number of variables in one round trip."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,8 +9,9 @@ from numpy.typing import NDArray
 
 from sparsekv import _native
 from sparsekv._arrays import Floats, Keys, as_name, as_number, as_numbers, as_tally, choose
-from sparsekv._errors import ArgumentError, UnknownVariableError
+from sparsekv._errors import ArgumentError
 from sparsekv._results import VariableStats, decode_stats
+from sparsekv._spec import Spec, decode_spec
 
 WEIGHTS = "weights"
 TALLIES = ("count", "show", "click")
@@ -34,6 +36,26 @@ class Write(NamedTuple):
     lr: float | None = None
 
 
+_Op = TypeVar("_Op", Read, Write)
+
+
+class Schema(NamedTuple):
+    """What a call needs to know of a variable to size its arrays."""
+
+    name: str
+    spec: Spec
+    columns: Mapping[str, int]  # The width of each.
+    block_keys: Keys | None  # The keys of a dense variable's rows.
+
+
+# The spec's text is part of the argument, so a remembered result is never out of date.
+@functools.lru_cache(maxsize=4096)
+def _decode_schema(name: str, text: str) -> Schema:
+    spec = decode_spec(text)
+    keys = None if spec.shape is None else _native.block_keys(name, spec.shape)
+    return Schema(name, spec, _native.column_widths(text), keys)
+
+
 def reads_zeros(missing: str) -> bool:
     return choose(missing, "missing", {"init": False, "zeros": True})
 
@@ -42,22 +64,20 @@ def type_of(column: str) -> Any:
     return _TYPES.get(column, np.float32)
 
 
-def width_of(variable: VariableStats, column: str) -> int:
+def width_of(variable: Schema | VariableStats, column: str) -> int:
     return choose(column, f'variable "{variable.name}": a column', variable.columns)
 
 
-def _keys_for(variable: VariableStats, keys: Keys | None) -> Keys:
-    shape = variable.spec.shape
-    if shape is None and keys is not None:
+def _keys_for(variable: Schema, keys: Keys | None) -> Keys:
+    if variable.block_keys is None and keys is not None:
         return keys
-    if shape is None or keys is not None:
-        kind = "sparse, so it needs keys" if shape is None else "dense, so it takes no keys"
-        raise ArgumentError(f'variable "{variable.name}" is {kind}')
-    blocks = -(-int(np.prod(shape)) // variable.spec.dim)
-    return np.arange(blocks, dtype=np.int64) + _native.first_block_key(variable.name)
+    if variable.block_keys is not None and keys is None:
+        return variable.block_keys
+    kind = "sparse, so it needs keys" if keys is None else "dense, so it takes no keys"
+    raise ArgumentError(f'variable "{variable.name}" is {kind}')
 
 
-def _rows_for(variable: VariableStats, keys: Keys, column: str, given: Any) -> NDArray[Any]:
+def _rows_for(variable: Schema, keys: Keys, column: str, given: Any) -> NDArray[Any]:
     if column in TALLIES:
         return as_tally(given, f'variable "{variable.name}": {column}', keys.shape)
     values = as_numbers(given, f'variable "{variable.name}": the values', type_of(column))
@@ -75,54 +95,46 @@ def _rows_for(variable: VariableStats, keys: Keys, column: str, given: Any) -> N
 
 
 class Rows:
-    """Remembers variables' specs, so that a call needs no round trip to size its arrays."""
+    """Checks and shapes the arrays of a store's reads and writes."""
 
     def __init__(self, native: _native.Store) -> None:
         self._native = native
-        self._known: dict[str, VariableStats] = {}
 
     def fetch(self, name: str) -> VariableStats:
-        """Asks the store."""
-        variable = decode_stats(self._native.stats(as_name(name))).variables[name]
-        self._known[name] = variable
-        return variable
+        """Asks the store, which also brings `describe` up to date."""
+        return decode_stats(self._native.stats(as_name(name))).variables[name]
 
-    def describe(self, name: str) -> VariableStats:
-        """May be out of date."""
-        return self._known.get(name) or self.fetch(name)
-
-    def forget(self) -> None:
-        self._known = {}
+    def describe(self, name: str) -> Schema:
+        """Usually needs no round trip. Another client may have replaced the variable since."""
+        return _decode_schema(name, self._native.known_spec(as_name(name)))
 
     def read(self, reads: Sequence[Read]) -> list[dict[str, Floats]]:
         """Returns each read's columns."""
-        return self._with_present_specs(reads, lambda: self._read(reads))
+        return self._with_present_schemas(reads, self._read)
 
     def write(self, writes: Sequence[Write]) -> None:
-        self._with_present_specs(writes, lambda: self._write(writes))
+        self._with_present_schemas(writes, self._write)
 
-    def _with_present_specs(self, ops: Sequence[Read | Write], call: Callable[[], _T]) -> _T:
-        """A refusal may mean that someone else has replaced a variable since we asked."""
+    def _with_present_schemas(
+        self, ops: Sequence[_Op], call: Callable[[Sequence[_Op], Sequence[Schema]], _T]
+    ) -> _T:
+        """A refusal may only mean that another client has replaced a variable. Then it retries."""
+        schemas = [self.describe(op.name) for op in ops]
         try:
-            return call()
-        except UnknownVariableError:
-            self.forget()
-            raise
+            return call(ops, schemas)
         except ArgumentError:
-            used = [self._known[op.name] for op in ops if op.name in self._known]
-            if all(self._same_layout(old, self.fetch(old.name)) for old in used):
+            if all(self._same_layout(old, self.fetch(old.name)) for old in schemas):
                 raise
-        return call()
+        return call(ops, [self.describe(op.name) for op in ops])
 
     @staticmethod
-    def _same_layout(old: VariableStats, new: VariableStats) -> bool:
+    def _same_layout(old: Schema, new: VariableStats) -> bool:
         return old.columns == new.columns and old.spec.shape == new.spec.shape
 
-    def _read(self, reads: Sequence[Read]) -> list[dict[str, Floats]]:
+    def _read(self, reads: Sequence[Read], schemas: Sequence[Schema]) -> list[dict[str, Floats]]:
         ops: list[_native.ReadOp] = []
         results = []
-        for name, given_keys, columns, missing in reads:
-            variable = self.describe(name)
+        for (name, given_keys, columns, missing), variable in zip(reads, schemas, strict=True):
             keys = _keys_for(variable, given_keys)
             rows = {c: np.empty((*keys.shape, width_of(variable, c)), type_of(c)) for c in columns}
             ops.append((name, keys, list(rows.items()), reads_zeros(missing), None))
@@ -133,10 +145,9 @@ class Rows:
         self._native.read(ops)
         return results
 
-    def _write(self, writes: Sequence[Write]) -> None:
+    def _write(self, writes: Sequence[Write], schemas: Sequence[Schema]) -> None:
         ops: list[_native.WriteOp] = []
-        for kind, name, given_keys, columns, lr in writes:
-            variable = self.describe(name)
+        for (kind, name, given_keys, columns, lr), variable in zip(writes, schemas, strict=True):
             keys = _keys_for(variable, given_keys)
             rows = [(c, _rows_for(variable, keys, c, given)) for c, given in columns.items()]
             ops.append((kind, name, keys, rows, None if lr is None else as_number(lr, "lr")))

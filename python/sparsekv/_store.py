@@ -133,7 +133,6 @@ class Store:
             )
         )
         self._native.create_sparse(as_name(name), json.dumps(spec))
-        self._rows.fetch(name)
         return SparseVariable(self, name)
 
     def create_dense(
@@ -143,7 +142,6 @@ class Store:
         array = as_floats(value, "the first value")
         rule = json.dumps(encode_part("optimizer", optimizer))
         self._native.create_dense(as_name(name), array.shape, array, rule)
-        self._rows.fetch(name)
         return DenseVariable(self, name)
 
     def variables(self) -> list[str]:
@@ -154,7 +152,6 @@ class Store:
         """Deletes a variable."""
         with _caches.replacing(self, as_name(name)):
             self._native.drop(name)
-            self._rows.forget()
 
     def size(self, name: str) -> int:
         """Returns how many rows a variable holds, in memory or on disk."""
@@ -300,10 +297,7 @@ class Store:
     ) -> bytes | None:
         path = as_path(directory)
         with _caches.replacing(self, name):
-            try:
-                return self._native.load(name, path, source, bool(weights_only))
-            finally:
-                self._rows.forget()
+            return self._native.load(name, path, source, bool(weights_only))
 
     def load_file(
         self,
@@ -333,7 +327,6 @@ class Store:
         # These run from the last to the first, and each runs even if one before it fails.
         with ExitStack() as stack:
             stack.callback(_logging.drain)
-            stack.callback(self._rows.forget)
             stack.callback(self._native.close)
             stack.callback(_caches.write_back, self)
 

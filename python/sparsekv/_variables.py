@@ -73,7 +73,6 @@ class Variable:
         changes = [(k, json.dumps(encode_part(k, v))) for k, v in parts.items() if v is not ...]
         if changes:
             self.store._native.configure(self.name, changes)
-            self.store._rows.forget()
 
     def dump(
         self,

@@ -6,10 +6,11 @@
 
 #include "accessor/precision.h"
 #include "base/call_gate.h"
+#include "base/mutex.h"
 #include "rpc/client/client_batches.h"
+#include "rpc/client/schema_cache.h"
 #include "rpc/group/group_link.h"
 #include "rpc/group/member.h"
-#include "rpc/client/schema_cache.h"
 
 namespace sparsekv {
 namespace {
@@ -135,7 +136,20 @@ class GrpcClient final : public Client, public GroupLink {
 
   StatusOr<StoreStats> Stats(std::optional<std::string_view> name) override {
     ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-    return FetchStats(name, /*specs_only=*/false);
+    ASSIGN_OR_RETURN(StoreStats stats, FetchStats(name, /*specs_only=*/false));
+    for (const VariableStats& variable : stats.variables)
+      schemas_.ForgetIfChanged(variable.name, variable.spec);
+    return stats;
+  }
+
+  StatusOr<std::shared_ptr<const KnownSchema>> FindSchema(std::string_view name,
+                                                          Lookup lookup) override {
+    ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+    if (lookup == Lookup::kFresh) {
+      ASSIGN_OR_RETURN(const VariableSpec present, FetchSpec(name));
+      schemas_.ForgetIfChanged(name, present);
+    }
+    return schemas_.Get(name, /*may_fetch=*/lookup != Lookup::kCacheOnly);
   }
 
   Status Read(std::span<const ReadOp> ops) override {
@@ -239,7 +253,7 @@ class GrpcClient final : public Client, public GroupLink {
   Status Close() override {
     coordinator_.Close();
     gate_.Close();
-    const std::lock_guard lock(close_mutex_);
+    const MutexLock lock(close_mutex_);
     cluster_.reset();
     return OkStatus();
   }
@@ -298,9 +312,9 @@ class GrpcClient final : public Client, public GroupLink {
 
   template <typename Checked, typename Op, typename Send>
   Status CheckAndSend(std::span<const Op> ops, const Send& send) {
-    ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
     std::vector<Checked> checked;
-    RETURN_IF_ERROR(schemas_.CheckAfresh([&]() -> Status {
+    RETURN_IF_ERROR(CheckWithFreshSchemas(*this, ops, [&]() -> Status {
+      ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
       checked.clear();
       RequestSize size;
       for (const Op& op : ops) {
@@ -309,6 +323,7 @@ class GrpcClient final : public Client, public GroupLink {
       }
       return OkStatus();
     }));
+    ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
     const Status status = send(*cluster_, checked);
     if (absl::IsInvalidArgument(status) || absl::IsNotFound(status)) schemas_.Forget();
     return status;
@@ -327,8 +342,8 @@ class GrpcClient final : public Client, public GroupLink {
   const DType wire_dtype_;
   Coordinator coordinator_;
   CallGate gate_;
-  std::mutex close_mutex_;
-  SchemaCache schemas_{[this](std::string_view name) { return FetchSpec(name); }, kSchemaLife};
+  Mutex close_mutex_;
+  SchemaCache schemas_{[this](std::string_view name) { return FetchSpec(name); }};
 };
 
 }  // namespace

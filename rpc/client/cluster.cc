@@ -95,7 +95,7 @@ void Cluster::ProbeRecoveries() const {
 }
 
 Cluster::Writer Cluster::TakeWriter() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (idle_writers_.empty()) return {RandomId(), 1};
   const Writer writer = idle_writers_.back();
   idle_writers_.pop_back();
@@ -132,13 +132,13 @@ Status Cluster::RunChanges(std::span<const Change> changes) {
             fmt::format("{}; the write may have {}", MessageOf(status),
                         calls.size() > 1 ? "reached only some servers" : "been applied")};
   }
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   idle_writers_.push_back({writer.id, writer.sequence + 1});
   return status;
 }
 
 StatusOr<std::vector<PhaseReply>> Cluster::RunPhase(std::vector<PhaseRequest> requests,
-                                               bool accept_loss) {
+                                                    bool accept_loss) {
   // A job must not start on some servers while another recovers: its lease there would run out.
   if (requests.size() > 1 && requests[0].phase == 0 && requests[0].command)
     RETURN_IF_ERROR(GreetAll(timeout_, IfRecovering::kWait));

@@ -1,6 +1,7 @@
 // All of a client's servers, in the order of their indexes.
 #pragma once
 
+#include "base/mutex.h"
 #include "engine/job/coordinator.h"
 #include "rpc/client/fanout.h"
 #include "sparsekv/client.h"
@@ -38,7 +39,7 @@ class Cluster final : public Participants {
   // Applies each change once. At most one may go to each server.
   Status RunChanges(std::span<const Change> changes);
   StatusOr<std::vector<PhaseReply>> RunPhase(std::vector<PhaseRequest> requests,
-                                        bool accept_loss) override;
+                                             bool accept_loss) override;
 
   // What the calls so far have heard.
   RecoveryNews recovery_news() const;
@@ -71,7 +72,7 @@ class Cluster final : public Participants {
   const Routes routes_;
   const std::chrono::milliseconds timeout_;
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::vector<Writer>
       idle_writers_;  // Guarded by mutex_. As many as there have been writes at once.
 };

@@ -56,12 +56,12 @@ void Connection::Describe(v1::Session& session, bool with_receipts) const {
   session.set_server_count(count_);
   session.clear_receipts();
   if (!with_receipts) return;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const Receipt& receipt : receipts_) ToProto(receipt, *session.add_receipts());
 }
 
 void Connection::Keep(Receipt receipt) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   known_position_ = std::max(known_position_, receipt.position);
   if (const auto kept = std::ranges::find(receipts_, receipt.run, &Receipt::run);
       kept != receipts_.end()) {
@@ -73,13 +73,13 @@ void Connection::Keep(Receipt receipt) {
 }
 
 void Connection::KeepOnly(Receipt receipt) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   receipts_ = {receipt};
   known_position_ = receipt.position;
 }
 
 uint64_t Connection::known_position() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return known_position_;
 }
 

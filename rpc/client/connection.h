@@ -3,8 +3,8 @@
 
 #include <deque>
 #include <memory>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "rpc/wire/recovery_watch.h"
 #include "rpc/wire/wire.h"
 
@@ -48,7 +48,7 @@ class Connection {
   uint32_t count_ = 0;
   RecoveryWatch recovery_;
 
-  mutable std::mutex mutex_;      // Guards the rest.
+  mutable Mutex mutex_;           // Guards the rest.
   std::deque<Receipt> receipts_;  // The latest from each of the server's last few runs.
   uint64_t known_position_ = 0;
 };

@@ -73,18 +73,16 @@ v1::GroupReply ServeReceive(GroupState& group, uint32_t rank, uint64_t after) {
 }  // namespace
 
 StatusOr<std::shared_ptr<GroupHost>> GroupHost::Of(Engine& engine) {
-  ASSIGN_OR_RETURN(const std::shared_ptr<void> attached,
-                   engine.Extension([&]() -> StatusOr<std::shared_ptr<void>> {
-                     const auto host = std::make_shared<GroupHost>(engine);
-                     ASSIGN_OR_RETURN(const auto records, engine.Groups());
-                     for (const auto& [name, json] : records) {
-                       ASSIGN_OR_RETURN(GroupState group, GroupState::Decode(name, json));
-                       ASSIGN_OR_RETURN(group.steps, engine.LastSequence(group.writer));
-                       host->groups_[name] = std::make_shared<GroupState>(std::move(group));
-                     }
-                     return host;
-                   }));
-  return std::static_pointer_cast<GroupHost>(attached);
+  return engine.SharedGroupHost([&]() -> StatusOr<std::shared_ptr<GroupHost>> {
+    const auto host = std::make_shared<GroupHost>(engine);
+    ASSIGN_OR_RETURN(const auto records, engine.Groups());
+    for (const auto& [name, json] : records) {
+      ASSIGN_OR_RETURN(GroupState group, GroupState::Decode(name, json));
+      ASSIGN_OR_RETURN(group.steps, engine.LastSequence(group.writer));
+      host->groups_[name] = std::make_shared<GroupState>(std::move(group));
+    }
+    return host;
+  });
 }
 
 StatusOr<GroupHost::GroupPtr> GroupHost::Find(const v1::Membership& who) {

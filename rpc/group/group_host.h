@@ -3,6 +3,7 @@
 
 #include <list>
 
+#include "base/mutex.h"
 #include "engine/engine.h"
 #include "rpc/group/group_state.h"
 #include "sparsekv/v1/sparsekv.pb.h"
@@ -37,7 +38,7 @@ class GroupHost {
 
  private:
   using GroupPtr = std::shared_ptr<GroupState>;
-  using Lock = std::unique_lock<std::mutex>;
+  using Lock = MutexLock;
 
   struct Waiter {
     v1::GroupRequest request;
@@ -58,7 +59,7 @@ class GroupHost {
   void AnswerWaiters(GroupState::Clock::time_point over, bool news);
 
   Engine& engine_;
-  std::mutex mutex_;  // Guards the rest, and the groups' contents.
+  Mutex mutex_;  // Guards the rest, and the groups' contents.
   std::condition_variable write_ended_;
   std::map<std::string, GroupPtr> groups_;
   std::vector<GroupPtr> replaced_;  // While they have writes in progress.

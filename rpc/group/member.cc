@@ -5,11 +5,12 @@
 
 #include "base/hash.h"
 #include "base/interrupt.h"
-#include "base/logging.h"
 #include "base/json.h"
-#include "rpc/wire/catching.h"
+#include "base/logging.h"
 #include "rpc/group/group_link.h"
 #include "rpc/group/group_state.h"
+#include "rpc/group/reduce.h"
+#include "rpc/wire/catching.h"
 
 namespace sparsekv {
 namespace {
@@ -115,7 +116,7 @@ Status Member::Enter(uint64_t after) {
   request.mutable_session()->mutable_membership()->set_id(id_);
   join.clear_after();
   RETURN_IF_ERROR(link_->Ask({1, servers_}, request, link_->timeout(), nullptr).status());
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   gone_ = false;
   return OkStatus();
 }
@@ -130,7 +131,7 @@ void Member::Beat() {
   const Status status = link_->Ask({0, 1}, request, kBriefTimeout, &refused).status();
   // The others only need to know that we live. They have no verdict that the first lacks.
   link_->Ask({1, servers_}, request, BeatInterval(options_.timeout), nullptr).IgnoreError();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (refused) failure_.Update(status);
 }
 
@@ -183,24 +184,24 @@ StatusOr<v1::GroupReply> Member::Poll(size_t servers, v1::GroupRequest request,
 }
 
 Status Member::failure() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return failure_;
 }
 
 Status Member::Told(const Status& status) {
   if (status.ok()) return status;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (failure_.ok() || told_ != failure_) told_ = status;
   return status;
 }
 
 bool Member::FailureWasTold() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return !failure_.ok() && told_ == failure_;
 }
 
 Status Member::CheckPresent() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   RETURN_IF_ERROR(failure_);
   return gone_ ? FailedPrecondition("this member has left \"{}\"", options_.name) : OkStatus();
 }
@@ -208,7 +209,7 @@ Status Member::CheckPresent() const {
 Status Member::Fail(const Status& status) {
   if (status.ok()) return status;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!failure_.ok()) return failure_;
     if (gone_) return status;
     failure_ = status;
@@ -225,7 +226,7 @@ StatusOr<std::vector<std::optional<std::string>>> Member::AllGather(std::string_
   if (data.size() > kMaxGroupMessageBytes)
     return InvalidArgument("a collective takes {} MiB from a member at most",
                            kMaxGroupMessageBytes / kMiB);
-  const std::lock_guard one_at_a_time(gather_mutex_);
+  const MutexLock one_at_a_time(gather_mutex_);
   RETURN_IF_ERROR(Told(CheckPresent()));
   v1::GroupRequest request = NewRequest();
   request.mutable_gather()->set_round(rounds_ + 1);
@@ -243,32 +244,23 @@ StatusOr<std::vector<std::optional<std::string>>> Member::AllGather(std::string_
 
 Status Group::AllReduce(std::span<double> values, Reduction reduction, Timeout timeout) {
   ASSIGN_OR_RETURN(const auto all, AllGather(AsText(std::as_bytes(values)), timeout));
-  std::vector<double> reduced;
+  std::vector<Bytes> members;
   for (size_t rank = 0; rank < all.size(); ++rank) {
     if (!all[rank]) continue;
     if (all[rank]->size() != values.size_bytes()) {
       return InvalidArgument("rank {} has {} values to reduce, and this one {}", rank,
                              all[rank]->size() / sizeof(double), values.size());
     }
-    for (size_t i = 0; i < values.size(); ++i) {
-      const auto value = LoadUnaligned<double>(all[rank]->data() + i * sizeof(double));
-      if (i == reduced.size()) {
-        reduced.push_back(value);
-      } else if (reduction == Reduction::kSum) {
-        reduced[i] += value;
-      } else if (std::isnan(value) || (value < reduced[i]) == (reduction == Reduction::kMin)) {
-        reduced[i] = std::isnan(reduced[i]) ? reduced[i] : value;
-      }
-    }
+    members.push_back(AsBytes(*all[rank]));
   }
-  std::ranges::copy(reduced, values.begin());
+  std::ranges::copy(Reduce<double>(members, reduction), values.begin());
   return OkStatus();
 }
 
 Status Member::Send(uint32_t rank, int64_t tag, std::string_view data) {
   if (data.size() > kMaxGroupMessageBytes)
     return InvalidArgument("a message may have {} MiB at most", kMaxGroupMessageBytes / kMiB);
-  const std::lock_guard one_at_a_time(send_mutex_);
+  const MutexLock one_at_a_time(send_mutex_);
   RETURN_IF_ERROR(Told(CheckPresent()));
   v1::GroupRequest request = NewRequest();
   v1::Mail& mail = *request.mutable_send();
@@ -284,7 +276,7 @@ Status Member::Send(uint32_t rank, int64_t tag, std::string_view data) {
 
 StatusOr<Message> Member::Receive(Timeout timeout) {
   if (timeout != milliseconds(0)) RETURN_IF_ERROR(CheckTimeout(timeout.value_or(options_.timeout)));
-  const std::lock_guard one_at_a_time(receive_mutex_);
+  const MutexLock one_at_a_time(receive_mutex_);
   RETURN_IF_ERROR(Told(CheckPresent()));
   for (;;) {
     v1::GroupRequest request = NewRequest();
@@ -318,7 +310,7 @@ Status Member::Step(std::span<const WriteOp> pushes) {
 
 Status Member::Leave() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (std::exchange(gone_, true)) return OkStatus();
   }
   v1::GroupRequest request = NewRequest();

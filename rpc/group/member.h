@@ -3,8 +3,8 @@
 
 #include <atomic>
 #include <map>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "base/status.h"
 #include "base/threads.h"
 #include "rpc/wire/recovery_watch.h"
@@ -79,15 +79,15 @@ class Member final : public Group {
   uint64_t steps_ = 0;
 
   // Each keeps calls of one kind apart, and guards their count.
-  std::mutex gather_mutex_;
+  Mutex gather_mutex_;
   std::atomic<uint64_t> rounds_ = 0;
-  std::mutex send_mutex_;
+  Mutex send_mutex_;
   uint64_t sent_ = 0;
-  std::mutex receive_mutex_;
+  Mutex receive_mutex_;
   std::atomic<uint64_t> received_ = 0;
   std::map<uint32_t, uint64_t> last_sequences_;  // By sender.
 
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   Status failure_;    // Guarded by mutex_.
   Status told_;       // Guarded by mutex_.
   bool gone_ = true;  // Guarded by mutex_.

@@ -19,7 +19,10 @@ HeldPush HeldPush::Copy(const WriteOp& op) {
 }
 
 WriteOp HeldPush::op() const {
-  return {WriteKind::kPush, variable, gradients.keys, gradients.columns(), lr};
+  WriteOp push = gradients.AsPush();
+  push.variable = variable;
+  push.lr = lr;
+  return push;
 }
 
 size_t BytesOfPushes(std::span<const WriteOp> ops) {
@@ -55,25 +58,31 @@ std::vector<HeldPush> Average(std::vector<std::vector<HeldPush>> trainers) {
 }
 
 Status PushBuffer::Add(std::span<const WriteOp> ops) {
-  if (bytes_ + BytesOfPushes(ops) > kMaxRequestBytes || runs_.size() + ops.size() > kMaxOps) {
-    return ResourceExhausted("more pushes are waiting than one write can carry; end a step sooner");
+  const auto fits = [&] { return bytes_ + BytesOfPushes(ops) <= kMaxRequestBytes; };
+  if (!fits()) {
+    for (Run& run : runs_) Change(run, [&] { run.sums.SumNow(); });
   }
+  if (!fits() || runs_.size() + ops.size() > kMaxOps)
+    return ResourceExhausted("more pushes are waiting than one write can carry; end a step sooner");
   for (const WriteOp& op : ops) {
-    const std::span<const float> gradients = SpanOf<float>(op.columns[0].bytes);
-    const size_t dim = op.keys.empty() ? 0 : gradients.size() / op.keys.size();
+    const size_t row_bytes = op.keys.empty() ? 0 : op.columns[0].bytes.size() / op.keys.size();
     Latest& latest = latest_[std::string(op.variable)];
     Run* run = latest.pushes++ == 0 || runs_[latest.run].lr != op.lr ? nullptr : &runs_[latest.run];
     // A push without keys shows no width, and fits any.
-    if (run != nullptr && run->sums.dim() == 0) run->sums = RowSums(dim);
-    if (run == nullptr || (dim != 0 && run->sums.dim() != dim)) {
+    if (run != nullptr && run->row_bytes == 0) run->row_bytes = row_bytes;
+    if (run == nullptr || (row_bytes != 0 && run->row_bytes != row_bytes)) {
       latest.run = runs_.size();
-      run = &runs_.emplace_back(Run{std::string(op.variable), op.lr, RowSums(dim)});
+      run = &runs_.emplace_back(Run{std::string(op.variable), op.lr, row_bytes});
     }
-    const size_t before = run->sums.size();
-    run->sums.Add(op);
-    bytes_ += (run->sums.size() - before) * (kBytesBesideRow + dim * sizeof(float));
+    Change(*run, [&] { run->sums.Add(op); });
   }
   return OkStatus();
+}
+
+void PushBuffer::Change(Run& run, absl::FunctionRef<void()> change) {
+  bytes_ -= run.sums.size() * (kBytesBesideRow + run.row_bytes);
+  change();
+  bytes_ += run.sums.size() * (kBytesBesideRow + run.row_bytes);
 }
 
 std::vector<HeldPush> PushBuffer::Take() {

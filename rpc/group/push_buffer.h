@@ -1,6 +1,8 @@
 // Pushes that are kept to be applied later, together.
 #pragma once
 
+#include <absl/functional/function_ref.h>
+
 #include <map>
 
 #include "base/status.h"
@@ -41,12 +43,16 @@ class PushBuffer {
   struct Run {
     std::string variable;
     std::optional<double> lr;
-    RowSums sums;
+    size_t row_bytes = 0;
+    GradientSums sums;
   };
   struct Latest {
     size_t run = 0;
     size_t pushes = 0;
   };
+
+  // Runs `change`, and keeps bytes_ in line with what it does to the run's sums.
+  void Change(Run& run, absl::FunctionRef<void()> change);
 
   std::vector<Run> runs_;
   std::map<std::string, Latest, std::less<>> latest_;

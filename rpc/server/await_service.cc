@@ -5,6 +5,7 @@
 
 #include "base/interrupt.h"
 #include "base/logging.h"
+#include "base/mutex.h"
 #include "rpc/wire/catching.h"
 
 namespace sparsekv {
@@ -27,7 +28,7 @@ class AsyncService final : public AwaitService, public grpc::Service {
 
   void Stop() override {
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       shut_down_ = true;
       queue_->Shutdown();
     }
@@ -40,7 +41,7 @@ class AsyncService final : public AwaitService, public grpc::Service {
   }
 
   void Drain() override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     draining_ = true;
     EndWaits(/*all=*/true);
   }
@@ -93,7 +94,7 @@ class AsyncService final : public AwaitService, public grpc::Service {
   }
 
   void Advance(Call* call, bool ok) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!ok || shut_down_ || std::exchange(call->arrived, true)) {
       delete call;
       return;
@@ -116,7 +117,7 @@ class AsyncService final : public AwaitService, public grpc::Service {
   const Readiness& readiness_;
   const std::string path_ = fmt::format("{}Await", kMethodPrefix);
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
-  std::mutex mutex_;
+  Mutex mutex_;
   bool draining_ = false;   // Guarded by mutex_.
   bool shut_down_ = false;  // Guarded by mutex_.
   std::thread thread_;

@@ -118,7 +118,9 @@ template <typename Section>
 Status Handlers::Measure(const Section& section, RequestSize& size, WireColumns& out) {
   if (!v1::DType_IsValid(section.weights_dtype()))
     return InvalidArgument("unknown dtype {}", static_cast<int>(section.weights_dtype()));
-  ASSIGN_OR_RETURN(const std::vector<Column> columns, engine_.Columns(section.variable()));
+  ASSIGN_OR_RETURN(const auto schema,
+                   engine_.FindSchema(section.variable(), Store::Lookup::kCacheFirst));
+  const std::vector<Column>& columns = schema->columns;
   if (section.dim() != 0 && section.dim() != columns[0].width) {
     return InVariable(InvalidArgument("its dim is {}, not {}", columns[0].width, section.dim()),
                       section.variable());
@@ -356,7 +358,7 @@ Handlers::Reply Handlers::Step(const Incoming& message) {
   if (request.command().json().size() > kMaxCommandBytes)
     return InvalidArgument("a command may have {} MiB at most", kMaxCommandBytes / kMiB);
   PhaseRequest step{request.job(), request.step(),
-                   static_cast<PhaseRequest::Action>(request.action())};
+                    static_cast<PhaseRequest::Action>(request.action())};
   if (request.has_command()) step.command = FromProto(request.command());
   ASSIGN_OR_RETURN(const PhaseReply result, jobs_->RunPhase(std::move(step)));
   v1::StepReply reply;

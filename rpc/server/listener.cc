@@ -15,10 +15,10 @@
 
 #include "base/logging.h"
 #include "base/system_limits.h"
-#include "rpc/wire/catching.h"
 #include "rpc/server/listening_sockets.h"
-#include "rpc/wire/security.h"
 #include "rpc/server/socket_owners.h"
+#include "rpc/wire/catching.h"
+#include "rpc/wire/security.h"
 
 namespace sparsekv {
 namespace {

@@ -11,10 +11,10 @@
 #include <shared_mutex>
 
 #include "base/logging.h"
-#include "rpc/wire/addresses.h"
 #include "rpc/server/await_service.h"
 #include "rpc/server/early_server.h"
 #include "rpc/server/listener.h"
+#include "rpc/wire/addresses.h"
 #include "rpc/wire/security.h"
 
 namespace sparsekv {

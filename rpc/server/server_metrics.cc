@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "base/background_errors.h"
+#include "base/mutex.h"
 #include "rpc/wire/addresses.h"
 #include "rpc/wire/security.h"
 
@@ -137,8 +138,8 @@ Status ServerMetrics::Check(const Server::Options& options) {
 StatusOr<std::unique_ptr<ServerMetrics>> ServerMetrics::Start(Engine& engine, const KeyCounts& keys,
                                                               const Server::Options& options) {
   // The HTTP server's library sets itself up on first use, without a lock.
-  static std::mutex starting;
-  const std::lock_guard lock(starting);
+  static Mutex starting;
+  const MutexLock lock(starting);
   try {
     return std::make_unique<PrometheusMetrics>(engine, keys, options);
   } catch (const std::exception&) {

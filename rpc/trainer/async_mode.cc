@@ -2,9 +2,10 @@
 #include <algorithm>
 
 #include "base/interrupt.h"
-#include "rpc/wire/catching.h"
+#include "base/mutex.h"
 #include "rpc/group/push_buffer.h"
 #include "rpc/trainer/push_policy.h"
+#include "rpc/wire/catching.h"
 
 namespace sparsekv {
 namespace {
@@ -17,7 +18,7 @@ class AsyncMode final : public PushPolicy {
 
   ~AsyncMode() override {
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       finished_ = true;
       changed_.notify_all();
     }
@@ -29,7 +30,7 @@ class AsyncMode final : public PushPolicy {
     const auto queue_is_full = [&](const WriteOp& op) {
       return buffer_.PushesTo(op.variable) >= context_.options.queue_size;
     };
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     RETURN_IF_ERROR(WaitFor(changed_, lock, kLongestTimeout, [&] {
       return buffer_.empty() || (buffer_.bytes() + BytesOfPushes(ops) <= kMaxQueuedBytes &&
                                  std::ranges::none_of(ops, queue_is_full));
@@ -43,7 +44,7 @@ class AsyncMode final : public PushPolicy {
   Status Step() override { return OkStatus(); }
 
   Status Flush() override {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     const uint64_t wanted = taken_ + (buffer_.empty() ? 0 : 1);
     RETURN_IF_ERROR(WaitFor(changed_, lock, kLongestTimeout, [&] { return sent_ >= wanted; }));
     return context_.member.failure();
@@ -51,7 +52,7 @@ class AsyncMode final : public PushPolicy {
 
   Status Finish() override {
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       finished_ = true;
     }
     return Flush();
@@ -59,7 +60,7 @@ class AsyncMode final : public PushPolicy {
 
  private:
   void SendUntilFinished() {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     for (;;) {
       changed_.wait(lock, [&] { return finished_ || !buffer_.empty(); });
       if (buffer_.empty()) return;
@@ -77,7 +78,7 @@ class AsyncMode final : public PushPolicy {
     }
   }
 
-  std::mutex mutex_;  // Guards the rest.
+  Mutex mutex_;  // Guards the rest.
   std::condition_variable changed_;
   PushBuffer buffer_;
   uint64_t taken_ = 0;

@@ -7,6 +7,7 @@
 #include "accessor/vectors.h"
 #include "base/call_gate.h"
 #include "base/logging.h"
+#include "base/mutex.h"
 #include "rpc/trainer/push_policy.h"
 #include "sparsekv/fleet.h"
 
@@ -49,7 +50,7 @@ class TrainerStore final : public Communicator {
 
   Status Start() override {
     ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-    const std::lock_guard lifecycle(lifecycle_mutex_);
+    const MutexLock lifecycle(lifecycle_mutex_);
     if (IsRunning()) return OkStatus();
     const auto run = std::make_shared<Run>();
     // Starting again must not replace the group while a slower trainer is still in it.
@@ -58,20 +59,20 @@ class TrainerStore final : public Communicator {
                                                 *options_.world_size, *options_.timeout},
                                                {.on_all_servers = true, .after = last_group_}));
     last_group_ = run->member->id();
-    ASSIGN_OR_RETURN(run->policy, MakePolicy({store_, *run->member, schemas_, options_}));
-    const std::lock_guard lock(mutex_);
+    ASSIGN_OR_RETURN(run->policy, MakePolicy({store_, *run->member, options_}));
+    const MutexLock lock(mutex_);
     run_ = run;
     return OkStatus();
   }
 
   Status Stop() override {
-    const std::lock_guard lifecycle(lifecycle_mutex_);
+    const MutexLock lifecycle(lifecycle_mutex_);
     const std::shared_ptr<Run> run = Current();
     if (!run) return OkStatus();
     Status status = run->member->Fail(run->policy->Finish());
     status.Update(run->member->failure());
     status.Update(run->member->Leave());
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     run_.reset();
     return run->member->FailureWasTold() ? OkStatus() : status;
   }
@@ -104,7 +105,7 @@ class TrainerStore final : public Communicator {
   Status Read(std::span<const ReadOp> ops) override {
     return With([&](Run* run) {
       if (run == nullptr || options_.mode != Mode::kGeo) return store_.Read(ops);
-      return schemas_.CheckAfresh([&] { return run->policy->Read(ops); });
+      return CheckWithFreshSchemas(store_, ops, [&] { return run->policy->Read(ops); });
     });
   }
 
@@ -113,7 +114,7 @@ class TrainerStore final : public Communicator {
     return With([&](Run* run) -> Status {
       if (run == nullptr) return pushes == 0 ? store_.Write(ops) : NotRunning();
       if (pushes == ops.size()) {
-        RETURN_IF_ERROR(schemas_.CheckAfresh([&] { return CheckPushes(ops); }));
+        RETURN_IF_ERROR(CheckWithFreshSchemas(store_, ops, [&] { return CheckPushes(ops); }));
         return run->policy->Push(ops);
       }
       if (pushes != 0 && options_.mode == Mode::kSync)
@@ -134,6 +135,12 @@ class TrainerStore final : public Communicator {
     StatusOr<StoreStats> stats;
     RETURN_IF_ERROR(With([&](Run*) { return (stats = store_.Stats(name)).status(); }));
     return stats;
+  }
+
+  StatusOr<std::shared_ptr<const KnownSchema>> FindSchema(std::string_view name,
+                                                          Lookup lookup) override {
+    ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+    return store_.FindSchema(name, lookup);
   }
 
   Status Drop(std::string_view name) override {
@@ -177,7 +184,7 @@ class TrainerStore final : public Communicator {
   };
 
   std::shared_ptr<Run> Current() const {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return run_;
   }
 
@@ -203,16 +210,15 @@ class TrainerStore final : public Communicator {
   auto Settled(const Call& call) -> decltype(call()) {
     RETURN_IF_ERROR(
         With([](Run* run) { return run != nullptr ? run->policy->Settle() : OkStatus(); }));
-    auto result = call();
-    schemas_.Forget();
-    return result;
+    return call();
   }
 
   // Now, since later the error would cost other pushes too.
   Status CheckPushes(std::span<const WriteOp> ops) {
     RequestSize size;
     for (const WriteOp& op : ops) {
-      ASSIGN_OR_RETURN(const auto schema, schemas_.Get(op.variable));
+      ASSIGN_OR_RETURN(const auto schema,
+                       store_.FindSchema(op.variable, Store::Lookup::kCacheFirst));
       RETURN_IF_ERROR(CheckWrite(op, schema->view(), size));
     }
     return OkStatus();
@@ -220,14 +226,11 @@ class TrainerStore final : public Communicator {
 
   Store& store_;
   const Options options_;
-  SchemaCache schemas_{
-      [this](std::string_view name) { return store_.Spec(name); },
-      options_.mode == Mode::kGeo ? kSchemaLife : SchemaCache::Clock::duration::max()};
   CallGate gate_;
   std::atomic<bool> closing_ = false;
-  std::mutex lifecycle_mutex_;  // Keeps Start and Stop apart, and guards last_group_.
+  Mutex lifecycle_mutex_;  // Keeps Start and Stop apart, and guards last_group_.
   uint64_t last_group_ = 0;
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   std::shared_ptr<Run> run_;  // Guarded by mutex_.
 };
 
@@ -267,12 +270,12 @@ StatusOr<Communicator::DenseValues> Communicator::PullDense() {
   std::vector<ReadOp> reads;
   for (const VariableStats& variable : stats.variables) {
     if (!variable.spec.shape) continue;
-    const std::vector<Key>& blocks =
-        keys.emplace_back(BlockKeys(variable.name, ElementCount(*variable.spec.shape)));
+    const DenseBlocks blocks(*variable.spec.shape);
     std::vector<float>& value = values[variable.name];
-    value.resize(blocks.size() * variable.spec.dim);
-    reads.push_back(
-        {variable.name, blocks, {{kWeights, std::as_writable_bytes(std::span(value))}}});
+    value.resize(blocks.padded_elements());
+    reads.push_back({variable.name,
+                     keys.emplace_back(blocks.KeysOf(variable.name)),
+                     {{kWeights, std::as_writable_bytes(std::span(value))}}});
   }
   RETURN_IF_ERROR(Read(reads));
   for (const VariableStats& variable : stats.variables) {

@@ -6,14 +6,15 @@
 #include <algorithm>
 
 #include "base/interrupt.h"
-#include "base/share_with_owner.h"
 #include "base/logging.h"
+#include "base/mutex.h"
+#include "base/share_with_owner.h"
 #include "base/system_limits.h"
-#include "rpc/wire/addresses.h"
 #include "rpc/client/cluster.h"
-#include "rpc/server/early_server.h"
 #include "rpc/group/group_host.h"
 #include "rpc/group/member.h"
+#include "rpc/server/early_server.h"
+#include "rpc/wire/addresses.h"
 
 namespace sparsekv {
 namespace {
@@ -75,7 +76,7 @@ class FleetProcess final : public Fleet {
   ~FleetProcess() override { LogIfError(FleetProcess::Stop(), "the fleet failed as it stopped"); }
 
   Status InitServer(LargeScaleKV::Options store, Server::Options server) override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!role_.is_server) return FailedPrecondition("this process is a worker, not a server");
     if (served_ || stopped_) return FailedPrecondition("this server has already been started");
     store.server_index = role_.index;
@@ -101,7 +102,7 @@ class FleetProcess final : public Fleet {
     std::optional<PeerRecoveries> recoveries;
     for (;;) {
       {
-        const std::lock_guard lock(mutex_);
+        const MutexLock lock(mutex_);
         if (stopped_) return OkStatus();
         if (!served_) return NoServer();
         const StatusOr<bool> ended = served_->groups->Ended(workers);
@@ -120,7 +121,7 @@ class FleetProcess final : public Fleet {
   }
 
   StatusOr<std::shared_ptr<Communicator>> InitWorker(Communicator::Options options) override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (communicator_) return FailedPrecondition("this worker has already been started");
     RETURN_IF_ERROR(Enter(World::kWorkers).status());
     options.rank = role_.index;
@@ -140,12 +141,12 @@ class FleetProcess final : public Fleet {
   }
 
   StatusOr<std::shared_ptr<Group>> Members(World world) override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return Enter(world == World::kAll && !role_.servers_take_part ? World::kWorkers : world);
   }
 
   Status Stop() override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (stopped_) return OkStatus();
     // Stop alone keeps quiet about a failure that it has reported, and the others must hear of it.
     const auto trainers = communicator_ ? communicator_->Trainers().value_or(nullptr) : nullptr;
@@ -166,7 +167,7 @@ class FleetProcess final : public Fleet {
 
   void Abort(std::string_view reason) override {
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       aborted_ = true;
       if (communicator_) communicator_->Abort(reason);
       for (const auto& [world, group] : groups_) group->Abort(reason);
@@ -215,7 +216,7 @@ class FleetProcess final : public Fleet {
   }
 
   Status OnFirstWorker(absl::FunctionRef<Status(Store&)> work) {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     ASSIGN_OR_RETURN(const auto workers, Enter(World::kWorkers));
     const std::shared_ptr<Communicator> communicator = communicator_;
     const std::shared_ptr<Store> store = store_;
@@ -245,7 +246,7 @@ class FleetProcess final : public Fleet {
 
   const Role role_;
   Client::Options client_options_;
-  std::mutex mutex_;  // Guards the rest.
+  Mutex mutex_;  // Guards the rest.
   std::shared_ptr<Served> served_;
   std::shared_ptr<Store> store_;
   std::map<World, std::shared_ptr<Group>> groups_;

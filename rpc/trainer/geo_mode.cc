@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <list>
 
+#include "base/mutex.h"
 #include "rpc/trainer/push_policy.h"
 #include "sparsekv/large_scale_kv.h"
 
@@ -58,7 +59,7 @@ class GeoMode final : public PushPolicy {
   Status Push(std::span<const WriteOp> all) override {
     ASSIGN_OR_RETURN(const auto parted, Part(all));
     const std::span<const WriteOp> ops = parted.local;
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     if (finished_) return NotRunning();
     RETURN_IF_ERROR(Use(ops));
     RETURN_IF_ERROR(local_->Write(ops));
@@ -74,14 +75,15 @@ class GeoMode final : public PushPolicy {
   Status Read(std::span<const ReadOp> all) override {
     RequestSize size;
     for (const ReadOp& op : all) {
-      ASSIGN_OR_RETURN(const auto schema, context_.schemas.Get(op.variable));
+      ASSIGN_OR_RETURN(const auto schema,
+                       context_.store.FindSchema(op.variable, Store::Lookup::kCacheFirst));
       RETURN_IF_ERROR(CheckRead(op, schema->view(), size).status());
     }
     ASSIGN_OR_RETURN(const auto parted, Part(all));
     if (!parted.direct.empty()) RETURN_IF_ERROR(context_.store.Read(parted.direct));
     const std::span<const ReadOp> ops = parted.local;
     if (ops.empty()) return OkStatus();
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     RETURN_IF_ERROR(Use(ops));
     RETURN_IF_ERROR(local_->Read(ops));
     for (const ReadOp& op : ops) {
@@ -91,7 +93,7 @@ class GeoMode final : public PushPolicy {
   }
 
   Status Step() override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (++steps_ % context_.options.geo_steps != 0) return OkStatus();
     // What this round used, the next will mostly want.
     std::map<std::string, std::vector<Key>> used;
@@ -108,12 +110,12 @@ class GeoMode final : public PushPolicy {
   }
 
   Status Flush() override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return Exchange();
   }
 
   Status Finish() override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     finished_ = true;
     return Exchange();
   }
@@ -141,7 +143,8 @@ class GeoMode final : public PushPolicy {
   StatusOr<Parted<Op>> Part(std::span<const Op> ops) {
     Parted<Op> parted;
     for (const Op& op : ops) {
-      ASSIGN_OR_RETURN(const auto schema, context_.schemas.Get(op.variable));
+      ASSIGN_OR_RETURN(const auto schema,
+                       context_.store.FindSchema(op.variable, Store::Lookup::kCacheFirst));
       const bool direct =
           schema->spec.admission || schema->spec.accessor ||
           std::ranges::any_of(op.columns, [](const auto& column) { return column.name == kAge; });
@@ -151,7 +154,8 @@ class GeoMode final : public PushPolicy {
   }
 
   StatusOr<Copy*> CopyOf(std::string_view name) {
-    ASSIGN_OR_RETURN(const auto remote, context_.schemas.Get(name));
+    ASSIGN_OR_RETURN(const auto remote,
+                     context_.store.FindSchema(name, Store::Lookup::kCacheFirst));
     // Rounding and ages are the servers' work, and the copy has float32 columns only.
     VariableSpec spec = remote->spec;
     spec.dtype = DType::kFloat32;
@@ -166,8 +170,7 @@ class GeoMode final : public PushPolicy {
       copies_.erase(known);
     }
     RETURN_IF_ERROR(local_->Create(name, spec, nullptr));
-    return &(copies_[std::string(name)] = {
-                 std::make_shared<KnownSchema>(KnownSchema{spec, ColumnsOf(spec)})});
+    return &(copies_[std::string(name)] = {std::make_shared<KnownSchema>(spec)});
   }
 
   template <typename Op>
@@ -290,7 +293,7 @@ class GeoMode final : public PushPolicy {
     return OkStatus();
   }
 
-  std::mutex mutex_;  // Guards the rest, and is held through calls to the servers.
+  Mutex mutex_;  // Guards the rest, and is held through calls to the servers.
   const std::unique_ptr<Store> local_;
   std::map<std::string, Copy, std::less<>> copies_;
   size_t bytes_ = 0;

@@ -1,8 +1,8 @@
 // What each of a communicator's modes does with pushes.
 #pragma once
 
+#include "engine/request/requests.h"
 #include "rpc/group/member.h"
-#include "rpc/client/schema_cache.h"
 #include "sparsekv/communicator.h"
 
 namespace sparsekv {
@@ -14,7 +14,6 @@ class PushPolicy {
   struct Context {
     Store& store;
     Member& member;
-    SchemaCache& schemas;
     const Communicator::Options& options;
   };
 

@@ -1,5 +1,6 @@
 // A trainer's threads meet at the end of each batch, and the last to come sends their sum.
 #include "base/interrupt.h"
+#include "base/mutex.h"
 #include "rpc/group/push_buffer.h"
 #include "rpc/trainer/push_policy.h"
 
@@ -14,7 +15,7 @@ class SyncMode final : public PushPolicy {
         threads_(context.options.threads) {}
 
   Status Push(std::span<const WriteOp> ops) override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return finished_ ? NotRunning() : buffer_.Add(ops);
   }
 
@@ -57,7 +58,7 @@ class SyncMode final : public PushPolicy {
   }
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
+  using Lock = MutexLock;
 
   // The other threads may be waiting for a server, so the timeout counts from the last advance of
   // any server's recovery.
@@ -113,7 +114,7 @@ class SyncMode final : public PushPolicy {
   }
 
   const bool sync_;
-  std::mutex mutex_;  // Guards the rest.
+  Mutex mutex_;  // Guards the rest.
   std::condition_variable changed_;
   PushBuffer buffer_;
   size_t threads_;

@@ -18,7 +18,7 @@ constexpr std::chrono::seconds kLogInterval{10};
 void RecoveryWatch::NoteRecovering(const RecoveryReport& report, std::string_view server) {
   const Clock::time_point now = Clock::now();
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const bool is_new = report.id != latest_.id;
     if (is_new) {
       ++news_.recoveries;
@@ -39,12 +39,12 @@ void RecoveryWatch::NoteRecovering(const RecoveryReport& report, std::string_vie
 }
 
 void RecoveryWatch::NoteServing() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (std::exchange(recovering_, false)) news_.advanced_at = Clock::now();
 }
 
 RecoveryNews RecoveryWatch::news() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return news_;
 }
 

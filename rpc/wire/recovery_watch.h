@@ -2,8 +2,8 @@
 #pragma once
 
 #include <chrono>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "rpc/wire/recovery_report.h"
 
 namespace sparsekv {
@@ -23,7 +23,7 @@ class RecoveryWatch {
   RecoveryNews news() const;
 
  private:
-  mutable std::mutex mutex_;  // Guards the rest.
+  mutable Mutex mutex_;  // Guards the rest.
   RecoveryNews news_;
   RecoveryReport latest_;
   bool recovering_ = false;

@@ -2,8 +2,8 @@
 #include <fstream>
 
 #include "engine/engine.h"
-#include "engine/variable/bulk_rows.h"
 #include "engine/save/variable_snapshot.h"
+#include "engine/variable/bulk_rows.h"
 #include "tests/support/faulty_disk.h"
 #include "tests/support/testing.h"
 

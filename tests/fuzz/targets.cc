@@ -3,10 +3,10 @@
 #include <nlohmann/json.hpp>
 
 #include "base/scratch_directory.h"
-#include "engine/state/store_state.h"
 #include "engine/log/log_format.h"
 #include "engine/log/log_reader.h"
 #include "engine/save/part_file.h"
+#include "engine/state/store_state.h"
 #include "formats/examples/examples.h"
 #include "formats/tables/table_file.h"
 #include "sparsekv/large_scale_kv.h"
@@ -174,7 +174,8 @@ Seeds ManifestSeeds() {
   return {json.dump().substr(1)};
 }
 
-constexpr std::array kRowKinds{RowKind::kFull, RowKind::kShort, RowKind::kWaiting, RowKind::kAbsent};
+constexpr std::array kRowKinds{RowKind::kFull, RowKind::kShort, RowKind::kWaiting,
+                               RowKind::kAbsent};
 
 Status PartFile(std::string_view data) {
   Part part{.row_kind = kRowKinds.at(Choose(data, kRowKinds.size()))};

@@ -50,6 +50,10 @@ class Flushing final : public Store {
     return inner_->LoadSave(name, directory, options);
   }
   Status Close() override { return inner_->Close(); }
+  StatusOr<std::shared_ptr<const KnownSchema>> FindSchema(std::string_view name,
+                                                          Lookup lookup) override {
+    return inner_->FindSchema(name, lookup);
+  }
 
  private:
   const std::unique_ptr<Communicator> inner_;

@@ -101,7 +101,8 @@ ModelVariable ModelVariable::As(const Accessor& to, RowConverter::Keep keep, Cou
   const RowConverter converter(spec(), to, keep, next.clock);
   for (const auto& [key, row] : rows) {
     ModelRow converted{.payload = std::vector<std::byte>(to.layout().payload_bytes)};
-    converted.row_kind = converter.Convert(row.row_kind, row.payload.data(), converted.payload.data());
+    converted.row_kind =
+        converter.Convert(row.row_kind, row.payload.data(), converted.payload.data());
     if (converted.row_kind != RowKind::kAbsent) result.rows[key] = converted;
   }
   return result;

@@ -4,10 +4,11 @@
 #include <future>
 
 #include "base/interrupt.h"
+#include "base/mutex.h"
 #include "base/sizes.h"
+#include "tools/bench/traffic.h"
 #include "tools/common/commands.h"
 #include "tools/common/progress_bar.h"
-#include "tools/bench/traffic.h"
 
 namespace sparsekv {
 namespace {
@@ -21,7 +22,7 @@ constexpr uint64_t kMaxDrawnKeys = uint64_t{1} << 24;
 class Latencies {
  public:
   void Add(double seconds) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const uint64_t place = calls_++ < kKept ? sample_.size() : random_() % calls_;
     if (sample_.size() < kKept) sample_.emplace_back();
     if (place < kKept) sample_[place] = seconds;
@@ -39,7 +40,7 @@ class Latencies {
  private:
   static constexpr size_t kKept = size_t{1} << 20;
 
-  std::mutex mutex_;  // Guards the rest.
+  Mutex mutex_;  // Guards the rest.
   uint64_t calls_ = 0;
   std::vector<double> sample_;
   std::mt19937_64 random_;

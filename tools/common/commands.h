@@ -6,9 +6,9 @@
 #include "formats/tables/table_file.h"
 #include "sparsekv/communicator.h"
 #include "sparsekv/server.h"
-#include "tools/train/factorization_machine.h"
 #include "tools/common/open_store.h"
 #include "tools/common/table_options.h"
+#include "tools/train/factorization_machine.h"
 
 namespace sparsekv {
 

@@ -2,8 +2,8 @@
 
 #include "base/sizes.h"
 #include "engine/engine.h"
-#include "engine/state/stopped_store.h"
 #include "engine/state/recovery_point.h"
+#include "engine/state/stopped_store.h"
 #include "rpc/wire/security.h"
 #include "sparsekv/sparsekv.h"
 #include "tools/common/progress_bar.h"

@@ -32,7 +32,7 @@ StatusOr<Pulled> Pull(Store& store, const GetArguments& arguments, const Variabl
 Status PrintDense(Store& store, const GetArguments& arguments, const VariableSpec& spec,
                   const Shape& shape) {
   const uint64_t count = ElementCount(shape);
-  const std::vector<Key> blocks = BlockKeys(arguments.variable, count);
+  const std::vector<Key> blocks = DenseBlocks(shape).KeysOf(arguments.variable);
   ASSIGN_OR_RETURN(const Pulled pulled, Pull(store, arguments, spec, blocks));
   for (size_t column = 0; column < pulled.columns.size(); ++column) {
     for (size_t i = 0; i < count; ++i)

@@ -1,8 +1,8 @@
 #include <csignal>
 
 #include "base/interrupt.h"
-#include "tools/common/flags.h"
 #include "tools/bench/traffic.h"
+#include "tools/common/flags.h"
 
 namespace sparsekv {
 namespace {

@@ -42,7 +42,7 @@ BatchWorkers::BatchWorkers(size_t count, std::function<Status(size_t, Batch)> wo
 
 Status BatchWorkers::Add(Batch batch) {
   if (threads_.empty()) return work_(0, batch);
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   std::vector<Example> copy;
   if (!spent_.empty()) {
     copy = std::move(spent_.back());
@@ -58,7 +58,7 @@ Status BatchWorkers::Add(Batch batch) {
 }
 
 void BatchWorkers::Work(size_t worker) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   const auto unlocked = [&](const auto& call) {
     lock.unlock();
     const Status status = call();
@@ -80,7 +80,7 @@ void BatchWorkers::Work(size_t worker) {
 
 Status BatchWorkers::Finish(const Status& feeding) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     finished_ = true;
     failure_.Update(feeding);
     changed_.notify_all();

@@ -4,11 +4,11 @@
 #include <condition_variable>
 #include <deque>
 #include <functional>
-#include <mutex>
 #include <random>
 #include <span>
 #include <thread>
 
+#include "base/mutex.h"
 #include "formats/examples/examples.h"
 
 namespace sparsekv {
@@ -64,7 +64,7 @@ class BatchWorkers {
 
   const std::function<Status(size_t, Batch)> work_;
   const std::function<Status(const Status&)> done_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable changed_;
   std::deque<std::vector<Example>> queue_;   // Guarded by mutex_.
   std::vector<std::vector<Example>> spent_;  // For their memory. Guarded by mutex_.

@@ -2,15 +2,16 @@
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
+#include "base/mutex.h"
 #include "base/sizes.h"
 #include "rpc/group/member.h"
 #include "sparsekv/fleet.h"
-#include "tools/train/batches.h"
 #include "tools/common/commands.h"
+#include "tools/common/progress_bar.h"
+#include "tools/train/batches.h"
 #include "tools/train/classifier_scores.h"
 #include "tools/train/factorization_machine.h"
 #include "tools/train/prediction_file.h"
-#include "tools/common/progress_bar.h"
 
 namespace sparsekv {
 namespace {
@@ -103,7 +104,7 @@ class Trainer {
   Status ShrinkIfDue(Store& store) {
     const uint64_t every = arguments_.shrink_every;
     if (every == 0 || role_.index != 0 || ++steps_ % every != 0) return OkStatus();
-    const std::lock_guard lock(shrink_mutex_);
+    const MutexLock lock(shrink_mutex_);
     return store.Shrink(FactorizationMachine::kFeatures, {.min_norm = arguments_.min_norm})
         .status();
   }
@@ -272,7 +273,7 @@ class Trainer {
   Store& store_;
   Group* const team_;
   std::atomic<uint64_t> steps_ = 0;
-  std::mutex shrink_mutex_;  // Two at once could choose the same clock.
+  Mutex shrink_mutex_;  // Two at once could choose the same clock.
   // Of this epoch.
   std::atomic<uint64_t> trained_ = 0;
   std::atomic<double> loss_ = 0;

@@ -20,7 +20,7 @@ class WithALatePart final : public Participants {
 
   size_t count() const override { return 2; }
   StatusOr<std::vector<PhaseReply>> RunPhase(std::vector<PhaseRequest> requests,
-                                        bool /*accept_loss*/) override {
+                                             bool /*accept_loss*/) override {
     std::vector<PhaseReply> replies(requests.size());
     for (size_t i = 0; i < requests.size(); ++i) {
       if (i == 1 && requests[i].action == PhaseRequest::Action::kEnd) {

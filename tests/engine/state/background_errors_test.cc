@@ -1,4 +1,5 @@
 // What fails with no caller to tell is retried, logged and counted.
+#include "base/mutex.h"
 #include "engine/engine.h"
 #include "tests/support/faulty_disk.h"
 #include "tests/support/testing.h"
@@ -12,7 +13,7 @@ class FailingInBackground : public testing::Test {
  protected:
   FailingInBackground() {
     SetLogCallback([this](LogLevel, std::string_view message) {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       log_.append(message).append("\n");
     });
   }
@@ -22,7 +23,7 @@ class FailingInBackground : public testing::Test {
   }
 
   std::string Logged() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return log_;
   }
 
@@ -50,7 +51,7 @@ class FailingInBackground : public testing::Test {
     EXPECT_THAT(Logged(), testing::HasSubstr(activity + " works again"));
   }
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::string log_;  // Guarded by mutex_.
   TempDir dir_;
   FaultyDisk disk_{dir_.path()};

@@ -178,7 +178,8 @@ TEST(Retries, OfAnExpiredWriterAreAnError) {
   EXPECT_FALSE(Must(ledger.Applied({.writer = 1, .sequence = 2})));
   EXPECT_FALSE(Must(ledger.Applied(
       {.writer = 1, .sequence = 2, .retry = true, .known_position = RetryLedger::kMaxWriters})));
-  EXPECT_TRUE(Must(ledger.Applied({.writer = RetryLedger::kMaxWriters, .sequence = 1, .retry = true})));
+  EXPECT_TRUE(
+      Must(ledger.Applied({.writer = RetryLedger::kMaxWriters, .sequence = 1, .retry = true})));
 }
 
 }  // namespace

@@ -1,0 +1,28 @@
+// The header of a safetensors file: its length in 8 bytes, and then JSON that describes each tensor.
+// A save's parts have one, and so do users' files.
+#pragma once
+
+#include "base/json.h"
+#include "sparsekv/spec.h"
+
+namespace sparsekv {
+
+// A matrix that has a row for each key.
+struct MatrixInfo {
+  std::string_view name;
+  std::string_view dtype;  // As safetensors names it, such as "F32".
+  uint64_t width;
+  uint64_t row_bytes;
+};
+
+// The JSON for a file that has the tensor "keys", and then these matrices in order.
+Json DescribeTensors(uint64_t rows, std::span<const MatrixInfo> matrices);
+
+// Padded with spaces, so that the keys which follow it are aligned.
+std::string EncodeSafetensorsHeader(const Json& tensors);
+
+// Parses the header at the start of `file` into `tensors`. Returns where the data begins.
+StatusOr<size_t> DecodeSafetensorsHeader(std::string_view file, size_t max_json_bytes,
+                                         Json& tensors);
+
+}  // namespace sparsekv
