@@ -204,7 +204,7 @@ class RocksDbTier final : public DiskTier {
     return unused;
   }
 
-  Status DropPurgedRowsUnder(TableId table) override {
+  Status DropPurgedRowsUnder(TableId table, absl::FunctionRef<void()> advanced) override {
     const DiskKey first(table, 0);
     const DiskKey last(table, UINT64_MAX);
     const rocksdb::Range range(first.bytes(), last.bytes());
@@ -213,7 +213,18 @@ class RocksDbTier final : public DiskTier {
         db_->GetPropertiesOfTablesInRange(db_->DefaultColumnFamily(), &range, 1, &files)));
     const auto has_purge = [](const auto& file) { return file.second->num_range_deletions != 0; };
     if (std::ranges::none_of(files, has_purge)) return OkStatus();
-    return Compact(table);
+    // Most such deletions are of other tables. Counting costs less than rewriting, and no space.
+    ASSIGN_OR_RETURN(const uint64_t stored, CountKeys(table, /*with_deleted=*/true, advanced));
+    ASSIGN_OR_RETURN(const uint64_t live, CountKeys(table, /*with_deleted=*/false, advanced));
+    if (stored == live) return OkStatus();
+    // In pieces, so that the recovery is seen to advance.
+    constexpr int kPieceBits = 6;
+    constexpr uint64_t kPieceHashes = uint64_t{1} << (64 - kPieceBits);
+    for (uint64_t piece = 0; piece < (1 << kPieceBits); ++piece) {
+      RETURN_IF_ERROR(Compact(table, piece * kPieceHashes, (piece + 1) * kPieceHashes - 1));
+      advanced();
+    }
+    return OkStatus();
   }
 
   Status Flush() override { return writer_.Flush(*db_); }
@@ -256,6 +267,25 @@ class RocksDbTier final : public DiskTier {
     return std::unique_ptr<rocksdb::Iterator>(db_->NewIterator(options));
   }
 
+  // `with_deleted` includes the keys that a range deletion covers. Without it, RocksDB may pass
+  // over a file that it cannot read, so the count may be too low.
+  StatusOr<uint64_t> CountKeys(TableId table, bool with_deleted,
+                               absl::FunctionRef<void()> advanced) {
+    const DiskKey end_key(table + 1, 0);
+    const rocksdb::Slice end = end_key.bytes();
+    rocksdb::ReadOptions options;
+    options.ignore_range_deletions = with_deleted;
+    options.fill_cache = false;
+    options.iterate_upper_bound = &end;
+    const std::unique_ptr<rocksdb::Iterator> rows(db_->NewIterator(options));
+    uint64_t count = 0;
+    for (rows->Seek(DiskKey(table, 0).bytes()); rows->Valid(); rows->Next()) {
+      if (++count % 4096 == 0) advanced();
+    }
+    RETURN_IF_ERROR(FromRocksDb(rows->status()));
+    return count;
+  }
+
   Status RemoveRows(TableId table) {
     const DiskKey first(table, 0);
     const DiskKey last(table, UINT64_MAX);
@@ -270,9 +300,9 @@ class RocksDbTier final : public DiskTier {
   }
 
   // Cancelled if a checkpoint or the closing cuts it short.
-  Status Compact(TableId table) {
-    const DiskKey first(table, 0);
-    const DiskKey last(table, UINT64_MAX);
+  Status Compact(TableId table, uint64_t first_hash = 0, uint64_t last_hash = UINT64_MAX) {
+    const DiskKey first(table, first_hash);
+    const DiskKey last(table, last_hash);
     const std::array<rocksdb::Slice, 2> bounds{first.bytes(), last.bytes()};
     rocksdb::CompactRangeOptions options;
     options.exclusive_manual_compaction = false;

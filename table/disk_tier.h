@@ -3,6 +3,8 @@
 
 #include <absl/functional/function_ref.h>
 
+#include <absl/functional/function_ref.h>
+
 #include <memory>
 #include <span>
 #include <string>
@@ -66,8 +68,9 @@ class DiskTier {
   // Above the id of every table that the disk has a trace of.
   virtual TableId FirstUnusedId() const = 0;
   // Data directories of version 1 reused ids, so under this table may lie the purged rows of an
-  // earlier one, which Scan would show. This rewrites the table's files without them.
-  virtual Status DropPurgedRowsUnder(TableId table) = 0;
+  // earlier one, which Scan would show. If there are any, this rewrites the table's files without
+  // them. It calls `advanced` as it goes.
+  virtual Status DropPurgedRowsUnder(TableId table, absl::FunctionRef<void()> advanced) = 0;
 
   virtual Status Flush() = 0;
   // Creates `directory` as a synced copy, mostly of hard links. Nothing may Write meanwhile.

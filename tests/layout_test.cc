@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <set>
 #include <sstream>
 
 #include "tests/support/testing.h"
@@ -6,36 +7,74 @@
 namespace sparsekv {
 namespace {
 
-// Each folder may include only itself and those before it.
-constexpr std::array<std::string_view, 8> kLayers{"base",    "accessor", "table", "engine",
-                                                  "formats", "rpc",      "tools", "python"};
+// Each folder may include only itself and those before it. docs/architecture.md has the same list.
+constexpr auto kLayers = std::to_array<std::string_view>(
+    {"base",         "accessor",       "table",          "engine/request",   "engine/variable",
+     "engine/log",   "engine/save",    "engine/state",   "engine/job",       "engine",
+     "formats/text", "formats/tables", "formats/paddle", "formats/examples", "formats",
+     "rpc/wire",     "rpc/group",      "rpc/client",     "rpc/server",       "rpc/trainer",
+     "tools/common", "tools/offline",  "tools/serve",    "tools/train",      "tools/bench",
+     "tools",        "python"});
 
-// Pairs of a source file in `folder` and something that it includes.
+// kLayers.size() for a folder that is not a layer, such as a library's.
+size_t LayerOf(const Path& file) {
+  return std::ranges::find(kLayers, file.parent_path().native()) - kLayers.begin();
+}
+
+// Calls `visit` with each line of each C++ file below `folder`, and the file's path in the project.
+void ForEachLine(std::string_view folder,
+                 absl::FunctionRef<void(const Path&, const std::string&)> visit) {
+  const Path root = SPARSEKV_SOURCE_DIR;
+  size_t files = 0;
+  for (const Path file : std::filesystem::recursive_directory_iterator(root / folder)) {
+    if (file.extension() != ".h" && file.extension() != ".cc") continue;
+    ++files;
+    std::istringstream lines(ReadFile(file));
+    for (std::string line; std::getline(lines, line);) visit(file.lexically_relative(root), line);
+  }
+  EXPECT_NE(files, 0) << folder;
+}
+
+// Pairs of a C++ file below `folder` and something that it includes.
 std::vector<std::pair<Path, std::string>> Includes(std::string_view folder) {
   std::vector<std::pair<Path, std::string>> includes;
-  for (const auto& entry :
-       std::filesystem::directory_iterator(Path(SPARSEKV_SOURCE_DIR) / folder)) {
-    std::istringstream lines(entry.is_regular_file() ? ReadFile(entry) : "");
-    for (std::string line; std::getline(lines, line);) {
-      if (line.starts_with("#include "))
-        includes.emplace_back(entry, line.substr(std::string_view("#include <").size()));
-    }
-  }
-  EXPECT_FALSE(includes.empty()) << folder;
+  ForEachLine(folder, [&](const Path& file, const std::string& line) {
+    constexpr size_t kStart = std::string_view("#include <").size();
+    if (line.starts_with("#include "))
+      includes.emplace_back(file, line.substr(kStart, line.find_first_of("\">", kStart) - kStart));
+  });
   return includes;
 }
 
+constexpr auto kTopFolders = std::to_array<std::string_view>(
+    {"base", "accessor", "table", "engine", "formats", "rpc", "tools", "python"});
+
 TEST(Layout, FoldersIncludeOnlyThoseBelowThem) {
-  for (const auto* layer = kLayers.begin(); layer != kLayers.end(); ++layer) {
-    for (const auto& [file, included] : Includes(*layer)) {
-      const std::string folder = included.substr(0, included.find('/'));
-      EXPECT_EQ(std::find(layer + 1, kLayers.end(), folder), kLayers.end())
+  for (const std::string_view top : kTopFolders) {
+    for (const auto& [file, included] : Includes(top)) {
+      ASSERT_NE(LayerOf(file), kLayers.size()) << "add the folder of " << file << " to kLayers";
+      EXPECT_TRUE(LayerOf(included) <= LayerOf(file) || LayerOf(included) == kLayers.size())
           << file << " includes " << included;
-      EXPECT_FALSE(*layer == "table" && folder == "accessor") << file;
-      EXPECT_TRUE(*layer == "rpc" || (folder != "grpcpp" && !included.starts_with("sparsekv/v1")))
+      EXPECT_FALSE(top == "table" && included.starts_with("accessor/")) << file;
+      EXPECT_TRUE(top == "rpc" ||
+                  (!included.starts_with("grpcpp/") && !included.starts_with("sparsekv/v1")))
           << file;
-      EXPECT_FALSE(folder == "rocksdb" && file.extension() == ".h") << file;
+      EXPECT_FALSE(included.starts_with("rocksdb/") && file.extension() == ".h") << file;
     }
+  }
+}
+
+// Clang cannot check the fields that a standard mutex guards.
+TEST(Layout, MutexesAreTheAnnotatedOnes) {
+  // These wrap a standard mutex.
+  const std::set<Path> wrappers{"base/mutex.h", "base/call_gate.h", "table/turnstile.h"};
+  for (const std::string_view top : kTopFolders) {
+    ForEachLine(top, [&](const Path& file, const std::string& line) {
+      for (const char* type : {"std::mutex ", "std::shared_mutex "}) {
+        EXPECT_TRUE(wrappers.contains(file) || line.find(type) == std::string::npos)
+            << file << " should use base/mutex.h: " << line;
+      }
+    });
   }
 }
 

@@ -96,9 +96,13 @@ StatusOr<Counters> PlanClock(const Messages& replies, const ShrinkOptions& optio
   const int64_t before = counters.users_clock();
   if (counters.clock_is_set) RETURN_IF_ERROR(CheckClockJump(before, periods, options));
   const int64_t periods_passed = std::max(before, options.now.value_or(before + 1)) - before;
-  // A clock that was never set says nothing about how long ago the rows were written.
-  (counters.clock_is_set || periods_passed == 1 ? counters.clock : counters.clock_origin) +=
-      periods_passed;
+  // The first `now` says nothing of how long ago the rows were written, so it only moves the origin
+  // and ages no row. If it is the very next period, it acts as a plain shrink.
+  if (counters.clock_is_set || periods_passed == 1) {
+    counters.clock += periods_passed;
+  } else {
+    counters.clock_origin += periods_passed;
+  }
   counters.clock_is_set |= options.now.has_value();
   return counters;
 }

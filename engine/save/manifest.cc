@@ -93,9 +93,10 @@ Json Encode(Counters counters) {
 
 Counters DecodeCounters(const Json& json) {
   Counters counters{json.at("steps"), json.at("writes"), json.at("clock")};
-  // Version 1 has neither field.
+  // Version 1 has neither field. Its clock may only have counted plain shrinks, so it is taken as
+  // not set, and the next `now` drops nothing by surprise.
   counters.clock_origin = json.value("clock_origin", int64_t{0});
-  counters.clock_is_set = json.value("clock_is_set", counters.clock != 0);
+  counters.clock_is_set = json.value("clock_is_set", false);
   if (counters.clock < 0 || counters.clock_origin < 0 ||
       counters.clock > kMaxClock - counters.clock_origin)
     throw std::invalid_argument("a clock is out of range");

@@ -133,8 +133,11 @@ Status CheckNotEmptying(const DraftSave::Contents& contents, const Manifest& old
       sparse += variable.spec.shape ? 0 : variable.rows;
     }
   };
-  // An increment follows this very store's last save, so its rows were really erased.
-  if (!contents.bases.empty()) return OkStatus();
+  // An increment follows this very store's last save, so its rows were really erased. A base
+  // counts only if the store has that variable: `bases` starts as all that the old save has.
+  for (const auto& [name, base] : contents.bases) {
+    if (contents.variables.contains(name)) return OkStatus();
+  }
   Rows saved;
   Rows replaced;
   for (const auto& [name, variable] : contents.variables) saved.Add(variable);

@@ -130,7 +130,8 @@ Status RestoreVariables(const Files& files, const Path& root, const RecoveryPoin
     if (!member.spilled) continue;
     spilled.push_back(member.table);
     state.tiers().SkipIdsBelow(member.table + 1);
-    if (point.version == 1) RETURN_IF_ERROR(disk.DropPurgedRowsUnder(member.table));
+    if (point.version == 1)
+      RETURN_IF_ERROR(disk.DropPurgedRowsUnder(member.table, [&] { progress(0).IgnoreError(); }));
   }
   // The checkpoint may also have rows of variables that were half loaded or just dropped.
   disk.PurgeAllBut(spilled);

@@ -237,7 +237,6 @@ Status StoreState::ReplayCatalogChange(const LogRecord& record, const Files& fil
     Shrinkage shrinkage{change["shrink"], change.at("min_norm")};
     if (change.contains("clock_origin"))
       shrinkage.clock_origin = change["clock_origin"].get<int64_t>();
-    if (record.version == 1 && shrinkage.now != 0) shrinkage.clock_origin = 0;
     if (record.ops.size() != 1 || record.ops[0].kind != WriteKind::kErase ||
         shrinkage.now > kMaxClock || !CheckShrink({shrinkage.clock_origin}).ok())
       return DataLoss("a shrink's record is malformed");

@@ -76,6 +76,7 @@ def test_a_restarted_server_does_not_replace_its_checkpoint_with_nothing(tmp_pat
         server.kill()
         server.start()
         assert "no rows to save" in cli(*periodic_save, status=1).stderr
+        assert "no rows to save" in cli(*periodic_save, "--incremental", status=1).stderr
 
         # Nor once its trainer has created the variables again.
         with skv.connect(server.address) as kv:

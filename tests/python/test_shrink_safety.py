@@ -86,7 +86,9 @@ def test_a_log_of_version_1_replays_its_shrinks_as_they_were_written(tmp_path):
                 "loaded": (1, []),
             }
     with skv.LargeScaleKV(data, memory="16MiB") as kv:
-        assert kv["days"].shrink(now=20_030) == 1
+        # Version 1 does not say whether a clock was ever set, so the next `now` counts as the first.
+        assert kv["days"].shrink(now=20_030) == 0
+        assert kv["days"].shrink(now=20_060) == 1
 
 
 def test_a_time_in_another_unit_must_be_asked_for(store):

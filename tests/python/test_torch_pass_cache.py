@@ -1,5 +1,6 @@
 """The pass cache beside saves, loads, shrinks and exits. test_strategies.py has its arithmetic."""
 
+import contextlib
 import threading
 
 import numpy as np
@@ -39,6 +40,48 @@ def test_a_row_that_expires_during_a_pass_has_its_trained_value(store):
         training.step()
         assert sum(training.emb.shrink() for _ in range(2)) == 2
     assert contents(training.emb) == both(99)
+
+
+@pytest.mark.parametrize("applied", [False, True])
+@pytest.mark.parametrize("cut_short", [KeyboardInterrupt, skv.UnavailableError, None])
+@pytest.mark.parametrize("nth_write", [1, 2])
+def test_a_write_back_that_is_cut_short_is_applied_once(
+    kv, monkeypatch, applied, cut_short, nth_write
+):
+    """Without an exception, it is a signal handler that writes back and returns."""
+    training = Training(kv)
+    cache = skt.PassCache(training.module)
+    write, writes = kv._rows.write, []
+
+    def interrupted_write(ops):
+        writes.append(ops)
+        if len(writes) != nth_write:
+            return write(ops)
+        if applied:
+            write(ops)
+        if cut_short:
+            raise cut_short()
+        cache.flush()
+        assert contents(training.emb) == both(-1)
+        return None if applied else write(ops)
+
+    monkeypatch.setattr(kv._rows, "write", interrupted_write)
+    for _ in cache.passes([0], lambda _: [1, 2]):
+        training.step()
+        with pytest.raises(cut_short) if cut_short else contextlib.nullcontext():
+            cache.flush()
+    assert contents(training.emb) == both(-1)
+    assert kv.stats().variables["emb"].steps == 1
+
+
+def test_a_weight_beyond_float16_does_not_block_later_write_backs(kv):
+    training = Training(kv, dtype="float16")
+    cache = skt.PassCache(training.module)
+    for _ in cache.passes([0], lambda _: [1, 2]):
+        training.step(-1e5)
+        cache.flush()
+        training.step(-1e5)
+    assert contents(training.emb) == both(65504)
 
 
 @pytest.mark.parametrize("gradient", [1e20, 3e38])

@@ -2,15 +2,15 @@
 
 import math
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.nn import functional
 
 from sparsekv import _caches
-from sparsekv._arrays import Keys, as_keys
-from sparsekv._errors import ArgumentError, Error
+from sparsekv._arrays import Floats, Keys, as_keys
+from sparsekv._errors import ArgumentError
 from sparsekv._native import WriteKind
 from sparsekv._optimizers import SGD, Adagrad, Adam, AdamW, RowwiseAdagrad
 from sparsekv._rows import WEIGHTS, Write, type_of
@@ -59,6 +59,14 @@ def _finite_or(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
     return torch.where(new.isfinite(), new, old)
 
 
+class _SentPiece(NamedTuple):
+    """Rows whose changes have been handed to the store, which may or may not have applied them."""
+
+    places: Keys
+    weights: Floats
+    changes: Floats  # The very array that the write sends.
+
+
 class CachedRows:
     """One thread at a time trains it. Any thread may save or load its variable meanwhile."""
 
@@ -81,6 +89,8 @@ class CachedRows:
         self._changed = torch.zeros_like(self._absent)
         self.written = np.zeros(keys.size, bool)
         self._written_step = self._step = 0
+        self._unconfirmed: _SentPiece | None = None
+        self._steps_in_doubt = False
         self._stale = False  # A load has replaced the store's rows since they were fetched.
         # Guards the rows, their changes and the steps. A signal handler may save while it is held.
         self.lock = threading.RLock()
@@ -107,6 +117,7 @@ class CachedRows:
         """Forgets any changes, and fetches the rows again before their next use."""
         with self.lock:
             self._changed.zero_()
+            self._drop_unconfirmed()
             self._written_step, self._stale = self._step, True
 
     def _catch_up(self) -> None:
@@ -224,6 +235,7 @@ class CachedRows:
     def write_back(self) -> None:
         """Adds the changes since the last call, so that other trainers' stay."""
         with self.lock:
+            self._settle_doubts()
             for index in self._changed.nonzero().flatten().split(self._piece):
                 # A signal handler may have saved since, and so written these.
                 if len(index := index[self._changed[index]]):
@@ -235,25 +247,51 @@ class CachedRows:
                 self._written_step += count
                 try:
                     self.variable.store._rows.write([empty] * count)
-                except Error:
+                except BaseException:
                     self._written_step -= count
+                    self._steps_in_doubt = True
                     raise
 
     def _write_rows(self, index: torch.Tensor) -> None:
         name, some = self.variable.name, index.cpu().numpy()
         keys, fetched = self.keys[some], self._fetched[some]
         weights = self.weights.detach()[index].cpu().numpy()
+        piece = _SentPiece(some, weights, weights - fetched)
+        largest = torch.finfo(getattr(torch, self._spec.dtype)).max
         writes = [
             # A shrink may have dropped a row since its fetch. The change alone is not its value.
-            Write(WriteKind.insert, name, keys, {WEIGHTS: fetched}),
-            Write(WriteKind.add, name, keys, {WEIGHTS: weights - fetched}),
+            Write(WriteKind.insert, name, keys, {WEIGHTS: fetched.clip(-largest, largest)}),
+            Write(WriteKind.add, name, keys, {WEIGHTS: piece.changes}),
         ]
         if state := {column: values[index] for column, values in self._state.items()}:
             writes.append(Write(WriteKind.assign, name, keys, state))
-        # Noted first. A signal handler runs as the write returns, and must not send it again.
-        self._fetched[some], self.written[some], self._changed[index] = weights, True, False
-        try:
-            self.variable.store._rows.write(writes)
-        except Error:
-            self._fetched[some], self._changed[index] = fetched, True
-            raise
+        self.written[some], self._unconfirmed = True, piece
+        self.variable.store._rows.write(writes)
+        # Otherwise a signal handler has saved or loaded meanwhile, and has dealt with the piece.
+        if self._unconfirmed is piece:
+            self._fetched[some], self._unconfirmed = weights, None
+            self._changed[index] = False
+
+    def _drop_unconfirmed(self) -> None:
+        if self._unconfirmed is not None:
+            # Under a signal handler the write may be yet to start. It must then add nothing.
+            self._unconfirmed.changes.fill(0)
+        self._unconfirmed = None
+
+    def _settle_doubts(self) -> None:
+        """Finds out what became of a write-back that an error, Ctrl-C or a signal cut short.
+
+        Sending it again blindly could double its changes, and leaving it could lose them. A row
+        that is nearer to its trained value than to its old one has had its change.
+        """
+        if (piece := self._unconfirmed) is not None:
+            stored = self.variable.pull(self.keys[piece.places]).astype(np.float64)
+            to_trained = np.abs(stored - piece.weights).sum(axis=1)
+            applied = to_trained < np.abs(stored - self._fetched[piece.places]).sum(axis=1)
+            if self._unconfirmed is piece:
+                self._fetched[piece.places[applied]] = piece.weights[applied]
+                self._drop_unconfirmed()
+        if self._steps_in_doubt:
+            stored_step = self.variable.store._rows.fetch(self.variable.name).steps
+            self._written_step = max(self._written_step, min(self._step, stored_step))
+            self._steps_in_doubt = False
