@@ -1,7 +1,7 @@
 // Between a variable and a user's file, in bounded memory.
 #pragma once
 
-#include "formats/tables/table_file.h"
+#include "formats/file_kinds.h"
 #include "sparsekv/store.h"
 
 namespace sparsekv {

@@ -27,9 +27,6 @@ enum class FileKind : uint8_t {
   kPaddleKv,
 };
 
-// By the names that --format takes.
-const std::map<std::string, FileKind>& FileKinds();
-
 struct FileOptions {
   FileKind kind = FileKind::kDetect;
   Path scratch;  // An existing directory.
@@ -99,10 +96,6 @@ class TableWriter {
 
 using ReaderOr = StatusOr<std::unique_ptr<TableReader>>;
 using WriterOr = StatusOr<std::unique_ptr<TableWriter>>;
-
-// kDetect tells the format from the content when reading, and from the name when writing.
-ReaderOr OpenReader(const std::string& path, const FileOptions& options);
-WriterOr OpenWriter(const std::string& path, const VariableSpec& spec, const FileOptions& options);
 
 // The rest is for the formats' own files.
 

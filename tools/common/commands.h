@@ -3,7 +3,7 @@
 
 #include "engine/engine.h"
 #include "formats/examples/examples.h"
-#include "formats/tables/table_file.h"
+#include "formats/file_kinds.h"
 #include "sparsekv/communicator.h"
 #include "sparsekv/server.h"
 #include "tools/common/open_store.h"
