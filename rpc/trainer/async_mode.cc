@@ -4,7 +4,7 @@
 #include "base/interrupt.h"
 #include "base/mutex.h"
 #include "rpc/group/push_buffer.h"
-#include "rpc/trainer/push_policy.h"
+#include "rpc/trainer/training_mode.h"
 #include "rpc/wire/catching.h"
 
 namespace sparsekv {

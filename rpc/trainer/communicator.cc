@@ -8,7 +8,7 @@
 #include "base/call_gate.h"
 #include "base/logging.h"
 #include "base/mutex.h"
-#include "rpc/trainer/push_policy.h"
+#include "rpc/trainer/training_mode.h"
 #include "sparsekv/fleet.h"
 
 namespace sparsekv {

@@ -9,7 +9,7 @@
 #include <list>
 
 #include "base/mutex.h"
-#include "rpc/trainer/push_policy.h"
+#include "rpc/trainer/training_mode.h"
 #include "sparsekv/large_scale_kv.h"
 
 namespace sparsekv {

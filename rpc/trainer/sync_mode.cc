@@ -2,7 +2,7 @@
 #include "base/interrupt.h"
 #include "base/mutex.h"
 #include "rpc/group/push_buffer.h"
-#include "rpc/trainer/push_policy.h"
+#include "rpc/trainer/training_mode.h"
 
 namespace sparsekv {
 namespace {
