@@ -27,6 +27,7 @@ def look_up(pipeline, kv):
     for batch in pipeline.get_heter_file_shard(batches(read_ratings(sys.argv[1])[0], 0)):
         if pipeline.pending == pipeline.in_flight:
             finish_one()
+        # Users and films share the table: users get the even keys, and films the odd ones.
         rows = table(2 * batch[:, :2] + torch.tensor([0, 1])).flatten(1)
         outputs[pipeline.send_forward({"rows": rows, "labels": batch[:, 2].float()})] = rows
     while pipeline.pending:

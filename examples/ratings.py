@@ -6,7 +6,7 @@ from torch import nn
 
 
 def read_ratings(path):
-    """Users, films and whether each rating is 4 or more, as (training, held-out) rows."""
+    """Returns the training rows and the held-out rows, each (user, film, rating is 4 or more)."""
     users, films, stars = np.loadtxt(path, delimiter=",", skiprows=1, usecols=(0, 1, 2)).T
     rows = torch.tensor(np.stack([users, films, stars >= 4], 1)).long()
     held_out = torch.arange(len(rows)) % 10 == 9

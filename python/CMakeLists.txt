@@ -8,7 +8,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cc)
 nanobind_add_module(_native NB_DOMAIN sparsekv NB_SUPPRESS_WARNINGS PROTECT_STACK ${sources})
 target_link_libraries(_native PRIVATE sparsekv::tools)
 target_compile_definitions(_native PRIVATE SPARSEKV_VERSION="${PROJECT_VERSION}")
-# Other extensions carry their own protobuf and Abseil, whose names must not meet ours.
+# Other extensions carry their own protobuf and Abseil, so we hide our symbols from them.
 target_link_options(_native PRIVATE -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
 # Only the wheel's build asks for this component.

@@ -1,4 +1,4 @@
-// Work on arrays that needs no store: hashing, pooling and merging.
+// Binds the work on arrays that needs no store: hashing, pooling, summing and reducing.
 #include <hwy/targets.h>
 
 #include "accessor/pooling.h"
@@ -11,7 +11,7 @@ namespace {
 
 using In = Array<const float>;
 using Out = Array<float>;
-// The fields of Bags.
+// The fields of Bags, as Python passes them: bounds, weights, dim and mean.
 using BagFields = std::tuple<Array<const int64_t>, std::optional<In>, size_t, bool>;
 
 Bags ToBags(const BagFields& fields) {
@@ -19,7 +19,7 @@ Bags ToBags(const BagFields& fields) {
   return {View(bounds), weights ? View(*weights) : std::span<const float>(), dim, mean};
 }
 
-// Each item is bytes, or a str without surrogates.
+// Fills `keys`. Each text must be bytes, or a str that can be encoded as UTF-8.
 void HashKeys(const nb::list& texts, const Array<int64_t>& keys) {
   if (texts.size() != keys.size()) throw nb::value_error("there must be a key for each text");
   int64_t* key = keys.data();
@@ -37,12 +37,13 @@ void HashKeys(const nb::list& texts, const Array<int64_t>& keys) {
   }
 }
 
-nb::tuple SumRepeats(const std::vector<std::pair<Array<const int64_t>, ColumnsIn>>& parts,
+// Sums several pushes by key. Returns the distinct keys, and a dict of their columns.
+nb::tuple SumRepeats(const std::vector<std::pair<Array<const int64_t>, ColumnsIn>>& pushes,
                      size_t dim) {
   Gradients merged;
   Call([&]() -> Status {
     GradientSums sums;
-    for (const auto& [keys, columns] : parts) {
+    for (const auto& [keys, columns] : pushes) {
       const WriteOp push{.keys = ViewKeys(keys), .columns = ViewColumns(columns)};
       for (const ColumnIn& column : push.columns) {
         const size_t bytes = column.name == kWeights ? dim * sizeof(float) : sizeof(double);
@@ -85,7 +86,7 @@ void BindArrays(nb::module_& module) {
       .def("reduce", ReduceArrays<uint64_t>);
   module.def("hash_keys", HashKeys);
   module.def("sum_repeats", SumRepeats);
-  // For tests. 0 goes back to the best target.
+  // For tests: chooses the SIMD instruction set. 0 goes back to the best one.
   module.def("use_vector_target", [](int64_t target) { hwy::SetSupportedTargetsForTest(target); });
   module.def("vector_targets", [] {
     nb::dict targets;

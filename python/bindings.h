@@ -30,7 +30,7 @@ inline std::span<const Key> ViewKeys(const Array<const int64_t>& keys) {
   return {reinterpret_cast<const Key*>(keys.data()), keys.size()};
 }
 
-// Arrays by the names of their columns, whose types the package has chosen.
+// Named columns of a write. The Python package has given each array the type of its column.
 using ColumnsIn =
     std::vector<std::pair<std::string, nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>>>;
 
@@ -55,7 +55,8 @@ nb::object ToArray(std::vector<Item> items) {
 inline std::string FromBytes(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 inline nb::bytes ToBytes(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 
-// Keeps what is out of range out of range, for the library to refuse.
+// A negative, NaN or huge number gives a timeout that is still out of range, so that the library
+// refuses it.
 inline std::chrono::milliseconds FromSeconds(double seconds) {
   return std::chrono::ceil<std::chrono::milliseconds>(
       std::chrono::duration<double>(seconds >= 0 ? std::min(seconds, 1e9) : -1));

@@ -16,13 +16,15 @@ void TakeGil(PyThreadState* state) noexcept {
   try {
     PyEval_RestoreThread(state);
   } catch (...) {
-    // An exiting interpreter unwinds daemon threads from here, which would abort the process.
+    // An exiting interpreter ends a daemon thread here by unwinding its stack, which would abort
+    // the process. So block the thread until the process ends.
     for (;;) pause();
   }
 }
 
-// Handlers never run inside a call, where they could deadlock by using the store. So a program
-// with a handler of its own, which may not want the call to end, hears of Ctrl-C only afterwards.
+// Whether Ctrl-C should end the call. Python's signal handlers never run inside a call, since one
+// that uses the store could deadlock. If the program has a SIGINT handler of its own, the call goes
+// on and the handler runs afterwards.
 bool TakeKeyboardInterrupt() {
   if (PyOS_InterruptOccurred() == 0) return false;
   const nb::module_ signals = nb::module_::import_("_signal");
@@ -33,7 +35,7 @@ bool TakeKeyboardInterrupt() {
 
 }  // namespace
 
-void RunUnlocked(absl::FunctionRef<Status()> body) {
+void RunWithoutGil(absl::FunctionRef<Status()> body) {
   PyThreadState* state = PyEval_SaveThread();
   const auto interrupted = [&state] {
     TakeGil(state);
@@ -63,7 +65,7 @@ void RunUnlocked(absl::FunctionRef<Status()> body) {
   throw nb::python_error();
 }
 
-void DropUnlocked(std::shared_ptr<void> object) noexcept {
+void DestroyWithoutGil(std::shared_ptr<void> object) noexcept {
   PyThreadState* state = PyEval_SaveThread();
   object.reset();
   TakeGil(state);
@@ -76,6 +78,7 @@ unsigned ForkDepth() {
 }
 
 Status Claim(Runtime runtime) {
+  // For each runtime, the ForkDepth of its first use, or 0.
   static std::array<std::atomic<unsigned>, 2> first_used_at{};
   unsigned depth = 0;
   if (first_used_at[static_cast<size_t>(runtime)].compare_exchange_strong(depth, ForkDepth()) ||

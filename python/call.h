@@ -1,4 +1,5 @@
-// How Python calls into the library: without the GIL, open to Ctrl-C, and never across a fork.
+// How Python calls into the library. A call releases the GIL and can be ended by Ctrl-C. A forked
+// child may not use the objects of its parent.
 #pragma once
 
 #include <absl/functional/function_ref.h>
@@ -12,34 +13,36 @@ namespace sparsekv::python {
 
 namespace nb = nanobind;
 
-// `body` may not touch Python. Throws the Python exception for its error.
-void RunUnlocked(absl::FunctionRef<Status()> body);
+// Runs `body`, which must not touch Python objects. If it fails, throws the Python exception for
+// its status.
+void RunWithoutGil(absl::FunctionRef<Status()> body);
 
-// The same, and returns the value if `body` gives a StatusOr.
+// RunWithoutGil for a `body` that returns a Status or a StatusOr. Returns the value, if any.
 template <typename Body>
 auto Call(const Body& body) {
   using Result = decltype(body());
   if constexpr (std::is_same_v<Result, Status>) {
-    RunUnlocked(body);
+    RunWithoutGil(body);
   } else {
     Result result;
-    RunUnlocked([&] { return (result = body()).status(); });
+    RunWithoutGil([&] { return (result = body()).status(); });
     return *std::move(result);
   }
 }
 
-// Closing a store may take seconds.
-void DropUnlocked(std::shared_ptr<void> object) noexcept;
+// Releases the GIL while it drops the reference, since closing a store may take seconds.
+void DestroyWithoutGil(std::shared_ptr<void> object) noexcept;
 
 // A library whose threads and locks do not survive a fork.
 enum class Runtime : uint8_t { kGrpc, kRocksDb };
-// Fails if an ancestor of this process used it before forking.
+// Notes that this process uses `runtime`. Fails if an ancestor used it before forking.
 Status Claim(Runtime runtime);
 
 // Rises by one in each forked child.
 unsigned ForkDepth();
 
-// An object that only the process that made it may use or destroy.
+// Holds an object that only the process that made it may use or destroy. A forked child leaks the
+// object, since its threads exist only in the parent.
 template <typename T>
 class Owned {
  public:
@@ -48,14 +51,15 @@ class Owned {
   Owned& operator=(Owned&&) = delete;
   ~Owned() {
     if (inherited()) std::ignore = new (std::nothrow) std::shared_ptr<T>(std::move(object_));
-    if (object_) DropUnlocked(std::move(object_));
+    if (object_) DestroyWithoutGil(std::move(object_));
   }
 
+  // Whether this process is a forked child of the one that made the object.
   bool inherited() const { return depth_ != ForkDepth(); }
 
   const std::shared_ptr<T>& shared() const { return object_; }
 
-  // Call, with the object as the argument of `body`.
+  // Runs `body(object)` through Call. It fails in a forked child.
   template <typename Body>
   auto With(const Body& body) const {
     return Call([&]() -> decltype(body(std::declval<T&>())) {

@@ -1,4 +1,4 @@
-// Servers, groups, communicators and fleets.
+// Binds server options, groups, communicators and fleets.
 #include <nanobind/stl/map.h>
 
 #include "base/share_with_owner.h"
@@ -16,9 +16,9 @@ Group::Timeout ToTimeout(Seconds seconds) {
   return seconds ? std::optional(FromSeconds(*seconds)) : std::nullopt;
 }
 
-// Binds a method that takes plain values.
+// Wraps a method so that it runs without the GIL. Its parameters must not be Python objects.
 template <typename T, typename Result, typename... Parameters>
-auto Unlocked(Result (T::*method)(Parameters...)) {
+auto WithoutGil(Result (T::*method)(Parameters...)) {
   return [method](const Owned<T>& self, std::decay_t<Parameters>... arguments) {
     return self.With([&](T& object) { return (object.*method)(arguments...); });
   };
@@ -45,7 +45,7 @@ void BindGroup(nb::module_& module) {
              });
              new (self) GroupHandle(ShareWithOwner(store.shared(), std::move(joined)));
            })
-      .def("leave", Unlocked(&Group::Leave))
+      .def("leave", WithoutGil(&Group::Leave))
       .def("abort", Abort<Group>)
       .def(
           "all_gather",
@@ -113,15 +113,15 @@ void BindCommunicator(nb::module_& module) {
            [](const CommunicatorHandle& self) {
              return !self.inherited() && self.shared()->IsRunning();
            })
-      .def("start", Unlocked(&Communicator::Start))
+      .def("start", WithoutGil(&Communicator::Start))
       .def("stop", Stop<Communicator>)
       .def("abort", Abort<Communicator>)
-      .def("step", Unlocked(&Communicator::Step))
-      .def("finish_thread", Unlocked(&Communicator::FinishThread))
-      .def("flush", Unlocked(&Communicator::Flush))
+      .def("step", WithoutGil(&Communicator::Step))
+      .def("finish_thread", WithoutGil(&Communicator::FinishThread))
+      .def("flush", WithoutGil(&Communicator::Flush))
       .def("trainers",
            [](const CommunicatorHandle& self) {
-             return GroupHandle(Unlocked(&Communicator::Trainers)(self));
+             return GroupHandle(WithoutGil(&Communicator::Trainers)(self));
            })
       .def("init_params", [](const CommunicatorHandle& self,
                              const std::map<std::string, Array<const float>>& given) {
@@ -160,23 +160,23 @@ void BindFleet(nb::module_& module) {
                return fleet.InitServer(store, server);
              });
            })
-      .def("run_server", Unlocked(&Fleet::RunServer))
+      .def("run_server", WithoutGil(&Fleet::RunServer))
       .def("init_worker",
            [](const FleetHandle& self, const Communicator::Options& options) {
-             return CommunicatorHandle(Unlocked(&Fleet::InitWorker)(self, options));
+             return CommunicatorHandle(WithoutGil(&Fleet::InitWorker)(self, options));
            })
       .def("init_model",
            [](const FleetHandle& self, const nb::bytes& directory) {
-             Unlocked (&Fleet::InitModel)(self, FromBytes(directory));
+             WithoutGil (&Fleet::InitModel)(self, FromBytes(directory));
            })
       .def("save_model",
            [](const FleetHandle& self, const nb::bytes& directory, bool incremental) {
-             Unlocked (&Fleet::SaveModel)(self, FromBytes(directory),
-                                          SaveOptions{.incremental = incremental});
+             WithoutGil (&Fleet::SaveModel)(self, FromBytes(directory),
+                                            SaveOptions{.incremental = incremental});
            })
       .def("members",
            [](const FleetHandle& self, Fleet::World world) {
-             return GroupHandle(Unlocked(&Fleet::Members)(self, world));
+             return GroupHandle(WithoutGil(&Fleet::Members)(self, world));
            })
       .def("stop", Stop<Fleet>)
       .def("abort", Abort<Fleet>);

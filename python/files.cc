@@ -1,4 +1,4 @@
-// Dumps and loads of other systems' formats.
+// Binds dumps and loads of other systems' file formats.
 #include "formats/transfer.h"
 #include "python/bindings.h"
 #include "tools/common/progress_bar.h"
@@ -8,8 +8,8 @@ namespace {
 
 using Direction = decltype(&Export);
 
-uint64_t Move(Direction direction, const StoreHandle& self, const std::string& name,
-              const nb::bytes& path, const FileOptions& file) {
+uint64_t DumpOrLoad(Direction direction, const StoreHandle& self, const std::string& name,
+                    const nb::bytes& path, const FileOptions& file) {
   const std::string where = FromBytes(path);
   return self
       .With([&](Store& store) {
@@ -37,11 +37,12 @@ void BindFiles(nb::module_& module, nb::class_<StoreHandle>& store) {
                                .paddle_shards = shards};
       });
   store
-      .def("dump", [](const StoreHandle& self, const std::string& name, const nb::bytes& path,
-                      const FileOptions& file) { return Move(Export, self, name, path, file); })
+      .def("dump",
+           [](const StoreHandle& self, const std::string& name, const nb::bytes& path,
+              const FileOptions& file) { return DumpOrLoad(Export, self, name, path, file); })
       .def("load_file",
            [](const StoreHandle& self, const std::string& name, const nb::bytes& path,
-              const FileOptions& file) { return Move(Import, self, name, path, file); });
+              const FileOptions& file) { return DumpOrLoad(Import, self, name, path, file); });
 }
 
 }  // namespace sparsekv::python

@@ -34,7 +34,8 @@ class LogQueue {
 
   void WaitForMessage() {
     MutexLock lock(mutex_);
-    filled_.wait(lock, [&] { return !contents_.messages.empty(); });
+    filled_.wait(
+        lock, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return !contents_.messages.empty(); });
   }
 
   Contents Take() {
@@ -45,11 +46,11 @@ class LogQueue {
  private:
   Mutex mutex_;
   std::condition_variable filled_;
-  Contents contents_;  // Guarded by mutex_.
+  Contents contents_ ABSL_GUARDED_BY(mutex_);
 };
 
-// Never destroyed, since a thread still waits on it at exit. A forked child gets a new one: the
-// parent's messages are not its own, and the parent's lock may have been held.
+// The queue is never destroyed, since a thread still waits on it at exit. A forked child gets a new
+// queue, since the old one has the parent's messages and its lock may have been held.
 LogQueue& TheQueue() {
   static auto* queue = new LogQueue;
   [[maybe_unused]] static const int registered =

@@ -1,7 +1,8 @@
+// The entry point of sparsekv._native.
 #include "python/bindings.h"
 
 NB_MODULE(_native, module) {
-  // A store may outlive the interpreter in a daemon thread.
+  // A daemon thread may still hold a store when the interpreter exits, which is not a leak.
   nanobind::set_leak_warnings(false);
   module.attr("version") = SPARSEKV_VERSION;
   auto store = sparsekv::python::BindStore(module);

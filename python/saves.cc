@@ -1,4 +1,4 @@
-// Saves and loads, with a progress bar on a terminal.
+// Binds saves and loads, which draw a progress bar on a terminal.
 #include <atomic>
 
 #include "base/interrupt.h"
@@ -8,7 +8,7 @@
 namespace sparsekv::python {
 namespace {
 
-// The save's thread shares it with whoever waits.
+// Shared by the save's thread and the thread that waits for the save.
 struct SaveProgress {
   std::atomic<uint64_t> rows = 0;
   std::atomic<bool> cancelled = false;
@@ -41,7 +41,7 @@ SaveHandle StartSave(const StoreHandle& self, const std::optional<std::string>& 
   return SaveHandle(std::make_unique<RunningSave>(RunningSave{progress, std::move(result)}));
 }
 
-// Call it once. Ctrl-C cancels the save, unless it is already being committed.
+// Waits for the save; call it once. Ctrl-C cancels the save, unless it is already being committed.
 nb::tuple FinishSave(const SaveHandle& self, bool draw) {
   const SaveResult result = self.With([&](RunningSave& save) {
     std::optional<ProgressBar> bar;

@@ -1,4 +1,4 @@
-// Opening a store, and the calls on its variables.
+// Binds the opening of a store, and the calls on its variables.
 #include "accessor/dense.h"
 #include "base/files.h"
 #include "base/sizes.h"
@@ -36,7 +36,7 @@ void CreateSparse(const StoreHandle& self, const std::string& name, const std::s
   });
 }
 
-// A small variable with these `fields`, so that the library checks them.
+// Parses JSON `fields` as those of a dummy spec, since only whole specs can be parsed.
 StatusOr<VariableSpec> SpecWith(std::string_view fields, bool dense) {
   return SpecFromJson(
       fmt::format(R"({{"dim": 1, {}{}}})", dense ? R"("shape": [1], )" : "", fields));
@@ -102,7 +102,8 @@ nb::tuple Scan(const StoreHandle& self, const std::string& name,
                         cursor.done ? std::nullopt : std::optional(cursor.position));
 }
 
-// Usually the spec is at hand, and then the GIL is kept: taking it back can cost milliseconds.
+// Returns a variable's spec as JSON. It keeps the GIL if the spec is cached, since taking the GIL
+// back can cost milliseconds.
 nb::str KnownSpec(const StoreHandle& self, const std::string& name) {
   std::shared_ptr<const KnownSchema> schema;
   if (!self.inherited())
@@ -151,6 +152,7 @@ nb::dict Stats(const StoreHandle& self, const std::optional<std::string>& name) 
   return fields;
 }
 
+// The JSON "type" of each alternative of the variant.
 template <typename... Settings>
 std::vector<std::string> TypesOf(const std::variant<Settings...>& /*choice*/) {
   return {std::string(Settings::kName)...};

@@ -6,7 +6,8 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/sparsekv/clang-tidy
 folders=(base accessor table engine formats rpc tools python include tests bench examples)
 
-# Skips a file that has passed with the same contents, headers, settings and clang-tidy.
+# Runs clang-tidy on a file, unless it has passed before with the same contents, headers, settings
+# and version of clang-tidy.
 tidy() {
   local object passed
   # A file that only sanitizer builds compile has no object here.

@@ -21,7 +21,7 @@
   LINT_PACKAGES=(clang-format-19 clang-tidy-22 shellcheck)
   FUZZ_PACKAGES=(clang-19 libclang-rt-19-dev)
   WHEEL_PACKAGES=(patchelf)
-  # Those of the build that are only headers, and so are compiled into the wheel's own files.
+  # The build's header-only libraries. The wheel contains their code, so it needs their licences.
   HEADER_PACKAGES=(libcli11-dev libfast-float-dev nlohmann-json3-dev)
 }
 
@@ -37,7 +37,7 @@ installed() {
 apt_install() {
   local as_root=(env DEBIAN_FRONTEND=noninteractive)
   [[ $1 == sudo ]] && as_root=(sudo "${as_root[@]}") && shift
-  # One unreachable source of the user's own should not stop us.
+  # Go on even if one of the user's apt sources cannot be reached.
   "${as_root[@]}" apt-get update -qq || true
   "${as_root[@]}" apt-get install -qq --no-install-recommends -o DPkg::Lock::Timeout=300 "$@"
 }
@@ -81,7 +81,7 @@ use_unpacked() {
   local libraries=$sysroot/usr/lib/$multiarch
   export PATH=$sysroot/usr/bin:$PATH LD_LIBRARY_PATH=$libraries:$sysroot/usr/lib
   export CC=gcc CXX=g++ CFLAGS=--sysroot=$sysroot CXXFLAGS=--sysroot=$sysroot
-  # An old-style run path also serves the libraries' own dependencies.
+  # RPATH, unlike the newer RUNPATH, is also searched for the libraries' own dependencies.
   export LDFLAGS=-Wl,--disable-new-dtags,-rpath,$libraries
   export CMAKE_PREFIX_PATH=$sysroot/usr PKG_CONFIG_SYSROOT_DIR=$sysroot
   export PKG_CONFIG_PATH=$libraries/pkgconfig:$sysroot/usr/share/pkgconfig

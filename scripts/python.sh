@@ -22,13 +22,13 @@ make_venv() {
     "$venv/bin/python" "${wheels[0]}/pip" install --quiet "${wheels[0]}" >&2
   fi
   pip_install 'pip>=25.1'
-  # The checkout's package and command, without a second build.
+  # Point the environment at the checkout's package and command, so that nothing is built twice.
   echo "$root/python" >"$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')/sparsekv.pth"
   ln -sfnr "$root/build/bin/sparsekv" "$venv/bin/sparsekv"
   echo "$root" >"$venv/made-for"
 }
 
-# Python does not know of headers that were unpacked into .deps.
+# Prints the folder of Python.h, which sysconfig gets wrong if it was unpacked into .deps/.
 python_headers() {
   local headers
   headers=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
@@ -49,7 +49,7 @@ need_python() {
   done
 }
 
-# need_peer GROUP: installs it into .peers/GROUP.
+# need_peer GROUP: installs a system that the benchmarks compare with, into .peers/GROUP.
 need_peer() {
   local venv=$root/.peers/$1
   need_python "$1"

@@ -9,15 +9,15 @@ package_of() {
   echo "${package%:*}"
 }
 
-# copy_notice PACKAGE DIRECTORY: its copyright file.
+# copy_notice PACKAGE DIRECTORY: copies the package's copyright file there.
 copy_notice() {
   local notice=/usr/share/doc/$1/copyright
   [[ -e $deps/unpacked/$1 ]] && notice=${sysroot:?}$notice
   install -Dm644 "$notice" "$2/$1"
 }
 
-# bundle WHEEL DIRECTORY: replaces it with one in DIRECTORY that carries the libraries that it
-# links, and the licences of all the code in it.
+# bundle WHEEL DIRECTORY: writes to DIRECTORY a copy of the wheel that also has the shared libraries
+# that it links, and the licences of all the code in it.
 bundle() {
   local work library name licenses
   work=$(dirname "$1")

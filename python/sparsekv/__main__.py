@@ -1,4 +1,4 @@
-"""The sparsekv command, which is a program of its own inside the package."""
+"""Runs the `sparsekv` command, a native program that ships inside the package."""
 
 import os
 import signal
@@ -10,7 +10,7 @@ COMMAND = Path(__file__).parent / "_bin" / "sparsekv"
 
 def main() -> None:
     """Replaces this process with the command."""
-    # Python ignores these, and the command would inherit that.
+    # Python ignores these signals, and the command would inherit that setting.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     os.execv(COMMAND, ["sparsekv", *sys.argv[1:]])

@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 
 def as_array(values: Any, what: str) -> NDArray[Any]:
     if hasattr(values, "detach"):
-        # A PyTorch tensor. NumPy has no bfloat16.
+        # A PyTorch tensor. NumPy has no bfloat16, so narrow floats become float32.
         values = values.detach().cpu()
         values = values.float() if values.is_floating_point() and values.itemsize < 4 else values
     try:
@@ -29,13 +29,14 @@ def as_array(values: Any, what: str) -> NDArray[Any]:
         raise ArgumentError(f"{what} must form an array: {error}") from None
 
 
-def _plain(array: NDArray[Any], dtype: type) -> NDArray[Any]:
+def _contiguous(array: NDArray[Any], dtype: type) -> NDArray[Any]:
+    """Returns a contiguous, aligned array of `dtype`, as the native module needs."""
     array = np.asarray(array, dtype, order="C")
     return array if array.flags.aligned else array.copy()
 
 
 def _mixed_keys(keys: Any) -> Keys | None:
-    """Reads Python integers that fit neither int64 nor uint64 all together."""
+    """Converts integers that no one NumPy type holds, such as [-1, 2**63]. None if not integers."""
     objects = np.asarray(keys, dtype=object)
     if not all(isinstance(key, int | np.integer) for key in objects.flat):
         return None
@@ -48,7 +49,7 @@ def as_keys(keys: Any) -> Keys:
     if array.dtype == np.uint64:
         array = array.view(np.int64)
     if array.dtype.kind in "iu" or array.size == 0:
-        return _plain(array, np.int64)
+        return _contiguous(array, np.int64)
     if array.dtype.kind in "fO" and (mixed := _mixed_keys(keys)) is not None:
         return mixed
     hint = "; hash_keys makes keys of text" if array.dtype.kind in "OSUT" else ""
@@ -61,7 +62,7 @@ def as_numbers(values: Any, what: str, dtype: type) -> NDArray[Any]:
     if array.dtype.kind not in ("iub" if whole and array.size else "fiub"):
         wanted = "integers" if whole else "real numbers"
         raise ArgumentTypeError(f"{what} must be {wanted}, not {array.dtype}")
-    return _plain(array, dtype)
+    return _contiguous(array, dtype)
 
 
 def as_floats(values: Any, what: str) -> Floats:
@@ -69,7 +70,10 @@ def as_floats(values: Any, what: str) -> Floats:
 
 
 def as_tally(values: Any, what: str, shape: tuple[int, ...]) -> NDArray[np.float64]:
-    """A copy with one count for each key. `values` may lack the last axes of `shape`."""
+    """Returns a new array of `shape`, the keys' shape, with a count, show or click for each key.
+
+    `values` may lack the last axes of `shape`, and is then repeated along them.
+    """
     array = as_numbers(values, what, np.float64)
     if array.shape == (*shape, 1)[: array.ndim] and array.ndim <= len(shape) + 1:
         leading = shape[: array.ndim]
@@ -92,7 +96,7 @@ def as_integer(value: Any, what: str, low: int, high: int) -> int:
 
 
 def as_uint64(value: Any, what: str) -> int:
-    """A negative value is the same 64 bits."""
+    """A negative value gives the unsigned number that has the same 64 bits."""
     return as_integer(value, what, -(2**63), 2**64 - 1) % 2**64
 
 
@@ -123,7 +127,7 @@ def as_bytes(value: Any, what: str) -> bytes:
 
 
 def as_path(path: PathLike) -> bytes:
-    """Refuses a URL, so call it before making the path absolute."""
+    """Encodes a path, and refuses a URL. Call it before making the path absolute."""
     try:
         encoded = os.fsencode(path)
     except TypeError:

@@ -1,6 +1,4 @@
-"""Keeps saves, loads and closing right while a pass cache holds changes that the store lacks."""
-
-from __future__ import annotations
+"""The list of live pass caches, whose changes must reach the store before a save, load or close."""
 
 import itertools
 import os
@@ -8,24 +6,22 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from sparsekv._errors import Error
 from sparsekv._logging import logger
-
-if TYPE_CHECKING:
-    from sparsekv._store import Store
-    from sparsekv._variables import SparseVariable
+from sparsekv._store_base import StoreBase
 
 
 class Cache(Protocol):
     """A copy of some of a variable's rows, which is trained outside the store."""
 
-    variable: SparseVariable
-    lock: threading.RLock  # While it is held, the copy does not change.
+    store: StoreBase
+    name: str  # The variable's name.
+    lock: "threading.RLock"  # While it is held, the copy does not change.
 
     def write_back(self) -> None:
-        """Sends the store the changes that it lacks."""
+        """Sends the store the changes that it does not have yet."""
 
     def invalidate(self) -> None:
         """Forgets any changes, and fetches the rows again before their next use."""
@@ -37,23 +33,26 @@ os.register_at_fork(after_in_child=_caches.clear)
 
 
 def register(cache: Cache) -> None:
-    """Call it before fetching any row. It lasts as long as the cache."""
+    """Lists the cache until it is collected. Call it before the cache fetches any row."""
     number, forget = next(_serial_numbers), _caches.pop
     _caches[number] = weakref.ref(cache, lambda _: forget(number, None))
 
 
-def _select(store: Store | None, name: str | None) -> list[Cache]:
-    """Oldest first, which is the order in which to lock them. None stands for all."""
+def _select(store: StoreBase | None, name: str | None) -> list[Cache]:
+    """Returns the caches of this store and variable, where None matches any.
+
+    They come oldest first, which is the order in which to lock them.
+    """
     return [
         cache
         for reference in _caches.copy().values()
         if (cache := reference()) is not None
-        and (store is None or cache.variable.store is store._innermost)
-        and name in (None, cache.variable.name)
+        and (store is None or cache.store is store._innermost)
+        and name in (None, cache.name)
     ]
 
 
-def write_back(store: Store | None, name: str | None = None) -> None:
+def write_back(store: StoreBase | None, name: str | None = None) -> None:
     """Call it before a save or a close. A cache that fails does not stop the others."""
     with ExitStack() as stack:
         for cache in _select(store, name):
@@ -61,14 +60,14 @@ def write_back(store: Store | None, name: str | None = None) -> None:
 
 
 @contextmanager
-def replacing(store: Store | None, name: str | None = None) -> Iterator[None]:
-    """Put it around a load or a drop. The caches then go on from the store's rows."""
+def replacing(store: StoreBase | None, name: str | None = None) -> Iterator[None]:
+    """Wrap a load or a drop in this, so that the caches fetch their rows again afterwards."""
     unwritten: dict[Cache, Error] = {}
     with ExitStack() as locks:
         for cache in _select(store, name):
             locks.enter_context(cache.lock)
-            # The load may fail, or leave this variable alone. But it may also be the cure for a
-            # store that refuses writes, so an error here must not stop it.
+            # Keep the changes in case the load fails or lacks this variable. An error here must not
+            # stop the load, since a load is how a store that refuses writes is repaired.
             try:
                 cache.write_back()
             except Error as error:
@@ -85,6 +84,6 @@ def replacing(store: Store | None, name: str | None = None) -> Iterator[None]:
             logger.warning(
                 'variable "%s": the pass goes on from the store\'s rows, without the changes that'
                 " it could not write back: %s",
-                cache.variable.name,
+                cache.name,
                 failure,
             )

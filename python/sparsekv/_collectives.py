@@ -1,26 +1,25 @@
-"""Small values that all of a group's members share. Nothing is pickled."""
+"""Collectives, which share small values among a group's members. Nothing is pickled."""
 
 import io
 import json
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
 from sparsekv import _native
 from sparsekv._arrays import as_array, as_number, as_text, choose
 from sparsekv._errors import ArgumentError, ArgumentTypeError
-
-if TYPE_CHECKING:
-    from sparsekv._store import Store
+from sparsekv._store_base import StoreBase
 
 Reduction: TypeAlias = Literal["sum", "min", "max"]
 
-# The library's limit, in seconds.
+# The longest timeout that the C++ library accepts, in seconds.
 LONGEST_TIMEOUT = 23 * 3600
 
 _T = TypeVar("_T")
+# The first byte of an encoded value says which kind it is.
 _JSON, _ARRAY, _BYTES = b"j", b"a", b"b"
 
 
@@ -47,15 +46,15 @@ def _decode(data: bytes | None) -> Any:
 
 
 def join_group(
-    store: "Store", name: str, job: str | None, rank: int, size: int, timeout: float
+    store: StoreBase, name: str, job: str | None, rank: int, size: int, timeout: float
 ) -> _native.Group:
-    """`store` may be a communicator, whose own group stays apart from this one."""
+    """Joins the named group. If `store` is a communicator, its group of trainers is unaffected."""
     given = os.environ.get("SPARSEKV_JOB", "") if job is None else as_text(job, "job")
     return _native.Group(store._innermost._native, name, given, rank, size, timeout)
 
 
 def file_shard(files: Iterable[_T], index: int, count: int) -> list[_T]:
-    """A contiguous share. The first ones get any that are left over."""
+    """Returns share `index` of `count` contiguous shares. The first shares take the remainder."""
     if isinstance(files, str | bytes):
         raise ArgumentTypeError("files must be a list of names, not one")
     every = list(files)
@@ -68,12 +67,12 @@ def as_timeout(timeout: float | None) -> float | None:
 
 
 def all_gather(group: _native.Group, value: Any, timeout: float | None) -> list[Any]:
-    """A member that has left gives None."""
+    """Returns each member's value in rank order, with None for a member that has left."""
     return [_decode(data) for data in group.all_gather(_encode(value), as_timeout(timeout))]
 
 
 def all_reduce(group: _native.Group, value: Any, mode: Reduction, timeout: float | None) -> Any:
-    """In rank order, so that every member gets the same bits."""
+    """Combines the members' arrays in rank order, so that every member gets the same bits."""
     reduction = choose(mode, "mode", _native.Reduction.__members__)
     own = as_array(value, "the value")
     if own.dtype.kind not in "fiub":
@@ -84,6 +83,7 @@ def all_reduce(group: _native.Group, value: Any, mode: Reduction, timeout: float
     if any(np.shape(each) != own.shape for each in arrays):
         raise ArgumentError(f"the members' shapes differ: {[np.shape(each) for each in arrays]}")
     dtype = np.result_type(*arrays)
+    # The native module reduces only 64-bit numbers.
     widest = {"f": np.float64, "u": np.uint64}.get(dtype.kind, np.int64)
     reduced = _native.reduce([np.ravel(each).astype(widest) for each in arrays], reduction)
     return reduced.astype(dtype).reshape(own.shape)[()]

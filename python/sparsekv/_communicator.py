@@ -20,6 +20,7 @@ from sparsekv._arrays import (
 from sparsekv._collectives import as_timeout
 from sparsekv._errors import ArgumentTypeError
 from sparsekv._store import Store
+from sparsekv._store_base import StoreBase
 from sparsekv._variables import SparseVariable, assign_matrix
 
 Mode: TypeAlias = Literal["sync", "async", "half_async", "geo"]
@@ -40,7 +41,7 @@ def make_options(
     geo_memory: int | str | None = None,
     **counts: int | None,
 ) -> _native.CommunicatorOptions:
-    """None leaves the library's default."""
+    """An argument that is None keeps the C++ library's default."""
     options = _native.CommunicatorOptions()
     options.mode = choose(mode, "mode", _native.Mode.__members__)
     if job is not None:
@@ -56,22 +57,25 @@ def make_options(
 
 
 def reason_to_abort(error: object) -> bytes | None:
-    """What to tell the others of an exception that ends this process's work, if it is a failure."""
+    """Returns the message that tells other members of an exception. None for a clean exit."""
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return None
     return f"{type(error).__name__}: {error}".encode(errors="backslashreplace")
 
 
 def uncaught_exception() -> object:
-    """The one that is ending the program. At a prompt, an old one means nothing."""
+    """Returns the exception that is ending the program, if any.
+
+    At an interactive prompt the last exception ended nothing, so it is ignored.
+    """
     return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
 class Communicator(Store):
-    """A store whose pushes follow a mode of training together.
+    """A store through which several trainers train together, in one of four modes.
 
-    A `with` block starts and stops it. A failure to send, or of another trainer, is raised by every
-    later call until it stops.
+    A `with` block starts and stops it. Once a send or another trainer has failed, every later call
+    raises that error, until the communicator stops.
 
     Args:
         store: A client, or a LargeScaleKV that threads share. It stays open when this closes.
@@ -85,8 +89,10 @@ class Communicator(Store):
         timeout: The longest wait for another trainer, in seconds. It defaults to the client's.
         threads: How many of this trainer's threads meet in step(), in "sync" and "half_async".
         queue_size: How many pushes to one variable may wait in "async". The default is 4.
-        geo_steps: The default is 8.
-        geo_memory: The size of the copy that forces an early exchange. The default is 256 MiB.
+        geo_steps: How many steps pass between exchanges with the servers in "geo". The default is
+            8.
+        geo_memory: In "geo", a local copy that outgrows this size is exchanged early. The default
+            is 256 MiB.
     """
 
     def __init__(
@@ -119,15 +125,15 @@ class Communicator(Store):
         self._wrap(_native.Communicator(store._native, options), store)
 
     def _wrap(self, communicator: _native.Communicator, store: Store | None) -> Self:
-        """A fleet's communicator has no `store` that Python knows."""
-        self._store = store  # Keeps it among those that close at exit.
+        """Finishes construction. `store` is None for a fleet, whose store exists only in C++."""
+        self._store = store  # Keeps the store alive, so that it is closed at exit.
         self._communicator = communicator
         self._options = communicator.options()
         super().__init__(communicator.as_store())
         return self
 
     @property
-    def _innermost(self) -> Store:
+    def _innermost(self) -> StoreBase:
         return self if self._store is None else self._store._innermost
 
     @property
@@ -146,7 +152,11 @@ class Communicator(Store):
         return self._options.world_size
 
     def start(self) -> None:
-        """Joins the trainers, without waiting for them. An old group's writes are then refused."""
+        """Joins the group of trainers, without waiting for the others.
+
+        If that replaces an earlier group, the servers refuse the earlier group's writes from then
+        on.
+        """
         self._communicator.start()
 
     def stop(self) -> None:
@@ -166,11 +176,14 @@ class Communicator(Store):
         self._communicator.finish_thread()
 
     def flush(self) -> None:
-        """Returns once the pushes so far are applied. In "sync", any such pushes make a step."""
+        """Returns once the pushes so far are applied. In "sync", unsent pushes count as a step."""
         self._communicator.flush()
 
     def init_params(self, values: Mapping[str, ArrayLike]) -> dict[str, Floats]:
-        """Every trainer calls it, and gets rank 0's values, which these dense variables take."""
+        """Assigns rank 0's values to these dense variables, and returns them on every trainer.
+
+        Every trainer must call it.
+        """
         arrays = {as_name(name): as_floats(value, name) for name, value in values.items()}
         shapes = {name: self._rows.fetch(name).spec.shape or () for name in arrays}
         flat = self._communicator.init_params(arrays)
@@ -191,7 +204,7 @@ class Communicator(Store):
         assign_matrix(SparseVariable(self, name), matrix)
 
     def barrier(self, *, timeout: float | None = None) -> None:
-        """Waits for every trainer that has not left. A long `timeout` still notices a death."""
+        """Waits for every trainer that has not left. A long `timeout` does not hide a death."""
         self._communicator.trainers().all_gather(b"", as_timeout(timeout))
 
     def send(self, rank: int, data: bytes, *, tag: int = 0) -> None:
@@ -219,7 +232,7 @@ class Communicator(Store):
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        """After an exception the other trainers get an error, and do not take it for the end."""
+        """After an exception, the other trainers get an error instead of seeing this one finish."""
         self._end(exception[1])
 
     def __repr__(self) -> str:

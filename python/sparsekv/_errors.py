@@ -59,5 +59,5 @@ _BY_STATUS_CODE: dict[str, type[Error]] = {
 
 
 def from_status(code: str, message: bytes) -> Error:
-    """Called by the native module."""
+    """Returns the exception for a status. python/call.cc calls it."""
     return _BY_STATUS_CODE.get(code, Error)(message.decode(errors="backslashreplace"))

@@ -13,9 +13,10 @@ from sparsekv._collectives import LONGEST_TIMEOUT, join_group
 from sparsekv._errors import ArgumentError, ArgumentTypeError, DeadlineError, Error
 from sparsekv._store import Store
 
-# A group fails over a member that is silent for most of its timeout, so this one has the longest.
+# A group fails when a member is silent for most of the timeout. Federated clients may be silent for
+# long, so this group has the longest timeout.
 _GROUP_TIMEOUT = LONGEST_TIMEOUT
-# Mail is lost when a server restarts, so a client that waits repeats its report.
+# A server that restarts loses its messages, so a waiting client repeats its report this often.
 _REPEAT_SECONDS = 2
 _MAX_MESSAGE_BYTES = 4096
 
@@ -44,9 +45,9 @@ class FLCommunicator:
     A `with` block starts and stops it. Models travel in the store's variables.
 
     Args:
-        store: A client of the servers that all share.
-        clients: How many there are. Their ids count from 0.
-        client_id: This one's, or None for the coordinator.
+        store: A client of the servers that every member uses.
+        clients: How many clients there are. Their ids count from 0.
+        client_id: This client's id, or None for the coordinator.
         job: Members of different jobs never meet. It defaults to SPARSEKV_JOB.
     """
 
@@ -59,7 +60,8 @@ class FLCommunicator:
             self.client_id = as_integer(client_id, "client_id", 0, self.clients - 1)
         self._store, self._job = store, job
         self._group: _native.Group | None = None
-        # By client, with the report's random tag.
+        # By client: its unanswered report, and the last answer to it. Each comes with the report's
+        # random tag, by which a repeated report is recognized.
         self._reports: dict[int, tuple[int, Any]] = {}
         self._answers: dict[int, tuple[int, bytes]] = {}
         self._finished: set[int] = set()
@@ -68,14 +70,16 @@ class FLCommunicator:
         """Joins the job. A client that has died may do so again."""
         if self._group is None:
             rank = self.clients if self.client_id is None else self.client_id
-            # While a seat is empty, one who comes back takes the old seat and ends nobody's group.
+            # One rank more than the clients and the coordinator need, so that the group never
+            # fills. A client that rejoins then takes its old rank, where it would replace a full
+            # group.
             size = self.clients + 2
             self._group = join_group(
                 self._store, "federation", self._job, rank, size, _GROUP_TIMEOUT
             )
 
     def start_coordinator(self) -> None:
-        """`start`, for the one member that has no client_id."""
+        """The same as `start`, but refuses a member that has a client_id."""
         if self.client_id is not None:
             raise ArgumentError("a client cannot be the coordinator")
         self.start()
@@ -87,11 +91,12 @@ class FLCommunicator:
             group.leave()
 
     def report(self, info: Any = None, *, timeout: float = 3600) -> FLStrategy:
-        """For a client: sends `info`, a small JSON value, and waits for the coordinator's word."""
+        """For a client: sends `info`, a small JSON value, and returns the coordinator's answer."""
         group, data = self._joined(as_client=True), _encode(info, "a report")
         tag, deadline = secrets.randbits(63), time.monotonic() + as_number(timeout, "timeout")
         while (left := deadline - time.monotonic()) > 0:
-            # A coordinator that has left may have answered, or may come back.
+            # Sending fails if the coordinator has left. Keep waiting: it may have answered already,
+            # or may come back.
             self._post(self.clients, tag, data)
             with suppress(DeadlineError):
                 while (message := group.receive(min(left, _REPEAT_SECONDS)))[1] != tag:
@@ -102,13 +107,14 @@ class FLCommunicator:
     def query_fl_clients_info(self, *, timeout: float = 60) -> dict[int, Any]:
         """For the coordinator: returns, by client, the reports that it has not answered.
 
-        It waits until every client that has not finished has one, or for `timeout` seconds.
+        It waits until every client that has not finished has reported, or for `timeout` seconds.
         """
         group = self._joined(as_client=False)
         deadline = time.monotonic() + as_number(timeout, "timeout")
         with suppress(DeadlineError):
             while True:
-                # Even with all here, a client that has come back may have a newer report.
+                # Once every client has reported, still read what has arrived: a client that has
+                # rejoined may have sent a newer report.
                 complete = len(self._reports.keys() | self._finished) == self.clients
                 wait = 0 if complete else max(deadline - time.monotonic(), 0)
                 client, tag, data = group.receive(wait)
@@ -151,6 +157,9 @@ class FLCommunicator:
         return self._group
 
     def _post(self, rank: int, tag: int, data: bytes) -> None:
-        """The recipient may have left. A failure of the group shows in the next receive."""
+        """Sends, and ignores errors, since the recipient may have left.
+
+        If the whole group has failed, the next receive raises.
+        """
         with suppress(Error):
             self._joined(self.client_id is not None).send(rank, tag, data)

@@ -3,15 +3,12 @@
 import os
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 from sparsekv import _native
 from sparsekv._arrays import PathLike, as_integer, as_path, choose
 from sparsekv._errors import FileError
-
-if TYPE_CHECKING:
-    from sparsekv._store import Store
-    from sparsekv._variables import Variable
+from sparsekv._store_base import StoreBase
 
 KeyKind: TypeAlias = Literal["id", "text"]
 
@@ -29,7 +26,7 @@ def _options(
 
 
 def _local_file(path: PathLike) -> Path:
-    """Absolute, since pyarrow may take a relative path with a colon for a URL."""
+    """Returns an absolute path, since pyarrow may take a relative one with a colon for a URL."""
     return Path(os.fsdecode(as_path(path))).absolute()
 
 
@@ -44,19 +41,24 @@ def _is_parquet(path: Path) -> bool:
 
 
 def dump(
-    variable: "Variable", path: PathLike, format: str | None, scratch: PathLike | None, shards: int
+    store: StoreBase,
+    name: str,
+    path: PathLike,
+    format: str | None,
+    scratch: PathLike | None,
+    shards: int,
 ) -> int:
     file = _local_file(path)
     if format == "parquet" or (format is None and file.suffix.lower() == ".parquet"):
-        from sparsekv import _parquet
+        from sparsekv import _parquet  # Here, since it needs pyarrow, which is optional.
 
-        return _parquet.write(variable, file)
+        return _parquet.write(store._rows, name, file)
     options = _options(format, False, scratch, shards)
-    return variable.store._native.dump(variable.name, as_path(path), options)
+    return store._native.dump(name, as_path(path), options)
 
 
 def load(
-    store: "Store",
+    store: StoreBase,
     name: str,
     path: PathLike,
     format: str | None,
@@ -68,15 +70,16 @@ def load(
     if format == "parquet" or (
         format is None and (file.suffix.lower() == ".parquet" or _is_parquet(file))
     ):
-        from sparsekv import _parquet
+        from sparsekv import _parquet  # Here, since it needs pyarrow, which is optional.
 
         parent = None if scratch is None else os.fsdecode(as_path(scratch))
         if parent is not None and not os.path.isdir(parent):
             raise FileError(f"scratch must be a directory, and {parent} is none")
+        # The C++ library cannot read Parquet, so it loads a copy in .npy format.
         with tempfile.TemporaryDirectory(dir=parent) as directory:
             copy = Path(directory) / "rows.npy"
             _parquet.convert_to_npy(file, copy, text_keys)
-            with _parquet.blaming(file, copy):
+            with _parquet.naming_errors(file, copy):
                 store._native.load_file(name, as_path(copy), _options("npy", False, scratch))
     else:
         store._native.load_file(name, as_path(path), _options(format, text_keys, scratch))

@@ -16,14 +16,14 @@ _LEVELS = {
     _native.LogLevel.error: logging.ERROR,
 }
 
-# Keeps messages in order. It is reentrant, since a handler may open or close a store.
+# Keeps messages in order. It is reentrant, since a logging handler may open or close a store.
 _lock = threading.RLock()
 _started = False  # Guarded by _lock.
 _stopped = False
 
 
 def start() -> None:
-    """Call it before opening anything that may log."""
+    """Starts the forwarding thread, once. Call it before opening anything that may log."""
     global _started
     # Python may refuse new threads as it exits. Messages then go to standard error.
     with _lock, contextlib.suppress(RuntimeError):
@@ -34,9 +34,9 @@ def start() -> None:
 
 
 def drain() -> None:
-    """Returns once `logging` has had every message so far."""
+    """Hands every queued message to `logging`."""
     if _stopped:
-        return  # An exiting interpreter may have frozen the thread while it held the lock.
+        return  # An exiting interpreter may have frozen the forwarding thread with the lock held.
     with _lock:
         messages, dropped = _native.take_log()
         for level, message in messages:
@@ -53,9 +53,10 @@ def _drain_for_ever() -> None:
 
 @atexit.register
 def _stop() -> None:
-    """Runs after the stores have closed, since their modules register later than this one.
+    """Empties the queue and turns it off, so that the thread is idle while Python shuts down.
 
-    It leaves the thread nothing to do while the interpreter is taken apart.
+    It runs after the stores have closed: atexit runs the latest handler first, and the modules that
+    close stores import this one.
     """
     global _stopped
     with _lock:

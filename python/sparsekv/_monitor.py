@@ -19,10 +19,11 @@ class Monitor:
     raised by `stop`.
 
     Args:
-        store: Where they are.
-        variables: Dense variables' names, or a dict of each one's keys, which are None if dense.
+        store: The store that has the variables.
+        variables: The names of dense variables, or a dict from each name to the keys to pull (None
+            for a dense variable).
         callback: Gets the arrays by name, with None for a variable that does not exist yet.
-        every: Seconds from one call's end to the next.
+        every: Seconds from the end of one call to the start of the next.
     """
 
     def __init__(
@@ -45,7 +46,7 @@ class Monitor:
         self._error: Exception | None = None
 
     def start(self) -> None:
-        """The first call comes after one period."""
+        """Starts watching. The first call of `callback` comes after `every` seconds."""
         if self._thread is None:
             self._stopping.clear()
             self._thread = threading.Thread(
@@ -54,7 +55,7 @@ class Monitor:
             self._thread.start()
 
     def stop(self) -> None:
-        """Waits for a call in progress."""
+        """Stops watching, and waits for a call of `callback` that is in progress."""
         self._stopping.set()
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join()

@@ -17,11 +17,11 @@ from sparsekv._token import Token
 Durability: TypeAlias = Literal["log", "sync", "none"]
 
 _ADDRESSES = re.compile(r"grpc://.*|[^/]+:\d+")
-_QUIET_SECONDS = 2
+_QUIET_SECONDS = 2  # How long `connect` waits before it tells a terminal why.
 
 
 def optional_path(path: PathLike | None) -> bytes:
-    """Absolute, so that a later chdir does not move it."""
+    """Returns an absolute path, so that a later chdir does not affect it, or b"" for no path."""
     return b"" if path is None or path == "" else os.path.abspath(as_path(path))
 
 
@@ -102,9 +102,9 @@ def open(
     """Returns a read-only store of a save, or of the data directory of a stopped store.
 
     Args:
-        path: It is never changed.
-        follow: Keeps up with a save, which need not exist yet. Each pull sees one save of all
-            variables.
+        path: The save or data directory, which is only read.
+        follow: Picks up each new save at `path`, where there need not be one yet. A pull never
+            mixes the variables of two saves.
         memory: The budget, in bytes or as "8GiB". The default is half of the machine's memory.
         scratch: Where the rows beyond the budget go until the store closes. The default is the
             system's temporary directory.
@@ -156,14 +156,14 @@ def connect(
     Args:
         addresses: "host:port,host:port" or a list, with every server once, in any order. The
             default is SPARSEKV_SERVERS.
-        timeout: Seconds for each call, which is retried meanwhile, across a server's restart too.
-            Saves and loads may take longer.
+        timeout: The seconds that a call may take. Within that time it is retried, even across a
+            server's restart. Saves and loads may take longer.
         token: The servers' token. The default is SPARSEKV_TOKEN.
         tls_ca: Turns TLS on. A PEM file of the authority behind the servers' certificates.
         tls_cert: A PEM certificate, for servers that check their clients'.
-        tls_key: Its key.
-        wire_dtype: What sparse variables' gradients, and pulls of their weights alone, are rounded
-            to on the way. "bfloat16" halves the traffic, and has the range of float32.
+        tls_key: That certificate's private key.
+        wire_dtype: The type in which sparse variables' gradients travel, as do pulls that ask only
+            for weights. "bfloat16" halves the traffic, and has the range of float32.
     """
     if addresses is None and not (addresses := _native.Role().servers):
         raise ArgumentError("give the servers' addresses, or set SPARSEKV_SERVERS")

@@ -9,7 +9,9 @@ _Bounds = tuple[float, float] | None
 
 
 class Optimizer(Settings):
-    """The rule by which a store applies pushes. Those that PyTorch has take its settings.
+    """The rule by which a store applies pushes.
+
+    An optimizer that PyTorch also has takes the same settings as there.
 
     Momentum and weight decay act on pushed rows only. Each push ends by clamping its rows to
     `weight_bounds`.
@@ -122,6 +124,6 @@ class AdamD2Sum(Optimizer, kind="adam_d2sum"):
 
 
 class Summary(Optimizer, kind="summary"):
-    """A decaying sum of what is pushed to a dense variable. It has no rate."""
+    """A decaying sum of what is pushed to a dense variable. It has no learning rate."""
 
     decay: float = field(default=0.999999, kw_only=True)

@@ -11,7 +11,7 @@ import numpy as np
 
 from sparsekv._arrays import Floats, Keys, as_keys, hash_keys
 from sparsekv._errors import ArgumentError, Error, FileError
-from sparsekv._variables import SparseVariable, Variable
+from sparsekv._rows import WEIGHTS, Rows
 
 try:
     import pyarrow as pa
@@ -25,8 +25,8 @@ _KEY_NAMES = ("key", "keys", "id", "token", "word")
 
 
 @contextmanager
-def blaming(path: Path, copy: Path | None = None) -> Iterator[None]:
-    """Makes errors ours, and has them name the user's file."""
+def naming_errors(path: Path, copy: Path | None = None) -> Iterator[None]:
+    """Turns errors into sparsekv's, and makes them name `path` instead of its temporary `copy`."""
     try:
         yield
     except Error as error:
@@ -39,20 +39,19 @@ def blaming(path: Path, copy: Path | None = None) -> Iterator[None]:
         raise ArgumentError(f"{path}: {error}") from None
 
 
-def write(variable: Variable, path: Path) -> int:
-    if not isinstance(variable, SparseVariable):
-        raise ArgumentError(
-            f'variable "{variable.name}" is dense, so it can only be written as .npy'
-        )
-    dim = variable.dim
-    schema = pa.schema([("key", pa.int64()), ("weights", pa.list_(pa.float32(), dim))])
+def write(rows: Rows, name: str, path: Path) -> int:
+    """Replaces the file with a sparse variable's keys and weights, and returns how many rows."""
+    spec = rows.fetch(name).spec
+    if spec.shape is not None:
+        raise ArgumentError(f'variable "{name}" is dense, so it can only be written as .npy')
+    schema = pa.schema([("key", pa.int64()), ("weights", pa.list_(pa.float32(), spec.dim))])
     draft = path.with_name(f".sparsekv-{secrets.token_hex(8)}.tmp")
     count = 0
-    with blaming(path):
+    with naming_errors(path):
         try:
             with pq.ParquetWriter(draft, schema, use_dictionary=False) as writer:
-                for keys, rows in variable.scan():
-                    weights = pa.FixedSizeListArray.from_arrays(rows.ravel(), dim)
+                for keys, columns in rows.scan(name, [WEIGHTS]):
+                    weights = pa.FixedSizeListArray.from_arrays(columns[WEIGHTS].ravel(), spec.dim)
                     writer.write_table(pa.table([keys, weights], schema=schema))
                     count += keys.size
             os.replace(draft, path)
@@ -62,6 +61,7 @@ def write(variable: Variable, path: Path) -> int:
 
 
 def _choose_columns(path: Path, schema: Any) -> tuple[str, list[str]]:
+    """Returns the name of the key column, and the names of the columns of weights."""
     keys = [field.name for field in schema if field.name.lower() in _KEY_NAMES]
     others = [f for f in schema if f.name not in keys and not f.name.startswith("__index_level_")]
     lists = [field for field in others if hasattr(field.type, "value_type")]
@@ -107,9 +107,9 @@ def _weights_of(path: Path, columns: list[Any], first: int, dim: int | None) -> 
 
 
 def convert_to_npy(path: Path, copy: Path, text_keys: bool) -> None:
-    """Writes `copy`, and the keys beside it."""
+    """Writes the weights to the .npy file `copy`, and the keys to a .keys.npy file beside it."""
     with (
-        blaming(path),
+        naming_errors(path),
         pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as source,
         copy.open("wb") as weights_file,
         copy.with_suffix(".keys.npy").open("wb") as keys_file,
@@ -117,11 +117,11 @@ def convert_to_npy(path: Path, copy: Path, text_keys: bool) -> None:
         key, names = _choose_columns(path, source.schema_arrow)
         count, done, dim = source.metadata.num_rows, 0, None
 
-        def start(file: Any, descr: str, *shape: int) -> None:
+        def write_header(file: Any, descr: str, *shape: int) -> None:
             header = {"descr": descr, "fortran_order": False, "shape": shape}
             np.lib.format.write_array_header_1_0(file, header)
 
-        start(keys_file, "<i8", count)
+        write_header(keys_file, "<i8", count)
         for batch in source.iter_batches(_BATCH_ROWS, columns=[key, *names]):
             for name, column in zip(batch.schema.names, batch.columns, strict=True):
                 if column.null_count:
@@ -129,11 +129,11 @@ def convert_to_npy(path: Path, copy: Path, text_keys: bool) -> None:
                     raise ArgumentError(f"{path}, index {index}: {name} is null")
             rows = _weights_of(path, [batch[name] for name in names], done, dim)
             if dim is None:
-                start(weights_file, "<f4", count, dim := rows.shape[1])
+                write_header(weights_file, "<f4", count, dim := rows.shape[1])
             keys_file.write(_keys_of(path, batch[key], text_keys).tobytes())
             weights_file.write(rows.tobytes())
             done += len(rows)
         if dim is None:
             kind = source.schema_arrow.field(names[0]).type
             width = len(names) if pa.types.is_floating(kind) else getattr(kind, "list_size", 0)
-            start(weights_file, "<f4", 0, width)
+            write_header(weights_file, "<f4", 0, width)

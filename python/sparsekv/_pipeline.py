@@ -1,4 +1,4 @@
-"""Stages of one model in separate processes."""
+"""Pipeline parallelism: a model's stages run in separate processes, and exchange arrays."""
 
 import io
 import itertools
@@ -65,7 +65,7 @@ class HeterClient:
         in_flight: How many of a first-stage worker's micro-batches may await their gradients.
         timeout: Seconds within which a dead worker is noticed, and the default wait for a message.
         name: Tells apart the pipelines of one store.
-        job: Workers of different jobs are never in one pipeline. The default is a Communicator's.
+        job: Workers of different jobs are never in one pipeline. It defaults as for Communicator.
     """
 
     def __init__(
@@ -90,9 +90,12 @@ class HeterClient:
         )
         self.stage = sum(self.rank >= end for end in ends)
         self.in_flight = as_integer(in_flight, "in_flight", 1, 1024)
-        self._upstream = set(self._ranks[self.stage - 1] if self.stage else ())  # Not yet finished.
-        self._senders: dict[int, int] = {}  # Of the micro-batches that we owe gradients for.
-        self._awaited: set[int] = set()
+        # The workers of the stage before that have not finished.
+        self._upstream = set(self._ranks[self.stage - 1] if self.stage else ())
+        # The sender of each micro-batch that this worker has received and not yet answered.
+        self._senders: dict[int, int] = {}
+        self._awaited: set[int] = set()  # Micro-batches sent forward, whose gradients are due.
+        # Messages received and not yet returned, indexed by _FORWARD and _BACKWARD.
         self._inbox: tuple[deque[MicroBatch], deque[MicroBatch]] = deque(), deque()
         self._sent = 0
         self._sender = ThreadPoolExecutor(1, "sparsekv-pipeline")
@@ -112,7 +115,7 @@ class HeterClient:
         return len(self._awaited)
 
     def get_heter_file_shard(self, files: Iterable[_T]) -> list[_T]:
-        """Returns this worker's contiguous share, among those of its stage."""
+        """Splits the files among this stage's workers, and returns this one's contiguous share."""
         peers = self._ranks[self.stage]
         return file_shard(files, peers.index(self.rank), len(peers))
 
@@ -138,14 +141,17 @@ class HeterClient:
         return number
 
     def send_backward(self, number: int, gradients: Mapping[str, ArrayLike]) -> None:
-        """Answers a micro-batch, with no gradients if need be."""
+        """Sends a micro-batch's gradients back. Every micro-batch needs an answer, even {}."""
         if number not in self._senders:
             raise ArgumentError(f"this worker has no micro-batch {number} to answer")
         self._send(self._senders[number], _BACKWARD, number, gradients)
         del self._senders[number]
 
     def receive_forward(self, *, timeout: float | None = None) -> MicroBatch | None:
-        """Returns the next micro-batch, or None once the stage before has finished or any stops."""
+        """Returns the next micro-batch from the stage before.
+
+        It returns None once that stage has finished, or the pipeline has been stopped.
+        """
         while not self._inbox[_FORWARD] and self._upstream and self._stopped_by is None:
             self._receive(timeout)
         return (
@@ -163,7 +169,11 @@ class HeterClient:
         return batch
 
     def receive(self, *, timeout: float | None = None) -> tuple[bool, MicroBatch] | None:
-        """For a middle stage: whether the next message goes forward, and it. None at the end."""
+        """For a middle stage: returns the next message from either direction, or None at the end.
+
+        The result is (True, micro-batch) from the stage before, or (False, gradients) from the
+        next.
+        """
         while not any(self._inbox) and (self._upstream or self._awaited) and self.is_running():
             self._receive(timeout)
         if not self.is_running() or not any(self._inbox):
@@ -203,7 +213,8 @@ class HeterClient:
         if self._stopped_by is None:
             self._stopped_by = self.rank
             for rank in told:
-                # It may have left, or the pipeline may have failed, which it will then hear.
+                # That worker may have left already. If the pipeline has failed, the worker will
+                # hear of it anyway.
                 with suppress(Error):
                     self._group.send(rank, kind, b"")
         with suppress(Error):
@@ -218,14 +229,15 @@ class HeterClient:
         data = _pack(arrays)
         try:
             sent = self._sender.submit(self._group.send, rank, number * _KINDS + kind, data)
-            # The mailbox may be full of messages for this very worker.
+            # The send waits while the group's mailboxes are full, and the messages that fill them
+            # may be for this worker. So keep receiving.
             while wait([sent], _DRAIN_SECONDS).not_done:
                 with suppress(DeadlineError):
                     while self.is_running():
                         self._receive(0)
             sent.result()
         except Error:
-            # If the recipient has left, its word on that is the better error.
+            # If the recipient has left, its last message explains why, so read it first.
             with suppress(Error):
                 while self.is_running():
                     self._receive(0)

@@ -26,8 +26,8 @@ class VariableStats:
 class BackgroundError:
     """The failures of one task that a store does by itself, and keeps retrying.
 
-    `count` is of the failed attempts, and `message` of the last of them. `ongoing` says whether the
-    latest attempt failed too.
+    `count` is how many attempts have failed, and `message` is the last failure's. `ongoing` is true
+    until an attempt succeeds.
     """
 
     count: int
@@ -53,7 +53,10 @@ class StoreStats:
 
 @dataclass(frozen=True, kw_only=True)
 class SaveResult:
-    """`fallbacks` says why, for each variable that an incremental save wrote in full."""
+    """What a save wrote.
+
+    `fallbacks` has a reason for each variable that an incremental save had to write in full.
+    """
 
     rows_written: int
     bytes_written: int

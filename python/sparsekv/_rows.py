@@ -1,7 +1,7 @@
 """Reads and writes of rows, for any number of variables in one round trip."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -44,8 +44,8 @@ class Schema(NamedTuple):
 
     name: str
     spec: Spec
-    columns: Mapping[str, int]  # The width of each.
-    block_keys: Keys | None  # The keys of a dense variable's rows.
+    columns: Mapping[str, int]  # The width of each column.
+    block_keys: Keys | None  # The keys of a dense variable's rows. None if sparse.
 
 
 # The spec's text is part of the argument, so a remembered result is never out of date.
@@ -64,7 +64,7 @@ def type_of(column: str) -> Any:
     return _TYPES.get(column, np.float32)
 
 
-def width_of(variable: Schema | VariableStats, column: str) -> int:
+def _width_of(variable: Schema | VariableStats, column: str) -> int:
     return choose(column, f'variable "{variable.name}": a column', variable.columns)
 
 
@@ -81,15 +81,16 @@ def _rows_for(variable: Schema, keys: Keys, column: str, given: Any) -> NDArray[
     if column in TALLIES:
         return as_tally(given, f'variable "{variable.name}": {column}', keys.shape)
     values = as_numbers(given, f'variable "{variable.name}": the values', type_of(column))
-    width = width_of(variable, column)
+    width = _width_of(variable, column)
     dense = variable.spec.shape
     shape = (*keys.shape, width) if dense is None else dense
-    # Flat keys' rows are as good, and a width of 1 needs no axis.
-    also = [(keys.size, width), *[keys.shape] * (width == 1)] if dense is None else []
-    if values.shape != shape and values.shape not in also and (values.size or keys.size):
+    # Also accept one row for each flattened key, and no last axis if the width is 1.
+    other_shapes = [(keys.size, width), *[keys.shape] * (width == 1)] if dense is None else []
+    if values.shape != shape and values.shape not in other_shapes and (values.size or keys.size):
         raise ArgumentError(
             f'variable "{variable.name}": got values of shape {values.shape}, and need {shape}'
         )
+    # A dense array's last block is padded with zeros.
     padding = keys.size * width - values.size
     return np.pad(values.ravel(), (0, padding)) if padding else values
 
@@ -101,24 +102,42 @@ class Rows:
         self._native = native
 
     def fetch(self, name: str) -> VariableStats:
-        """Asks the store, which also brings `describe` up to date."""
+        """Asks the store for a variable's statistics, which also refreshes the cached spec."""
         return decode_stats(self._native.stats(as_name(name))).variables[name]
 
     def describe(self, name: str) -> Schema:
-        """Usually needs no round trip. Another client may have replaced the variable since."""
+        """Returns the cached schema, which is stale if another client has replaced the variable."""
         return _decode_schema(name, self._native.known_spec(as_name(name)))
 
     def read(self, reads: Sequence[Read]) -> list[dict[str, Floats]]:
         """Returns each read's columns."""
-        return self._with_present_schemas(reads, self._read)
+        return self._call_with_schemas(reads, self._read)
 
     def write(self, writes: Sequence[Write]) -> None:
-        self._with_present_schemas(writes, self._write)
+        self._call_with_schemas(writes, self._write)
 
-    def _with_present_schemas(
+    def scan(
+        self, name: str, columns: Sequence[str]
+    ) -> Iterator[tuple[Keys, dict[str, NDArray[Any]]]]:
+        """Yields batches of a variable's keys, each with the arrays of these columns."""
+        variable = self.fetch(name)
+        for column in columns:
+            _width_of(variable, column)  # Refuses an unknown column.
+        cursor: int | None = 0
+        while cursor is not None:
+            keys, arrays, cursor = self._native.scan(name, columns, cursor)
+            if keys.size:
+                named = zip(columns, arrays, strict=True)
+                yield keys, {c: data.view(type_of(c)).reshape(keys.size, -1) for c, data in named}
+
+    def _call_with_schemas(
         self, ops: Sequence[_Op], call: Callable[[Sequence[_Op], Sequence[Schema]], _T]
     ) -> _T:
-        """A refusal may only mean that another client has replaced a variable. Then it retries."""
+        """Runs `call` on the ops and their cached schemas.
+
+        An ArgumentError may mean that another client has replaced a variable. So if a schema turns
+        out to have changed, the call is tried once more.
+        """
         schemas = [self.describe(op.name) for op in ops]
         try:
             return call(ops, schemas)
@@ -136,7 +155,7 @@ class Rows:
         results = []
         for (name, given_keys, columns, missing), variable in zip(reads, schemas, strict=True):
             keys = _keys_for(variable, given_keys)
-            rows = {c: np.empty((*keys.shape, width_of(variable, c)), type_of(c)) for c in columns}
+            rows = {c: np.empty((*keys.shape, _width_of(variable, c)), type_of(c)) for c in columns}
             ops.append((name, keys, list(rows.items()), reads_zeros(missing), None))
             if (shape := variable.spec.shape) is not None:
                 size = int(np.prod(shape))

@@ -1,4 +1,7 @@
-"""The base of a spec's parts, and their JSON form. The library validates them."""
+"""The base class of optimizers, initializers and the like, and their JSON form.
+
+The C++ library checks that their values are in range.
+"""
 
 import math
 from dataclasses import dataclass, fields
@@ -12,7 +15,7 @@ from sparsekv._errors import ArgumentError, ArgumentTypeError
 
 @dataclass_transform(frozen_default=True)
 class Settings:
-    """Each subclass is a frozen dataclass, and `kind` is the library's name for it."""
+    """Each subclass becomes a frozen dataclass. Its `kind` is its "type" in JSON."""
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
     _type: ClassVar[str]
@@ -30,7 +33,7 @@ class Settings:
                 object.__setattr__(self, name, _as_pair(pair, name))
 
     def __repr__(self) -> str:
-        """Leaves out the defaults, but for the first setting."""
+        """Shows the first setting, and any other that differs from its default."""
         shown = [
             f"{field.name}={getattr(self, field.name)!r}"
             for index, field in enumerate(fields(self))

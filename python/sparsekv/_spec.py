@@ -1,4 +1,7 @@
-"""What a variable is. The library defines and validates these, and a test holds the two alike."""
+"""A variable's spec, and the settings in it.
+
+These classes mirror include/sparsekv/spec.h. A test checks that their names and defaults match.
+"""
 
 import json
 from dataclasses import KW_ONLY, dataclass, field
@@ -63,16 +66,18 @@ class Probability(Admission, kind="probability"):
 
 
 class Idle(Settings, kind="idle"):
-    """`shrink` drops the keys whose "age", the periods since their last write, has reached this.
+    """Expiry: `shrink` drops the keys that have not been written for `periods` periods.
 
-    It keeps the keys written in the period that has just ended, so 1 acts as 2.
+    The column "age" counts the periods since a key's last write.
+
+    A key written in the period that has just ended is always kept, so periods=1 acts as periods=2.
     """
 
     periods: int = 1
 
 
 class ClickThrough(Settings, kind="click_through"):
-    """Rows that count shows and clicks, and have only their first weight until they score enough.
+    """Rows that count shows and clicks. A row has only its first weight until its score is high.
 
     The score is (show - click) * nonclk_coeff + click * click_coeff. The columns are "show",
     "click", "age", "extended", and the first weight's state under "embed_". A row whose weights
@@ -81,9 +86,9 @@ class ClickThrough(Settings, kind="click_through"):
     Args:
         embedx_threshold: The score at which a row gains the rest of its weights.
         show_click_decay_rate: What each period of `shrink` multiplies the counts by.
-        delete_threshold: `shrink` drops the rows that then score less.
+        delete_threshold: `shrink` drops the rows that score less than this after the decay.
         show_scale: Has PaddlePaddle's Adagrads divide each gradient by the shows pushed with it.
-        embed_optimizer: For the first weight, if not the variable's optimizer.
+        embed_optimizer: The first weight's optimizer. The default is the variable's.
     """
 
     _: KW_ONLY
@@ -98,7 +103,7 @@ class ClickThrough(Settings, kind="click_through"):
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
-    """A variable's definition. Only a dense one has a `shape`, and its rows are blocks of it."""
+    """A variable's definition. Only a dense variable has a `shape`; its rows are blocks of it."""
 
     dim: int
     optimizer: Optimizer
@@ -111,24 +116,26 @@ class Spec:
     accessor: ClickThrough | None = None
 
 
-_OPTIONAL_PARTS = {"admission": Admission, "expiry": Idle, "accessor": ClickThrough}
+_OPTIONAL_FIELDS = {"admission": Admission, "expiry": Idle, "accessor": ClickThrough}
 
 
-def encode_part(name: str, settings: Any) -> dict[str, Any] | None:
+def encode_field(name: str, settings: Any) -> dict[str, Any] | None:
+    """Returns the JSON form of the spec's optimizer, admission, expiry or accessor."""
     if name == "optimizer":
         return encode_settings(settings, Optimizer)
-    return None if settings is None else encode_settings(settings, _OPTIONAL_PARTS[name])
+    return None if settings is None else encode_settings(settings, _OPTIONAL_FIELDS[name])
 
 
 def encode_spec(spec: Spec) -> dict[str, Any]:
-    """Of a sparse variable."""
+    """Returns the JSON form of a sparse variable's spec."""
     return {
         "dim": as_integer(spec.dim, "dim", 1, 2**31 - 1),
         "initializer": encode_settings(spec.initializer, Initializer),
         "seed": as_uint64(spec.seed, "seed"),
         "dtype": choose(spec.dtype, "dtype", _native.DType.__members__).name,
         **{
-            name: encode_part(name, getattr(spec, name)) for name in ("optimizer", *_OPTIONAL_PARTS)
+            name: encode_field(name, getattr(spec, name))
+            for name in ("optimizer", *_OPTIONAL_FIELDS)
         },
     }
 

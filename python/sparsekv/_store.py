@@ -29,7 +29,7 @@ from sparsekv._arrays import (
 from sparsekv._errors import ArgumentError, ArgumentTypeError, UnknownVariableError
 from sparsekv._optimizers import Adagrad, Optimizer
 from sparsekv._results import SaveResult, StoreStats, decode_stats
-from sparsekv._rows import WEIGHTS, Read, Rows, Write
+from sparsekv._rows import WEIGHTS, Read, Write
 from sparsekv._spec import (
     Admission,
     ClickThrough,
@@ -38,9 +38,10 @@ from sparsekv._spec import (
     Initializer,
     Spec,
     Uniform,
-    encode_part,
+    encode_field,
     encode_spec,
 )
+from sparsekv._store_base import StoreBase
 from sparsekv._variables import DenseVariable, Missing, SparseVariable
 
 DEFAULT_OPTIMIZER = Adagrad()
@@ -52,7 +53,7 @@ _stores: weakref.WeakValueDictionary[int, Store] = weakref.WeakValueDictionary()
 
 @atexit.register
 def _close_all() -> None:
-    """Newest first, since a store may wrap an older one."""
+    """Closes every store at exit, newest first, since a store may wrap an older one."""
     with ExitStack() as stack:
         for store in list(_stores.values()):
             stack.callback(store._close_at_exit)
@@ -74,6 +75,7 @@ def _finish_in_background(
     future: Future[SaveResult] = Future()
     future.set_running_or_notify_cancel()
 
+    # The thread holds the store, so that it is not collected and closed during the save.
     def finish(_kept_open: Store) -> None:
         try:
             future.set_result(_finish(save, False))
@@ -86,7 +88,7 @@ def _finish_in_background(
     return future
 
 
-class Store:
+class Store(StoreBase):
     """Named variables, in this process (LargeScaleKV) or on servers (connect).
 
     Every method is thread-safe and releases the GIL. Bad input raises and changes nothing. A store
@@ -94,14 +96,8 @@ class Store:
     """
 
     def __init__(self, native: _native.Store) -> None:
-        self._native = native
-        self._rows = Rows(native)
+        super().__init__(native)
         _stores[next(_serial_numbers)] = self
-
-    @property
-    def _innermost(self) -> Store:
-        """This store, or the one that it wraps."""
-        return self
 
     def create_sparse(
         self,
@@ -116,7 +112,7 @@ class Store:
         expiry: Idle | None = None,
         accessor: ClickThrough | None = None,
     ) -> SparseVariable:
-        """Creates a table of `dim` weights a row, or returns the one that has this very spec.
+        """Creates a table of `dim` weights a row, or returns the one with this name and spec.
 
         `dtype` is how the weights are stored. Calls take and give float32 whatever it is.
         """
@@ -138,9 +134,12 @@ class Store:
     def create_dense(
         self, name: str, value: ArrayLike, *, optimizer: Optimizer = DEFAULT_OPTIMIZER
     ) -> DenseVariable:
-        """Creates an array, or returns unchanged the one that has this shape and optimizer."""
+        """Creates a dense variable.
+
+        If one exists with this name, shape and optimizer, it is returned and keeps its value.
+        """
         array = as_floats(value, "the first value")
-        rule = json.dumps(encode_part("optimizer", optimizer))
+        rule = json.dumps(encode_field("optimizer", optimizer))
         self._native.create_dense(as_name(name), array.shape, array, rule)
         return DenseVariable(self, name)
 
@@ -248,12 +247,14 @@ class Store:
     ) -> SaveResult | Future[SaveResult]:
         """Saves every variable, whole or not at all, while training goes on.
 
-        An incremental save writes only what changed since the directory's last one. `attachment`
-        is committed with the rows. With wait=False it returns a future as soon as every server has
-        fixed its instant, and a failure after that is also logged. On a client, the directory is
-        the servers'. A save with no rows does not replace one that has some.
+        An incremental save writes only what changed since the directory's last save. `attachment`
+        is committed with the rows. On a client, the directory is a path on the servers. A save with
+        no rows does not replace one that has some.
 
-        `weights_only` makes an export for serving, from which `min_score` leaves out the
+        With wait=False it returns a future as soon as every server has made its cut, the instant
+        that the save shows. A later failure is set on the future, and also logged.
+
+        `weights_only` makes an export for serving. With `min_score`, the export leaves out the
         click-through rows that score less.
         """
         data = None if attachment is None else as_bytes(attachment, "an attachment")
@@ -310,9 +311,9 @@ class Store:
     ) -> Any:
         """Replaces a variable's rows with a file's, or changes nothing, and returns the variable.
 
-        The file is this process's. Its format is told from the content, as by `sparsekv load`, and
-        may also be Parquet. keys="text" hashes the keys. A variable that exists keeps its spec.
-        `scratch` needs room for a copy of the rows.
+        This process reads the file, even on a client. The format is detected from the content, as
+        by `sparsekv load`, and may also be Parquet. keys="text" hashes the keys. A variable that
+        exists keeps its spec. `scratch` needs room for a copy of the rows.
         """
         with _caches.replacing(self, as_name(name)):
             _files.load(self, name, path, format, keys, scratch)

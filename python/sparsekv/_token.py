@@ -1,4 +1,4 @@
-"""The servers' token, in a form that can be passed to other processes and never reaches a file."""
+"""Wraps the servers' token so that it can reach other processes but never a file."""
 
 import hashlib
 import secrets
@@ -7,20 +7,20 @@ from typing import Any
 
 _RAY_NAMESPACE = "sparsekv"
 
-# One for each distinct token that this process has had, by its ticket.
+# Every Token with a secret that this process has seen, by its ticket.
 _known: dict[bytes, "Token"] = {}
 
 
 class Token:
     """A secret whose pickle holds only a random ticket. The secret itself travels apart.
 
-    The process that made the pickle remembers the secret. multiprocessing sends it through its
-    pipes. On Ray it waits in the cluster's key-value store, masked with the ticket. Anywhere else
-    the ticket is worth nothing, and `secret` is None.
+    Unpickling finds the secret in one of three ways. The process that made the pickle remembers it.
+    multiprocessing sends it through its pipes. On Ray it is kept in the cluster's key-value store,
+    masked with the ticket. Anywhere else, `secret` is None.
     """
 
     def __init__(self, ticket: bytes, secret: str | None) -> None:
-        # Importing it with the package would add a module to every program.
+        # Imported here, so that programs without a token do not load multiprocessing.
         from multiprocessing.reduction import ForkingPickler
 
         self._ticket, self.secret = ticket, secret
@@ -37,7 +37,7 @@ class Token:
         return Token, (self._ticket, self.secret)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Ray pickles in many ways, and writes some of its pickles to files, so none has the secret.
+        # Ray writes some of its pickles to files, so even on Ray the pickle lacks the secret.
         if self.secret is not None and (store := _ray_store()) is not None:
             masked = _mask(self.secret.encode(), self._ticket)
             store._internal_kv_put(_ray_key(self._ticket), masked, namespace=_RAY_NAMESPACE)
@@ -69,6 +69,9 @@ def _ray_key(ticket: bytes) -> str:
 
 
 def _mask(data: bytes, ticket: bytes) -> bytes:
-    """Masking twice restores the data. Ray's store outlives the job, and other jobs can list it."""
+    """XORs the data with a pad made from the ticket, so masking twice restores the data.
+
+    The secret is masked because Ray's store outlives the job, and other jobs can list it.
+    """
     pad = hashlib.shake_256(ticket).digest(len(data))
     return bytes(a ^ b for a, b in zip(data, pad, strict=True))

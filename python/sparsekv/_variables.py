@@ -1,11 +1,9 @@
 """Handles to a store's variables."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
+from typing import Any, Literal, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,11 +13,9 @@ from sparsekv._arrays import Floats, Keys, PathLike, as_floats, as_integer, as_k
 from sparsekv._errors import ArgumentError, ArgumentTypeError, Error
 from sparsekv._native import WriteKind
 from sparsekv._optimizers import Optimizer
-from sparsekv._rows import WEIGHTS, Read, Write, type_of, width_of
-from sparsekv._spec import Admission, Idle, Spec, encode_part
-
-if TYPE_CHECKING:
-    from sparsekv._store import Store
+from sparsekv._rows import WEIGHTS, Read, Write
+from sparsekv._spec import Admission, Idle, Spec, encode_field
+from sparsekv._store_base import StoreBase
 
 Missing: TypeAlias = Literal["init", "zeros"]
 Columns: TypeAlias = dict[str, NDArray[Any]]
@@ -34,25 +30,26 @@ def _column_names(columns: Sequence[str] | None) -> Sequence[str]:
 
 
 class Variable:
-    """A name in a store. The handle follows the name through loads."""
+    """A handle to a variable. It refers to the name, so it stays valid when a load replaces it."""
 
-    def __init__(self, store: Store, name: str) -> None:
+    def __init__(self, store: StoreBase, name: str) -> None:
         self._store, self._name = store, name
 
+    # Annotated as Any, since the module that defines Store imports this one.
     @property
-    def store(self) -> Store:
-        """Where it lives."""
+    def store(self) -> Any:
+        """The Store that has the variable."""
         return self._store
 
     @property
     def name(self) -> str:
-        """What it is called there."""
+        """The variable's name in its store."""
         return self._name
 
     @property
     def spec(self) -> Spec:
         """The variable's present definition."""
-        return self.store._rows.fetch(self.name).spec
+        return self._store._rows.fetch(self.name).spec
 
     def configure(
         self,
@@ -61,18 +58,18 @@ class Variable:
         admission: Admission | EllipsisType | None = ...,
         expiry: Idle | EllipsisType | None = ...,
     ) -> None:
-        """Changes what is given. None turns admission or expiry off.
+        """Changes the settings that are given. None turns admission or expiry off.
 
-        The optimizer's state and step count stay if its class does.
+        If the new optimizer has the old one's class, the state and the step count are kept.
         """
-        parts = {
+        given = {
             "optimizer": ... if optimizer is None else optimizer,
             "admission": admission,
             "expiry": expiry,
         }
-        changes = [(k, json.dumps(encode_part(k, v))) for k, v in parts.items() if v is not ...]
+        changes = [(k, json.dumps(encode_field(k, v))) for k, v in given.items() if v is not ...]
         if changes:
-            self.store._native.configure(self.name, changes)
+            self._store._native.configure(self.name, changes)
 
     def dump(
         self,
@@ -82,13 +79,14 @@ class Variable:
         scratch: PathLike | None = None,
         shards: int = 1000,
     ) -> int:
-        """Writes the weights to a file of this process's, and returns how many rows.
+        """Writes the weights to a file, and returns how many rows it wrote.
 
-        The format is told from the name, as by `sparsekv dump`, and may also be Parquet. `shards`
-        is for format="paddle". Some formats need room for a copy in `scratch`.
+        This process writes the file, even on a client. The format follows the file's name, as for
+        `sparsekv dump`, and may also be Parquet. `shards` is for format="paddle". Some formats need
+        room for a copy in `scratch`.
         """
-        _caches.write_back(self.store, self.name)
-        return _files.dump(self, path, format, scratch, shards)
+        _caches.write_back(self._store, self.name)
+        return _files.dump(self._store, self.name, path, format, scratch, shards)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Variable) and (other.store, other.name) == (self.store, self.name)
@@ -98,21 +96,21 @@ class Variable:
 
     def __repr__(self) -> str:
         try:
-            spec = self.store._rows.describe(self.name).spec
+            spec = self._store._rows.describe(self.name).spec
         except Error:
             return f"{type(self).__name__}({self.name!r}, unavailable)"
         size = f"dim={spec.dim}" if spec.shape is None else f"shape={spec.shape}"
         return f"{type(self).__name__}({self.name!r}, {size}, optimizer={spec.optimizer})"
 
     def _pull(self, keys: Keys | None, columns: Sequence[str] | None, missing: str) -> Any:
-        [rows] = self.store._rows.read([Read(self.name, keys, _column_names(columns), missing)])
+        [rows] = self._store._rows.read([Read(self.name, keys, _column_names(columns), missing)])
         return rows[WEIGHTS] if columns is None else rows
 
     def _write(
         self, kind: WriteKind, keys: Keys | None, values: Any, lr: float | None = None
     ) -> None:
         columns = values if isinstance(values, Mapping) else {WEIGHTS: values}
-        self.store._rows.write([Write(kind, self.name, keys, columns, lr)])
+        self._store._rows.write([Write(kind, self.name, keys, columns, lr)])
 
 
 class SparseVariable(Variable):
@@ -123,7 +121,7 @@ class SparseVariable(Variable):
 
     @property
     def dim(self) -> int:
-        """The weights in a row."""
+        """How many weights a row has."""
         return self.spec.dim
 
     @overload
@@ -135,7 +133,7 @@ class SparseVariable(Variable):
     def pull(
         self, keys: ArrayLike, *, missing: Missing = "init", columns: Sequence[str] | None = None
     ) -> Any:
-        """Returns the keys' weights, or with `columns` a dict of those. It creates no row.
+        """Returns the keys' weights, or a dict of the `columns` asked for. It creates no row.
 
         An unknown key reads as its first value, or with missing="zeros" as zeros.
         """
@@ -155,7 +153,8 @@ class SparseVariable(Variable):
 
         `lr` replaces the optimizer's rate for this step. `count` is how many occurrences each key
         stands for. With the click-through accessor, each occurrence is a show without a click
-        unless `show` and `click` say otherwise. These three may lack the keys' last axes.
+        unless `show` and `click` say otherwise. These three tallies may lack the keys' last axes,
+        and are then repeated along them.
         """
         tallies = {"count": count, "show": show, "click": click}
         columns = {WEIGHTS: grads} | {k: v for k, v in tallies.items() if v is not None}
@@ -164,16 +163,17 @@ class SparseVariable(Variable):
     def shrink(
         self, *, now: int | None = None, min_norm: float = 0.0, allow_jump: bool = False
     ) -> int:
-        """Advances the clock by one or to `now`, drops what has expired, and returns how many rows.
+        """Advances the clock by one or to `now`, drops expired rows, and returns how many.
 
         It also drops the rows whose weights have a norm below `min_norm`. Training may go on.
 
-        The first `now` only sets the clock. A later one that is above 1,000 times both the clock
-        and the expiry's periods is most likely in another unit, and so needs `allow_jump`.
+        The first `now` only sets the clock. A later `now` is refused if it exceeds 1,000 times both
+        the clock and the expiry's periods, since it is most likely in another unit. `allow_jump`
+        accepts it.
         """
         clock = None if now is None else as_integer(now, "now", 0, 2**61)
         norm = as_number(min_norm, "min_norm")
-        return self.store._native.shrink(self.name, clock, norm, bool(allow_jump))
+        return self._store._native.shrink(self.name, clock, norm, bool(allow_jump))
 
     def add(self, keys: ArrayLike, deltas: ArrayLike) -> None:
         """Adds to the weights, bypassing the optimizer."""
@@ -191,38 +191,27 @@ class SparseVariable(Variable):
         """Returns which of the keys have rows."""
         array = as_keys(keys)
         found = np.empty(array.shape, np.uint8)
-        self.store._native.read([(self.name, array, [], False, found)])
+        self._store._native.read([(self.name, array, [], False, found)])
         return found.view(np.bool_)
 
     def prefetch(self, keys: ArrayLike) -> None:
-        """Starts to bring the keys' rows in from disk, and returns."""
-        self.store._native.prefetch(self.name, as_keys(keys))
+        """Starts to bring the keys' rows in from disk, and returns without waiting for them."""
+        self._store._native.prefetch(self.name, as_keys(keys))
 
     @overload
     def scan(self, *, columns: None = ...) -> Iterator[tuple[Keys, Floats]]: ...
     @overload
     def scan(self, *, columns: Sequence[str]) -> Iterator[tuple[Keys, Columns]]: ...
     def scan(self, *, columns: Sequence[str] | None = None) -> Iterator[tuple[Keys, Any]]:
-        """Yields batches of keys with their weights, or with `columns` a dict of those.
+        """Yields batches of keys with their weights, or with a dict of the `columns` asked for.
 
         Writes may go on meanwhile. Each key that is present throughout appears once.
         """
-        names = _column_names(columns)
-        variable = self.store._rows.fetch(self.name)
-        for name in names:
-            width_of(variable, name)
-        cursor: int | None = 0
-        while cursor is not None:
-            keys, arrays, cursor = self.store._native.scan(self.name, names, cursor)
-            if keys.size:
-                rows = {
-                    n: a.view(type_of(n)).reshape(keys.size, -1)
-                    for n, a in zip(names, arrays, strict=True)
-                }
-                yield keys, rows[WEIGHTS] if columns is None else rows
+        for keys, rows in self._store._rows.scan(self.name, _column_names(columns)):
+            yield keys, rows[WEIGHTS] if columns is None else rows
 
     def __len__(self) -> int:
-        return self.store.size(self.name)
+        return self._store._rows.fetch(self.name).rows
 
     def __bool__(self) -> bool:
         return True
@@ -244,9 +233,10 @@ class DenseVariable(Variable):
     @overload
     def pull(self, *, columns: Sequence[str]) -> Columns: ...
     def pull(self, *, columns: Sequence[str] | None = None) -> Any:
-        """Returns the array, or with `columns` a dict of those."""
-        # Another shape may have the same blocks, so the store would not refuse the old one.
-        self.store._rows.fetch(self.name)
+        """Returns the array, or a dict of the `columns` asked for."""
+        # Refresh the cached spec. If another client has replaced the variable, the new shape may
+        # have the same blocks as the old, so the store would not refuse a stale read.
+        self._store._rows.fetch(self.name)
         return self._pull(None, columns, "init")
 
     def push(self, grad: ArrayLike, *, lr: float | None = None) -> None:
@@ -263,7 +253,7 @@ class DenseVariable(Variable):
 
 
 def assign_matrix(variable: SparseVariable, matrix: Any, keys: ArrayLike | None = None) -> None:
-    """Assigns rows of any number, in pieces. The keys default to 0, 1, 2..."""
+    """Assigns a matrix's rows, in pieces that each fit a request. The keys default to 0, 1, 2..."""
     rows = as_floats(matrix, "the matrix")
     if rows.ndim != 2:
         raise ArgumentError(f"the matrix must have two axes, and has the shape {rows.shape}")

@@ -35,25 +35,27 @@ from sparsekv._token import Token
 __all__ = ["Servers", "start"]
 
 _PR_SET_PDEATHSIG = 1
-# The server that an actor replaces may hold the port and the directory a moment longer.
+# How long a restarted actor retries, since the old server may still hold the port and directory.
 _RESTART_SECONDS = 30
-# Above Ray's workers, and below outgoing connections, so none takes a restarting server's port.
+# Above the ports of Ray's workers, and below those that Linux gives to outgoing connections. So
+# nothing takes a server's port while it restarts.
 _PORTS = range(20000, 32768)
 _RECOVERY_PROGRESS = re.compile(r"recovering .*: \d+%")
 
 
 class _ServerActor:
-    """Runs `sparsekv serve`. Either dies with the other, so that Ray restarts both."""
+    """Runs `sparsekv serve`. The actor and the server die together, and Ray restarts both."""
 
     def __init__(self, flags: list[str], token: str) -> None:
         self._stopping = False
-        self._changed = threading.Condition()  # Guards the next three.
+        self._changed = threading.Condition()  # Guards _advances, _listening and _problem.
         self._advances = 0  # How often the server has reported progress in its recovery.
         self._listening = False
-        self._problem: str | None = None  # Why it did not start.
+        self._problem: str | None = None  # Why the server did not start.
         restarted = ray.get_runtime_context().was_current_actor_reconstructed
         deadline = time.monotonic() + (_RESTART_SECONDS if restarted else 0)
-        # The server dies with the thread that started it, so one thread does it all.
+        # PR_SET_PDEATHSIG kills the server when the thread that started it ends. So one thread
+        # starts the server and then watches it for as long as it runs.
         threading.Thread(target=self._run, args=[flags, token, deadline], daemon=True).start()
 
     def _run(self, flags: list[str], token: str, deadline: float) -> None:
@@ -96,7 +98,11 @@ class _ServerActor:
         return line.strip() or "the server ended as it started"
 
     def wait(self, advances: float = math.inf) -> int | None:
-        """Returns None once the server listens, or its count of advances once that is greater."""
+        """Waits until the server listens, and returns None.
+
+        If the count of its progress reports exceeds `advances` first, it returns that count
+        instead.
+        """
         with self._changed:
             self._changed.wait_for(
                 lambda: self._listening or self._problem or self._advances > advances
@@ -200,12 +206,12 @@ def start(
         num_servers: By default, one for each node.
         dir: Server N keeps its data in `dir`/server-N on its node. Without it, a server that
             restarts has lost its rows, and clients raise.
-        memory: Each server's budget. By default, the servers on one machine share what one would
-            take.
+        memory: Each server's budget. By default, the servers on one machine split the budget that a
+            lone server would get.
         durability: As for LargeScaleKV.
         save_root: Saves go below it, and every node must share it.
         nodes: The ids of the nodes to use. By default all, in the order of their addresses.
-        num_cpus: What each server reserves of Ray's.
+        num_cpus: How many of Ray's CPUs each server reserves.
         timeout: Seconds to wait for a server to start, or to advance in its recovery.
     """
     data = None if dir is None else _absolute(dir)

@@ -1,3 +1,5 @@
+"""The fixtures and options that all of the Python tests share."""
+
 import os
 import re
 import signal
@@ -10,8 +12,8 @@ from support import Servers
 
 # The tests run side by side on few cores, and all traffic stays on loopback.
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
-# A background job ignores SIGINT, and so would the processes that tests send it to. A handler is
-# not inherited.
+# A shell's background job ignores SIGINT, and its children inherit that. Installing a handler
+# restores the default for the children, to which some tests send SIGINT.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
@@ -52,15 +54,24 @@ def store(request):
     return request.getfixturevalue(request.param)
 
 
+def real_data(relative, what):
+    """Returns a path in the folder of other people's data, or skips the test if it is not there."""
+    folder = os.environ.get("SPARSEKV_TEST_DATA")
+    if not folder or not Path(folder, relative).exists():
+        pytest.skip(f"set SPARSEKV_TEST_DATA to a folder that has {relative} ({what})")
+    return Path(folder, relative).absolute()
+
+
 @pytest.fixture
 def embeddings():
-    if "SPARSEKV_EMBEDDINGS" not in os.environ:
-        pytest.skip("set SPARSEKV_EMBEDDINGS to a folder with gensim's test data")
-    return Path(os.environ["SPARSEKV_EMBEDDINGS"])
+    return real_data("embeddings/", "gensim's test data")
 
 
 @pytest.fixture
 def movielens():
-    if "SPARSEKV_MOVIELENS" not in os.environ:
-        pytest.skip("set SPARSEKV_MOVIELENS to ml-latest-small's ratings.csv")
-    return os.environ["SPARSEKV_MOVIELENS"]
+    return real_data("movielens/ratings.csv", "from MovieLens's ml-latest-small")
+
+
+@pytest.fixture
+def paddle_data():
+    return real_data("paddle/", "sample files from PaddleFleetX and PaddleRec")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
-    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Its switch for staying on 127.0.0.1.
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Keeps Ray on 127.0.0.1.
     RAY_memory_monitor_refresh_ms="0",
 )
 

@@ -16,7 +16,7 @@ import sparsekv as skv
 
 ROOT = Path(__file__).parents[2]
 COMMAND = Path(skv.__file__).parent / "_bin" / "sparsekv"
-# With it, pushing g subtracts g from a row that starts at 0.
+# With this spec, a row starts at 0 and pushing g subtracts g from it.
 PLAIN_SGD = {"optimizer": skv.SGD(lr=1), "initializer": skv.Constant(0)}
 
 
@@ -25,7 +25,7 @@ class Server:
 
     def __init__(self, *flags, command=COMMAND):
         self.command = [command, "serve", *map(str, flags)]
-        # Clients connect from 127.0.0.1, so none of them takes this port while the server is down.
+        # Clients connect from 127.0.0.1, so they cannot take a port of 127.0.0.2 during a restart.
         self.address = "127.0.0.2:0"
         self.start()
 
@@ -100,7 +100,7 @@ def isolated(command):
     """The command, in a network of its own that has only loopback."""
     unshare = ["unshare", "--map-root-user", "--net"]
     if subprocess.run([*unshare, "true"]).returncode != 0:
-        pytest.skip("this user cannot make a network namespace")
+        pytest.skip("needs `unshare --map-root-user --net`; allow user namespaces, or run as root")
     code = """
         import fcntl, os, socket, struct, sys
         SIOCSIFFLAGS, IFF_UP = 0x8914, 1
@@ -140,7 +140,7 @@ def contents(variable):
 
 
 def image(kv):
-    """Each variable's counters and columns, in plain types. The last keys have no rows."""
+    """Each variable's counters, and its columns at fixed keys, some of which have no rows."""
     variables = {}
     for name, stats in kv.stats().variables.items():
         variable, columns = kv[name], list(stats.columns)
@@ -154,7 +154,7 @@ def image(kv):
 
 
 def fill_beyond_memory(kv):
-    """Gives a store of 16 MiB rows that push its other variables' out."""
+    """Fills a store of 16 MiB, so that its other variables' rows spill to disk."""
     if "ballast" not in kv:
         kv.create_sparse("ballast", 1024, **PLAIN_SGD)
     for keys in np.arange(6000).reshape(-1, 500):
@@ -162,7 +162,7 @@ def fill_beyond_memory(kv):
 
 
 def wait_until(condition):
-    """For a state that nothing announces. It fails after a minute."""
+    """Polls for a state that no event announces, and fails after a minute."""
     deadline = time.monotonic() + 60
     while not condition():
         assert time.monotonic() < deadline
@@ -170,7 +170,7 @@ def wait_until(condition):
 
 
 def editions(pattern, contents=Path.read_bytes):
-    """Today's files that match, and those of each release's manual that say something else."""
+    """The files that match, and each release's copy of them whose contents differ."""
     found = {}
     for root in [ROOT, *sorted(ROOT.glob("tests/fixtures/releases/*/manual"))]:
         for path in sorted(root.glob(pattern)):

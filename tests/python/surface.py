@@ -1,6 +1,7 @@
 """The public names, flags, and JSON and protocol fields.
 
-Run this to record new ones, and to drop those that have gone and that CHANGELOG.md names.
+Run this file to update tests/fixtures/surface.txt. It adds what is new, and removes what has gone
+only if CHANGELOG.md names it.
 """
 
 import ast
@@ -40,7 +41,7 @@ def parameters(name, function):
 
 
 def attributes(cls):
-    """Those that the class declares, and those that its methods set."""
+    """The attributes that the class declares, and those that its methods set."""
     yield from [*vars(cls), *inspect.get_annotations(cls)]
     for method in filter(inspect.isfunction, vars(cls).values()):
         if method.__code__.co_filename.startswith(sparsekv.__path__[0]):
@@ -57,7 +58,7 @@ def members(name, cls):
     for base in cls.__mro__[1:-1]:
         if base.__module__ == "builtins" or hasattr(sparsekv, base.__name__):
             yield f"{name} is a {base.__name__}"
-    # What a public base has is recorded there.
+    # A public base's members are recorded under that base.
     own = [cls, *(b for b in cls.__mro__[1:] if is_private_base(b))]
     for member in {m for base in own for m in attributes(base)}:
         value = inspect.getattr_static(cls, member, None)
@@ -111,7 +112,7 @@ def paths(scope, value):
     elif isinstance(value, dict):
         for name, item in value.items():
             yield f"{scope}.{name}"
-            # A spec's fields are those of a save.
+            # A spec's fields belong to the save format, which other tests check.
             yield from paths(f"{scope}.{name}", None if name == "spec" else item)
 
 
@@ -151,7 +152,7 @@ def fields(scope, messages):
 
 def protocol():
     with tempfile.NamedTemporaryFile() as output:
-        source = [f"-I{ROOT / 'rpc'}", "sparsekv/v1/sparsekv.proto"]
+        source = [f"-I{ROOT / 'rpc/wire'}", "sparsekv/v1/sparsekv.proto"]
         run([sys.executable, "-m", "grpc_tools.protoc", f"-o{output.name}", *source])
         [file] = FileDescriptorSet.FromString(output.read()).file
     yield from fields("", file.message_type)

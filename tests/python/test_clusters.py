@@ -118,7 +118,7 @@ def test_a_trainer_that_dies_is_named_within_the_deadline(servers, client, mode)
     ):
         other.stdout.readline()
         other.kill()
-        # Our own timeout would give a TimeoutError.
+        # The death must be noticed before the timeout, which would give a TimeoutError.
         with pytest.raises(ConnectionError, match="trainer 1 died"):
             while True:
                 comm.push({emb.name: ([1], [1])})

@@ -1,4 +1,4 @@
-"""The programs in examples/, and each release's where they differ."""
+"""The programs in examples/, and each release's copies of them where they differ."""
 
 import random
 import re

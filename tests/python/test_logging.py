@@ -1,4 +1,4 @@
-"""What no call can raise reaches `logging` and the statistics."""
+"""Background errors, which no call can raise, reach `logging` and the statistics."""
 
 import logging
 import queue
@@ -36,7 +36,7 @@ def records():
 
 
 def fail_a_recovery_point(kv, directory):
-    """Returns what is in the way of the point that a drop asks for."""
+    """Makes the recovery point that follows a drop fail. Returns the directory that blocks it."""
     kv.create_sparse("emb", 1).assign([1], [[2]])
     kv.create_sparse("old", 1)
     (obstacle := directory / "recovery.tmp").mkdir()

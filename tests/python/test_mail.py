@@ -1,4 +1,4 @@
-"""Pipelines and federations, and the aids for trainers."""
+"""Pipelines, federations, messages between trainers, and the monitor."""
 
 import csv
 import queue

@@ -20,7 +20,7 @@ def starting(tmp_path, monkeypatch):
     context = SimpleNamespace(was_current_actor_reconstructed=False)
     monkeypatch.setattr(ray, "get_runtime_context", lambda: context)
     actor = sparsekv.ray._ServerActor([], "token")
-    actor._stopping = True  # Or the end of its server would end this process.
+    actor._stopping = True  # Otherwise the actor would end this process when its server ends.
     with lines.open("w", buffering=1) as output:
         yield actor, output
 

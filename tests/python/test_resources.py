@@ -1,4 +1,4 @@
-"""A store at the limits of its memory, its disk and its open files, and whose its files are."""
+"""A store at the limits of its memory, disk and open files, and the permissions of its files."""
 
 import json
 import stat
@@ -10,7 +10,8 @@ import pytest
 import sparsekv as skv
 from support import python_command, run, run_python
 
-# Runs the first argument's code, and prints by how many MiB the second's then raises the peak.
+# A program that runs the code in argv[1], then that in argv[2], and prints by how many MiB the
+# second raised the peak of resident memory.
 MEASURE = """
     import pathlib, re, sys, textwrap
     import numpy as np
@@ -147,7 +148,7 @@ FULL_DISK = """
         os.kill(os.getpid(), signal.SIGKILL)
 
     kv.drop("big")
-    # All that the variable took comes free, which leaves the reserve and little else.
+    # The variable's files are deleted, which leaves the store's reserve and little else.
     deadline = time.monotonic() + 30
     while shutil.disk_usage("disk").used > os.path.getsize("disk/filler") + (18 << 20):
         assert time.monotonic() < deadline, kv.stats()
@@ -161,7 +162,9 @@ FULL_DISK = """
 def test_a_store_killed_on_a_full_disk_opens_serves_and_drops(rows, tmp_path):
     unshare = ["unshare", "--map-root-user", "--mount"]
     if subprocess.run([*unshare, "true"]).returncode != 0:
-        pytest.skip("this user cannot make a mount namespace")
+        pytest.skip(
+            "needs `unshare --map-root-user --mount`; allow user namespaces, or run as root"
+        )
     (tmp_path / "disk").mkdir()
     script = f"""
         mount -t tmpfs -o size=200m none disk || exit

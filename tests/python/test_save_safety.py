@@ -11,7 +11,7 @@ from support import PLAIN_SGD, Server, cli, run_python, saved, tree
 
 
 def edit_manifest(save, edit):
-    """Keeps its checksum right."""
+    """Applies `edit` to a save's manifest, and updates the manifest's checksum."""
     manifest = json.loads((save / "manifest.json").read_text())
     del manifest["checksum"]
     edit(manifest)
@@ -29,7 +29,7 @@ def test_a_flipped_bit_on_disk_fails_the_save_and_leaves_the_good_one(tmp_path):
         for keys in np.arange(100_000).reshape(-1, 2000):
             emb.push(keys, np.ones((2000, 256), np.float32))
         kv.save_all(tmp_path / "save")
-    # A save of rows that are all on disk has them in order, and so loads into one level of files.
+    # If all rows are on disk, a save has them sorted, and then loads into one level of RocksDB.
     with open_store("sorted") as kv:
         kv.load_all(tmp_path / "save")
         kv.save_all(tmp_path / "save")
@@ -78,7 +78,7 @@ def test_a_restarted_server_does_not_replace_its_checkpoint_with_nothing(tmp_pat
         assert "no rows to save" in cli(*periodic_save, status=1).stderr
         assert "no rows to save" in cli(*periodic_save, "--incremental", status=1).stderr
 
-        # Nor once its trainer has created the variables again.
+        # The save is still refused once a trainer has created the variables again, with no rows.
         with skv.connect(server.address) as kv:
             kv.create_sparse("emb", 2)
             kv.create_dense("w", [1, 2])

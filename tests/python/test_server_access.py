@@ -16,7 +16,7 @@ from support import COMMAND, PLAIN_SGD, Server, isolated, python_command, run, r
 
 STRANGER = 54321
 HELLO = "/sparsekv.v1.ParameterServer/Hello"
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="acts as another user, so run it as root")
 
 
 @contextlib.contextmanager
@@ -44,7 +44,7 @@ def need_ipv6():
     try:
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()
     except OSError:
-        pytest.skip("this machine has no IPv6 loopback")
+        pytest.skip("needs the address ::1; turn IPv6 on for the loopback interface")
 
 
 def as_stranger(code, *arguments):
@@ -80,7 +80,8 @@ def test_more_clients_than_the_limit_on_open_files_come_and_go(tmp_path):
             with contextlib.ExitStack() as crowd:
                 for _ in range(300):
                     crowd.enter_context(dial(address))
-                # The reason is given only to a few clients at a time.
+                # The server tells only a few refused clients at a time why, so try until we are
+                # one.
                 deadline, error = time.monotonic() + 60, ""
                 while "ulimit -n" not in error:
                     assert time.monotonic() < deadline, error
@@ -161,7 +162,7 @@ def test_other_users_cannot_use_up_the_connections():
 def test_a_server_that_cannot_tell_users_apart_does_not_start():
     # In a user namespace with no map, everybody has the same id.
     if subprocess.run(["unshare", "--user", "true"]).returncode != 0:
-        pytest.skip("this user cannot make a user namespace")
+        pytest.skip("needs `unshare --user`; allow user namespaces, or run as root")
     error = run(["unshare", "--user", COMMAND, "serve", "--listen=127.0.0.2:0"], status=1).stderr
     assert "user namespace" in error and "--token-file" in error
 

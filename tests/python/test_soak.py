@@ -19,7 +19,7 @@ PATTERN = np.arange(DIM, dtype=np.float32) % 3 + 1
 
 
 def usage(pid):
-    """Resident MiB, and descriptors."""
+    """A process's resident memory in MiB, and its count of open files."""
     pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
     return pages * os.sysconf("SC_PAGE_SIZE") / 2**20, len(os.listdir(f"/proc/{pid}/fd"))
 
@@ -87,7 +87,7 @@ class Soak:
         return saves
 
     def kill(self, seconds):
-        """Spares the last server, whose leaks a restart would hide."""
+        """Kills and restarts servers, except the last, whose leaks a restart would hide."""
         for kills in self.every(seconds):
             victim = self.servers[kills % 2]
             victim.kill()

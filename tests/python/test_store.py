@@ -1,3 +1,5 @@
+"""The store's Python interface: arguments, variables, errors and settings."""
+
 import copy
 import dataclasses
 import inspect

@@ -39,7 +39,7 @@ def test_no_pickle_checkpoint_or_repr_has_the_token(model, tmp_path):
     with pytest.warns(UserWarning, match="allow_pickle"):
         skt.save_checkpoint(client, "ckpt", {"model": model, "client": client})
     assert not any(TOKEN.encode() in data for data in tree(tmp_path).values())
-    # This process still knows it.
+    # This process still knows the token, so the loaded client works.
     assert len(skt.load_checkpoint(client, "ckpt", allow_pickle=True)["model"].variable) == 0
 
 

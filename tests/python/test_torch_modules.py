@@ -1,3 +1,5 @@
+"""Embedding, EmbeddingBag, the collection and prefetch."""
+
 import copy
 import io
 
@@ -9,7 +11,7 @@ from torch.testing import assert_close
 
 import sparsekv as skv
 import sparsekv.torch as skt
-from support import PLAIN_SGD, contents, fill_beyond_memory
+from support import PLAIN_SGD, Server, contents, fill_beyond_memory, wait_until
 
 
 @pytest.fixture
@@ -215,7 +217,8 @@ def test_a_collection_makes_one_read_and_one_write(client, features, monkeypatch
     sum(pooled.values()).sum().backward()
     optimizer.step()
 
-    assert calls == ["read", "write"]
+    # known_spec is answered from the client's cache.
+    assert [call for call in calls if call != "known_spec"] == ["read", "write"]
     assert {name: rows.flatten().tolist() for name, rows in pooled.items()} == {
         "seen": [11, 20],
         "bought": [0, 10],
@@ -224,6 +227,42 @@ def test_a_collection_makes_one_read_and_one_write(client, features, monkeypatch
     assert (contents(items), contents(users)) == ({1: [0], 2: [6]}, {1: [99], 2: [199]})
     with pytest.raises(ValueError, match="seen"):
         collection({"user": tensor([[1]])})
+
+
+@pytest.fixture
+def small_server(tmp_path):
+    """A client of one server whose budget is 16 MiB."""
+    server = Server("--dir", tmp_path / "data", "--save-root", tmp_path, "--memory", "16MiB")
+    try:
+        with skv.connect(server.address) as store:
+            yield store
+    finally:
+        server.kill()
+
+
+@pytest.mark.parametrize("kind", ["spilling", "small_server"])
+def test_prefetching_brings_coming_batches_in_from_disk(request, tmp_path, kind):
+    store = request.getfixturevalue(kind)
+    emb = store.create_sparse("emb", 128, **PLAIN_SGD)
+    for keys in np.arange(40_000).reshape(-1, 2000):
+        emb.assign(keys, np.repeat(keys, 128).reshape(-1, 128))
+    # A load that does not fit in memory puts every row on disk.
+    store.save_all(tmp_path / "save")
+    store.load_all(tmp_path / "save")
+    # Until the old table is freed, the store might spill the prefetched rows again.
+    wait_until(lambda: store.stats().memory_bytes < 8 << 20)
+
+    def stats():
+        return store.stats().variables["emb"]
+
+    assert stats().rows_in_memory == 0
+    batches = list(np.arange(500).reshape(5, 100))
+    loader = iter(skt.prefetch(batches, lambda batch: {emb: batch}, depth=2))
+    next(loader)
+    # Nothing has been pulled, so only the prefetch can bring in the first three batches.
+    wait_until(lambda: stats().rows_in_memory == 300)
+    assert emb.pull(range(300))[:, 0].tolist() == list(range(300))
+    assert stats().disk_lookups == 300
 
 
 def test_prefetching_looks_ahead_and_serves_no_stale_row(spilling):

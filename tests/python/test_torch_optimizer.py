@@ -1,3 +1,5 @@
+"""SparseOptimizer with schedulers, clipping, GradScaler, checkpoints and DDP."""
+
 import json
 import sys
 import textwrap

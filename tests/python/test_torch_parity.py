@@ -33,7 +33,10 @@ class Evictor:
 
 
 def make_pair(kind, variable):
-    """PyTorch's module and ours, with the same weights. Its max pooling has no sparse gradient."""
+    """Returns PyTorch's module and ours, with the same weights.
+
+    PyTorch's max pooling has no sparse gradient.
+    """
     if kind == "rows":
         theirs = nn.Embedding(ROWS, DIM, sparse=True)
         return theirs, skt.Embedding.from_pretrained(variable, theirs.weight, freeze=False)

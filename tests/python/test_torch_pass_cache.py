@@ -14,7 +14,7 @@ from support import PLAIN_SGD, Servers, contents, run_python, saved
 
 
 class Training:
-    """Each step takes the gradient from the keys 1 and 2."""
+    """A table of dim 1. Each step subtracts its gradient from the rows of keys 1 and 2."""
 
     def __init__(self, store, **spec):
         self.emb = store.create_sparse("emb", 1, **PLAIN_SGD | spec)
@@ -48,7 +48,7 @@ def test_a_row_that_expires_during_a_pass_has_its_trained_value(store):
 def test_a_write_back_that_is_cut_short_is_applied_once(
     kv, monkeypatch, applied, cut_short, nth_write
 ):
-    """Without an exception, it is a signal handler that writes back and returns."""
+    """With cut_short=None, a signal handler interrupts the write, writes back and returns."""
     training = Training(kv)
     cache = skt.PassCache(training.module)
     write, writes = kv._rows.write, []
@@ -72,6 +72,41 @@ def test_a_write_back_that_is_cut_short_is_applied_once(
             cache.flush()
     assert contents(training.emb) == both(-1)
     assert kv.stats().variables["emb"].steps == 1
+
+
+def test_a_signal_handler_that_writes_back_during_the_copy_doubles_nothing(kv, monkeypatch):
+    training = Training(kv)
+    cache = skt.PassCache(training.module)
+
+    def signal_arrives(dtype):
+        monkeypatch.undo()
+        cache.flush()
+        assert contents(training.emb) == both(-1)
+        return torch.finfo(dtype)
+
+    for _ in cache.passes([0], lambda _: [1, 2]):
+        training.step()
+        # A write-back calls finfo after it has computed the changes, and before it sends them.
+        monkeypatch.setattr(torch, "finfo", signal_arrives)
+        cache.flush()
+        assert torch.finfo is not signal_arrives
+    assert contents(training.emb) == both(-1)
+
+
+def test_a_drop_ends_the_doubt_about_a_failed_write_of_steps(kv, monkeypatch):
+    training = Training(kv)
+    write = kv._rows.write
+
+    def refuse_steps(ops):
+        if not ops[0].keys.size:
+            raise skv.UnavailableError
+        write(ops)
+
+    monkeypatch.setattr(kv._rows, "write", refuse_steps)
+    # Leaving the loop must not ask the store for the steps of a variable that is gone.
+    for _ in training.passes():
+        training.step()
+        kv.drop("emb")
 
 
 def test_a_weight_beyond_float16_does_not_block_later_write_backs(kv):

@@ -67,7 +67,7 @@ def train_with_a_stored_head(comm, name, model, sparse):
 def train_with_ddp(comm, name, model, sparse, dies):
     attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    # The agent's store outlives an attempt, and still has the last one's addresses.
+    # torchrun's store outlives a restart and still has the old addresses, hence the prefix.
     dist.init_process_group(
         "gloo", store=dist.PrefixStore(attempt, store), rank=comm.rank, world_size=2
     )

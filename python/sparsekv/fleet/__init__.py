@@ -131,7 +131,7 @@ def init_server(
 
 
 def run_server() -> None:
-    """Returns once every trainer has stopped, and raises if they fail and none restarts."""
+    """Serves until every trainer has stopped. Raises if the trainers fail and do not restart."""
     _process.get_fleet().run_server()
 
 
@@ -144,7 +144,10 @@ def init_worker(
     geo_steps: int | None = None,
     geo_memory: int | str | None = None,
 ) -> Communicator:
-    """Returns a Communicator that has started. Without servers, a lone trainer's is in memory."""
+    """Returns a Communicator that has started.
+
+    With no servers, the only trainer gets a store in its own memory.
+    """
     options = make_options(
         mode, None, timeout, geo_memory, threads=threads, queue_size=queue_size, geo_steps=geo_steps
     )
@@ -162,13 +165,13 @@ def init_model(directory: PathLike) -> None:
 def save_model(directory: PathLike, *, incremental: bool = False) -> None:
     """Saves every variable, once all trainers have flushed. Every trainer calls it."""
     path = as_path(directory)
-    # A pass cache cannot use the fleet's communicator, but it may have a client of these servers.
+    # Write every pass cache back, since one may reach the fleet's servers through its own client.
     _caches.write_back(None)
     _process.get_fleet().save_model(path, bool(incremental))
 
 
 def stop() -> None:
-    """A trainer flushes and leaves. A server closes its store. It also happens at exit."""
+    """A trainer flushes and leaves. A server closes its store. It is also called at exit."""
     fleet, _process.fleet = _process.fleet, None
     if fleet is not None:
         try:

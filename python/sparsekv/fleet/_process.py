@@ -3,7 +3,7 @@
 from sparsekv import _native
 from sparsekv._errors import Error
 
-role: _native.Role | None = None  # It outlasts stop().
+role: _native.Role | None = None  # Still set after fleet.stop().
 fleet: _native.Fleet | None = None
 
 

@@ -1,7 +1,7 @@
 """Collectives for control values, and helpers for a job's trainers.
 
 `comm_world` is "worker", "server" or "all", and its members make the same calls in the same order.
-One that has stopped is left out. `timeout` replaces that of fleet.init for one call.
+A member that has stopped is left out. `timeout` replaces that of fleet.init for one call.
 """
 
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Some of a variable's rows on a device, with its optimizer."""
+"""One pass's rows of a variable, held on a device and trained there with the same optimizer."""
 
 import math
 import threading
@@ -34,7 +34,10 @@ def check_cacheable(variable: SparseVariable) -> None:
 def _direction(
     rule: Any, step: int, g: torch.Tensor, state: dict[str, torch.Tensor]
 ) -> torch.Tensor:
-    """What the weights lose, at a rate of one. It changes `state` in place."""
+    """Returns the update to subtract from the weights, before it is multiplied by the rate.
+
+    It changes `state` in place. The formulas must match the store's kernels in accessor/.
+    """
     if isinstance(rule, SGD):
         if not rule.momentum:
             return g
@@ -62,18 +65,22 @@ def _finite_or(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
 class _SentPiece(NamedTuple):
     """Rows whose changes have been handed to the store, which may or may not have applied them."""
 
-    places: Keys
-    weights: Floats
-    changes: Floats  # The very array that the write sends.
+    places: Keys  # Positions in CachedRows.keys.
+    weights: Floats  # The trained weights.
+    changes: Floats  # The array that the write sends, not a copy of it.
 
 
 class CachedRows:
-    """One thread at a time trains it. Any thread may save or load its variable meanwhile."""
+    """A copy of some of a variable's rows, with their optimizer state.
+
+    One thread at a time may train the rows. Any thread may save or load the variable meanwhile.
+    """
 
     def __init__(self, variable: SparseVariable, keys: Keys, device: torch.device) -> None:
         """Fetches the rows of `keys`, which are sorted and distinct."""
         check_cacheable(variable)
-        stats = variable.store._rows.fetch(variable.name)
+        self.store, self.name = variable._store, variable.name
+        stats = self.store._rows.fetch(self.name)
         self.variable, self.keys, self._spec = variable, keys, stats.spec
         self._columns = stats.columns
         self._keys = torch.from_numpy(keys).to(device)
@@ -82,17 +89,21 @@ class CachedRows:
             for name, width in stats.columns.items()
             if type_of(name) is np.float32
         }
-        self._piece = _PIECE_BYTES // (8 + 4 * sum(stats.columns.values())) + 1
+        self._rows_per_piece = _PIECE_BYTES // (8 + 4 * sum(stats.columns.values())) + 1
         self.weights = self._state.pop(WEIGHTS).requires_grad_()
+        # The weights as last fetched or written back. A write-back sends the difference from them.
         self._fetched = np.empty(self.weights.shape, np.float32)
+        # Which keys have no row in the store, and have not been trained here.
         self._absent = torch.empty(keys.size, dtype=torch.bool, device=device)
-        self._changed = torch.zeros_like(self._absent)
-        self.written = np.zeros(keys.size, bool)
+        self._changed = torch.zeros_like(self._absent)  # Trained since the last write-back.
+        self.written = np.zeros(keys.size, bool)  # Written back at least once.
         self._written_step = self._step = 0
+        # What a write-back that was cut short leaves for _settle_doubts.
         self._unconfirmed: _SentPiece | None = None
         self._steps_in_doubt = False
         self._stale = False  # A load has replaced the store's rows since they were fetched.
-        # Guards the rows, their changes and the steps. A signal handler may save while it is held.
+        # Guards the rows, their changes and the step counts. It is reentrant, since a signal
+        # handler may save the store while this thread holds it.
         self.lock = threading.RLock()
         _caches.register(self)
         self._fetch(np.arange(keys.size))
@@ -102,12 +113,15 @@ class CachedRows:
         return self._step - self._written_step
 
     def begin(self, changed_since: Keys) -> None:
-        """Fetches again the rows that the last pass has written since."""
+        """Starts the pass, fetching again the rows of `changed_since`.
+
+        The previous pass wrote those rows back after this cache had fetched them.
+        """
         with self.lock:
             if self._stale:
                 self._catch_up()
                 return
-            stats = self.variable.store._rows.fetch(self.variable.name)
+            stats = self.store._rows.fetch(self.name)
             if stats.spec != self._spec:
                 raise ArgumentError(f'variable "{stats.name}" changed its spec between passes')
             self._written_step = self._step = stats.steps
@@ -118,7 +132,7 @@ class CachedRows:
         with self.lock:
             self._changed.zero_()
             self._drop_unconfirmed()
-            self._written_step, self._stale = self._step, True
+            self._written_step, self._steps_in_doubt, self._stale = self._step, False, True
 
     def _catch_up(self) -> None:
         """After a load, takes the loaded rows, optimizer and step count."""
@@ -126,7 +140,7 @@ class CachedRows:
             if not self._stale:
                 return
             check_cacheable(self.variable)
-            stats = self.variable.store._rows.fetch(self.variable.name)
+            stats = self.store._rows.fetch(self.name)
             if stats.columns != self._columns:
                 raise ArgumentError(
                     f'variable "{stats.name}" was replaced during the pass by one with the columns'
@@ -138,8 +152,8 @@ class CachedRows:
 
     @torch.no_grad()
     def _fetch(self, places: Keys) -> None:
-        for start in range(0, places.size, self._piece):
-            some = places[start : start + self._piece]
+        for start in range(0, places.size, self._rows_per_piece):
+            some = places[start : start + self._rows_per_piece]
             pulled = self.variable.pull(self.keys[some], columns=[WEIGHTS, *self._state])
             self._fetched[some] = pulled[WEIGHTS]
             pulled["absent"] = ~self.variable.contains(self.keys[some])
@@ -159,10 +173,9 @@ class CachedRows:
         self._catch_up()
         keys = self._on_device(given).contiguous()
         places = torch.searchsorted(self._keys, keys).clamp_(max=max(self.keys.size - 1, 0))
-        if (strangers := keys[self._keys[places] != keys] if self.keys.size else keys).numel():
+        if (unknown := keys[self._keys[places] != keys] if self.keys.size else keys).numel():
             raise ArgumentError(
-                f'variable "{self.variable.name}": the key {int(strangers.flatten()[0])} is not'
-                " in this pass"
+                f'variable "{self.name}": the key {int(unknown.flatten()[0])} is not in this pass'
             )
         padded = None if padding is None else int(np.searchsorted(self.keys, padding))
         weights = self.weights if trained else self.weights.detach()
@@ -182,7 +195,7 @@ class CachedRows:
         missing: str,
         trained: bool,
     ) -> torch.Tensor:
-        """`arguments` are those of nn.EmbeddingBag."""
+        """Pools bags of cached rows. `arguments` are those of nn.EmbeddingBag.forward."""
         given, offsets, factors = [*arguments, None, None][:3]
         keys = self._on_device(given)
         rows = self.lookup(keys.flatten(), padding, missing, trained)
@@ -200,7 +213,7 @@ class CachedRows:
         )
 
     def gradient(self) -> torch.Tensor | None:
-        """Sparse, with each row once."""
+        """Returns the gradient as a sparse tensor that has each row once, or None."""
         if self.weights.grad is not None:
             self.weights.grad = self.weights.grad.coalesce()
         return self.weights.grad
@@ -218,7 +231,7 @@ class CachedRows:
         rate = rule.lr if lr is None else lr
         places, g = gradient.indices()[0], gradient.values()
         if not g.isfinite().all():
-            raise ArgumentError(f'variable "{self.variable.name}": a gradient is not finite')
+            raise ArgumentError(f'variable "{self.name}": a gradient is not finite')
         rows = old_rows = self.weights[places]
         if isinstance(rule, AdamW):
             rows = rows * (1 - rate * rule.weight_decay)
@@ -233,48 +246,53 @@ class CachedRows:
         self._changed[places], self._absent[places] = True, False
 
     def write_back(self) -> None:
-        """Adds the changes since the last call, so that other trainers' stay."""
+        """Sends the store the changes and steps since the last call.
+
+        The changes are added to the store's weights, so other trainers' changes are kept.
+        """
         with self.lock:
             self._settle_doubts()
-            for index in self._changed.nonzero().flatten().split(self._piece):
-                # A signal handler may have saved since, and so written these.
+            for index in self._changed.nonzero().flatten().split(self._rows_per_piece):
+                # A signal handler may have saved meanwhile, which writes these rows back.
                 if len(index := index[self._changed[index]]):
                     self._write_rows(index)
-            # Only a push counts a step.
-            name = self.variable.name
-            empty = Write(WriteKind.push, name, self.keys[:0], {WEIGHTS: self._fetched[:0]})
+            # Only a push advances the store's step count, so send an empty push for each step.
+            empty = Write(WriteKind.push, self.name, self.keys[:0], {WEIGHTS: self._fetched[:0]})
             while count := min(_STEPS_PER_WRITE, self.unwritten_steps):
                 self._written_step += count
                 try:
-                    self.variable.store._rows.write([empty] * count)
+                    self.store._rows.write([empty] * count)
                 except BaseException:
                     self._written_step -= count
                     self._steps_in_doubt = True
                     raise
 
     def _write_rows(self, index: torch.Tensor) -> None:
-        name, some = self.variable.name, index.cpu().numpy()
+        name, some = self.name, index.cpu().numpy()
         keys, fetched = self.keys[some], self._fetched[some]
         weights = self.weights.detach()[index].cpu().numpy()
         piece = _SentPiece(some, weights, weights - fetched)
         largest = torch.finfo(getattr(torch, self._spec.dtype)).max
         writes = [
-            # A shrink may have dropped a row since its fetch. The change alone is not its value.
+            # A shrink may have dropped a row since its fetch. Restore it before adding the change.
             Write(WriteKind.insert, name, keys, {WEIGHTS: fetched.clip(-largest, largest)}),
             Write(WriteKind.add, name, keys, {WEIGHTS: piece.changes}),
         ]
         if state := {column: values[index] for column, values in self._state.items()}:
             writes.append(Write(WriteKind.assign, name, keys, state))
         self.written[some], self._unconfirmed = True, piece
-        self.variable.store._rows.write(writes)
-        # Otherwise a signal handler has saved or loaded meanwhile, and has dealt with the piece.
+        # A signal handler may have written these rows back while the arrays were being copied.
+        if self._changed[index].any():
+            self.store._rows.write(writes)
+        # If the piece is gone, a signal handler has saved or loaded, and has dealt with it.
         if self._unconfirmed is piece:
             self._fetched[some], self._unconfirmed = weights, None
             self._changed[index] = False
 
     def _drop_unconfirmed(self) -> None:
         if self._unconfirmed is not None:
-            # Under a signal handler the write may be yet to start. It must then add nothing.
+            # If a signal handler called us, the interrupted write may not have started yet. It will
+            # resume later, and must then add nothing.
             self._unconfirmed.changes.fill(0)
         self._unconfirmed = None
 
@@ -292,6 +310,6 @@ class CachedRows:
                 self._fetched[piece.places[applied]] = piece.weights[applied]
                 self._drop_unconfirmed()
         if self._steps_in_doubt:
-            stored_step = self.variable.store._rows.fetch(self.variable.name).steps
+            stored_step = self.store._rows.fetch(self.name).steps
             self._written_step = max(self._written_step, min(self._step, stored_step))
             self._steps_in_doubt = False

@@ -1,4 +1,4 @@
-"""Checkpoints that hold a model's dense half and its tables together."""
+"""Checkpoints that hold a model's dense parameters and its tables together."""
 
 import io
 import json
@@ -40,7 +40,7 @@ def save_checkpoint(
     """Saves every variable and `state`, such as {"model": model.state_dict()}, in one commit.
 
     `state` goes through torch.save, and may take 1 GiB. With several ranks, call it on one. See
-    Store.save_all for the rest.
+    Store.save_all for the other arguments.
     """
     buffer = io.BytesIO()
     torch.save(state, buffer)
@@ -88,9 +88,9 @@ def _describe(shape: Any, dtype: Any, dim: int = 0) -> str:
 def check_save(model: torch.nn.Module, directory: PathLike, *, key: str = "model") -> list[str]:
     """Returns a sentence for each name, width or type in which a save does not fit the model.
 
-    It reads no rows. The model may have stored modules, or be one for `distribute`. Its other
-    parameters are sought among the variables, and in the state that save_checkpoint was given:
-    under `key`, or at its top.
+    It reads no rows. The model may use sparsekv's modules, or be a plain model meant for
+    `distribute`. Its parameters are looked for among the saved variables, and in the state that
+    save_checkpoint was given: in state[key] if that exists, or else in the state itself.
     """
     folder = Path(os.fsdecode(as_path(directory)))
     try:

@@ -1,4 +1,4 @@
-"""Many features' bags in one round trip."""
+"""EmbeddingBagCollection, which pools many features' bags with one round trip to each store."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -39,7 +39,10 @@ def _split_jagged(jagged: Any) -> dict[str, tuple[Any, ...]]:
 
 
 def _as_arguments(feature: Any) -> Sequence[Any]:
-    """A DataLoader turns a tuple of tensors into a list, which is not a 2-D input."""
+    """Returns a feature as the arguments of EmbeddingBag.
+
+    A list of tensors is such arguments too, not a 2-D input: a DataLoader turns tuples into lists.
+    """
     of_arrays = isinstance(feature, list) and feature and hasattr(feature[0], "shape")
     return feature if of_arrays or isinstance(feature, tuple) else (feature,)
 
@@ -77,13 +80,13 @@ class EmbeddingBagCollection(StoredModule):
     def forward(
         self, features: Any, *, show: Any = None, click: Any = None
     ) -> dict[str, torch.Tensor]:
-        """Returns a (bags, dim) tensor for each feature, and ignores features that it lacks.
+        """Returns a (bags, dim) tensor for each of its features, and ignores any others.
 
         `features` is TorchRec's KeyedJaggedTensor, or maps each name to the arguments of
         EmbeddingBag: a 2-D tensor, or the tuple (input, offsets[, per_sample_weights]). `show` and
         `click`, one for each bag, go with the gradients to the click-through variables.
         """
-        counting = self._counting(show, click)
+        tallied = self._tallied_variables(show, click)
         jagged = not isinstance(features, Mapping)
         if jagged and not hasattr(features, "offsets"):
             raise ArgumentTypeError("features must be a dict or a KeyedJaggedTensor")
@@ -98,7 +101,7 @@ class EmbeddingBagCollection(StoredModule):
                 raise ArgumentError(f'the feature "{name}" takes keys, offsets and weights at most')
             if (cached := self._cached(variable)) is not None:
                 pooled[name] = cached.pool(
-                    arguments, self.modes[name], False, *self._reading(variable)
+                    arguments, self.modes[name], False, *self._lookup_options(variable)
                 )
             else:
                 by_store[variable.store][name] = Bags.parse(*arguments).without(self.padding_idx)
@@ -111,7 +114,7 @@ class EmbeddingBagCollection(StoredModule):
             ]
             for name, rows in zip(bags, store._rows.read(reads), strict=True):
                 variable, mode = self.variables[name], self.modes[name]
-                tallies = bags[name].tallies(show, click) if variable in counting else {}
+                tallies = bags[name].tallies(show, click) if variable in tallied else {}
                 destination = self._destination(variable)
                 pooled[name] = pool(bags[name], rows[WEIGHTS], mode, destination, tallies)
         return {name: self._place(pooled[name], inputs[name]) for name in self.variables}

@@ -21,13 +21,13 @@ from sparsekv.torch._gradients import Gradients
 from sparsekv.torch._optimizer import SparseOptimizer, add_step, find_gradients
 
 _BROADCAST_BYTES = 1 << 20
-# Rank 0 may take long to send large tables. Its death is noticed all the same.
+# Rank 0 may take long to send large tables. A long timeout does not hide its death.
 _SETUP_SECONDS = LONGEST_TIMEOUT
 
 
 @dataclasses.dataclass
 class _Group:
-    """A parameter group, which is still the dict of the user's optimizer."""
+    """A parameter group. `settings` is the user's optimizer's dict, which schedulers change."""
 
     settings: dict[str, Any]
     source: torch.optim.Optimizer
@@ -43,7 +43,7 @@ class _Group:
 
 
 class DistributedOptimizer(SparseOptimizer):
-    """From `distribute`. A step pushes every gradient, and then pulls the dense parameters.
+    """What `distribute` returns. A step pushes every gradient, then pulls the dense parameters.
 
     Its parameter groups are the old optimizer's, so schedulers work. Its state is in the store.
     """
@@ -65,7 +65,8 @@ class DistributedOptimizer(SparseOptimizer):
         handles = {tables[each.variable]: each.new_handle() for each in self._gradients}
         for group in groups:
             group.settings["params"] = [handles.get(p, p) for p in group.settings["params"]]
-        # GradScaler's check reaches us only through a table's stand-in, so there must be one.
+        # We learn of GradScaler's overflow check only through a table's stand-in parameter. So a
+        # model without tables gets a stand-in for a variable that does not exist.
         self._spare = [] if handles else [Gradients(SparseVariable(communicator, "none"))]
         groups[0].settings["params"] += [each.new_handle() for each in self._spare]
         torch.optim.Optimizer.__init__(self, [group.settings for group in groups], {})
@@ -99,7 +100,7 @@ class DistributedOptimizer(SparseOptimizer):
                     " variable, and call synchronize()"
                 )
         for group in self._groups:
-            # Or a scheduler that was made for the old optimizer warns.
+            # Otherwise a scheduler made for the old optimizer warns that it has never stepped.
             group.source.__dict__["_opt_called"] = True
         writes: dict[Store, list[Write]] = {self.communicator: []}
         for name, (parameter, group) in self._dense.items():
@@ -129,7 +130,7 @@ class DistributedOptimizer(SparseOptimizer):
                 parameter.grad = None if set_to_none else parameter.grad.zero_()
 
     def synchronize(self) -> None:
-        """Every rank calls it, as before an evaluation or a save, and then has the same model."""
+        """Gives all ranks the same model, as before an evaluation or a save. Each must call it."""
         self.communicator.flush()
         self.communicator.barrier(timeout=_SETUP_SECONDS)
         self._pull()
@@ -141,7 +142,7 @@ class DistributedOptimizer(SparseOptimizer):
         self._pull()
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the rates. The store's saves have the rest."""
+        """Returns the rates. The optimizer's state is in the store, and so in its saves."""
         return torch.optim.Optimizer.state_dict(self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -168,6 +169,7 @@ def _groups_of(optimizers: Iterable[torch.optim.Optimizer]) -> list[_Group]:
 
 
 def _broadcast(communicator: Communicator, tensors: Iterable[torch.Tensor]) -> None:
+    """Gives every rank the values that these tensors have on rank 0."""
     trainers = communicator._communicator.trainers()
     for tensor in tensors:
         copy = tensor.detach().cpu().contiguous()
@@ -247,7 +249,7 @@ def distribute(
                 f"{names[parameter]}: momentum and weight decay will act only on the rows in use",
                 stacklevel=2,
             )
-    local = set(users) if local_sparse is None else _named(model, users, local_sparse, mode)
+    local = set(users) if local_sparse is None else _local_tables(model, users, local_sparse, mode)
     dense = {names[p]: p for p in owners if p not in users}
 
     communicator = Communicator(store, mode, **options)
@@ -287,9 +289,10 @@ def distribute(
     return model, distributed
 
 
-def _named(
+def _local_tables(
     model: nn.Module, users: dict[nn.Parameter, list[nn.Module]], wanted: Iterable[str], mode: str
 ) -> set[nn.Parameter]:
+    """Returns the tables that `local_sparse` names, by parameter or by module."""
     if mode != "geo" or isinstance(wanted, str):
         raise ArgumentError('local_sparse is a list of names, and needs mode="geo"')
     known = {name: p for name, p in model.named_parameters(remove_duplicate=False) if p in users}

@@ -19,10 +19,11 @@ from sparsekv._rows import WEIGHTS
 from sparsekv._variables import SparseVariable
 from sparsekv.torch._cached_rows import CachedRows
 
-# Flat keys, and the columns of their push.
-Part: TypeAlias = tuple[Keys, dict[str, NDArray[Any]]]
+# The contents of a push: flat keys, and their gradients and tallies by column.
+Push: TypeAlias = tuple[Keys, dict[str, NDArray[Any]]]
 
-# Enough for an optimizer that is made after the first backward pass.
+# With no optimizer, gradients are dropped after this many lookups. The first few are kept for an
+# optimizer that is created after the first backward pass.
 _LOOKUPS_WITHOUT_OPTIMIZER = 8
 _LOOKUPS_BEFORE_MERGING = 64
 _LOOKUPS_BEFORE_WARNING = 10_000
@@ -30,7 +31,10 @@ _MAX_PUSH_BYTES = 3 << 29
 
 
 class _MergedGradient(torch.Tensor):
-    """Shows the optimizer GradScaler's check for overflow, as DTensor does for sharded ones."""
+    """A gradient that tells its optimizer when GradScaler checks it for overflow.
+
+    The ranks can then agree to skip the step. DTensor does the same for sharded gradients.
+    """
 
     owner: weakref.ref[Gradients]
 
@@ -40,7 +44,7 @@ class _MergedGradient(torch.Tensor):
     ) -> Any:
         checks_overflow = func is torch._amp_foreach_non_finite_check_and_unscale_
         if checks_overflow and torch.cuda.is_initialized():
-            # GradScaler copies its scale to the CPU without waiting.
+            # GradScaler copies its scale to the CPU without waiting for the copy to finish.
             torch.cuda.synchronize()
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **(kwargs or {}))
@@ -52,7 +56,7 @@ class _MergedGradient(torch.Tensor):
 
 
 class _Handle(torch.Tensor):
-    """Stands for a variable in a parameter group. Clipping and unscaling change its `grad`."""
+    """A variable's stand-in in a parameter group. Clipping and unscaling change its `grad`."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -71,28 +75,34 @@ class _Handle(torch.Tensor):
 
 
 class Gradients:
-    """Of one variable, for one module or for all that an optimizer has joined. Thread-safe."""
+    """The gradients of one variable since the last step. Thread-safe.
+
+    Each module starts with its own. An optimizer joins those of the modules that share a variable.
+    """
 
     def __init__(self, variable: SparseVariable) -> None:
         self.variable = variable
-        # Lookups take it as an input, so that autograd calls their backward.
+        # A dummy input of every lookup, without which autograd would not call the lookup's
+        # backward.
         self.anchor = torch.empty(0, device="cpu", requires_grad=True)
-        self.cached: CachedRows | None = None  # During a PassCache's pass.
+        self.cached: CachedRows | None = None  # Set during a PassCache's pass.
         self._optimizers: list[weakref.ref[Any]] = []
         self._joined: Gradients | None = None
-        self._lock = threading.Lock()
-        self._parts: list[Part] = []
-        self._merged: _MergedGradient | None = None  # Shares the memory of the only part.
+        self._lock = threading.Lock()  # Guards _pushes, _merged and _lookups.
+        self._pushes: list[Push] = []
+        # A view of the summed gradients, so that clipping it changes what is pushed.
+        self._merged: _MergedGradient | None = None
         self._lookups = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Gradients, (self.variable,)
 
     def resolve(self) -> Gradients:
+        """Returns the object that holds these gradients, which differs from this one after join."""
         return self if self._joined is None else self._joined.resolve()
 
     def join(self, other: Gradients) -> None:
-        """From now on `other` holds these gradients too."""
+        """Moves these gradients to `other`, which also gets all later ones."""
         if other is not self:
             self._joined = other
             if (taken := self.take()) is not None:
@@ -110,15 +120,15 @@ class Gradients:
         handle.gradients = self
         return handle
 
-    def add(self, part: Part) -> None:
-        """Takes over the arrays."""
+    def add(self, push: Push) -> None:
+        """Records a lookup's gradients. It keeps the arrays, so the caller must not change them."""
         with self._lock:
             self._lookups += 1
             lookups = self._lookups
             unwanted = lookups > _LOOKUPS_WITHOUT_OPTIMIZER and self.optimizer() is None
-            self._parts = [] if unwanted else [*self._parts, part]
+            self._pushes = [] if unwanted else [*self._pushes, push]
             self._merged = None
-            if len(self._parts) >= _LOOKUPS_BEFORE_MERGING:
+            if len(self._pushes) >= _LOOKUPS_BEFORE_MERGING:
                 self._merge()
         name = self.variable.name
         if unwanted and lookups == _LOOKUPS_WITHOUT_OPTIMIZER + 1:
@@ -134,12 +144,15 @@ class Gradients:
             )
 
     def merged(self) -> torch.Tensor:
-        """Each key's summed gradient. Never empty, since every rank must check for overflow."""
+        """Returns each key's summed gradient.
+
+        With no gradients it returns one zero, so that GradScaler checks for overflow on every rank.
+        """
         if self.cached is not None and (gradient := self.cached.gradient()) is not None:
             return self._watched(gradient._values())
         with self._lock:
             if self._merged is None:
-                rows = self._merge() if self._parts else None
+                rows = self._merge() if self._pushes else None
                 tensor = torch.from_numpy(
                     np.zeros(1, np.float32) if rows is None or not rows.size else rows
                 )
@@ -151,12 +164,12 @@ class Gradients:
         watched.owner = weakref.ref(self)
         return watched
 
-    def take(self) -> Part | None:
+    def take(self) -> Push | None:
         """Returns the gradients, if there was a lookup, and forgets them."""
         with self._lock:
-            if len(self._parts) > 1:
+            if len(self._pushes) > 1:
                 self._merge()
-            taken = self._parts[0] if self._parts else None
+            taken = self._pushes[0] if self._pushes else None
             self._reset()
             return taken
 
@@ -167,12 +180,12 @@ class Gradients:
             self._reset()
 
     def _reset(self) -> None:
-        self._parts, self._merged, self._lookups = [], None, 0
+        self._pushes, self._merged, self._lookups = [], None, 0
 
     def _merge(self) -> Floats:
-        dim = self._parts[0][1][WEIGHTS].shape[1]
-        parts = [(keys, list(columns.items())) for keys, columns in self._parts]
-        keys, columns = _native.sum_repeats(parts, dim)
+        dim = self._pushes[0][1][WEIGHTS].shape[1]
+        pushes = [(keys, list(columns.items())) for keys, columns in self._pushes]
+        keys, columns = _native.sum_repeats(pushes, dim)
         if keys.nbytes + sum(column.nbytes for column in columns.values()) > _MAX_PUSH_BYTES:
             self._reset()
             raise FullError(
@@ -180,5 +193,5 @@ class Gradients:
                 " call SparseOptimizer.step() more often"
             )
         rows = columns[WEIGHTS] = columns[WEIGHTS].reshape(-1, dim)
-        self._parts = [(keys, columns)]
+        self._pushes = [(keys, columns)]
         return rows

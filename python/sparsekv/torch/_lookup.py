@@ -18,11 +18,11 @@ Tallies: TypeAlias = dict[str, NDArray[np.float64]]
 
 
 def tallies_of(shape: tuple[int, ...], show: Any, click: Any) -> Tallies:
-    """Flat, for each element of `shape`."""
+    """Returns the shows and clicks that are given, broadcast to `shape` and then flattened."""
     given = {"show": show, "click": click}
     tallies = {k: as_tally(v, k, shape).ravel() for k, v in given.items() if v is not None}
     for name, values in tallies.items():
-        # Now, since the step would lose its other gradients too.
+        # Checked now, since a push that is refused would lose the step's other gradients too.
         if not ((values >= 0) & np.isfinite(values)).all():
             raise ArgumentError(f"{name} must be finite and zero or more")
     return tallies
@@ -30,7 +30,10 @@ def tallies_of(shape: tuple[int, ...], show: Any, click: Any) -> Tallies:
 
 @dataclass
 class Lookup:
-    """Flat keys that nobody else will change, and where their gradients go unless frozen."""
+    """What the backward pass needs to know of one lookup.
+
+    `keys` is a flat copy that the caller cannot change. `gradients` is None if nothing is trained.
+    """
 
     keys: Keys
     gradients: Gradients | None
@@ -87,7 +90,7 @@ class Bags:
         return cls(keys[:end].copy(), bounds, None if weights is None else weights[:end])
 
     def tallies(self, show: Any, click: Any) -> Tallies:
-        """Gives each key its bag's."""
+        """Returns each key's tallies, which are those of its bag."""
         by_bag = tallies_of((len(self.bounds) - 1,), show, click)
         return {name: np.repeat(each, np.diff(self.bounds)) for name, each in by_bag.items()}
 
@@ -172,7 +175,8 @@ def pool(
     weights = None if bags.weights is None else bags.weights.to("cpu", torch.float32)
     factors = None if weights is None else weights.detach().numpy().copy()
     fields = (bags.bounds, factors, rows.shape[1], mode == "mean")
-    # autograd.grad may ask for the weights' gradient alone, so then the rows need their own node.
+    # autograd.grad may ask for the per-sample weights' gradient alone, which must not record the
+    # rows' gradients. So trainable weights give the rows a graph node of their own.
     source = track(lookup, rows) if weights is not None and weights.requires_grad else lookup.anchor
     pooled: torch.Tensor = _Pooled.apply(source, weights, lookup, rows, fields)
     return pooled

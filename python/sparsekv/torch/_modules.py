@@ -46,11 +46,12 @@ class StoredModule(torch.nn.Module):
         self.padding_idx: int | None = None
         if padding_idx is not None:
             self.padding_idx = int(as_keys(as_uint64(padding_idx, "padding_idx")))
-        # Follows to() and half(). As a buffer it would cost a broadcast in every DDP forward.
+        # An empty tensor that follows to() and half(), and so gives the output's device and dtype.
+        # It is not a buffer, since DDP would broadcast a buffer in every forward pass.
         self._like = torch.empty(0, dtype=torch.float32, device="cpu")
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Sets `freeze`. The same call on a parent module does not come here."""
+        """Sets `freeze`. Calling requires_grad_ on a parent module does not affect this one."""
         self.freeze = not requires_grad
         return self
 
@@ -64,21 +65,21 @@ class StoredModule(torch.nn.Module):
     def _cached(self, variable: SparseVariable) -> CachedRows | None:
         return self._gradients[variable].resolve().cached
 
-    def _reading(self, variable: SparseVariable) -> tuple[int | None, str, bool]:
-        """The last arguments of a cached lookup."""
+    def _lookup_options(self, variable: SparseVariable) -> tuple[int | None, str, bool]:
+        """Returns the `padding`, `missing` and `trained` arguments of a cached lookup."""
         return self.padding_idx, self.missing, self._destination(variable) is not None
 
-    def _counting(self, show: Any, click: Any) -> set[SparseVariable]:
-        """The variables that take these counts."""
+    def _tallied_variables(self, show: Any, click: Any) -> set[SparseVariable]:
+        """Returns the click-through variables if shows or clicks are given, and otherwise none."""
         if show is None and click is None:
             return set()
-        found = {v for v in self._gradients if v.store._rows.describe(v.name).spec.accessor}
+        found = {v for v in self._gradients if v._store._rows.describe(v.name).spec.accessor}
         if not found:
             raise ArgumentError("show and click need a variable with the click-through accessor")
         return found
 
     def _place(self, output: torch.Tensor, keys: Any) -> torch.Tensor:
-        """On the module's device if it was moved, and otherwise on that of the keys."""
+        """Moves the output to the module's device or, if that is the CPU, to the keys' device."""
         follows_keys = self._like.is_cpu and isinstance(keys, torch.Tensor)
         return output.to(keys.device if follows_keys else self._like.device, self._like.dtype)
 
@@ -143,13 +144,15 @@ class Embedding(_OneTable):
         keys' last axes, as a batch's labels do.
         """
         if (cached := self._cached(self.variable)) is not None:
-            return self._place(cached.lookup(input, *self._reading(self.variable)), input)
+            return self._place(cached.lookup(input, *self._lookup_options(self.variable)), input)
         name, keys = self.variable.name, as_keys(input)
-        tallies = tallies_of(keys.shape, show, click) if self._counting(show, click) else {}
+        tallies = (
+            tallies_of(keys.shape, show, click) if self._tallied_variables(show, click) else {}
+        )
         reads = [Read(name, keys, missing=self.missing)]
         if self.padding_idx is not None:
             reads.append(Read(name, as_keys(self.padding_idx), missing="zeros"))
-        rows, *padding = (columns[WEIGHTS] for columns in self.variable.store._rows.read(reads))
+        rows, *padding = (columns[WEIGHTS] for columns in self.variable._store._rows.read(reads))
         if padding:
             rows[keys == self.padding_idx] = padding[0]
         lookup = Lookup(keys.flatten(), self._destination(self.variable), self.padding_idx, tallies)
@@ -197,14 +200,17 @@ class EmbeddingBag(_OneTable):
         `show` and `click`, one for each bag, go with the gradients to a click-through variable.
         """
         if (cached := self._cached(self.variable)) is not None:
-            arguments, reading = (input, offsets, per_sample_weights), self._reading(self.variable)
+            arguments, options = (
+                (input, offsets, per_sample_weights),
+                self._lookup_options(self.variable),
+            )
             return self._place(
-                cached.pool(arguments, self.mode, self.include_last_offset, *reading), input
+                cached.pool(arguments, self.mode, self.include_last_offset, *options), input
             )
         bags = Bags.parse(input, offsets, per_sample_weights, self.include_last_offset)
         bags = bags.without(self.padding_idx)
         rows = self.variable.pull(bags.keys, missing=self.missing)
-        tallies = bags.tallies(show, click) if self._counting(show, click) else {}
+        tallies = bags.tallies(show, click) if self._tallied_variables(show, click) else {}
         pooled = pool(bags, rows, self.mode, self._destination(self.variable), tallies)
         return self._place(pooled, input)
 

@@ -32,7 +32,7 @@ def add_step(gradients: Gradients, lr: float | None, writes: dict[Store, list[Wr
 
 
 def find_gradients(model: torch.nn.Module | Iterable[torch.nn.Module]) -> list[Gradients]:
-    """Returns one for each variable, joining those of modules that share it."""
+    """Returns one Gradients for each variable, joining those of the modules that share it."""
     found: dict[SparseVariable, Gradients] = {}
     for root in [model] if isinstance(model, torch.nn.Module) else model:
         if not isinstance(root, torch.nn.Module):
@@ -68,7 +68,8 @@ class SparseOptimizer(torch.optim.Optimizer):
     """Pushes the gradients of a model's stored variables. The store applies each one's optimizer.
 
     There is one parameter group for each variable, with its "name" and its "lr", so schedulers
-    work. A step uses the gradients up. On a Communicator, it also ends that one's step.
+    work. A step clears the gradients. For variables on a Communicator, it also calls
+    Communicator.step.
 
     Args:
         model: A module, or several.
@@ -99,7 +100,7 @@ class SparseOptimizer(torch.optim.Optimizer):
     def parameters(self) -> list[torch.Tensor]:
         """Returns a stand-in for each variable, whose `grad` has its distinct keys' gradients.
 
-        To clip both halves: clip_grad_norm_([*model.parameters(), *sparse.parameters()], 1.0).
+        To clip all gradients: clip_grad_norm_([*model.parameters(), *sparse.parameters()], 1.0).
         """
         return [group["params"][0] for group in self.param_groups]
 
@@ -118,7 +119,8 @@ class SparseOptimizer(torch.optim.Optimizer):
         for each, group, first_rate in zip(
             self._gradients, self.param_groups, self._first_rates, strict=True
         ):
-            # A rate that nobody has set here follows the variable through configure and load.
+            # Unless the user or a scheduler has set the rate here, send none. The store then uses
+            # the variable's own rate, which configure or a load may have changed.
             untouched = group["lr"] == first_rate and "initial_lr" not in group
             lr = None if untouched else group["lr"]
             add_step(each, lr, writes)
@@ -139,7 +141,7 @@ class SparseOptimizer(torch.optim.Optimizer):
         """Returns the rates, specs and step counts. save_checkpoint saves the rows."""
         saved = super().state_dict()
         for index, each in enumerate(self._gradients):
-            variable = each.variable.store._rows.fetch(each.variable.name)
+            variable = each.variable._store._rows.fetch(each.variable.name)
             cached = each.resolve().cached
             steps = variable.steps + (0 if cached is None else cached.unwritten_steps)
             saved["state"][index] = {"step": steps, "spec": encode_spec(variable.spec)}
@@ -162,7 +164,7 @@ class SparseOptimizer(torch.optim.Optimizer):
                 )
 
     def _agree_on_overflow(self, found: torch.Tensor) -> None:
-        """Sets GradScaler's flag if any rank has, so that all skip the step and keep one scale."""
+        """Shares GradScaler's overflow flag, so that all ranks skip a step and keep one scale."""
         if _distributed():
             on_gpu = "cpu:" not in dist.get_backend_config(self._process_group)
             shared = found.to("cuda" if on_gpu else "cpu")

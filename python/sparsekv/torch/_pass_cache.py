@@ -1,4 +1,4 @@
-"""Trains pass after pass on a device, with no calls to the store within one."""
+"""PassCache, which trains a pass (a run of batches) on a device, with no calls to the store."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -27,11 +27,11 @@ class PassCache:
     Args:
         model: Its variables must be on a client or a LargeScaleKV, under SGD, Adagrad,
             RowwiseAdagrad, Adam or AdamW, without admission or an accessor.
-        device: It needs room for two passes' rows and optimizer state.
+        device: Where the rows are kept. It needs room for two passes' rows and optimizer state.
     """
 
     def __init__(self, model: torch.nn.Module, device: torch.device | str = "cpu") -> None:
-        # With its index, since the current device belongs to a thread.
+        # Resolves "cuda" to "cuda:N", since the fetching thread may have another current device.
         self.device = torch.empty(0, device=device).device
         self._gradients = require_gradients(model)
         self._paddings: dict[str, list[int]] = {each.variable.name: [] for each in self._gradients}
@@ -47,9 +47,9 @@ class PassCache:
     def passes(self, passes: Iterable[_T], keys: Callable[[_T], Any]) -> Iterator[_T]:
         """Yields each pass once its rows are here, fetches the next meanwhile, and writes back.
 
-        `keys` gives all that a pass will look up: an array or a list of them, or a dict of those by
-        variable name. A variable that the dict leaves out is not cached. It and `passes` run on
-        another thread.
+        `keys` gives every key that a pass will look up: an array, a list of arrays, or a dict of
+        either by variable name. A variable that the dict leaves out is not cached. After the first
+        pass, `keys` and the iterator of `passes` run on another thread.
 
         Saving, loading or closing the store writes the pass back first, and so does leaving the
         loop. After a load, the pass goes on from the loaded rows.
@@ -65,11 +65,12 @@ class PassCache:
 
         def end(gradients: Gradients, rows: CachedRows) -> None:
             if sys.is_finalizing():
-                return  # Closing the store has written it back, and PyTorch may now crash.
+                # Closing the store has written the pass back, and PyTorch may crash this late.
+                return
             gradients.resolve().cached = None
             rows.write_back()
             changed[gradients] = rows.keys[rows.written]
-            # What no step has used yet goes with the next one, straight to the store.
+            # Gradients that no step has used yet are pushed to the store by the next step.
             if (left := rows.gradient()) is not None:
                 its_keys = rows.keys[left.indices()[0].cpu().numpy()]
                 gradients.resolve().add((its_keys, {WEIGHTS: left.values().cpu().numpy()}))
@@ -88,7 +89,8 @@ class PassCache:
                     following = executor.submit(prepare)
                     yield item
                 ready = following.result()
-                # What the store was given directly is not known.
+                # A variable that this pass did not cache was trained in the store, so any of its
+                # rows may have changed.
                 for gradients, rows in ready[1].items() if ready else ():
                     changed[gradients] = changed[gradients] if gradients in tables else rows.keys
 

@@ -1,4 +1,4 @@
-"""Warms the rows of coming batches."""
+"""Brings the rows of coming batches in from disk while the present batch trains."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -38,7 +38,7 @@ class _Prefetching(Generic[_Batch]):
         yield from ahead
 
     def __getattr__(self, name: str) -> Any:
-        """The loader's, such as `sampler`."""
+        """Forwards to the loader's attributes, such as `sampler`."""
         if name == "_loader":
             raise AttributeError(name)
         return getattr(self._loader, name)

@@ -1,4 +1,4 @@
-"""PyTorch's optimizers and embeddings, as the store's."""
+"""Translates PyTorch's optimizers and embedding modules into sparsekv's, for `distribute`."""
 
 import dataclasses
 from typing import Any
@@ -38,7 +38,11 @@ def moves_unused_rows(rule: _optimizers.Optimizer) -> bool:
 
 
 def find_tables(model: nn.Module) -> dict[nn.Parameter, list[nn.Module]]:
-    """The weights that only plain embeddings use, and those. One tied to a layer stays dense."""
+    """Maps each embedding table of the model to the modules that use it.
+
+    A weight counts only if every user is a plain nn.Embedding or nn.EmbeddingBag. One that is tied
+    to another layer stays dense.
+    """
     users: dict[nn.Parameter, list[nn.Module]] = {}
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
