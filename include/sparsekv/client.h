@@ -1,3 +1,4 @@
+// Connects to a store that runs on one or more servers. Link sparsekv::rpc.
 #pragma once
 
 #include <chrono>
@@ -7,7 +8,7 @@
 
 namespace sparsekv {
 
-// A store on servers. Link sparsekv::rpc.
+// A Store whose calls go to the servers that own the keys.
 //
 // Calls are retried until the timeout, across a server's restart, and a retried write is applied
 // once. Errors name the server. If a server comes back without writes that it had acknowledged,
@@ -15,17 +16,18 @@ namespace sparsekv {
 class Client : public Store {
  public:
   struct Options {
-    // For each call. Saves and loads may take longer, as long as the servers keep answering. While
-    // a server recovers, it counts from the last time that the recovery advanced.
+    // The limit for each call. Saves and loads may take longer, as long as the servers keep
+    // answering. While a server recovers from a crash, the timeout restarts whenever it reports
+    // progress.
     std::chrono::milliseconds timeout = std::chrono::seconds(60);
     std::string token = {};
-    // Paths of PEM files. `tls_ca` turns TLS on, and names whom the servers' certificates must come
-    // from. The other two are for servers that check their clients'.
+    // Paths of PEM files. `tls_ca` turns TLS on, and is the authority that must have signed the
+    // servers' certificates. Set the other two if the servers ask for a client certificate.
     std::string tls_ca = {};
     std::string tls_cert = {};
     std::string tls_key = {};
-    // What sparse variables' gradients, and pulls of their weights alone, are rounded to on the
-    // way.
+    // The precision on the network of sparse variables' gradients, and of pulls that read only
+    // their weights. Everything else is sent exactly.
     DType wire_dtype = DType::kFloat32;
   };
 

@@ -10,6 +10,7 @@
 
 namespace sparsekv {
 
+// What this process is in its job.
 struct Role {
   bool is_server = false;
   uint32_t index = 0;  // Among the servers, or among the workers.
@@ -18,42 +19,45 @@ struct Role {
   // Whether the servers run this program too, and not `sparsekv serve`.
   bool servers_take_part = false;
   std::string job;
-  std::string attempt;  // Which of torchrun's restarts this is, where all workers agree on it.
+  std::string attempt;  // torchrun's restart count. Empty if the workers' counts may differ.
   std::string token;
 
-  // With none of the variables set, it is the only worker.
+  // If none of the variables is set, this process is the only worker.
   static absl::StatusOr<Role> FromEnvironment();
 
   bool is_first_worker() const { return !is_server && index == 0; }
-  // Restarted workers are another job, where the servers are not.
+  // The job name for the workers' groups. It changes when torchrun restarts the workers, so that
+  // old and new workers never share a group.
   std::string workers_job() const { return attempt.empty() ? job : job + "#" + attempt; }
-  // This worker's contiguous share. The first workers get one more if they do not divide evenly.
+  // This worker's contiguous share of the files. If they do not divide evenly, the first workers
+  // get one more each.
   std::vector<std::string> FileShard(std::span<const std::string> files) const;
   void PrintOnRank(std::ostream& out, std::string_view message, uint32_t rank) const;
 };
 
-// Thread-safe.
+// Starts and stops this process's server or worker. Thread-safe.
 class Fleet {
  public:
   enum class World : uint8_t { kWorkers, kServers, kAll };
 
   // The role's token is the default for `client`, and for InitServer.
   static std::unique_ptr<Fleet> Init(Role role, Client::Options client);
-  // Stops.
+  // Calls Stop.
   virtual ~Fleet() = default;
 
   // Opens this server's share of the store, and serves it on its port. An empty `listen` means the
   // role's address.
   virtual absl::Status InitServer(LargeScaleKV::Options store, Server::Options server) = 0;
-  // Returns once every worker has stopped. It fails if they have failed, and none has restarted.
+  // Returns once every worker has stopped. It returns an error if the workers fail and are not
+  // restarted within their timeout.
   virtual absl::Status RunServer() = 0;
 
   // Returns a communicator that has started. Without servers, the only worker gets a store in
   // memory.
   virtual absl::StatusOr<std::shared_ptr<Communicator>> InitWorker(
       Communicator::Options options) = 0;
-  // Every worker calls these. They flush and meet, and the first worker loads or saves for all.
-  // A kSync communicator stops meanwhile, and then starts again.
+  // Every worker must call these. The workers flush and wait for each other, and then the first
+  // worker loads or saves for all. A kSync communicator is stopped meanwhile, and then restarted.
   virtual absl::Status InitModel(const std::string& directory) = 0;
   virtual absl::Status SaveModel(const std::string& directory, const SaveOptions& options) = 0;
 
@@ -62,7 +66,7 @@ class Fleet {
 
   // A worker flushes and leaves. A server closes its store.
   virtual absl::Status Stop() = 0;
-  // Stops, and gives the others an error with this reason.
+  // Like Stop, but gives the other processes an error with this reason.
   virtual void Abort(std::string_view reason) = 0;
 };
 

@@ -1,3 +1,4 @@
+// Collectives and messages among processes or threads that share a store. Link sparsekv::rpc.
 #pragma once
 
 #include <chrono>
@@ -18,19 +19,20 @@ struct Message {
 
 enum class Reduction : uint8_t { kSum, kMin, kMax };
 
-// Processes or threads that work together, and meet at a store's first server. Link sparsekv::rpc.
+// One member's handle to a group. The members communicate through the store's first server.
 //
-// A member that leaves is no longer waited for. If one aborts, goes silent, or keeps the others
-// waiting past the timeout, the group fails, and every later call gives an error that names it.
-// A store has one group of each name, so a new group replaces the old. Thread-safe.
+// A member that leaves is no longer waited for. If a member aborts, stops sending heartbeats, or
+// keeps the others waiting past the timeout, the group fails, and every later call returns an error
+// that names the member. A store has one group of each name, so a new group replaces the old.
+// Thread-safe.
 class Group {
  public:
   struct Options {
     // The library uses "trainers", "workers", "servers", "all", "train", "federation" and names
     // that begin with "pipeline". It may come to use any that begins with "sparsekv.".
     std::string name = "group";
-    // Members of different jobs are never in one group. Without it, a new group begins when a
-    // rank is taken twice.
+    // Members of different jobs are never in one group. Among members with the same job name, a new
+    // group begins when someone joins a group that is full or has failed.
     std::string job = {};
     uint32_t rank = 0;
     uint32_t size = 1;
@@ -43,7 +45,7 @@ class Group {
   // group.
   static absl::StatusOr<std::unique_ptr<Group>> Join(Store& store, const Options& options);
 
-  // Leaves.
+  // Calls Leave.
   virtual ~Group() = default;
 
   // Every member makes these calls in the same order. AllGather returns each rank's data, or
@@ -59,6 +61,7 @@ class Group {
   virtual absl::StatusOr<Message> Receive(Timeout timeout) = 0;
 
   virtual absl::Status Leave() = 0;
+  // Leaves, and fails the group with this reason.
   virtual void Abort(std::string_view reason) = 0;
   // Why the group has failed, if this member has heard that it has.
   virtual absl::Status failure() const = 0;

@@ -1,3 +1,4 @@
+// Opens a store in this process, in memory or backed by a directory.
 #pragma once
 
 #include <memory>
@@ -13,19 +14,21 @@ enum class Durability : uint8_t {
   kNone,  // A clean close. After a crash the store is at its last recovery point.
 };
 
-// A store in this process.
+// A Store that holds its rows itself. A Server can share it with other processes.
 class LargeScaleKV : public Store {
  public:
   static constexpr uint64_t kMinMemoryBytes = uint64_t{16} << 20;
 
-  // What a read-only store shows. It works on a copy, and never changes the original.
+  // Where a read-only store gets its rows. It works on a copy, and never changes the original.
   struct Source {
     std::string path;  // A save, or the data directory of a stopped store.
-    // Keeps up with a save, which need not exist yet. Each Read sees one save of all variables.
+    // Loads each new save that appears at `path`, which need not exist yet. Each Read sees all
+    // variables from the same save.
     bool follow = false;
-    // Hears, on a thread of the store's, of each save that it has taken up or could not.
+    // Gets the outcome of each attempt to load a new save. It may run on a background thread.
     std::function<void(const absl::Status&)> on_follow = nullptr;
-    // Without `follow`: only this variable of a save is needed, and how the opening goes.
+    // Both apply only to a save that is not followed. `variable`, if set, is the only one to load.
+    // `progress` reports on the load during Open.
     std::string variable = {};
     ProgressCallback progress = nullptr;
   };
@@ -34,14 +37,15 @@ class LargeScaleKV : public Store {
     // Where rows spill and persist. Without it the store is memory only, and a write that needs
     // more than the budget fails. Only this process's user can read what the store puts there.
     std::string dir = {};
-    // For the rows, indexes, RocksDB caches and save buffers of all variables. 0 takes half of the
-    // machine's or cgroup's memory with `dir`, and three quarters without.
+    // The memory budget for the rows, indexes, RocksDB caches and save buffers of all variables. 0
+    // takes half of the machine's or cgroup's memory with `dir`, and three quarters without.
     uint64_t memory_bytes = 0;
     Durability durability = Durability::kLog;
     // Which share of the keys this store holds, when it is one of several servers.
     uint32_t server_index = 0;
     uint32_t server_count = 1;
-    // With it, `dir` holds only scratch files, and defaults to the system's temporary directory.
+    // Makes the store read-only. `dir` then holds only scratch files, and defaults to the system's
+    // temporary directory.
     std::optional<Source> source = std::nullopt;
   };
 

@@ -10,8 +10,8 @@ namespace sparsekv {
 
 enum class LogLevel : uint8_t { kInfo, kWarning, kError };
 
-// It runs on any thread, one message at a time, and maybe under a store's locks. So it must be
-// quick, and must neither throw nor call the library.
+// The callback runs on any thread, one message at a time, and maybe under a store's locks. So it
+// must be quick, and must neither throw nor call the library.
 using LogCallback = std::function<void(LogLevel level, std::string_view message)>;
 
 // For the whole process. Once this returns, the previous callback is no longer running. Null

@@ -30,7 +30,7 @@ struct ColumnData {
 using ColumnIn = ColumnData<const std::byte>;
 using ColumnOut = ColumnData<std::byte>;
 
-// What a key without a row reads as.
+// What a key without a row reads as: the initializer's value for that key, or zeros.
 enum class Missing : uint8_t { kInit, kZeros };
 
 struct ReadOp {
@@ -49,8 +49,10 @@ enum class WriteKind : uint8_t {
   // One optimizer step. The first column, "weights", holds gradients. "count", "show" and "click"
   // may follow. Repeated keys are summed.
   kPush = 0,
-  kAdd = 1,     // Adds to the weights, bypassing the optimizer. Repeated keys are summed.
-  kAssign = 2,  // Sets columns. Setting "weights" resets those not given. The last repeat wins.
+  kAdd = 1,  // Adds to the weights, bypassing the optimizer. Repeated keys are summed.
+  // Sets columns. Setting "weights" also resets the columns that are not given. If a key repeats,
+  // its last value wins.
+  kAssign = 2,
   kErase = 3,   // Takes no columns.
   kInsert = 4,  // Assigns, but only to the keys that have no row.
 };
@@ -60,7 +62,7 @@ struct WriteOp {
   std::string_view variable;
   std::span<const Key> keys;
   std::vector<ColumnIn> columns = {};
-  // Replaces the optimizer's rate for this push. Zero is a rate.
+  // Replaces the optimizer's learning rate for this push. Zero does not mean "unset".
   std::optional<double> lr = std::nullopt;
   const Shape* shape = nullptr;  // As in ReadOp.
 };
@@ -84,11 +86,11 @@ struct VariableStats {
   uint64_t memory_bytes = 0;
   uint64_t disk_lookups = 0;  // Keys sought on disk since the variable was opened or loaded.
   uint64_t waiting_keys = 0;  // Counted toward admission, and not among the rows.
-  int64_t clock = 0;          // Of expiry.
-  bool clock_is_set = false;  // A shrink has given it a `now`.
+  int64_t clock = 0;          // The current period, by which rows expire.
+  bool clock_is_set = false;  // Some Shrink has set the clock with ShrinkOptions::now.
 };
 
-// Work that a store does by itself, and that has failed since the store was opened.
+// A background task that has failed at least once since the store was opened.
 struct BackgroundError {
   // "recovery_point", "eviction", "log_sync", "compaction", "cleanup" or "follow".
   std::string task;
@@ -97,9 +99,9 @@ struct BackgroundError {
   std::string message;   // Of the latest failure. On a client, it names the server.
 };
 
-// A client adds up its servers.
+// On a client, these are totals over all servers.
 struct StoreStats {
-  std::vector<VariableStats> variables;  // By name.
+  std::vector<VariableStats> variables;  // Sorted by name.
   uint64_t memory_bytes = 0;
   uint64_t budget_bytes = 0;
   uint64_t disk_bytes = 0;  // Of spilled rows.
@@ -107,13 +109,14 @@ struct StoreStats {
   std::vector<BackgroundError> background_errors = {};  // At most one for each task.
 };
 
-// Hears a few times a second how many rows are done. Returning false cancels the call.
+// Called a few times a second with the number of rows done. Returning false cancels the call.
 using ProgressCallback = std::function<bool(uint64_t rows)>;
 
 struct SaveOptions {
-  // Writes only what changed since the directory's last save, where that is known.
+  // Writes only the rows that changed since the directory's last save. A variable whose changes are
+  // not known is written in full; see SaveResult::fallbacks.
   bool incremental = false;
-  // Committed together with the rows, and returned by LoadAll.
+  // The caller's own bytes. They are committed together with the rows, and LoadAll returns them.
   std::optional<std::string> attachment = std::nullopt;
   ProgressCallback progress = nullptr;
   // An export for serving: no optimizer state, counters or waiting keys.
@@ -135,26 +138,28 @@ struct LoadOptions {
   // Keeps the present spec, and starts the optimizer's state and step count afresh.
   bool weights_only = false;
   ProgressCallback progress = nullptr;
-  // On a client: the directory is this process's, and its files are sent to the servers.
+  // On a client: the directory is on the client's machine, and its files are sent to the servers.
   bool upload = false;
 };
 
 // What Configure may change.
 struct SpecChanges {
   std::optional<Optimizer> optimizer = std::nullopt;
-  // Holding an empty value turns these off.
+  // For these two, an empty outer optional changes nothing. An empty inner one turns the feature
+  // off.
   std::optional<std::optional<Admission>> admission = std::nullopt;
   std::optional<std::optional<Idle>> expiry = std::nullopt;
 };
 
 struct ShrinkOptions {
-  // Where the clock goes, such as a day's number. It never goes back. Without this it adds one.
-  // The first `now` only sets the clock, and makes no row older, unless it is the next period.
+  // The clock's new value, such as a day's number. The clock never goes back. Without `now` it
+  // advances by one. A variable's first `now` sets the clock without making any row older, unless
+  // it is exactly the next period.
   std::optional<int64_t> now = std::nullopt;
   // Also drops the rows whose weights have a smaller Euclidean norm.
   double min_norm = 0;
-  // Without it, a `now` above 1,000 times both the clock and the expiry's periods is refused, since
-  // it is most likely in another unit and would expire every row.
+  // Accepts a `now` above 1,000 times both the clock and the expiry's periods. By default that is
+  // refused, since it is most likely in another unit and would expire every row.
   bool allow_jump = false;
 };
 

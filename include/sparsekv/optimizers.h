@@ -9,7 +9,8 @@
 
 namespace sparsekv {
 
-// The values that a setting may take. All must be finite as float32.
+// The values that a setting may take. kBelowOne is [0, 1), and kUpToOne is [0, 1]. Every setting
+// must be finite as float32.
 enum class Range : uint8_t { kAny, kNonNegative, kPositive, kBelowOne, kUpToOne };
 
 // Each push ends by clamping its rows' weights to these.

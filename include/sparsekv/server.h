@@ -1,3 +1,4 @@
+// Serves a store over gRPC. Link sparsekv::rpc.
 #pragma once
 
 #include <memory>
@@ -8,15 +9,16 @@ namespace sparsekv {
 
 // Serves a store over gRPC. Link sparsekv::rpc.
 //
-// Its connections may take half of the process's limit on open files. Further clients are told to
-// retry.
+// A running server. Its connections may take half of the process's limit on open files. Further
+// clients are told to retry.
 class Server {
  public:
   struct Options {
     std::string listen = "127.0.0.1:7070";  // Port 0 picks a free one.
     std::string save_root = ".";            // Clients save and load only below this directory.
-    // Every call must carry it. Without it the address must be loopback, and only this process's
-    // user gets in, or with `tls_ca`, whoever has a certificate.
+    // If set, every call must carry this token. Without a token, `listen` must be a loopback
+    // address, and the server admits only this process's user, or with `tls_ca`, any client with a
+    // certificate.
     std::string token = {};
     // Without a token, allows any address and any user.
     bool insecure = false;
@@ -25,7 +27,8 @@ class Server {
     std::string tls_key = {};
     std::string tls_ca = {};
     std::string metrics = {};  // HOST:PORT for Prometheus.
-    // For the keys and values of calls in progress. Past it, clients are told to retry.
+    // The most memory for the keys and values of calls in progress. Past it, clients are told to
+    // retry.
     uint64_t in_flight_bytes = uint64_t{2} << 30;
   };
 
@@ -35,7 +38,7 @@ class Server {
   // Refuses new calls, and gives those in progress a few seconds to finish.
   virtual ~Server() = default;
 
-  // "host:port", with the port that it got.
+  // "host:port", with the port that was actually bound.
   virtual const std::string& address() const = 0;
   // The same for the metrics, or empty.
   virtual std::string metrics_address() const = 0;

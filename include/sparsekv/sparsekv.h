@@ -1,8 +1,10 @@
-// Start with store.h. sparsekv::engine provides it and LargeScaleKV, and sparsekv::rpc the rest.
+// Includes the whole API. Start reading at store.h. The library sparsekv::engine provides Store and
+// LargeScaleKV, and sparsekv::rpc the other classes.
 //
-// Only the library derives from these classes, since they gain methods. Structs gain members at the
-// end, and enums and variants gain alternatives. Range, each struct's Fields, and a Role's attempt,
-// servers_take_part and workers_job are for the library's own use. There is no stable ABI.
+// Later versions may add methods, so do not derive from these classes. They may also add members at
+// the end of structs, and alternatives to enums and variants. Range, each struct's Fields,
+// Store::FindSchema, and a Role's attempt, servers_take_part and workers_job are for the library's
+// own use. There is no stable ABI.
 #pragma once
 
 #include "sparsekv/client.h"

@@ -1,5 +1,5 @@
-// What a variable is: its width, its optimizer, and when keys gain and lose their rows. Each part
-// describes itself as the optimizers do, through kName and Fields.
+// What a variable is: its width, its optimizer, and when keys gain and lose their rows. Like the
+// optimizers, each struct of settings describes itself through kName and Fields.
 #pragma once
 
 #include <absl/status/status.h>
@@ -79,7 +79,7 @@ struct MinCount {
 };
 
 // Each push admits each of its new keys with chance `p`, by a draw that depends only on the seed,
-// the key and the step. The others leave no trace.
+// the key and the step. Nothing is stored for a key that is not admitted.
 struct Probability {
   double p = 1;
 
@@ -100,11 +100,14 @@ struct Idle {
   bool operator==(const Idle&) const = default;
 };
 
-// Rows that count shows and clicks, and score them as
-// (show - click) * nonclk_coeff + click * click_coeff. A new row has only its first weight, which
-// starts at zero; the others read as zeros until a push leaves the score at embedx_threshold or
-// more. Shrink decays the counts, and drops the rows that then score below delete_threshold.
-// A row whose weights were assigned or loaded has kScoreGracePeriods to earn that score.
+// Rows for click-through models. They count shows and clicks, and have the score (show - click) *
+// nonclk_coeff + click * click_coeff.
+//
+// A new row has only its first weight, which starts at zero. The other weights read as zeros until
+// a push leaves the score at embedx_threshold or more. Shrink decays the counts, and drops the rows
+// that then score below delete_threshold. A row whose weights were assigned or loaded is spared
+// from that for kScoreGracePeriods periods.
+//
 // Columns: "show", "click", "age", "extended", and the first weight's state under "embed_".
 struct ClickThrough {
   double nonclk_coeff = 0.1;
@@ -112,9 +115,10 @@ struct ClickThrough {
   double embedx_threshold = 10;
   double show_click_decay_rate = 0.98;
   double delete_threshold = 0.8;
-  // Has Paddle's Adagrads divide each gradient by the shows pushed with it.
+  // Whether Paddle's Adagrad optimizers divide each gradient by the shows pushed with it.
   bool show_scale = true;
-  // For the first weight, if not the variable's optimizer. A push's rate scales it in proportion.
+  // A separate optimizer for the first weight. If a push replaces the variable's learning rate,
+  // this optimizer's rate is scaled by the same factor.
   std::optional<Optimizer> embed_optimizer = std::nullopt;
 
   static constexpr std::string_view kName = "click_through";
@@ -145,10 +149,10 @@ struct VariableSpec {
   uint32_t dim = 0;  // Weights in a row.
   Optimizer optimizer = Adagrad{};
   Initializer initializer = Uniform{};
-  // A row's first value depends only on this, its key, and the variable's name at creation.
+  // A row's initial value depends only on the seed, its key, and the variable's name at creation.
   uint64_t seed = 0;
-  // Set for a dense variable, whose rows are blocks of `dim` elements. The rest are for sparse
-  // ones.
+  // Set only for a dense variable, whose rows are blocks of `dim` elements. The fields after this
+  // one apply only to sparse variables.
   std::optional<Shape> shape = std::nullopt;
   // In half precision, pushes and adds round at random so that small ones count on average, and
   // assigns round to nearest. Optimizer state stays float32.
@@ -161,19 +165,20 @@ struct VariableSpec {
 };
 
 inline constexpr std::string_view kWeights = "weights";
-// Float64. A push adds them to the row's. Any push may carry "count", the occurrences that each of
-// its keys stands for, by default 1. The other two need the click-through accessor, and by default
-// each occurrence is a show without a click.
+// The tallies: float64 columns that a push adds to the row's totals. Any push may carry "count",
+// the number of occurrences that each key stands for, by default 1. "show" and "click" need the
+// click-through accessor. By default each occurrence is a show without a click.
 inline constexpr std::string_view kCount = "count";
 inline constexpr std::string_view kShow = "show";
 inline constexpr std::string_view kClick = "click";
-// Int64.
+// Int64 columns: the periods since the row's last write, and whether a click-through row has all of
+// its weights.
 inline constexpr std::string_view kAge = "age";
 inline constexpr std::string_view kExtended = "extended";
 
 enum class ColumnType : uint8_t { kFloat32, kFloat64, kInt64 };
 
-// A named part of every row.
+// A named field of every row, with `width` values.
 struct Column {
   std::string name;
   ColumnType type = ColumnType::kFloat32;
@@ -185,7 +190,7 @@ struct Column {
 
 absl::Status Validate(const VariableSpec& spec);
 
-// "weights", the optimizers' state, and then the counters that the spec needs.
+// A variable's columns, in order: "weights", the optimizers' state, and any counters that it needs.
 std::vector<Column> ColumnsOf(const VariableSpec& spec);
 
 // The form that saves and the protocol use. SpecFromJson validates, and fills in defaults.

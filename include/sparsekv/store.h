@@ -14,7 +14,8 @@ namespace sparsekv {
 class Store;
 struct KnownSchema;
 
-// A handle is a name and a store, which must outlive it. It follows the name through loads.
+// A handle to a sparse variable. It holds only the name, so it still works after a load replaces
+// the variable. The store must outlive it.
 class SparseVariable {
  public:
   SparseVariable(Store& store, std::string name) : store_(&store), name_(std::move(name)) {}
@@ -83,11 +84,11 @@ class Store {
   absl::StatusOr<DenseVariable> Dense(std::string_view name);
 
   absl::StatusOr<VariableSpec> Spec(std::string_view name);
-  // Rows held, in memory or on disk.
+  // The number of rows, in memory or on disk.
   absl::StatusOr<uint64_t> Size(std::string_view name);
 
-  // A save is whole or absent, shows one instant of each server, and does not stop training. On a
-  // client, directories are the servers'. Save keeps the directory's other variables; SaveAll
+  // A save is atomic, shows one instant of each server, and does not stop training. On a client,
+  // `directory` is a path on the servers. Save keeps the directory's other variables; SaveAll
   // replaces them. A save with no rows is refused if it would replace one that has some.
   absl::StatusOr<SaveResult> Save(std::string_view name, const std::string& directory,
                                   const SaveOptions& options = {});
@@ -98,38 +99,43 @@ class Store {
   absl::StatusOr<std::optional<std::string>> LoadAll(const std::string& directory,
                                                      const LoadOptions& options = {});
 
-  // The general forms, on which the rest is built.
+  // The general forms, on which the calls above and the variable handles are built.
 
-  // `first_rows` is applied together with the creation, and not at all if the variable exists.
+  // `first_rows` may be null. It is applied together with the creation, and not at all if the
+  // variable already exists.
   virtual absl::Status Create(std::string_view name, const VariableSpec& spec,
                               const WriteOp* first_rows) = 0;
   virtual absl::Status Drop(std::string_view name) = 0;
-  // The optimizer's state and step count stay if its type does. If the columns change, every row is
-  // rewritten, and writes to the variable wait for that.
+  // Changes a variable's spec. If the optimizer keeps its type, it keeps its state and step count.
+  // If the columns change, every row is rewritten, and writes to the variable wait for that.
   virtual absl::Status Configure(std::string_view name, const SpecChanges& changes) = 0;
-  // Advances a sparse variable's clock, and then drops the keys that have expired, while writes go
-  // on. Returns how many rows went. After an error, the same call with `now` finishes the work.
+  // Advances a sparse variable's clock, and then drops the keys that have expired, while writes
+  // continue. Returns the number of rows dropped. After an error, repeating the call with the same
+  // `now` finishes the work.
   virtual absl::StatusOr<uint64_t> Shrink(std::string_view name, const ShrinkOptions& options) = 0;
-  // Of one variable, or of all.
+  // Statistics of the named variable, or of all variables.
   virtual absl::StatusOr<StoreStats> Stats(std::optional<std::string_view> name) = 0;
   absl::StatusOr<StoreStats> Stats() { return Stats(std::nullopt); }
 
-  // Several variables in one round trip. After an error, the outputs are unspecified.
+  // Each reads or writes several variables in one round trip. After an error, a read's outputs are
+  // unspecified.
   virtual absl::Status Read(std::span<const ReadOp> ops) = 0;
   virtual absl::Status Write(std::span<const WriteOp> ops) = 0;
   // Starts to bring rows in from disk, and returns. A store that is busy may ignore it.
   virtual absl::Status Prefetch(std::string_view name, std::span<const Key> keys) = 0;
-  // The next few megabytes of rows, which may be none. Call it until cursor.done. Each key that is
-  // present throughout appears once, in an order that all stores share. Writes may go on meanwhile.
+  // Returns the next few megabytes of rows, which may be none. Call it until cursor.done. Each key
+  // that is present throughout appears once, in an order that all stores share. Writes may go on
+  // meanwhile.
   virtual absl::StatusOr<ScanBatch> Scan(std::string_view name,
                                          std::span<const std::string> columns,
                                          ScanCursor& cursor) = 0;
 
-  // Saves one variable, or all. Returns once every server has fixed its instant. The future's
-  // destructor and Close both wait for the rest.
+  // Starts to save one variable, or all. Returns once every server has fixed the instant that the
+  // save shows. The future's destructor and Close both wait for the save to finish.
   virtual absl::StatusOr<PendingSave> StartSave(std::optional<std::string_view> name,
                                                 const std::string& directory,
                                                 const SaveOptions& options) = 0;
+  // Load if there is a name, and otherwise LoadAll.
   virtual absl::StatusOr<std::optional<std::string>> LoadSave(std::optional<std::string_view> name,
                                                               const std::string& directory,
                                                               const LoadOptions& options) = 0;
@@ -140,9 +146,9 @@ class Store {
   // For the library's own use: a variable's spec and columns, against which a call is checked. A
   // client keeps them in a cache, which Stats also brings up to date.
   enum class Lookup : uint8_t {
-    kCacheOnly,  // Never waits, and returns null if the cache lacks the variable.
-    kCacheFirst,
-    kFresh,
+    kCacheOnly,   // Never waits, and returns null if the cache lacks the variable.
+    kCacheFirst,  // Asks a server if the cache lacks the variable.
+    kFresh,       // Always asks a server, and updates the cache.
   };
   virtual absl::StatusOr<std::shared_ptr<const KnownSchema>> FindSchema(std::string_view name,
                                                                         Lookup lookup) = 0;

@@ -1,3 +1,4 @@
+// Client over gRPC. It checks each call against cached specs, and then sends it through Cluster.
 #include "sparsekv/client.h"
 
 #include <algorithm>
@@ -15,7 +16,7 @@
 namespace sparsekv {
 namespace {
 
-// Float16 would silently clip these.
+// Refuses gradients that are too large for float16, which would silently clip them.
 Status CheckFitsFloat16(const MergedWrite& merged, uint32_t dim) {
   const float largest = LargestValue(DType::kFloat16);
   const Entries entries = merged.batch().entries();
@@ -53,7 +54,8 @@ Status AddStats(const v1::StatsReply& reply, std::map<std::string, VariableStats
   return OkStatus();
 }
 
-// Of a task's messages it keeps the first server's, unless only a later server is still failing.
+// Merges one server's errors into `errors`. Each task keeps one message: that of the first server
+// where it is still failing, or else that of the first server where it has failed.
 void AddBackgroundErrors(const v1::StatsReply& reply, const Connection& server,
                          std::vector<BackgroundError>& errors) {
   for (const v1::StatsReply::BackgroundError& share : reply.background_errors()) {
@@ -145,10 +147,7 @@ class GrpcClient final : public Client, public GroupLink {
   StatusOr<std::shared_ptr<const KnownSchema>> FindSchema(std::string_view name,
                                                           Lookup lookup) override {
     ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-    if (lookup == Lookup::kFresh) {
-      ASSIGN_OR_RETURN(const VariableSpec present, FetchSpec(name));
-      schemas_.ForgetIfChanged(name, present);
-    }
+    if (lookup == Lookup::kFresh) schemas_.Forget(name);
     return schemas_.Get(name, /*may_fetch=*/lookup != Lookup::kCacheOnly);
   }
 
@@ -172,8 +171,8 @@ class GrpcClient final : public Client, public GroupLink {
     std::vector<Call> calls;
     calls.reserve(replies.size());
     for (size_t i = 0; i < replies.size(); ++i) {
-      calls.push_back(cluster_->Plain(servers.begin + i, IsMeeting(request) ? "Meet" : "Await",
-                                      addressed, replies[i]));
+      calls.push_back(cluster_->PlainCall(servers.begin + i, IsMeeting(request) ? "Meet" : "Await",
+                                          addressed, replies[i]));
     }
     const bool brief = request.has_heartbeat() || request.has_abort();
     const Status status =
@@ -181,7 +180,7 @@ class GrpcClient final : public Client, public GroupLink {
     if (refused != nullptr) *refused = std::ranges::any_of(calls, &Call::refused);
     RETURN_IF_ERROR(status);
     for (size_t i = 0; i < replies.size(); ++i) {
-      if (replies[i].has_receipt()) calls[i].server->Keep(FromProto(replies[i].receipt()));
+      if (replies[i].has_receipt()) calls[i].server->KeepReceipt(FromProto(replies[i].receipt()));
     }
     return replies;
   }
@@ -206,7 +205,7 @@ class GrpcClient final : public Client, public GroupLink {
       Connection& server = cluster_->server(index);
       const auto message = [&server, name, entries = batch.group(index)](size_t, bool) {
         v1::PrefetchRequest request;
-        server.Describe(*request.mutable_session());
+        server.FillSession(*request.mutable_session());
         request.set_variable(std::string(name));
         return Pack(request, PackKeys({&entries, 1}));
       };
@@ -228,10 +227,11 @@ class GrpcClient final : public Client, public GroupLink {
     request.set_cursor(cursor.position);
     v1::ScanReply reply;
     const size_t server = cluster_->routes().OwnerOf(cursor.position);
-    Call call = cluster_->Plain(server, "Scan", request, reply);
+    Call call = cluster_->PlainCall(server, "Scan", request, reply);
     RETURN_IF_ERROR(cluster_->Run({&call, 1}));
     ASSIGN_OR_RETURN(ScanBatch batch, DecodeScan(reply, columns.size(), cursor.position));
-    // A server's last cursor is where the next one's keys begin.
+    // A server's final cursor is where the next server's keys begin, so the scan moves on by
+    // itself.
     cursor = {reply.cursor(), reply.done() && server + 1 == cluster_->count()};
     return batch;
   }
@@ -271,7 +271,7 @@ class GrpcClient final : public Client, public GroupLink {
     std::vector<Call> calls;
     calls.reserve(servers);
     for (size_t server = 0; server < servers; ++server)
-      calls.push_back(cluster_->Plain(server, "Stats", request, replies[server]));
+      calls.push_back(cluster_->PlainCall(server, "Stats", request, replies[server]));
     RETURN_IF_ERROR(cluster_->Run(calls));
     StoreStats stats;
     std::map<std::string, VariableStats> variables;
@@ -325,6 +325,7 @@ class GrpcClient final : public Client, public GroupLink {
     }));
     ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
     const Status status = send(*cluster_, checked);
+    // | | The server refused what our check passed, so the cached specs may be out of date.
     if (absl::IsInvalidArgument(status) || absl::IsNotFound(status)) schemas_.Forget();
     return status;
   }
@@ -336,13 +337,14 @@ class GrpcClient final : public Client, public GroupLink {
                                       });
   }
 
-  std::unique_ptr<Cluster> cluster_;  // Valid while the gate or the coordinator is open.
+  // Close resets it, so use it only with a pass from gate_, or through coordinator_.
+  std::unique_ptr<Cluster> cluster_;
   const size_t server_count_;
   const std::chrono::milliseconds timeout_;
   const DType wire_dtype_;
   Coordinator coordinator_;
   CallGate gate_;
-  Mutex close_mutex_;
+  Mutex close_mutex_;  // Keeps two calls of Close from resetting cluster_ at once.
   SchemaCache schemas_{[this](std::string_view name) { return FetchSpec(name); }};
 };
 

@@ -1,3 +1,4 @@
+// Sends a read as several Read calls to each server, and copies the replies to the caller's arrays.
 #include <algorithm>
 
 #include "accessor/precision.h"
@@ -6,7 +7,7 @@
 namespace sparsekv {
 namespace {
 
-// Some of one read's keys.
+// The keys of one read that go in one piece.
 struct Stretch {
   const CheckedRead* read;
   Entries entries;
@@ -20,13 +21,13 @@ size_t ReplyBytesPerKey(const CheckedRead& read) {
   return bytes;
 }
 
-std::vector<Piece> CutPieces(std::span<const CheckedRead> reads, size_t server) {
+std::vector<Piece> SplitIntoPieces(std::span<const CheckedRead> reads, size_t server) {
   std::vector<Piece> pieces;
   size_t room = 0;
   for (const CheckedRead& read : reads) {
     const size_t bytes_per_key = sizeof(Key) + ReplyBytesPerKey(read);
     Entries rest = read.batch.group(server);
-    // Without keys, server 0 still confirms that the variable exists.
+    // A read with no keys still goes to server 0, which checks that the variable exists.
     for (bool due = !rest.empty() || (server == 0 && read.op->keys.empty()); due;
          due = !rest.empty()) {
       if (room < bytes_per_key) {
@@ -44,7 +45,7 @@ std::vector<Piece> CutPieces(std::span<const CheckedRead> reads, size_t server) 
 
 grpc::ByteBuffer BuildRequest(const Connection& server, const Piece& piece) {
   v1::ReadRequest request;
-  server.Describe(*request.mutable_session());
+  server.FillSession(*request.mutable_session());
   std::vector<Entries> keys;
   for (const auto& [read, entries] : piece) {
     v1::ReadRequest::Section& section = *request.add_sections();
@@ -111,7 +112,7 @@ Status SendReads(Cluster& cluster, std::span<const CheckedRead> reads) {
   std::vector<Call> calls;
   for (size_t index = 0; index < cluster.count(); ++index) {
     Connection& server = cluster.server(index);
-    pieces[index] = CutPieces(reads, index);
+    pieces[index] = SplitIntoPieces(reads, index);
     for (const Piece& piece : pieces[index]) {
       calls.push_back({&server, "Read", [&](size_t, bool) { return BuildRequest(server, piece); },
                        [&](const grpc::ByteBuffer& reply) { return Scatter(piece, reply); }});

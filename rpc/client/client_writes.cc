@@ -1,3 +1,4 @@
+// Sends each server its share of a write: in one message, or as a stream if the share is large.
 #include <algorithm>
 
 #include "accessor/precision.h"
@@ -6,7 +7,8 @@
 namespace sparsekv {
 namespace {
 
-// What one server gets of a write: its keys, then its values, cut between rows into pieces.
+// One server's share of a call's writes, divided into pieces of at most `piece_bytes`. No key or
+// row is split between two pieces.
 class Share {
  public:
   Share(size_t server, size_t piece_bytes)
@@ -16,14 +18,14 @@ class Share {
     const KeyBatch& batch = write.merged.batch();
     const Entries entries = batch.group(server_);
     writes_.push_back(&write);
-    Cut(entries.size(), sizeof(Key), [&](Piece& piece, size_t first, size_t count) {
+    AddToPieces(entries.size(), sizeof(Key), [&](Piece& piece, size_t first, size_t count) {
       piece.keys.push_back(entries.subspan(first, count));
     });
     for (size_t column = 0; column < write.merged.places().size(); ++column) {
       const DType dtype = column == 0 ? write.wire_dtype : DType::kFloat32;
       const size_t bytes = WireBytes(write.merged.places()[column].bytes, dtype);
       const std::byte* const* values = write.merged.values(column) + batch.start(server_);
-      Cut(entries.size(), bytes, [&](Piece& piece, size_t first, size_t count) {
+      AddToPieces(entries.size(), bytes, [&](Piece& piece, size_t first, size_t count) {
         piece.values.push_back({{values + first, count}, bytes, dtype});
       });
     }
@@ -69,7 +71,7 @@ class Share {
  private:
   struct Rows {
     std::span<const std::byte* const> pointers;
-    size_t bytes;  // Of each, on the wire.
+    size_t bytes;  // The size of one row on the wire.
     DType dtype;
   };
   struct Piece {
@@ -77,8 +79,8 @@ class Share {
     std::vector<Rows> values;
   };
 
-  void Cut(size_t items, size_t item_bytes,
-           absl::FunctionRef<void(Piece&, size_t first, size_t count)> place) {
+  void AddToPieces(size_t items, size_t item_bytes,
+                   absl::FunctionRef<void(Piece&, size_t first, size_t count)> place) {
     for (size_t first = 0; first < items;) {
       if (room_ < item_bytes) {
         pieces_.emplace_back();
@@ -117,10 +119,12 @@ Status SendWrites(Cluster& cluster, std::span<const CheckedWrite> writes,
   for (size_t server = 0; server < cluster.count(); ++server) {
     Share share(server, kPieceBytes);
     for (const CheckedWrite& write : writes) {
-      // Without keys, server 0 still confirms that the variable exists.
+      // A write with no keys still goes to server 0, which checks that the variable exists.
       const bool has_keys = !write.merged.batch().group(server).empty();
-      if (has_keys || write.counted || (server == 0 && write.op->keys.empty())) share.Add(write);
+      if (has_keys || write.to_all_servers || (server == 0 && write.op->keys.empty()))
+        share.Add(write);
     }
+    // In a sync step, every server waits for every trainer, so even an empty share is sent.
     if (share.empty() && (who == nullptr || who->step() == 0)) continue;
     const size_t pieces = share.pieces();
     const auto message = [who, share = std::move(share)](size_t index, const v1::Session& session) {

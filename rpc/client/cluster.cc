@@ -11,7 +11,7 @@ namespace {
 
 using Connections = std::vector<std::unique_ptr<Connection>>;
 
-// Ending a job is a courtesy, and must not double the wait for a server that is gone.
+// A job that is not told to end expires by itself, so do not wait long for a server that is down.
 constexpr std::chrono::milliseconds kEndJobTimeout{2000};
 constexpr std::chrono::milliseconds kProbeTimeout{250};
 
@@ -31,7 +31,7 @@ Status TakeHello(Connection& server, const grpc::ByteBuffer& message) {
     return FailedPrecondition("it speaks version {} of the protocol, and this client version {}",
                               hello.protocol_version(), kProtocolVersion);
   }
-  server.Place(hello);
+  server.SetIdentity(hello);
   return OkStatus();
 }
 
@@ -64,8 +64,8 @@ StatusOr<std::unique_ptr<Cluster>> Cluster::Connect(std::string_view addresses,
   return std::make_unique<Cluster>(std::move(servers), options.timeout);
 }
 
-StatusOr<std::unique_ptr<Cluster>> Cluster::Unplaced(std::string_view addresses,
-                                                     const Client::Options& options) {
+StatusOr<std::unique_ptr<Cluster>> Cluster::ForProbing(std::string_view addresses,
+                                                       const Client::Options& options) {
   ASSIGN_OR_RETURN(Connections servers, OpenAll(addresses, options));
   return std::make_unique<Cluster>(std::move(servers), options.timeout);
 }
@@ -90,7 +90,8 @@ RecoveryNews Cluster::recovery_news() const {
 }
 
 void Cluster::ProbeRecoveries() const {
-  // Each connection keeps what it hears. Whoever needs a server that is down will report that.
+  // Each connection records the recovery reports. Errors are left to the calls that need the
+  // server.
   GreetAll(kProbeTimeout, IfRecovering::kFail).IgnoreError();
 }
 
@@ -110,7 +111,7 @@ Status Cluster::RunChanges(std::span<const Change> changes) {
     const auto message = [&change, &connection, writer, known = connection.known_position()](
                              size_t index, bool retry) {
       v1::Session session;
-      connection.Describe(session);
+      connection.FillSession(session);
       session.set_writer(writer.id);
       session.set_sequence(writer.sequence);
       session.set_retry(retry);
@@ -120,14 +121,14 @@ Status Cluster::RunChanges(std::span<const Change> changes) {
     const auto keep_receipt = [&connection](const grpc::ByteBuffer& reply) -> Status {
       v1::WriteReply parsed;
       RETURN_IF_ERROR(Unpack(reply, parsed).status());
-      connection.Keep(FromProto(parsed.receipt()));
+      connection.KeepReceipt(FromProto(parsed.receipt()));
       return OkStatus();
     };
     calls.push_back({&connection, change.method, message, keep_receipt, change.messages});
   }
   const Status status = Run(calls);
   if (!status.ok() && std::ranges::any_of(calls, &Call::may_have_run)) {
-    // The write may yet arrive, so its writer is never used again.
+    // The write may still arrive, so its writer is never used again.
     return {status.code(),
             fmt::format("{}; the write may have {}", MessageOf(status),
                         calls.size() > 1 ? "reached only some servers" : "been applied")};
@@ -139,7 +140,8 @@ Status Cluster::RunChanges(std::span<const Change> changes) {
 
 StatusOr<std::vector<PhaseReply>> Cluster::RunPhase(std::vector<PhaseRequest> requests,
                                                     bool accept_loss) {
-  // A job must not start on some servers while another recovers: its lease there would run out.
+  // Before a job's first phase, wait until all servers are up. Otherwise the job could expire on
+  // the healthy servers while another one recovers.
   if (requests.size() > 1 && requests[0].phase == 0 && requests[0].command)
     RETURN_IF_ERROR(GreetAll(timeout_, IfRecovering::kWait));
   std::vector<v1::StepRequest> sent(requests.size());
@@ -150,7 +152,7 @@ StatusOr<std::vector<PhaseReply>> Cluster::RunPhase(std::vector<PhaseRequest> re
     sent[i].set_step(requests[i].phase);
     sent[i].set_action(static_cast<v1::StepRequest::Action>(requests[i].action));
     if (const auto& command = requests[i].command) ToProto(*command, *sent[i].mutable_command());
-    calls.push_back(Plain(i, "Step", sent[i], received[i], !accept_loss));
+    calls.push_back(PlainCall(i, "Step", sent[i], received[i], !accept_loss));
   }
   const bool ending = requests[0].action == PhaseRequest::Action::kEnd;
   RETURN_IF_ERROR(ending ? RunCalls(calls, std::min(timeout_, kEndJobTimeout), IfRecovering::kFail)
@@ -161,8 +163,8 @@ StatusOr<std::vector<PhaseReply>> Cluster::RunPhase(std::vector<PhaseRequest> re
     replies[i].rows_done = received[i].rows_done();
     if (!received[i].has_message()) continue;
     const auto& receipt = replies[i].message.emplace(FromProto(received[i].message())).receipt;
-    if (receipt && accept_loss) server(i).KeepOnly(*receipt);
-    if (receipt && !accept_loss) server(i).Keep(*receipt);
+    if (receipt && accept_loss) server(i).ResetReceipts(*receipt);
+    if (receipt && !accept_loss) server(i).KeepReceipt(*receipt);
   }
   return replies;
 }

@@ -12,7 +12,8 @@ namespace sparsekv {
 // Thread-safe.
 class Cluster final : public Participants {
  public:
-  // A call that changes the store. `message` gets the session to put in its first message.
+  // A call that changes the store. `message` builds the call's message number `index`, and must put
+  // the session in the first.
   struct Change {
     size_t server = 0;
     std::string_view method;
@@ -22,9 +23,10 @@ class Cluster final : public Participants {
 
   static StatusOr<std::unique_ptr<Cluster>> Connect(std::string_view addresses,
                                                     const Client::Options& options);
-  // Does not wait for the servers, or put them in order. It is good only for ProbeRecoveries.
-  static StatusOr<std::unique_ptr<Cluster>> Unplaced(std::string_view addresses,
-                                                     const Client::Options& options);
+  // Opens connections without waiting for the servers or learning their indexes. Use the result
+  // only for ProbeRecoveries and recovery_news.
+  static StatusOr<std::unique_ptr<Cluster>> ForProbing(std::string_view addresses,
+                                                       const Client::Options& options);
   Cluster(std::vector<std::unique_ptr<Connection>> servers, std::chrono::milliseconds timeout)
       : servers_(std::move(servers)),
         routes_(PartitionRange(), servers_.size()),
@@ -36,30 +38,33 @@ class Cluster final : public Participants {
   std::chrono::milliseconds timeout() const { return timeout_; }
 
   Status Run(std::span<Call> calls) const { return RunCalls(calls, timeout_); }
-  // Applies each change once. At most one may go to each server.
+  // Sends the changes so that each is applied once, even if it is retried. At most one may go to
+  // each server.
   Status RunChanges(std::span<const Change> changes);
   StatusOr<std::vector<PhaseReply>> RunPhase(std::vector<PhaseRequest> requests,
                                              bool accept_loss) override;
 
-  // What the calls so far have heard.
+  // What the replies so far have said about any server's recovery.
   RecoveryNews recovery_news() const;
   // Asks every server whether it is recovering, and waits only a moment for the answers.
   void ProbeRecoveries() const;
 
-  // A call of plain messages. Both must outlive it.
+  // Makes a call whose messages are ordinary protobufs, with no packed keys or values. `request`
+  // and `reply` must outlive the call.
   template <typename Request>
-  Call Plain(size_t index, std::string_view method, Request& request,
-             google::protobuf::MessageLite& reply, bool with_receipts = true) const {
+  Call PlainCall(size_t index, std::string_view method, Request& request,
+                 google::protobuf::MessageLite& reply, bool with_receipts = true) const {
     Connection& connection = server(index);
     return {&connection, method,
             [&request, &connection, with_receipts](size_t, bool) {
-              connection.Describe(*request.mutable_session(), with_receipts);
+              connection.FillSession(*request.mutable_session(), with_receipts);
               return Pack(request);
             },
             [&reply](const grpc::ByteBuffer& message) { return Unpack(message, reply).status(); }};
   }
 
  private:
+  // The identity by which servers recognize a retried write. Each write in progress has its own.
   struct Writer {
     uint64_t id;
     uint64_t sequence;
@@ -73,8 +78,7 @@ class Cluster final : public Participants {
   const std::chrono::milliseconds timeout_;
 
   Mutex mutex_;
-  std::vector<Writer>
-      idle_writers_;  // Guarded by mutex_. As many as there have been writes at once.
+  std::vector<Writer> idle_writers_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace sparsekv

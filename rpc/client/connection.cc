@@ -9,7 +9,8 @@
 namespace sparsekv {
 namespace {
 
-// A reply from before a restart can arrive after one from after it, so one receipt is not enough.
+// How many of the server's runs we keep a receipt for. One is not enough, since a reply from before
+// a restart can arrive after a reply from the new run.
 constexpr size_t kKeptRuns = 3;
 
 std::shared_ptr<grpc::Channel> OpenChannel(
@@ -40,9 +41,10 @@ Connection::Connection(std::string address,
       authorization_(token.empty() ? "" : TokenHeaderValue(token)),
       channel_(OpenChannel(address_, credentials)) {}
 
-void Connection::Place(const v1::HelloReply& hello) {
+void Connection::SetIdentity(const v1::HelloReply& hello) {
   index_ = hello.server_index();
   count_ = hello.server_count();
+  const MutexLock lock(mutex_);
   known_position_ = hello.position();
 }
 
@@ -51,7 +53,7 @@ std::string Connection::name() const {
                     : fmt::format("server {}", address_);
 }
 
-void Connection::Describe(v1::Session& session, bool with_receipts) const {
+void Connection::FillSession(v1::Session& session, bool with_receipts) const {
   session.set_server_index(index_);
   session.set_server_count(count_);
   session.clear_receipts();
@@ -60,7 +62,7 @@ void Connection::Describe(v1::Session& session, bool with_receipts) const {
   for (const Receipt& receipt : receipts_) ToProto(receipt, *session.add_receipts());
 }
 
-void Connection::Keep(Receipt receipt) {
+void Connection::KeepReceipt(Receipt receipt) {
   const MutexLock lock(mutex_);
   known_position_ = std::max(known_position_, receipt.position);
   if (const auto kept = std::ranges::find(receipts_, receipt.run, &Receipt::run);
@@ -72,7 +74,7 @@ void Connection::Keep(Receipt receipt) {
   if (receipts_.size() > kKeptRuns) receipts_.pop_front();
 }
 
-void Connection::KeepOnly(Receipt receipt) {
+void Connection::ResetReceipts(Receipt receipt) {
   const MutexLock lock(mutex_);
   receipts_ = {receipt};
   known_position_ = receipt.position;

@@ -1,4 +1,5 @@
-// A client's link to one server, and what that server has promised it.
+// A client's channel to one server, and the receipts for the writes that the server has
+// acknowledged.
 #pragma once
 
 #include <deque>
@@ -15,21 +16,23 @@ class ChannelCredentials;
 
 namespace sparsekv {
 
-// Thread-safe once placed.
+// Thread-safe, except for SetIdentity, which must come before any concurrent use.
 class Connection {
  public:
   Connection(std::string address, const std::shared_ptr<grpc::ChannelCredentials>& credentials,
              std::string_view token);
 
-  // Records what the server said of itself.
-  void Place(const v1::HelloReply& hello);
+  // Records the server's index, the number of servers, and the server's latest write position.
+  void SetIdentity(const v1::HelloReply& hello);
   uint32_t index() const { return index_; }
   uint32_t count() const { return count_; }
 
-  // Fills in which server this should be, and unless told otherwise, which writes it should have.
-  void Describe(v1::Session& session, bool with_receipts = true) const;
-  void Keep(Receipt receipt);
-  void KeepOnly(Receipt receipt);
+  // Sets the index and count that the server should have. `with_receipts` adds the receipts, which
+  // makes the server refuse the call if it has lost any of those writes.
+  void FillSession(v1::Session& session, bool with_receipts = true) const;
+  void KeepReceipt(Receipt receipt);
+  // Forgets all earlier receipts. It is for a load that has replaced whatever the server lost.
+  void ResetReceipts(Receipt receipt);
   uint64_t known_position() const;
 
   const std::string& address() const { return address_; }
@@ -48,9 +51,10 @@ class Connection {
   uint32_t count_ = 0;
   RecoveryWatch recovery_;
 
-  mutable Mutex mutex_;           // Guards the rest.
-  std::deque<Receipt> receipts_;  // The latest from each of the server's last few runs.
-  uint64_t known_position_ = 0;
+  mutable Mutex mutex_;
+  // The latest receipt from each of the server's last few runs. A run lasts until a restart.
+  std::deque<Receipt> receipts_ ABSL_GUARDED_BY(mutex_);
+  uint64_t known_position_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace sparsekv

@@ -17,7 +17,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using std::chrono::milliseconds;
 
-// Each takes a thread of the server.
+// How many calls may be in flight to one server. Each occupies one of the server's threads.
 constexpr size_t kCallsPerServer = 8;
 constexpr milliseconds kFirstBackoff{10};
 constexpr milliseconds kLongestBackoff{1000};
@@ -37,7 +37,7 @@ class Attempt {
           void* tag)
       : call_(call), retry_(retry), tag_(tag) {
     context_.set_deadline(ToGrpc(deadline));
-    // Only a call that does not wait learns why there is no connection.
+    // Hello fails at once if there is no connection, since only then does gRPC give the reason.
     context_.set_wait_for_ready(call.method != "Hello");
     if (const std::string& token = call.server->authorization(); !token.empty())
       context_.AddMetadata(kTokenHeader, token);
@@ -100,10 +100,10 @@ class Attempt {
   bool worth_retrying() const {
     if (Says("larger than max")) return false;
     switch (static_cast<grpc::StatusCode>(status().code())) {
-      // From Await itself, this is news of a member that has died.
+      // If Await's handler returns UNAVAILABLE, a member of the group has died, and that is final.
       case grpc::UNAVAILABLE:
         return call_.method != "Await" || !refused_by_server();
-      // How gRPC reports some broken connections, and a server without a free thread.
+      // gRPC itself uses these for some broken connections, and for a server with no free thread.
       case grpc::CANCELLED:
       case grpc::UNKNOWN:
       case grpc::INTERNAL:
@@ -117,7 +117,8 @@ class Attempt {
  private:
   enum class Stage : uint8_t { kWriting, kReading, kFinishing };
 
-  // gRPC tells some causes apart only in words.
+  // Whether gRPC's own error message contains `phrase`. Some causes have no status code of their
+  // own.
   bool Says(std::string_view phrase) const {
     return !status_.ok() && !refused_by_server() &&
            status_.error_message().find(phrase) != std::string::npos;
@@ -183,12 +184,13 @@ class Fanout {
     std::deque<Call*> waiting;
   };
 
+  // A call that has started and is not yet over.
   struct Active {
     Call* call;
     Target* target;
     std::unique_ptr<Attempt> attempt;  // Null between tries.
     Status last_failure;
-    std::optional<RecoveryReport> recovery;  // Of the last try.
+    std::optional<RecoveryReport> recovery;  // Set if the last try found the server recovering.
     milliseconds backoff = kFirstBackoff;
     Clock::time_point retry_at;
   };
@@ -207,8 +209,9 @@ class Fanout {
   }
 
   void Try(Active& active) {
-    // A server that is still recovering answers at once. One that has finished gets a whole
-    // timeout, since it does not apply a write whose deadline has passed.
+    // If the server was recovering, give this try a whole timeout. That costs nothing if it still
+    // is, since it then answers at once. If it has finished, a nearly expired deadline would make
+    // it drop the write.
     const Clock::time_point deadline =
         active.recovery ? Clock::now() + timeout_ : active.target->deadline.end();
     active.attempt = std::make_unique<Attempt>(*active.call, !active.last_failure.ok(), deadline,
@@ -228,7 +231,7 @@ class Fanout {
       active.target->deadline.Update(server.recovery().news());
   }
 
-  // Returns false if there is to be no other try.
+  // Returns false if the call must not be tried again.
   bool ScheduleRetry(Active& active, const Status& failure) const {
     const Clock::time_point deadline = active.target->deadline.end();
     if (gave_up_ || Clock::now() >= deadline) return false;
@@ -243,6 +246,7 @@ class Fanout {
     return true;
   }
 
+  // Handles the end of a try: schedules a retry, or finishes the call and starts the next.
   void Conclude(Active& active) {
     Call& call = *active.call;
     Target& target = *active.target;
@@ -277,7 +281,7 @@ class Fanout {
                                  ? ""
                                  : fmt::format(" (last error: {})", MessageOf(active.last_failure));
     if (active.call->server->channel()->GetState(false) != GRPC_CHANNEL_READY) {
-      // A server that refuses TLS, or its absence, only hangs up.
+      // If only one side uses TLS, the server closes the connection without giving a reason.
       const bool hung_up = std::ranges::any_of(
           std::array{"closed", "reset", "Broken pipe", "write failed"},
           [&](const char* phrase) { return last.find(phrase) != std::string::npos; });

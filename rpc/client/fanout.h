@@ -16,20 +16,20 @@ struct Call {
   std::function<Status(const grpc::ByteBuffer&)> take_reply;
   size_t messages = 1;  // More than one makes it a stream.
 
-  // Set by RunCalls: the server may have done it, whatever the outcome.
+  // Set by RunCalls: the server may have carried out the call, even if the call failed.
   bool may_have_run = false;
-  // Set by RunCalls: the failure is the server's own answer, and final.
+  // Set by RunCalls: the server itself returned the error, and a retry would not help.
   bool refused = false;
 };
 
 // What calls do when their server says that it is recovering.
 enum class IfRecovering : uint8_t {
-  kWait,  // The timeout counts from the recovery's last advance.
-  kFail,  // For calls that must be brief, such as heartbeats.
+  kWait,  // Keep retrying. The timeout restarts whenever the recovery makes progress.
+  kFail,  // Fail at once. This is for calls that must be brief, such as heartbeats.
 };
 
-// Returns the first failure, with its server's name, once nothing is in flight. Calls to one server
-// start in order, a few at a time; after a failure no more start.
+// Returns once no call is in flight, with the first failure and its server's name. Calls to one
+// server start in order, a few at a time. After a failure no more start.
 Status RunCalls(std::span<Call> calls, std::chrono::milliseconds timeout,
                 IfRecovering if_recovering = IfRecovering::kWait);
 

@@ -1,3 +1,4 @@
+// A client's cache of variables' specs, which lets it check a call without a round trip.
 #pragma once
 
 #include <chrono>
@@ -8,15 +9,14 @@
 
 namespace sparsekv {
 
-// A client's memory of variables' specs, which lets it check a call without a round trip. The
-// communicator and Python use it too, through Store::FindSchema. Thread-safe.
+// The communicator and Python use it too, through Store::FindSchema. Thread-safe.
 class SchemaCache {
  public:
   using Fetch = std::function<StatusOr<VariableSpec>(std::string_view name)>;
 
   explicit SchemaCache(Fetch fetch) : fetch_(std::move(fetch)) {}
 
-  // Fetches a spec that it lacks, or returns null unless `may_fetch`.
+  // If the spec is not cached, fetches it, or returns null if `may_fetch` is false.
   StatusOr<std::shared_ptr<const KnownSchema>> Get(std::string_view name, bool may_fetch = true) {
     MutexLock lock(mutex_);
     if (Clock::now() - emptied_ > kLifetime || known_.size() >= kMaxVariables) Clear();
@@ -27,7 +27,7 @@ class SchemaCache {
     ASSIGN_OR_RETURN(const VariableSpec spec, fetch_(name));
     auto schema = std::make_shared<const KnownSchema>(spec);
     lock.lock();
-    // If the cache was emptied meanwhile, this spec may be from before the change that emptied it.
+    // If anything was forgotten meanwhile, this spec may be from before the change that caused it.
     if (generation == generation_) known_[std::string(name)] = schema;
     return schema;
   }
@@ -35,6 +35,12 @@ class SchemaCache {
   void Forget() {
     const MutexLock lock(mutex_);
     Clear();
+  }
+
+  void Forget(std::string_view name) {
+    const MutexLock lock(mutex_);
+    known_.erase(std::string(name));
+    ++generation_;
   }
 
   // Call it with any spec that a server reports.
@@ -47,8 +53,8 @@ class SchemaCache {
  private:
   using Clock = std::chrono::steady_clock;
 
-  // No server refuses a push that lacks counts. So if another client turns admission on, this one
-  // finds out only by asking again.
+  // The cache is emptied this often. A stale spec does not always cause an error: if another client
+  // turns admission on, servers still accept this client's pushes, which lack the counts.
   static constexpr std::chrono::seconds kLifetime{10};
 
   void Clear() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {

@@ -40,7 +40,7 @@ std::vector<uint32_t> LackingGradients(const GroupState& group) {
 }
 
 GroupHost::Reply ServeGather(GroupState& group, uint32_t rank, const Request::Gather& gather) {
-  // A member cannot connect, and so cannot join, while any server is recovering.
+  // A member cannot connect while any server is recovering, so restart the wait for it to join.
   if (gather.recovery_advanced()) group.rounds[gather.round()].began = Clock::now();
   ASSIGN_OR_RETURN(
       const GroupState::Round* round,
@@ -58,7 +58,7 @@ GroupHost::Reply ServeGather(GroupState& group, uint32_t rank, const Request::Ga
 }
 
 v1::GroupReply ServeReceive(GroupState& group, uint32_t rank, uint64_t after) {
-  const GroupState::Mail* mail = group.Collect(rank, after);
+  const GroupState::Mail* mail = group.NextMail(rank, after);
   if (mail == nullptr) return Pending();
   v1::GroupReply reply;
   v1::Mail& out = *reply.mutable_mail();
@@ -76,6 +76,7 @@ StatusOr<std::shared_ptr<GroupHost>> GroupHost::Of(Engine& engine) {
   return engine.SharedGroupHost([&]() -> StatusOr<std::shared_ptr<GroupHost>> {
     const auto host = std::make_shared<GroupHost>(engine);
     ASSIGN_OR_RETURN(const auto records, engine.Groups());
+    const MutexLock lock(host->mutex_);
     for (const auto& [name, json] : records) {
       ASSIGN_OR_RETURN(GroupState group, GroupState::Decode(name, json));
       ASSIGN_OR_RETURN(group.steps, engine.LastSequence(group.writer));
@@ -106,14 +107,16 @@ GroupHost::Reply GroupHost::WithReceipt(v1::GroupReply reply) {
 
 GroupHost::Reply GroupHost::Meet(const Request& request) {
   const v1::Membership& who = request.session().membership();
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (request.has_join()) return Join(who, request.join(), lock);
   if (request.has_leave()) return Leave(who, request.leave().rounds(), lock);
   return InvalidArgument("Meet takes a join or a leave");
 }
 
-// The first server chooses the group, and the member then tells the others its id.
-GroupHost::Reply GroupHost::Join(const v1::Membership& who, const Request::Join& join, Lock& lock) {
+// A member joins the first server with id 0, and that server picks the current group or begins a
+// new one. The member then joins the other servers with the id that it got.
+GroupHost::Reply GroupHost::Join(const v1::Membership& who, const Request::Join& join,
+                                 MutexLock& lock) {
   RETURN_IF_ERROR(CheckJoin(who, join));
   const auto found = groups_.find(who.group());
   const GroupPtr old = found == groups_.end() ? nullptr : found->second;
@@ -121,21 +124,22 @@ GroupHost::Reply GroupHost::Join(const v1::Membership& who, const Request::Join&
     return ResourceExhausted("a store may have groups of {} names at most", kMaxGroups);
   if (old && who.id() != 0 && who.id() < old->id) return Find(who).status();
 
-  const bool alike = old && old->seats.size() == join.size();
-  const bool seated = alike && old->seats[who.rank()].member == who.member();
-  const bool stays = alike && (who.id() != 0 ? who.id() == old->id
-                                             : seated || old->Admits(join.job(), join.size()));
-  if (old && !stays && join.after() == old->id && old->HasLiveMember())
+  const bool same_size = old && old->seats.size() == join.size();
+  const bool has_seat = same_size && old->seats[who.rank()].member == who.member();
+  const bool keeps_group =
+      same_size &&
+      (who.id() != 0 ? who.id() == old->id : has_seat || old->Admits(join.job(), join.size()));
+  if (old && !keeps_group && join.after() == old->id && old->HasLiveMember())
     return Pending(old->Lacking([](uint32_t) { return false; }));
 
   GroupPtr group = old;
-  if (!stays) {
+  if (!keeps_group) {
     const uint64_t id =
         who.id() != 0 ? who.id() : std::max(MicrosecondsNow(), old ? old->id + 1 : 0);
     group = std::make_shared<GroupState>(GroupState{who.group(), id, RandomId(), join.job(),
                                                     std::vector<GroupState::Seat>(join.size())});
   }
-  if (!stays || !seated) {
+  if (!keeps_group || !has_seat) {
     GroupState::Seat& seat = group->seats[who.rank()];
     GroupState::Seat before = std::exchange(seat, {who.member(), milliseconds(join.timeout_ms())});
     if (const Status logged = engine_.RecordGroup(group->name, group->Encode()); !logged.ok()) {
@@ -147,10 +151,11 @@ GroupHost::Reply GroupHost::Join(const v1::Membership& who, const Request::Join&
     if (old && old != group && old->writes_in_progress != 0) replaced_.push_back(old);
     for (auto& [number, round] : group->rounds) round.data[who.rank()].reset();
     groups_[who.group()] = group;
-    AnswerWaiters(Clock::now(), true);
+    AnswerWaiters(Clock::now(), /*changed=*/true);
   }
-  // The newcomer may load a save next, and no old write may land on top of that.
-  const auto old_writes_ended = [&] {
+  // Wait for the replaced groups' writes. The new member may load a save next, and an old write
+  // must not be applied on top of that.
+  const auto old_writes_ended = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     std::erase_if(replaced_, [](const GroupPtr& each) { return each->writes_in_progress == 0; });
     return replaced_.empty();
   };
@@ -162,9 +167,9 @@ GroupHost::Reply GroupHost::Join(const v1::Membership& who, const Request::Join&
   return WithReceipt(std::move(reply));
 }
 
-GroupHost::Reply GroupHost::Leave(const v1::Membership& who, uint64_t rounds, Lock& lock) {
+GroupHost::Reply GroupHost::Leave(const v1::Membership& who, uint64_t rounds, MutexLock& lock) {
   const StatusOr<GroupPtr> found = Find(who);
-  // Whoever has replaced the group has nothing to wait for.
+  // The member has been replaced, so nobody is waiting for it to leave.
   if (absl::IsAborted(found.status())) return v1::GroupReply();
   ASSIGN_OR_RETURN(const GroupPtr group, found);
   GroupState::Seat& seat = group->seats[who.rank()];
@@ -174,11 +179,11 @@ GroupHost::Reply GroupHost::Leave(const v1::Membership& who, uint64_t rounds, Lo
     seat.left = had_left;
     return logged;
   }
-  group->Collect(who.rank(), UINT64_MAX);
+  group->NextMail(who.rank(), UINT64_MAX);
   group->ended = std::ranges::all_of(group->seats, &GroupState::Seat::left);
   group->deserted = !group->HasLiveMember();
   ApplyStepIfReady(group, lock);
-  AnswerWaiters(Clock::now(), true);
+  AnswerWaiters(Clock::now(), /*changed=*/true);
   return WithReceipt({});
 }
 
@@ -193,10 +198,11 @@ StatusOr<Receipt> GroupHost::Write(const v1::Membership& who, const Origin& orig
     }
     pushes.push_back(HeldPush::Copy(op));
   }
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   ASSIGN_OR_RETURN(const GroupPtr group, Find(who));
   if (who.step() == 0) return WriteUnlocked(origin, ops, *group, lock);
-  // The member learns of a failure when it waits for the step.
+  // Ignore pushes for a failed group, or for a step that is already applied or being applied. The
+  // member learns of a failure when it waits for the step.
   if (group->failure.ok() && who.step() > group->steps + (group->applying ? 1 : 0)) {
     RETURN_IF_ERROR(Hold(*group, who, std::move(pushes)));
     ApplyStepIfReady(group, lock);
@@ -219,7 +225,7 @@ Status GroupHost::Hold(GroupState& group, const v1::Membership& who, std::vector
   return OkStatus();
 }
 
-void GroupHost::ApplyStepIfReady(const GroupPtr& group, Lock& lock) {
+void GroupHost::ApplyStepIfReady(const GroupPtr& group, MutexLock& lock) {
   if (group->applying || !group->failure.ok() || !LackingGradients(*group).empty()) return;
   std::vector<std::vector<HeldPush>> trainers;
   for (GroupState::Seat& seat : group->seats) {
@@ -235,14 +241,16 @@ void GroupHost::ApplyStepIfReady(const GroupPtr& group, Lock& lock) {
   if (applied.ok()) ++group->steps;
   if (!applied.ok())
     group->failure.Update(WithContext(applied, fmt::format("step {}", group->steps + 1)));
-  AnswerWaiters(Clock::now(), true);
+  AnswerWaiters(Clock::now(), /*changed=*/true);
 }
 
+// Clang cannot tell that the `lock` parameter holds mutex_, so it checks only the callers.
 StatusOr<Receipt> GroupHost::WriteUnlocked(const Origin& origin, std::span<const WriteOp> ops,
-                                           GroupState& group, Lock& lock) {
+                                           GroupState& group,
+                                           MutexLock& lock) ABSL_NO_THREAD_SAFETY_ANALYSIS {
   ++group.writes_in_progress;
   lock.unlock();
-  const absl::Cleanup relock = [&] {
+  const absl::Cleanup relock = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
     lock.lock();
     --group.writes_in_progress;
     write_ended_.notify_all();
@@ -250,36 +258,36 @@ StatusOr<Receipt> GroupHost::WriteUnlocked(const Origin& origin, std::span<const
   return engine_.WriteFrom(origin, ops);
 }
 
-GroupHost::Reply GroupHost::Serve(const Request& request, bool& news) {
+GroupHost::Reply GroupHost::Serve(const Request& request, bool& changed) {
   const v1::Membership& who = request.session().membership();
   ASSIGN_OR_RETURN(const GroupPtr group, Find(who));
   const uint32_t rank = who.rank();
-  const bool sound = group->failure.ok();
+  const bool was_healthy = group->failure.ok();
   if (request.has_heartbeat()) {
-    group->Hear(rank, engine_.options().server_index == 0);
-    group->Collect(rank, request.heartbeat().after());
+    group->NoteHeartbeat(rank, engine_.options().server_index == 0);
+    group->NextMail(rank, request.heartbeat().after());
   }
   if (request.has_abort()) {
     group->failure.Update(Aborted("{} failed: {}", NameRanks(group->name, {&rank, 1}),
                                   std::string_view(request.abort()).substr(0, kMaxReasonBytes)));
   }
-  news = sound && !group->failure.ok();
+  changed = was_healthy && !group->failure.ok();
 
-  // What was done before a failure still counts.
+  // A step, collective or message that was complete before the group failed still succeeds.
   if (request.has_step() && who.step() <= group->steps) return WithReceipt({});
   Reply reply = v1::GroupReply();
   if (request.has_gather()) {
     reply = ServeGather(*group, rank, request.gather());
-    news = request.gather().has_data() && reply.ok() && !reply->pending();
+    changed = request.gather().has_data() && reply.ok() && !reply->pending();
   } else if (request.has_receive()) {
     reply = ServeReceive(*group, rank, request.receive().after());
   } else if (!group->failure.ok()) {
     return group->failure;
   } else if (request.has_send()) {
     const v1::Mail& mail = request.send();
-    ASSIGN_OR_RETURN(news,
+    ASSIGN_OR_RETURN(changed,
                      group->Post(mail.rank(), mail.sequence(), {rank, mail.tag(), mail.data()}));
-    reply->set_pending(!news);
+    reply->set_pending(!changed);
   } else if (request.has_step()) {
     reply = Pending(group->applying ? std::vector<uint32_t>() : LackingGradients(*group));
     reply->set_resend(!group->applying && !group->seats[rank].gradients);
@@ -289,11 +297,12 @@ GroupHost::Reply GroupHost::Serve(const Request& request, bool& news) {
 }
 
 void GroupHost::Await(Request request, Answer answer) {
-  const Lock lock(mutex_);
-  bool news = false;
-  Reply reply = Serve(request, news);
-  if (news) AnswerWaiters(Clock::now(), true);
-  // A message that does not fit in the mailbox is not kept here either.
+  const MutexLock lock(mutex_);
+  bool changed = false;
+  Reply reply = Serve(request, changed);
+  if (changed) AnswerWaiters(Clock::now(), /*changed=*/true);
+  // A send that found the mailbox full is answered at once. Holding the request would keep its
+  // message in memory, beyond the mailbox's limit.
   if (!reply.ok() || !reply->pending() || reply->resend() || request.has_send() ||
       request.wait_ms() == 0 || waiters_.size() >= kMaxWaiters) {
     return answer(std::move(reply));
@@ -303,28 +312,28 @@ void GroupHost::Await(Request request, Answer answer) {
   waiters_.push_back({std::move(request), until, std::move(answer)});
 }
 
-void GroupHost::AnswerWaiters(Clock::time_point over, bool news) {
-  waiters_.remove_if([&](const Waiter& waiter) {
-    if (!news && waiter.until > over) return false;
+void GroupHost::AnswerWaiters(Clock::time_point now, bool changed) {
+  waiters_.remove_if([&](const Waiter& waiter) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (!changed && waiter.until > now) return false;
     bool unused = false;
     Reply reply = Serve(waiter.request, unused);
-    if (reply.ok() && reply->pending() && waiter.until > over) return false;
+    if (reply.ok() && reply->pending() && waiter.until > now) return false;
     waiter.answer(std::move(reply));
     return true;
   });
 }
 
 void GroupHost::EndWaits(bool all) {
-  const Lock lock(mutex_);
-  AnswerWaiters(all ? Clock::time_point::max() : Clock::now(), false);
+  const MutexLock lock(mutex_);
+  AnswerWaiters(all ? Clock::time_point::max() : Clock::now(), /*changed=*/false);
 }
 
 StatusOr<bool> GroupHost::Ended(const std::string& name) {
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = groups_.find(name);
   if (found == groups_.end()) return false;
   const GroupState& group = *found->second;
-  // Whoever restarts the members has as long as their timeout to do it.
+  // A silent member counts as gone only after one more timeout, which leaves time to restart it.
   const auto now = Clock::now();
   const auto gone = group.Lacking(
       [&](uint32_t rank) { return !group.seats[rank].SilentAt(now - group.seats[rank].timeout); });
@@ -339,7 +348,7 @@ StatusOr<bool> GroupHost::Ended(const std::string& name) {
 }
 
 bool GroupHost::HasLiveMember(const std::string& name) {
-  const Lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = groups_.find(name);
   return found != groups_.end() && found->second->HasLiveMember();
 }

@@ -25,7 +25,8 @@ class LocalLink final : public GroupLink {
   }
 
   Status WriteAs(const v1::Membership& who, std::span<const WriteOp> ops) override {
-    // A step's pushes are the communicator's own sums. Other arrays may be the user's.
+    // The engine needs arrays that nobody changes during the write. A step's pushes are the
+    // communicator's own, but other writes may point to the user's arrays, so copy those.
     if (who.step() != 0) return host_->Write(who, {}, ops).status();
     return host_->Write(who, {}, engine_.CopyOf(ops).ops()).status();
   }

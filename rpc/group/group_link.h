@@ -25,21 +25,23 @@ class GroupLink {
   virtual size_t server_count() const = 0;
   virtual std::chrono::milliseconds timeout() const = 0;
 
-  // Puts the request to each of these servers at once. `refused` tells an answer that is an error
-  // from a failure to get one. Only heartbeats and aborts do not wait for a recovery.
+  // Sends the request to all of these servers at once. If `refused` is not null, it is set to
+  // whether an error came from a server, rather than from a failure to reach one. Heartbeats and
+  // aborts fail if a server is recovering, and other requests wait for it.
   virtual StatusOr<std::vector<v1::GroupReply>> Ask(Servers servers,
                                                     const v1::GroupRequest& request,
                                                     std::chrono::milliseconds timeout,
                                                     bool* refused) = 0;
-  // Store::Write, unless the member has been replaced. A step goes to every server.
+  // Like Store::Write, but refused if the member has been replaced. The pushes of a sync step go to
+  // every server.
   virtual Status WriteAs(const v1::Membership& who, std::span<const WriteOp> ops) = 0;
 
-  // See Cluster. A store in this process has recovered before anyone can wait for it.
+  // As in Cluster. The defaults suit a store in this process, which has already recovered.
   virtual RecoveryNews recovery_news() { return {}; }
   virtual void ProbeRecoveries() {}
 };
 
-// Joins and departures go to the method Meet, and the rest to Await.
+// Whether the request goes to the gRPC method Meet, rather than Await.
 inline bool IsMeeting(const v1::GroupRequest& request) {
   return request.has_join() || request.has_leave();
 }

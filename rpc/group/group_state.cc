@@ -12,7 +12,7 @@
 namespace sparsekv {
 namespace {
 
-// Every member gets its own copy of every member's part.
+// The limit for a collective's replies together. Each member's reply has all members' data.
 constexpr size_t kMaxRoundReplyBytes = kGiB;
 constexpr size_t kMaxWaitingMailBytes = 64 * kMiB;
 constexpr size_t kMaxNamedRanks = 16;
@@ -68,8 +68,8 @@ std::vector<uint32_t> GroupState::Lacking(absl::FunctionRef<bool(uint32_t rank)>
   return ranks;
 }
 
-// A group that some rank has yet to join has applied no step, so a newcomer may even replace a
-// member. That way a new job's trainers end up together, in whatever order they come.
+// A group with an empty seat has applied no step, so a new member may even take an occupied rank.
+// That way a restarted job's trainers end up in one group, in whatever order they arrive.
 bool GroupState::Admits(std::string_view joiners_job, uint32_t size) const {
   const auto silent = [now = Clock::now()](const Seat& seat) { return seat.SilentAt(now); };
   return failure.ok() && joiners_job == job && size == seats.size() &&
@@ -89,13 +89,14 @@ Status GroupState::NeverJoined(std::chrono::milliseconds timeout) const {
                                                  std::chrono::duration<double>(timeout).count()));
 }
 
-void GroupState::Hear(uint32_t rank, bool judge) {
+void GroupState::NoteHeartbeat(uint32_t rank, bool check_others) {
   const Clock::time_point now = Clock::now();
-  // If even this member has not been heard, the pause was the server's own.
+  // If this live member's heartbeat is late too, the server itself was probably paused. Then no
+  // member is to blame for its silence.
   if (now - std::exchange(seats[rank].heard, now) > seats[rank].timeout / 2) {
     for (Seat& seat : seats) seat.heard = now;
   }
-  if (!judge) return;
+  if (!check_others) return;
   const auto silent = Lacking([&](uint32_t other) { return !seats[other].SilentAt(now); });
   if (silent.empty()) return;
   failure.Update(Unavailable("{} died or froze: nothing was heard for {:.1f} s",
@@ -116,7 +117,8 @@ StatusOr<const GroupState::Round*> GroupState::Gather(uint32_t rank, uint64_t nu
     seats[rank].rounds = number - 1;
     round.data[rank] = *data;
   }
-  // Nobody begins a round before all have begun the one before.
+  // No member begins a round until all have begun the one before, so only the adjacent rounds
+  // matter.
   std::erase_if(rounds, [&](const auto& other) {
     return other.first + 1 < number || other.first > number + 1;
   });
@@ -127,7 +129,8 @@ StatusOr<const GroupState::Round*> GroupState::Gather(uint32_t rank, uint64_t nu
       return DataLoss("the server restarted, and lost the part of {} in a collective",
                       NameRanks(name, {&other, 1}));
     }
-    // A call may wait longer than the timeout only for members whose heartbeats we watch.
+    // A collective may wait past the group's timeout for a member that sends heartbeats, but not
+    // for a rank that has never joined.
     if (seats[other].member == 0 && Clock::now() - round.began > seats[rank].timeout)
       return NeverJoined(seats[rank].timeout);
     complete &= seats[other].left;
@@ -139,7 +142,7 @@ StatusOr<const GroupState::Round*> GroupState::Gather(uint32_t rank, uint64_t nu
 StatusOr<bool> GroupState::Post(uint32_t to, uint64_t sequence, Message message) {
   if (to >= seats.size())
     return InvalidArgument("there is no rank {} in a group of {}", to, seats.size());
-  uint64_t& sent = seats[message.sender].messages_sent;
+  uint64_t& sent = seats[message.sender].last_sequence;
   if (sequence <= sent) return true;
   if (seats[to].left) return FailedPrecondition("{} has left", NameRanks(name, {&to, 1}));
   if (mail_bytes + BytesOfMail(message) > kMaxWaitingMailBytes) return false;
@@ -150,7 +153,7 @@ StatusOr<bool> GroupState::Post(uint32_t to, uint64_t sequence, Message message)
   return true;
 }
 
-const GroupState::Mail* GroupState::Collect(uint32_t rank, uint64_t after) {
+const GroupState::Mail* GroupState::NextMail(uint32_t rank, uint64_t after) {
   std::deque<Mail>& inbox = seats[rank].inbox;
   for (; !inbox.empty() && inbox.front().number <= after; inbox.pop_front())
     mail_bytes -= BytesOfMail(inbox.front().message);

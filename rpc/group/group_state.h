@@ -1,4 +1,4 @@
-// One server's record of a group: who is in it, their mail, and their gradients for a step.
+// One server's state for a group: its members, their mail, and their gradients for the next step.
 #pragma once
 
 #include <absl/functional/function_ref.h>
@@ -13,31 +13,33 @@
 
 namespace sparsekv {
 
-// A member may be silent for this share of its timeout, so that the others hear of it in time.
+// A member counts as dead after this fraction of its timeout without a heartbeat. It is below 1, so
+// that the others learn the cause before their own waits time out.
 inline constexpr double kSilentShare = 0.75;
 
-// "trainer 3" or "ranks 1, 2 of "name"".
+// Names ranks in an error message: `trainer 3`, or `ranks 1, 2 of "name"`.
 std::string NameRanks(std::string_view group, std::span<const uint32_t> ranks);
 
-// Not thread-safe.
+// Not thread-safe. GroupHost's mutex guards it.
 struct GroupState {
   using Clock = std::chrono::steady_clock;
 
   struct Mail {
-    uint64_t number;  // Rises, across restarts too.
-    uint64_t sequence;
+    uint64_t number;    // Assigned by the server. It rises, across restarts too.
+    uint64_t sequence;  // Assigned by the sender, so that repeats can be dropped.
     Message message;
   };
 
+  // One rank of the group.
   struct Seat {
-    // Logged.
-    uint64_t member = 0;  // 0 until someone joins.
+    // These four are written to the log.
+    uint64_t member = 0;  // The member's random id, or 0 until someone joins.
     std::chrono::milliseconds timeout{};
     bool left = false;
-    uint64_t rounds = 0;  // The collectives that it is known to have finished.
+    uint64_t rounds = 0;  // How many collectives the member is known to have finished.
 
-    Clock::time_point heard = Clock::now();
-    uint64_t messages_sent = 0;
+    Clock::time_point heard = Clock::now();  // The time of the last heartbeat.
+    uint64_t last_sequence = 0;  // The sequence of the last message that this member sent.
     std::deque<Mail> inbox;
     std::optional<std::vector<HeldPush>> gradients;  // For the next step.
 
@@ -46,6 +48,7 @@ struct GroupState {
     }
   };
 
+  // One collective. `data` has what each rank has contributed so far.
   struct Round {
     std::vector<std::optional<std::string>> data;
     size_t bytes = 0;
@@ -56,35 +59,36 @@ struct GroupState {
   std::string Encode() const;
   static StatusOr<GroupState> Decode(std::string name, std::string_view json);
 
-  // The ranks that have not left, and of which `has` is false.
+  // The ranks that have not left, and for which `has` returns false.
   std::vector<uint32_t> Lacking(absl::FunctionRef<bool(uint32_t rank)> has) const;
-  // Whether a joiner may take a seat here, and need not begin a new group.
+  // Whether a new member may join this group. If not, it begins a new one.
   bool Admits(std::string_view job, uint32_t size) const;
   bool HasLiveMember() const;
   Status NeverJoined(std::chrono::milliseconds timeout) const;
-  // With `judge`, it fails the group if another member has gone silent.
-  void Hear(uint32_t rank, bool judge);
+  // Records a heartbeat. With `check_others`, it fails the group if another member has gone silent.
+  void NoteHeartbeat(uint32_t rank, bool check_others);
 
-  // Each is safe to repeat. Gather returns null until the round is complete, and Post false if the
-  // mailbox is full.
+  // Both are safe to repeat. Gather adds the rank's data to a collective, and returns null until
+  // the round is complete. Post queues a message, and returns false if the mailbox is full.
   StatusOr<const Round*> Gather(uint32_t rank, uint64_t round, const std::string* data);
   StatusOr<bool> Post(uint32_t to, uint64_t sequence, Message message);
-  // Drops the mail up to `after`, and returns the next if there is any.
-  const Mail* Collect(uint32_t rank, uint64_t after);
+  // Drops the rank's mail with numbers up to `after`, and returns the next message, or null.
+  const Mail* NextMail(uint32_t rank, uint64_t after);
 
   std::string name;
-  // Logged. Steps are logged as the writes of `writer`.
+  // These four are written to the log. Each sync step is logged as a write by `writer`, with the
+  // step's number as its sequence.
   uint64_t id = 0;
   uint64_t writer = 0;
   std::string job;
   std::vector<Seat> seats;
 
-  Status failure;  // The first.
-  // While this server ran, every member left; or every member that had joined did.
-  bool ended = false;
-  bool deserted = false;
-  uint64_t steps = 0;
-  bool applying = false;
+  Status failure;  // The first failure. It is permanent.
+  // These two are not logged, so they are false after a restart.
+  bool ended = false;     // Every rank has joined and left.
+  bool deserted = false;  // No live member remained after the last leave.
+  uint64_t steps = 0;     // The sync steps applied.
+  bool applying = false;  // The next step is being written to the store.
   size_t gradient_bytes = 0;
   size_t writes_in_progress = 0;
   std::map<uint64_t, Round> rounds;  // The last two.
@@ -92,7 +96,8 @@ struct GroupState {
   size_t mail_bytes = 0;
 };
 
-// Group ids and mail numbers start here, so that they rise even if a server forgets the last.
+// The wall clock. Group ids and mail numbers are taken from it, so that they keep rising even if a
+// restarted server has forgotten the last one.
 uint64_t MicrosecondsNow();
 
 }  // namespace sparsekv

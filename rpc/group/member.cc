@@ -1,7 +1,6 @@
 #include "rpc/group/member.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "base/hash.h"
 #include "base/interrupt.h"
@@ -18,13 +17,13 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using std::chrono::milliseconds;
 
-// A waiting member asks again this often, and so notices what its heartbeat has learnt.
+// A waiting member repeats its request this often, and checks for a failure in between.
 constexpr milliseconds kPollTime{400};
 constexpr milliseconds kRetryPause{20};
 // Heartbeats and aborts must not wait long for a server that is gone.
 constexpr milliseconds kBriefTimeout{1000};
 
-milliseconds BeatInterval(milliseconds timeout) {
+milliseconds HeartbeatInterval(milliseconds timeout) {
   return std::clamp(timeout / 16, milliseconds(10), milliseconds(1000));
 }
 
@@ -64,7 +63,7 @@ StatusOr<std::unique_ptr<Member>> Member::Join(Store& store, const Options& opti
   ASSIGN_OR_RETURN(const auto link, GroupLink::To(store));
   auto member =
       std::make_unique<Member>(link, options, extras.on_all_servers ? link->server_count() : 1);
-  RETURN_IF_ERROR(member->Enter(extras.after));
+  RETURN_IF_ERROR(member->JoinServers(extras.after));
   return member;
 }
 
@@ -72,7 +71,7 @@ Member::Member(std::shared_ptr<GroupLink> link, Options options, size_t servers)
     : link_(std::move(link)),
       options_(std::move(options)),
       servers_(servers),
-      member_(RandomId()) {}
+      member_id_(RandomId()) {}
 
 Member::~Member() {
   if (const Status left = Member::Leave(); !left.ok())
@@ -84,9 +83,9 @@ RecoveryNews Member::recovery_news() const { return link_->recovery_news(); }
 v1::Membership Member::Who() const {
   v1::Membership who;
   who.set_group(options_.name);
-  who.set_id(id_);
+  who.set_id(group_id_);
   who.set_rank(options_.rank);
-  who.set_member(member_);
+  who.set_member(member_id_);
   return who;
 }
 
@@ -96,7 +95,7 @@ v1::GroupRequest Member::NewRequest() const {
   return request;
 }
 
-Status Member::Enter(uint64_t after) {
+Status Member::JoinServers(uint64_t after) {
   v1::GroupRequest request = NewRequest();
   v1::GroupRequest::Join& join = *request.mutable_join();
   join.set_job(options_.job);
@@ -104,33 +103,35 @@ Status Member::Enter(uint64_t after) {
   join.set_timeout_ms(options_.timeout.count());
   join.set_after(after);
   ASSIGN_OR_RETURN(const v1::GroupReply first, Poll(1, request, options_.timeout, "stop"));
-  id_ = first.id();
-  // The first server is already listening for us, and another may be slow to answer.
-  heartbeat_.emplace(BeatInterval(options_.timeout), [this] {
+  group_id_ = first.id();
+  // Start the heartbeat before joining the other servers. The first server already expects it, and
+  // the others may be slow to answer.
+  heartbeat_.emplace(HeartbeatInterval(options_.timeout), [this] {
     const auto beat = [this] {
-      Beat();
+      SendHeartbeat();
       return OkStatus();
     };
     LogIfError(Catching(beat), "cannot send a heartbeat");
   });
-  request.mutable_session()->mutable_membership()->set_id(id_);
+  request.mutable_session()->mutable_membership()->set_id(group_id_);
   join.clear_after();
   RETURN_IF_ERROR(link_->Ask({1, servers_}, request, link_->timeout(), nullptr).status());
   const MutexLock lock(mutex_);
-  gone_ = false;
+  left_ = false;
   return OkStatus();
 }
 
-void Member::Beat() {
+void Member::SendHeartbeat() {
   v1::GroupRequest request = NewRequest();
   request.mutable_heartbeat()->set_after(received_);
-  // The first try to tell the others may not have got through.
+  // Repeat the abort with each heartbeat, since the one that Fail sent may have been lost.
   if (const Status failed = failure(); !failed.ok())
     request.set_abort(std::string(MessageOf(failed)));
   bool refused = false;
   const Status status = link_->Ask({0, 1}, request, kBriefTimeout, &refused).status();
-  // The others only need to know that we live. They have no verdict that the first lacks.
-  link_->Ask({1, servers_}, request, BeatInterval(options_.timeout), nullptr).IgnoreError();
+  // The other servers only need to know that we are alive. The first decides if the group has
+  // failed.
+  link_->Ask({1, servers_}, request, HeartbeatInterval(options_.timeout), nullptr).IgnoreError();
   const MutexLock lock(mutex_);
   if (refused) failure_.Update(status);
 }
@@ -139,7 +140,7 @@ StatusOr<v1::GroupReply> Member::Poll(size_t servers, v1::GroupRequest request,
                                       milliseconds timeout, std::string_view awaited,
                                       const std::function<Status()>& resend) {
   RecoveryDeadline deadline(timeout, link_->recovery_news());
-  // Time spent waiting for a server to come back is not the other members' fault.
+  // Time spent waiting for a server to answer. It does not count against the other members.
   Clock::duration excused{};
   const auto time_left = [&] { return deadline.end() + excused - Clock::now(); };
   const auto follow_recoveries = [&] {
@@ -161,7 +162,7 @@ StatusOr<v1::GroupReply> Member::Poll(size_t servers, v1::GroupRequest request,
     RETURN_IF_ERROR(CheckInterrupt());
     const bool resending = resend && std::ranges::any_of(replies, &v1::GroupReply::resend);
     if (resending) RETURN_IF_ERROR(resend());
-    // The request itself tells only of the servers that it goes to.
+    // The replies reveal only the recoveries of the servers that we poll, so ask the others too.
     if (servers < link_->server_count() && Clock::now() >= probe_at) {
       link_->ProbeRecoveries();
       probe_at = Clock::now() + probe_interval;
@@ -188,22 +189,22 @@ Status Member::failure() const {
   return failure_;
 }
 
-Status Member::Told(const Status& status) {
+Status Member::NoteReported(const Status& status) {
   if (status.ok()) return status;
   const MutexLock lock(mutex_);
-  if (failure_.ok() || told_ != failure_) told_ = status;
+  if (failure_.ok() || reported_ != failure_) reported_ = status;
   return status;
 }
 
-bool Member::FailureWasTold() const {
+bool Member::FailureWasReported() const {
   const MutexLock lock(mutex_);
-  return !failure_.ok() && told_ == failure_;
+  return !failure_.ok() && reported_ == failure_;
 }
 
 Status Member::CheckPresent() const {
   const MutexLock lock(mutex_);
   RETURN_IF_ERROR(failure_);
-  return gone_ ? FailedPrecondition("this member has left \"{}\"", options_.name) : OkStatus();
+  return left_ ? FailedPrecondition("this member has left \"{}\"", options_.name) : OkStatus();
 }
 
 Status Member::Fail(const Status& status) {
@@ -211,7 +212,7 @@ Status Member::Fail(const Status& status) {
   {
     const MutexLock lock(mutex_);
     if (!failure_.ok()) return failure_;
-    if (gone_) return status;
+    if (left_) return status;
     failure_ = status;
   }
   v1::GroupRequest request = NewRequest();
@@ -227,18 +228,19 @@ StatusOr<std::vector<std::optional<std::string>>> Member::AllGather(std::string_
     return InvalidArgument("a collective takes {} MiB from a member at most",
                            kMaxGroupMessageBytes / kMiB);
   const MutexLock one_at_a_time(gather_mutex_);
-  RETURN_IF_ERROR(Told(CheckPresent()));
+  RETURN_IF_ERROR(NoteReported(CheckPresent()));
   v1::GroupRequest request = NewRequest();
   request.mutable_gather()->set_round(rounds_ + 1);
   request.mutable_gather()->set_data(std::string(data));
   StatusOr<v1::GroupReply> reply =
       Poll(1, std::move(request), timeout.value_or(options_.timeout), "reach the collective");
-  RETURN_IF_ERROR(Told(Fail(reply.status())));
+  RETURN_IF_ERROR(NoteReported(Fail(reply.status())));
   ++rounds_;
   std::vector<std::optional<std::string>> all;
   for (v1::GroupReply::Gathered& each : *reply->mutable_gathered())
     all.push_back(each.has_data() ? std::optional(std::move(*each.mutable_data())) : std::nullopt);
-  if (all.size() != options_.size) return DataLoss("the reply to a collective is malformed");
+  if (all.size() != options_.size || !all[options_.rank])
+    return DataLoss("the reply to a collective is malformed");
   return all;
 }
 
@@ -261,29 +263,30 @@ Status Member::Send(uint32_t rank, int64_t tag, std::string_view data) {
   if (data.size() > kMaxGroupMessageBytes)
     return InvalidArgument("a message may have {} MiB at most", kMaxGroupMessageBytes / kMiB);
   const MutexLock one_at_a_time(send_mutex_);
-  RETURN_IF_ERROR(Told(CheckPresent()));
+  RETURN_IF_ERROR(NoteReported(CheckPresent()));
   v1::GroupRequest request = NewRequest();
   v1::Mail& mail = *request.mutable_send();
   mail.set_rank(rank);
-  // From the clock, so that it also rises when another member takes over this rank.
+  // The sequence comes from the clock, so that it still rises if another member takes over this
+  // rank.
   sent_ = std::max(sent_ + 1, MicrosecondsNow());
   mail.set_sequence(sent_);
   mail.set_tag(tag);
   mail.set_data(std::string(data));
-  return Told(
+  return NoteReported(
       Poll(1, std::move(request), options_.timeout, "make room in its full mailbox").status());
 }
 
 StatusOr<Message> Member::Receive(Timeout timeout) {
   if (timeout != milliseconds(0)) RETURN_IF_ERROR(CheckTimeout(timeout.value_or(options_.timeout)));
   const MutexLock one_at_a_time(receive_mutex_);
-  RETURN_IF_ERROR(Told(CheckPresent()));
+  RETURN_IF_ERROR(NoteReported(CheckPresent()));
   for (;;) {
     v1::GroupRequest request = NewRequest();
     request.mutable_receive()->set_after(received_);
     StatusOr<v1::GroupReply> reply =
         Poll(1, std::move(request), timeout.value_or(options_.timeout), "send a message");
-    RETURN_IF_ERROR(Told(reply.status()));
+    RETURN_IF_ERROR(NoteReported(reply.status()));
     v1::Mail& mail = *reply->mutable_mail();
     received_ = mail.number();
     if (std::exchange(last_sequences_[mail.rank()], mail.sequence()) != mail.sequence())
@@ -311,17 +314,20 @@ Status Member::Step(std::span<const WriteOp> pushes) {
 Status Member::Leave() {
   {
     const MutexLock lock(mutex_);
-    if (std::exchange(gone_, true)) return OkStatus();
+    if (std::exchange(left_, true)) return OkStatus();
   }
   v1::GroupRequest request = NewRequest();
   request.mutable_leave()->set_rounds(rounds_);
-  // One that has failed must not look as if it had finished.
+  // After a failure, do not tell the servers that we leave. That would look like a normal finish.
   const Status status = failure().ok()
                             ? link_->Ask({0, servers_}, request, link_->timeout(), nullptr).status()
                             : OkStatus();
   heartbeat_.reset();
-  // Calls that still wait end at their next poll, and then the store may go.
-  const std::scoped_lock idle(gather_mutex_, send_mutex_, receive_mutex_);
+  // Wait for the calls in progress, which end at their next poll. The caller may then close the
+  // store.
+  const MutexLock no_gather(gather_mutex_);
+  const MutexLock no_send(send_mutex_);
+  const MutexLock no_receive(receive_mutex_);
   return status;
 }
 

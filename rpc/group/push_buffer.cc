@@ -59,6 +59,7 @@ std::vector<HeldPush> Average(std::vector<std::vector<HeldPush>> trainers) {
 
 Status PushBuffer::Add(std::span<const WriteOp> ops) {
   const auto fits = [&] { return bytes_ + BytesOfPushes(ops) <= kMaxRequestBytes; };
+  // Keys that were added since the last sum may repeat, so summing them may make room.
   if (!fits()) {
     for (Run& run : runs_) Change(run, [&] { run.sums.SumNow(); });
   }
@@ -68,7 +69,7 @@ Status PushBuffer::Add(std::span<const WriteOp> ops) {
     const size_t row_bytes = op.keys.empty() ? 0 : op.columns[0].bytes.size() / op.keys.size();
     Latest& latest = latest_[std::string(op.variable)];
     Run* run = latest.pushes++ == 0 || runs_[latest.run].lr != op.lr ? nullptr : &runs_[latest.run];
-    // A push without keys shows no width, and fits any.
+    // A push without keys has no row width, so it can share a run with pushes of any width.
     if (run != nullptr && run->row_bytes == 0) run->row_bytes = row_bytes;
     if (run == nullptr || (row_bytes != 0 && run->row_bytes != row_bytes)) {
       latest.run = runs_.size();

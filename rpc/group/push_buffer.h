@@ -1,4 +1,5 @@
-// Pushes that are kept to be applied later, together.
+// Holds pushes that are applied later: a trainer's until it sends them, and all trainers' on a
+// server until their sync step is complete.
 #pragma once
 
 #include <absl/functional/function_ref.h>
@@ -21,18 +22,22 @@ struct HeldPush {
   WriteOp op() const;
 };
 
+// An upper bound on the bytes that these pushes take in a write.
 size_t BytesOfPushes(std::span<const WriteOp> ops);
 std::vector<WriteOp> OpsOf(std::span<const HeldPush> pushes);
 
-// One push for each variable and rate, of every trainer's gradients in turn, divided by the number
-// of trainers. Counts are not divided. The store sums repeated keys in that order.
+// Divides the gradients, but not the tallies, by the number of trainers. Then concatenates the
+// trainers' pushes in order, into one push for each variable and learning rate. The store sums the
+// repeated keys in that order, which gives the average.
 std::vector<HeldPush> Average(std::vector<std::vector<HeldPush>> trainers);
 
-// Sums each variable's pushes by key, until their rate changes. Not thread-safe.
+// Sums each variable's pushes by key. A push with a new learning rate starts a new sum. Not
+// thread-safe.
 class PushBuffer {
  public:
-  // The pushes must be valid. It takes all or none.
+  // The pushes must be valid. It adds all of them, or none if they would not fit in one write.
   Status Add(std::span<const WriteOp> ops);
+  // Returns the sums, and empties the buffer.
   std::vector<HeldPush> Take();
 
   bool empty() const { return runs_.empty(); }
@@ -40,6 +45,7 @@ class PushBuffer {
   size_t PushesTo(std::string_view variable) const;
 
  private:
+  // Consecutive pushes to one variable, with one learning rate and one width.
   struct Run {
     std::string variable;
     std::optional<double> lr;
@@ -47,11 +53,11 @@ class PushBuffer {
     GradientSums sums;
   };
   struct Latest {
-    size_t run = 0;
-    size_t pushes = 0;
+    size_t run = 0;     // The index in runs_ of the variable's latest run.
+    size_t pushes = 0;  // To the variable, since the last Take.
   };
 
-  // Runs `change`, and keeps bytes_ in line with what it does to the run's sums.
+  // Calls `change`, which may grow or shrink the run's sums, and updates bytes_ to match.
   void Change(Run& run, absl::FunctionRef<void()> change);
 
   std::vector<Run> runs_;

@@ -10,8 +10,9 @@
 
 namespace sparsekv {
 
-// Combines the members' arrays, which have one length, element by element. It goes in the order
-// given, so every member gets the same bits. A NaN from any member makes the result NaN.
+// Combines the members' arrays element by element. There must be at least one, and all must have
+// the same length. They are combined in the order given, so every member gets the same bits. A NaN
+// from any member makes that element NaN.
 template <typename Number>
 std::vector<Number> Reduce(std::span<const Bytes> members, Reduction reduction) {
   std::vector<Number> reduced(members.front().size() / sizeof(Number));

@@ -11,14 +11,15 @@
 namespace sparsekv {
 namespace {
 
-// Clients refuse trailers above 8 KiB, and a byte may take three to send.
+// An error's message travels in a trailer, where escaping may triple its size. Clients refuse
+// trailers above 8 KiB.
 constexpr size_t kMaxErrorBytes = 2500;
 
 class AsyncService final : public AwaitService, public grpc::Service {
  public:
   AsyncService(grpc::ServerBuilder& builder, const Readiness& readiness)
-      // A queue that counts as polled would stop the synchronous threads from polling for their
-      // own.
+      // If this queue were marked as frequently polled, the synchronous server's threads would stop
+      // polling for their own calls.
       : readiness_(readiness), queue_(builder.AddCompletionQueue(/*is_frequently_polled=*/false)) {
     AddMethod(new grpc::internal::RpcServiceMethod(path_.c_str(),
                                                    grpc::internal::RpcMethod::NORMAL_RPC, nullptr));
@@ -47,7 +48,8 @@ class AsyncService final : public AwaitService, public grpc::Service {
   }
 
  private:
-  // It is its own tag on the queue: once when it arrives, and once when it has been answered.
+  // One call of Await. Its address comes off the completion queue twice: when the call arrives, and
+  // when the answer has been sent.
   struct Call {
     grpc::ServerContext context;
     grpc::ByteBuffer request;
@@ -59,7 +61,8 @@ class AsyncService final : public AwaitService, public grpc::Service {
       writer.FinishWithError(Refusal(context, reply.status()), this);
     }
 
-    // Without the trailer of the server's own errors, with which it would mean a member's death.
+    // Leaves out kOwnErrorTrailer, so that the client retries. With that trailer, the client would
+    // take UNAVAILABLE to mean that a member of its group has died, and give up.
     void AskToRetry(std::string_view reason) {
       writer.FinishWithError({grpc::UNAVAILABLE, std::string(reason)}, this);
     }
@@ -105,7 +108,7 @@ class AsyncService final : public AwaitService, public grpc::Service {
     if (handlers == nullptr)
       return call->AskToRetry(MessageOf(StillRecovering(call->context, readiness_.report())));
     const grpc::ByteBuffer request = std::exchange(call->request, {});
-    // If it throws, it has neither answered the call nor kept it.
+    // If Await throws, it has neither answered the call nor kept the callback, so we answer below.
     const Status thrown = Catching([&] {
       handlers->Await({request, call->context.deadline()},
                       [call](const Handlers::Reply& reply) { call->Answer(reply); });
@@ -118,8 +121,8 @@ class AsyncService final : public AwaitService, public grpc::Service {
   const std::string path_ = fmt::format("{}Await", kMethodPrefix);
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   Mutex mutex_;
-  bool draining_ = false;   // Guarded by mutex_.
-  bool shut_down_ = false;  // Guarded by mutex_.
+  bool draining_ ABSL_GUARDED_BY(mutex_) = false;
+  bool shut_down_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };
 

@@ -15,20 +15,21 @@ namespace sparsekv {
 
 class AwaitService {
  public:
-  // Registers the method. `readiness` and its handlers must outlive this, and this the server.
+  // Registers the method. `readiness` and its handlers must outlive the service, and the service
+  // must outlive gRPC's server.
   static std::unique_ptr<AwaitService> Add(grpc::ServerBuilder& builder,
                                            const Readiness& readiness);
   virtual ~AwaitService() = default;
 
-  // Once the server has started.
+  // Call it once gRPC's server has started.
   virtual void Start() = 0;
   // Answers the calls that wait, and tells later ones to retry.
   virtual void Drain() = 0;
-  // Between the server's shutdown and its destruction, even if it never started.
+  // Call it after gRPC's server has shut down and before that is destroyed, even without Start.
   virtual void Stop() = 0;
 };
 
-// The status for one of the server's own errors.
+// Converts a handler's error for gRPC, and marks it with kOwnErrorTrailer.
 grpc::Status Refusal(grpc::ServerContext& context, const Status& status);
 // Puts the report in a trailer, and returns the error that goes with it.
 Status StillRecovering(grpc::ServerContext& context, const RecoveryReport& report);

@@ -8,12 +8,13 @@ namespace sparsekv {
 
 class EarlyServer : public Server {
  public:
-  // Until Serve, it refuses every call with Unavailable and the recovery's progress.
+  // Starts to listen. Until Serve, every call gets Unavailable and the recovery's progress.
   static StatusOr<std::unique_ptr<EarlyServer>> Listen(const Options& options);
 
-  // For Tuning::on_recovery. It may outlive the server.
+  // Pass the result as Tuning::on_recovery. The callback may outlive the server.
   virtual RecoveryCallback progress_callback() = 0;
-  // Call it once. `store` must outlive the server. Clients keep their connections.
+  // Starts to answer calls, on the connections that clients already have. Call it once. `store`
+  // must outlive the server.
   virtual Status Serve(Engine& store) = 0;
 };
 

@@ -5,10 +5,11 @@
 namespace sparsekv {
 namespace {
 
-// Of the fields beside keys and values, which grow many times over when parsed.
+// The limit for a request's fields other than keys and values. They grow many times when parsed.
 constexpr size_t kMaxHeaderBytes = 2 * kMiB;
 constexpr size_t kMaxCommandBytes = 256 * kMiB;
-// A batch, its reply, and that reply as bytes.
+// The memory that a Scan needs for three copies of a batch: the engine's, the protobuf, and its
+// bytes.
 constexpr size_t kScanBytes = 24 * kMiB;
 
 Origin OriginOf(const v1::Session& session, const Incoming& message) {
@@ -28,8 +29,8 @@ Status WrongLength(std::string_view field, size_t given, size_t described) {
                          described);
 }
 
-// An aligned array that the pieces of a packed field fill from the front, and that is then cut up
-// from the front.
+// Collects a request's keys or values, which may arrive in several pieces, in one aligned array.
+// Fill appends a piece. Once the array is full, Take hands out consecutive ranges of it.
 template <typename T>
 class Assembly {
  public:
@@ -49,8 +50,8 @@ class Assembly {
     RETURN_IF_ERROR(Fill(piece));
     return CheckFull();
   }
-  std::span<const T> Cut(size_t count) {
-    return array_.span().subspan(std::exchange(cut_, cut_ + count), count);
+  std::span<const T> Take(size_t count) {
+    return array_.span().subspan(std::exchange(taken_, taken_ + count), count);
   }
 
  private:
@@ -61,12 +62,12 @@ class Assembly {
   std::string_view field_;
   Buffer<T> array_;
   size_t filled_ = 0;
-  size_t cut_ = 0;
+  size_t taken_ = 0;
 };
 
 }  // namespace
 
-// A request's share of the bytes in flight.
+// One request's claim on Server::Options::in_flight_bytes. The destructor releases it.
 class Handlers::Allowance {
  public:
   explicit Allowance(Handlers& owner)
@@ -127,7 +128,7 @@ Status Handlers::Measure(const Section& section, RequestSize& size, WireColumns&
   }
   size_t bytes_per_key = 0;
   for (const std::string& name : section.columns()) {
-    // Any push may carry counts.
+    // Any push may carry counts, even to a variable that has no such column.
     const StatusOr<ColumnPlace> place =
         name == kCount ? ColumnPlace{.bytes = sizeof(double)} : FindColumn(columns, name);
     RETURN_IF_ERROR(InVariable(place.status(), section.variable()));
@@ -161,7 +162,7 @@ Handlers::Reply Handlers::Create(const Incoming& message) {
 
   const Buffer<std::byte> values(payload.values.size());
   payload.values.Read(values.data(), values.size());
-  WriteOp first{WriteKind::kAssign, request.variable(), keys.Cut(key_count)};
+  WriteOp first{WriteKind::kAssign, request.variable(), keys.Take(key_count)};
   size_t described = 0;
   for (const std::string& name : request.columns()) {
     ASSIGN_OR_RETURN(const ColumnPlace place, FindColumn(ColumnsOf(*spec), name));
@@ -246,7 +247,7 @@ Handlers::Reply Handlers::Read(const Incoming& message) {
   for (const auto& section : request.sections()) {
     ReadOp& op =
         ops.emplace_back(ReadOp{section.variable(),
-                                keys.Cut(section.key_count()),
+                                keys.Take(section.key_count()),
                                 {},
                                 section.zeros_if_missing() ? Missing::kZeros : Missing::kInit});
     for (const std::string& name : section.columns()) {
@@ -277,7 +278,7 @@ Handlers::Reply Handlers::WriteStream(const Incoming& first, NextMessage next) {
     RETURN_IF_ERROR(Measure(section, size, columns));
     key_count += section.key_count();
   }
-  // Untouched memory costs nothing, so a stream pays only for what has arrived.
+  // The arrays below use no memory until they are filled, so a stream is charged piece by piece.
   Allowance allowance(*this);
   RETURN_IF_ERROR(
       allowance.CheckEverFits(size.bytes() + (columns.narrows() ? columns.wire_bytes() : 0)));
@@ -295,7 +296,7 @@ Handlers::Reply Handlers::WriteStream(const Incoming& first, NextMessage next) {
   }
   RETURN_IF_ERROR(keys.CheckFull());
   RETURN_IF_ERROR(values.CheckFull());
-  const std::byte* next_value = values.Cut(columns.wire_bytes()).data();
+  const std::byte* next_value = values.Take(columns.wire_bytes()).data();
   Buffer<std::byte> wide;
   if (columns.narrows()) {
     RETURN_IF_ERROR(allowance.Take(columns.wide_bytes()));
@@ -307,7 +308,7 @@ Handlers::Reply Handlers::WriteStream(const Incoming& first, NextMessage next) {
   std::vector<WriteOp> ops;
   for (const auto& section : request.sections()) {
     WriteOp& op = ops.emplace_back(WriteOp{static_cast<WriteKind>(section.kind()),
-                                           section.variable(), keys.Cut(section.key_count())});
+                                           section.variable(), keys.Take(section.key_count())});
     for (const std::string& name : section.columns()) {
       op.columns.push_back({name, {next_value, columns.bytes(column)}});
       next_value += columns.bytes(column++);
@@ -330,7 +331,7 @@ Handlers::Reply Handlers::Prefetch(const Incoming& message) {
   const size_t count = payload.keys.size() / sizeof(Key);
   Assembly<Key> keys("keys", count);
   RETURN_IF_ERROR(keys.FillAll(payload.keys));
-  RETURN_IF_ERROR(engine_.Prefetch(request.variable(), keys.Cut(count)));
+  RETURN_IF_ERROR(engine_.Prefetch(request.variable(), keys.Take(count)));
   return Pack(v1::PrefetchReply());
 }
 
@@ -357,10 +358,10 @@ Handlers::Reply Handlers::Step(const Incoming& message) {
     return InvalidArgument("unknown action {}", static_cast<int>(request.action()));
   if (request.command().json().size() > kMaxCommandBytes)
     return InvalidArgument("a command may have {} MiB at most", kMaxCommandBytes / kMiB);
-  PhaseRequest step{request.job(), request.step(),
-                    static_cast<PhaseRequest::Action>(request.action())};
-  if (request.has_command()) step.command = FromProto(request.command());
-  ASSIGN_OR_RETURN(const PhaseReply result, jobs_->RunPhase(std::move(step)));
+  PhaseRequest phase{request.job(), request.step(),
+                     static_cast<PhaseRequest::Action>(request.action())};
+  if (request.has_command()) phase.command = FromProto(request.command());
+  ASSIGN_OR_RETURN(const PhaseReply result, jobs_->RunPhase(std::move(phase)));
   v1::StepReply reply;
   if (result.message) ToProto(*result.message, *reply.mutable_message());
   reply.set_rows_done(result.rows_done);

@@ -1,4 +1,4 @@
-// What a server does for each method, apart from gRPC's threads and statuses.
+// What a server does for each method of the protocol. server.cc connects these to gRPC.
 #pragma once
 
 #include "rpc/group/group_host.h"
@@ -52,7 +52,8 @@ class Handlers {
   // Unpacks a request, and checks its session.
   template <typename Request>
   StatusOr<Payload> Accept(const Incoming& message, Request& request);
-  // Adds the section's columns to `out`.
+  // Checks a section of a read or write against its variable. Adds the section's columns to `out`,
+  // and its bytes to `size`.
   template <typename Section>
   Status Measure(const Section& section, RequestSize& size, WireColumns& out);
 
@@ -60,7 +61,7 @@ class Handlers {
   const std::shared_ptr<GroupHost> groups_;
   const std::unique_ptr<Jobs> jobs_;
   const size_t max_bytes_in_flight_;
-  // Shared with the replies that gRPC has yet to send.
+  // A shared_ptr, since a reply counts until gRPC has sent it, which may be after we are destroyed.
   const std::shared_ptr<std::atomic<size_t>> bytes_in_flight_ =
       std::make_shared<std::atomic<size_t>>();
   KeyCounts key_counts_;

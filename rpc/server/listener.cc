@@ -26,13 +26,14 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using Acceptor = grpc::experimental::ExternalConnectionAcceptor;
 
-// A refused client keeps its connection for this long, so that a call of its can learn why.
+// A refused connection stays open this long, so that the client can make a call and learn why.
 constexpr std::chrono::seconds kRefusalTime{2};
 // The pause after a failure to accept, and the interval between checks of the refused connections.
 constexpr std::chrono::milliseconds kTick{100};
 constexpr std::chrono::seconds kWarningInterval{10};
 
-// Each takes two descriptors. Beyond this, refused connections are closed with no reason given.
+// How many refused connections may stay open, at two descriptors each. Further ones are closed at
+// once, and their clients get no reason.
 size_t MaxRefusedConnections() { return std::clamp<size_t>(OpenFileLimit() / 32, 1, 256); }
 
 // Logs at most once an interval, since a client that is turned away soon tries again.
@@ -48,14 +49,15 @@ class Warning {
   Clock::time_point quiet_until_;
 };
 
-// Counts the sockets that gRPC has open. It does not say when it closes one, so we look whether the
-// descriptor still stands for the same socket.
+// Counts the sockets that gRPC has open. gRPC does not tell us when it closes one, so we check
+// whether each descriptor still has the same inode.
 class OpenConnections {
  public:
   void Add(int socket) { inodes_[socket] = InodeOf(socket); }
 
   bool FewerThan(size_t limit) {
-    // Looking takes a system call for each, which a crowd of new clients must not multiply.
+    // A recount takes a system call for each socket. While the server stays full, pause for ten
+    // times the recount's duration, so that a flood of new clients cannot keep this thread busy.
     if (inodes_.size() >= limit && Clock::now() >= next_look_) {
       const Clock::time_point start = Clock::now();
       std::erase_if(inodes_, [](const auto& each) { return InodeOf(each.first) != each.second; });
@@ -65,8 +67,8 @@ class OpenConnections {
   }
 
  private:
-  // Another thread may close the descriptor at any time. That is harmless here, but ThreadSanitizer
-  // would report it of a plain fstat.
+  // Returns 0 unless `socket` is an open socket. gRPC may close the descriptor at any time. That is
+  // harmless here, but with fstat in place of fstatat, ThreadSanitizer would report a race.
   static ino_t InodeOf(int socket) {
     struct stat status{};
     const bool is_open = fstatat(socket, "", &status, AT_EMPTY_PATH) == 0;
@@ -82,7 +84,7 @@ bool HasHungUp(int connection) {
   return poll(&watched, 1, 0) > 0;
 }
 
-// After Start, only its thread touches its members.
+// After Start, only thread_ touches the mutable members, so there is no lock.
 class SocketListener final : public Listener {
  public:
   explicit SocketListener(ListeningSockets bound) : bound_(std::move(bound)) {}
@@ -137,7 +139,8 @@ class SocketListener final : public Listener {
   uint16_t port() const override { return bound_.port; }
 
  private:
-  // With a descriptor of our own, since gRPC may close its one at any time.
+  // A refused connection, which the destructor ends. It has a duplicate of the descriptor, since
+  // gRPC may close the original at any time.
   struct Refused {
     explicit Refused(int connection)
         : socket([connection] { return fcntl(connection, F_DUPFD_CLOEXEC, 0); }) {}
@@ -161,7 +164,7 @@ class SocketListener final : public Listener {
     return OkStatus();
   }
 
-  // What errno means, which may be only that there is nothing to accept after all.
+  // Converts errno after poll or accept. It returns OK if there was merely nothing to accept.
   static Status Failure() {
     if (errno == EINTR || errno == EAGAIN || errno == ECONNABORTED) return OkStatus();
     return IoError("{}", std::generic_category().message(errno));
@@ -182,10 +185,11 @@ class SocketListener final : public Listener {
     return OkStatus();
   }
 
-  // Counts the connection, and returns who takes it. Null means that it is to be closed.
+  // Admits or refuses the connection, and returns the acceptor to give it to. Null means close it.
   Acceptor* Choose(int connection) {
     const std::optional<uid_t> user = owners_ ? owners_->PeerOf(connection) : std::nullopt;
-    // After the lookup: once a connection has ended, its addresses may be another one's.
+    // Check this after PeerOf. If the connection has ended, another may have reused its addresses,
+    // and PeerOf may have named that one's user.
     if (HasHungUp(connection)) return nullptr;
     if (owners_ && user != own_user_) {
       stranger_warning_.Log(fmt::format(
@@ -213,12 +217,13 @@ class SocketListener final : public Listener {
   const Descriptor stop_{[] { return eventfd(0, EFD_CLOEXEC); }};
   const uid_t own_user_ = geteuid();
   std::optional<SocketOwners> owners_;  // Only if other users are kept out.
-  // gRPC serves the first's connections. On the others', it fails every call with the reason.
+  // gRPC serves the connections given to for_clients_. On those given to the other two, it fails
+  // every call with the reason: the client is another user, or there are too many connections.
   std::unique_ptr<Acceptor> for_clients_;
   std::unique_ptr<Acceptor> for_strangers_;
   std::unique_ptr<Acceptor> for_excess_;
   OpenConnections open_;
-  std::list<Refused> refused_;  // Oldest first. They do not count among the open ones.
+  std::list<Refused> refused_;  // Oldest first. They are not counted in open_.
   Warning stranger_warning_;
   Warning excess_warning_;
   Warning failure_warning_;

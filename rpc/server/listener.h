@@ -1,6 +1,6 @@
 // Accepts a server's connections, decides which may stay, and hands them to gRPC.
 //
-// gRPC's own listener will not do. It has no limit on connections, it never accepts again once it
+// We do not use gRPC's own listener. It has no limit on connections, it never accepts again once it
 // has run out of descriptors, and it cannot tell who is connecting.
 #pragma once
 
@@ -23,7 +23,7 @@ class Listener {
   // Closes the port. Destroy it before gRPC's server shuts down.
   virtual ~Listener() = default;
 
-  // Once gRPC's server has started. It accepts on a thread of its own.
+  // Starts a thread that accepts connections. Call it once gRPC's server has started.
   virtual void Start() = 0;
   virtual uint16_t port() const = 0;
 };

@@ -15,7 +15,8 @@ namespace {
 
 // A connection ends if what it has sent goes unacknowledged for this long. It is gRPC's default.
 constexpr int kUnacknowledgedMs = 20'000;
-// A port that is free on a name's first address may be taken on its second.
+// How often to try again for port 0. The port that the system picks on a host's first address may
+// be taken on its second.
 constexpr int kFreePortTries = 8;
 
 union Endpoint {
@@ -31,7 +32,7 @@ union Endpoint {
   }
 };
 
-// Appends the addresses that `endpoints` lacks.
+// Resolves `host`, and appends those of its addresses that are not yet in `endpoints`.
 Status LookUp(const std::string& host, std::vector<Endpoint>& endpoints) {
   const addrinfo wanted{.ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
@@ -56,7 +57,7 @@ StatusOr<std::vector<Endpoint>> Resolve(std::string_view host) {
     RETURN_IF_ERROR(LookUp(v6, both));
     return both;
   };
-  // IsLoopback vouches for this name, so it must not depend on the machine's settings.
+  // IsLoopback trusts this name, so it must mean loopback whatever /etc/hosts or DNS says.
   if (host == "localhost") return look_up_both("127.0.0.1", "::1");
   std::vector<Endpoint> endpoints;
   RETURN_IF_ERROR(LookUp(std::string(WithoutBrackets(host)), endpoints));
@@ -71,10 +72,11 @@ int Listen(int socket, Endpoint& endpoint) {
     return setsockopt(socket, level, option, &value, sizeof value) == 0;
   };
   if (socket < 0) return errno;
-  // Connections inherit these two. They only tune, and some sandboxes lack them.
+  // Accepted connections inherit these two options. Failures are ignored, since the options only
+  // tune performance, and some sandboxes lack them.
   set(IPPROTO_TCP, TCP_NODELAY, 1);
   set(IPPROTO_TCP, TCP_USER_TIMEOUT, kUnacknowledgedMs);
-  // IPv4's wildcard has a socket of its own.
+  // The IPv6 wildcard must not take IPv4 too, since the IPv4 wildcard gets a socket of its own.
   if (endpoint.is_v6() && !set(IPPROTO_IPV6, IPV6_V6ONLY, endpoint.is_wildcard() ? 1 : 0))
     return errno;
   socklen_t size = endpoint.size();
@@ -97,7 +99,8 @@ int ListenOnAll(const std::vector<Endpoint>& endpoints, ListeningSockets& bound)
       bound.sockets.pop_back();
       continue;
     }
-    // A port that is taken on any address is an error, or two servers would share the clients.
+    // Fail even if the port is taken on only one address. Otherwise some clients would reach
+    // another server.
     if (error != 0) return error;
     bound.port = ntohs(endpoint.port());
   }

@@ -1,5 +1,5 @@
-// Binds the handlers to gRPC's synchronous server: a call runs on the thread that polled for it,
-// which has the least latency, and may block on the disk.
+// Connects the handlers to gRPC's synchronous server. There a call runs on the thread that received
+// it, which gives the lowest latency and lets the handler block on the disk.
 #include "sparsekv/server.h"
 
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
@@ -51,7 +51,7 @@ class Service final : public grpc::Service {
             &Service::WriteStream, this));
   }
 
-  // Before the server is ready. `metrics` must outlive the calls.
+  // Call it before the server is ready. `metrics` must outlive the calls.
   void ReportTo(ServerMetrics& metrics) { metrics_ = &metrics; }
 
   // Tells new calls to retry, and waits for those in progress. gRPC's own draining would also wait
@@ -71,7 +71,7 @@ class Service final : public grpc::Service {
     } catch (const std::bad_alloc&) {
       return ResourceExhausted("the server has no memory for this request");
     } catch (const std::exception& error) {
-      // gRPC catches it and fails the call, but tells nobody what it was.
+      // gRPC will catch the exception and fail the call, but does not log its message.
       LogMessage(LogLevel::kError, fmt::format("a call of {} failed: {}", method, error.what()));
       throw;
     }
@@ -125,8 +125,10 @@ class Service final : public grpc::Service {
   const Readiness& readiness_;
   ServerMetrics* metrics_ = nullptr;
   std::atomic<bool> draining_ = false;
-  std::shared_timed_mutex calls_;  // Each call in progress shares it.
-  std::list<std::string> paths_;   // gRPC keeps pointers to them.
+  // Guards no field. Each call in progress holds it shared, so Drain can wait for them by locking
+  // it.
+  std::shared_timed_mutex calls_;
+  std::list<std::string> paths_;  // gRPC keeps pointers to them.
 };
 
 class GrpcServer final : public EarlyServer {
@@ -136,7 +138,7 @@ class GrpcServer final : public EarlyServer {
 
   ~GrpcServer() override {
     if (server_) server_->GetHealthCheckService()->Shutdown();
-    // A write may be waiting for a job.
+    // Stop the jobs before draining, since a write in progress may be waiting for one.
     if (handlers_) handlers_->StopJobs();
     service_.Drain();
     if (await_service_) await_service_->Drain();
@@ -192,7 +194,7 @@ class GrpcServer final : public EarlyServer {
   std::string metrics_address() const override { return metrics_ ? metrics_->address() : ""; }
 
  private:
-  // Of the server as a whole, and of our service by its name.
+  // Sets what gRPC's health service reports, for the whole server and for our service by name.
   void SetHealth(bool serving) {
     const std::string name(v1::GroupRequest::descriptor()->file()->service(0)->full_name());
     for (const std::string& service : {std::string(), name})

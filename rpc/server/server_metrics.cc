@@ -122,7 +122,7 @@ class PrometheusMetrics final : public ServerMetrics {
 }  // namespace
 
 Status ServerMetrics::Check(const Server::Options& options) {
-  // The HTTP server would take a list, whose other addresses nothing has checked.
+  // The HTTP server would accept a list of addresses, but CheckExposure checks only one.
   if (options.metrics.find(',') != std::string::npos)
     return InvalidArgument("metrics take one address, not {}", options.metrics);
   RETURN_IF_ERROR(CheckExposure(options.metrics, options));
@@ -137,7 +137,7 @@ Status ServerMetrics::Check(const Server::Options& options) {
 
 StatusOr<std::unique_ptr<ServerMetrics>> ServerMetrics::Start(Engine& engine, const KeyCounts& keys,
                                                               const Server::Options& options) {
-  // The HTTP server's library sets itself up on first use, without a lock.
+  // Keeps two starts apart, since the HTTP library sets itself up on first use without a lock.
   static Mutex starting;
   const MutexLock lock(starting);
   try {

@@ -1,4 +1,4 @@
-// A server's figures for Prometheus. docs/operations.md lists them.
+// Exports a server's metrics to Prometheus. docs/operations.md lists them.
 #pragma once
 
 #include <chrono>
@@ -18,7 +18,7 @@ class ServerMetrics {
  public:
   // Refuses settings that are malformed or unsafe.
   static Status Check(const Server::Options& options);
-  // `options` have passed Check. `engine` and `keys` must outlive it.
+  // `options` must have passed Check. `engine` and `keys` must outlive the result.
   static StatusOr<std::unique_ptr<ServerMetrics>> Start(Engine& engine, const KeyCounts& keys,
                                                         const Server::Options& options);
   virtual ~ServerMetrics() = default;

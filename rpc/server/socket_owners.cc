@@ -50,7 +50,8 @@ StatusOr<inet_diag_msg> Find(int netlink, uint32_t sequence, const sockaddr_stor
   id.idiag_cookie[0] = id.idiag_cookie[1] = INET_DIAG_NOCOOKIE;
   if (send(netlink, &request, sizeof request, 0) < 0) return SystemError(errno);
 
-  // The kernel has answered by the time that send returns. What does not fit here is dropped.
+  // The reply is ready once send returns, so there is no need to wait. We read only its fixed-size
+  // start, and the kernel discards the remainder.
   for (;;) {
     struct {
       nlmsghdr header;
@@ -114,7 +115,7 @@ std::optional<uid_t> SocketOwners::PeerOf(int connection) {
     return std::nullopt;
   }
   const StatusOr<inet_diag_msg> found = Find(netlink_.get(), ++sequence_, theirs, ours);
-  // A socket that its process has closed has no inode, and may pass for root's.
+  // A socket that its process has closed has no inode, and the kernel may report root as its owner.
   if (!found.ok() || found->idiag_state != TCP_ESTABLISHED || found->idiag_inode == 0)
     return std::nullopt;
   return found->idiag_uid;

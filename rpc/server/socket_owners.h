@@ -15,12 +15,12 @@ class SocketOwners {
  public:
   SocketOwners();
 
-  // Fails unless the kernel's answers can tell this process's user from all others. It tries them
-  // on a listening socket of ours.
+  // Checks that the kernel can tell this process's user from all others, by asking who owns one of
+  // our own listening sockets.
   Status CheckWorks(int listening_socket);
 
-  // The user who made the socket at the other end. Nothing if that socket has been closed, or is in
-  // another network namespace.
+  // The user who owns the socket at the other end. Returns nullopt if that socket has been closed,
+  // or is in another network namespace.
   std::optional<uid_t> PeerOf(int connection);
 
  private:

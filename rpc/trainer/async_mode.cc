@@ -1,4 +1,5 @@
-// Pushes gather in one buffer while a thread sends the one before.
+// The async mode. Pushes are summed in a buffer, while a background thread sends the previous
+// buffer.
 #include <algorithm>
 
 #include "base/interrupt.h"
@@ -12,9 +13,9 @@ namespace {
 
 constexpr size_t kMaxQueuedBytes = 256 * kMiB;
 
-class AsyncMode final : public PushPolicy {
+class AsyncMode final : public TrainingMode {
  public:
-  explicit AsyncMode(const Context& context) : PushPolicy(context) {}
+  explicit AsyncMode(const Context& context) : TrainingMode(context) {}
 
   ~AsyncMode() override {
     {
@@ -25,16 +26,18 @@ class AsyncMode final : public PushPolicy {
     sender_.join();
   }
 
-  // Each wait here ends when a send does, within that call's timeout.
+  // The waits in Push and Flush need no timeout of their own. They last until a send ends, and
+  // sends have a timeout.
   Status Push(std::span<const WriteOp> ops) override {
-    const auto queue_is_full = [&](const WriteOp& op) {
+    const auto queue_is_full = [&](const WriteOp& op) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
       return buffer_.PushesTo(op.variable) >= context_.options.queue_size;
     };
-    MutexLock lock(mutex_);
-    RETURN_IF_ERROR(WaitFor(changed_, lock, kLongestTimeout, [&] {
+    const auto has_room = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
       return buffer_.empty() || (buffer_.bytes() + BytesOfPushes(ops) <= kMaxQueuedBytes &&
                                  std::ranges::none_of(ops, queue_is_full));
-    }));
+    };
+    MutexLock lock(mutex_);
+    RETURN_IF_ERROR(WaitFor(changed_, lock, kLongestTimeout, has_room));
     RETURN_IF_ERROR(context_.member.failure());
     if (finished_) return NotRunning();
     changed_.notify_all();
@@ -46,7 +49,8 @@ class AsyncMode final : public PushPolicy {
   Status Flush() override {
     MutexLock lock(mutex_);
     const uint64_t wanted = taken_ + (buffer_.empty() ? 0 : 1);
-    RETURN_IF_ERROR(WaitFor(changed_, lock, kLongestTimeout, [&] { return sent_ >= wanted; }));
+    const auto all_sent = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return sent_ >= wanted; };
+    RETURN_IF_ERROR(WaitFor(changed_, lock, kLongestTimeout, all_sent));
     return context_.member.failure();
   }
 
@@ -62,7 +66,9 @@ class AsyncMode final : public PushPolicy {
   void SendUntilFinished() {
     MutexLock lock(mutex_);
     for (;;) {
-      changed_.wait(lock, [&] { return finished_ || !buffer_.empty(); });
+      changed_.wait(lock, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+        return finished_ || !buffer_.empty();
+      });
       if (buffer_.empty()) return;
       const std::vector<HeldPush> pushes = buffer_.Take();
       ++taken_;
@@ -78,18 +84,18 @@ class AsyncMode final : public PushPolicy {
     }
   }
 
-  Mutex mutex_;  // Guards the rest.
+  Mutex mutex_;
   std::condition_variable changed_;
-  PushBuffer buffer_;
-  uint64_t taken_ = 0;
-  uint64_t sent_ = 0;
-  bool finished_ = false;
+  PushBuffer buffer_ ABSL_GUARDED_BY(mutex_);
+  uint64_t taken_ ABSL_GUARDED_BY(mutex_) = 0;  // Buffers that the sender has begun to send.
+  uint64_t sent_ ABSL_GUARDED_BY(mutex_) = 0;   // Buffers whose send has ended, well or not.
+  bool finished_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread sender_{[this] { SendUntilFinished(); }};
 };
 
 }  // namespace
 
-std::unique_ptr<PushPolicy> NewAsyncMode(const PushPolicy::Context& context) {
+std::unique_ptr<TrainingMode> NewAsyncMode(const TrainingMode::Context& context) {
   return std::make_unique<AsyncMode>(context);
 }
 

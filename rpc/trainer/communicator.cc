@@ -1,3 +1,4 @@
+// Communicator. It passes pushes to the TrainingMode, and most other calls straight to the store.
 #include "sparsekv/communicator.h"
 
 #include <algorithm>
@@ -35,7 +36,7 @@ Status FillIn(Store& store, Communicator::Options& options) {
   return OkStatus();
 }
 
-StatusOr<std::unique_ptr<PushPolicy>> MakePolicy(const PushPolicy::Context& context) {
+StatusOr<std::unique_ptr<TrainingMode>> NewMode(const TrainingMode::Context& context) {
   if (context.options.mode == Communicator::Mode::kGeo) return NewGeoMode(context);
   if (context.options.mode == Communicator::Mode::kAsync) return NewAsyncMode(context);
   return NewSyncMode(context);
@@ -59,7 +60,7 @@ class TrainerStore final : public Communicator {
                                                 *options_.world_size, *options_.timeout},
                                                {.on_all_servers = true, .after = last_group_}));
     last_group_ = run->member->id();
-    ASSIGN_OR_RETURN(run->policy, MakePolicy({store_, *run->member, options_}));
+    ASSIGN_OR_RETURN(run->mode, NewMode({store_, *run->member, options_}));
     const MutexLock lock(mutex_);
     run_ = run;
     return OkStatus();
@@ -69,17 +70,17 @@ class TrainerStore final : public Communicator {
     const MutexLock lifecycle(lifecycle_mutex_);
     const std::shared_ptr<Run> run = Current();
     if (!run) return OkStatus();
-    Status status = run->member->Fail(run->policy->Finish());
+    Status status = run->member->Fail(run->mode->Finish());
     status.Update(run->member->failure());
     status.Update(run->member->Leave());
     const MutexLock lock(mutex_);
     run_.reset();
-    return run->member->FailureWasTold() ? OkStatus() : status;
+    return run->member->FailureWasReported() ? OkStatus() : status;
   }
 
   void Abort(std::string_view reason) override {
     if (const std::shared_ptr<Run> run = Current()) {
-      if (!run->member->FailureWasTold())
+      if (!run->member->FailureWasReported())
         LogIfError(run->member->failure(), "a communicator had failed before it was aborted");
       run->member->Abort(reason);
     }
@@ -90,10 +91,10 @@ class TrainerStore final : public Communicator {
   bool IsRunning() const override { return Current() != nullptr; }
   const Options& options() const override { return options_; }
 
-  Status Step() override { return WhileRunning(&PushPolicy::Step); }
-  Status FinishThread() override { return WhileRunning(&PushPolicy::FinishThread); }
+  Status Step() override { return WhileRunning(&TrainingMode::Step); }
+  Status FinishThread() override { return WhileRunning(&TrainingMode::FinishThread); }
   Status Flush() override {
-    return With([](Run* run) { return run != nullptr ? run->policy->Flush() : OkStatus(); });
+    return WithRun([](Run* run) { return run != nullptr ? run->mode->Flush() : OkStatus(); });
   }
 
   StatusOr<std::shared_ptr<Group>> Trainers() override {
@@ -103,37 +104,37 @@ class TrainerStore final : public Communicator {
   }
 
   Status Read(std::span<const ReadOp> ops) override {
-    return With([&](Run* run) {
+    return WithRun([&](Run* run) {
       if (run == nullptr || options_.mode != Mode::kGeo) return store_.Read(ops);
-      return CheckWithFreshSchemas(store_, ops, [&] { return run->policy->Read(ops); });
+      return CheckWithFreshSchemas(store_, ops, [&] { return run->mode->Read(ops); });
     });
   }
 
   Status Write(std::span<const WriteOp> ops) override {
     const size_t pushes = std::ranges::count(ops, WriteKind::kPush, &WriteOp::kind);
-    return With([&](Run* run) -> Status {
+    return WithRun([&](Run* run) -> Status {
       if (run == nullptr) return pushes == 0 ? store_.Write(ops) : NotRunning();
       if (pushes == ops.size()) {
         RETURN_IF_ERROR(CheckWithFreshSchemas(store_, ops, [&] { return CheckPushes(ops); }));
-        return run->policy->Push(ops);
+        return run->mode->Push(ops);
       }
       if (pushes != 0 && options_.mode == Mode::kSync)
         return InvalidArgument("in sync mode, pushes cannot share a call with other writes");
-      RETURN_IF_ERROR(run->policy->Settle());
+      RETURN_IF_ERROR(run->mode->BeforeDirectCall());
       return run->member->Write(ops);
     });
   }
 
   Status Create(std::string_view name, const VariableSpec& spec,
                 const WriteOp* first_rows) override {
-    return With([&](Run*) { return store_.Create(name, spec, first_rows); });
+    return WithRun([&](Run*) { return store_.Create(name, spec, first_rows); });
   }
   Status Prefetch(std::string_view name, std::span<const Key> keys) override {
-    return With([&](Run*) { return store_.Prefetch(name, keys); });
+    return WithRun([&](Run*) { return store_.Prefetch(name, keys); });
   }
   StatusOr<StoreStats> Stats(std::optional<std::string_view> name) override {
     StatusOr<StoreStats> stats;
-    RETURN_IF_ERROR(With([&](Run*) { return (stats = store_.Stats(name)).status(); }));
+    RETURN_IF_ERROR(WithRun([&](Run*) { return (stats = store_.Stats(name)).status(); }));
     return stats;
   }
 
@@ -144,30 +145,31 @@ class TrainerStore final : public Communicator {
   }
 
   Status Drop(std::string_view name) override {
-    return Settled([&] { return store_.Drop(name); });
+    return CallDirectly([&] { return store_.Drop(name); });
   }
   Status Configure(std::string_view name, const SpecChanges& changes) override {
-    return Settled([&] { return store_.Configure(name, changes); });
+    return CallDirectly([&] { return store_.Configure(name, changes); });
   }
   StatusOr<uint64_t> Shrink(std::string_view name, const ShrinkOptions& options) override {
-    return Settled([&] { return store_.Shrink(name, options); });
+    return CallDirectly([&] { return store_.Shrink(name, options); });
   }
   StatusOr<ScanBatch> Scan(std::string_view name, std::span<const std::string> columns,
                            ScanCursor& cursor) override {
-    return Settled([&] { return store_.Scan(name, columns, cursor); });
+    return CallDirectly([&] { return store_.Scan(name, columns, cursor); });
   }
   StatusOr<PendingSave> StartSave(std::optional<std::string_view> name,
                                   const std::string& directory,
                                   const SaveOptions& options) override {
-    return Settled([&] { return store_.StartSave(name, directory, options); });
+    return CallDirectly([&] { return store_.StartSave(name, directory, options); });
   }
   StatusOr<std::optional<std::string>> LoadSave(std::optional<std::string_view> name,
                                                 const std::string& directory,
                                                 const LoadOptions& options) override {
-    return Settled([&] { return store_.LoadSave(name, directory, options); });
+    return CallDirectly([&] { return store_.LoadSave(name, directory, options); });
   }
 
-  // Stopping first ends the calls that wait, and a Start may slip in before the gate closes.
+  // The first Stop ends the calls that are waiting, so that the gate can close. The second undoes
+  // any Start that ran in between.
   Status Close() override {
     closing_ = true;
     Status status = Stop();
@@ -177,10 +179,10 @@ class TrainerStore final : public Communicator {
   }
 
  private:
-  // From Start to Stop.
+  // What exists from Start to Stop. Calls in progress share it, and keep it alive.
   struct Run {
     std::unique_ptr<Member> member;
-    std::unique_ptr<PushPolicy> policy;
+    std::unique_ptr<TrainingMode> mode;
   };
 
   std::shared_ptr<Run> Current() const {
@@ -188,32 +190,33 @@ class TrainerStore final : public Communicator {
     return run_;
   }
 
-  // Gives `call` the run, or null if there is none.
-  Status With(absl::FunctionRef<Status(Run*)> call) {
+  // Runs `call` with the current run, or with null if the communicator is stopped. If the group has
+  // failed, it returns that failure instead.
+  Status WithRun(absl::FunctionRef<Status(Run*)> call) {
     ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
     const std::shared_ptr<Run> run = Current();
     Status status = run ? run->member->failure() : OkStatus();
     if (status.ok()) status = call(run.get());
-    if (run) status = run->member->Told(status);
+    if (run) status = run->member->NoteReported(status);
     return closing_ && absl::IsFailedPrecondition(status)
                ? FailedPrecondition("the store is closed")
                : status;
   }
 
-  Status WhileRunning(Status (PushPolicy::*method)()) {
-    return With([&](Run* run) {
-      return run != nullptr ? std::invoke(method, *run->policy) : NotRunning();
-    });
+  Status WhileRunning(Status (TrainingMode::*method)()) {
+    return WithRun(
+        [&](Run* run) { return run != nullptr ? std::invoke(method, *run->mode) : NotRunning(); });
   }
 
   template <typename Call>
-  auto Settled(const Call& call) -> decltype(call()) {
-    RETURN_IF_ERROR(
-        With([](Run* run) { return run != nullptr ? run->policy->Settle() : OkStatus(); }));
+  auto CallDirectly(const Call& call) -> decltype(call()) {
+    RETURN_IF_ERROR(WithRun(
+        [](Run* run) { return run != nullptr ? run->mode->BeforeDirectCall() : OkStatus(); }));
     return call();
   }
 
-  // Now, since later the error would cost other pushes too.
+  // Checks pushes before they are buffered. Once they are summed with others, one bad push would
+  // make the store refuse them all.
   Status CheckPushes(std::span<const WriteOp> ops) {
     RequestSize size;
     for (const WriteOp& op : ops) {
@@ -228,10 +231,10 @@ class TrainerStore final : public Communicator {
   const Options options_;
   CallGate gate_;
   std::atomic<bool> closing_ = false;
-  Mutex lifecycle_mutex_;  // Keeps Start and Stop apart, and guards last_group_.
-  uint64_t last_group_ = 0;
+  Mutex lifecycle_mutex_;  // Keeps Start and Stop apart.
+  uint64_t last_group_ ABSL_GUARDED_BY(lifecycle_mutex_) = 0;
   mutable Mutex mutex_;
-  std::shared_ptr<Run> run_;  // Guarded by mutex_.
+  std::shared_ptr<Run> run_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace

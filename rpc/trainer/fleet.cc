@@ -1,3 +1,4 @@
+// Fleet: runs this process as the server or the worker that its Role names.
 #include "sparsekv/fleet.h"
 
 #include <fmt/format.h>
@@ -35,19 +36,21 @@ uint32_t ServersOnThisMachine(const Role& role) {
   });
 }
 
-// Workers cannot join while any server recovers. This tells a server when that may be why they are
-// missing. Not thread-safe.
+// Lets a server find out whether other servers are recovering. Workers cannot connect meanwhile, so
+// the server must not give up on them. Not thread-safe.
 class PeerRecoveries {
  public:
   PeerRecoveries(const Role& role, const Client::Options& options)
       : interval_(std::min<std::chrono::milliseconds>(options.timeout / 4, kLongestInterval)),
         deadline_(options.timeout, {}) {
-    // A server needs no client's settings. If they are wrong, it only cannot ask.
+    // A server must run even if its client options, such as TLS files, are wrong. In that case
+    // peers_ stays null, and Probe does nothing.
     if (role.servers.size() > 1)
-      peers_ = Cluster::Unplaced(AddressesOf(role), options).value_or(nullptr);
+      peers_ = Cluster::ForProbing(AddressesOf(role), options).value_or(nullptr);
   }
 
-  // Call it often while the workers are missing. It may take a moment.
+  // Call it often while no worker is alive. Once an interval it asks the servers, and blocks
+  // briefly.
   void Probe() {
     if (!peers_ || Clock::now() < probe_at_) return;
     peers_->ProbeRecoveries();
@@ -98,7 +101,7 @@ class FleetProcess final : public Fleet {
 
   Status RunServer() override {
     const std::string workers = NameOf(World::kWorkers);
-    // Only while no worker is alive.
+    // Set only while no worker is alive.
     std::optional<PeerRecoveries> recoveries;
     for (;;) {
       {
@@ -123,7 +126,7 @@ class FleetProcess final : public Fleet {
   StatusOr<std::shared_ptr<Communicator>> InitWorker(Communicator::Options options) override {
     const MutexLock lock(mutex_);
     if (communicator_) return FailedPrecondition("this worker has already been started");
-    RETURN_IF_ERROR(Enter(World::kWorkers).status());
+    RETURN_IF_ERROR(JoinOnce(World::kWorkers).status());
     options.rank = role_.index;
     options.world_size = role_.workers;
     options.job = role_.workers_job();
@@ -142,21 +145,22 @@ class FleetProcess final : public Fleet {
 
   StatusOr<std::shared_ptr<Group>> Members(World world) override {
     const MutexLock lock(mutex_);
-    return Enter(world == World::kAll && !role_.servers_take_part ? World::kWorkers : world);
+    return JoinOnce(world == World::kAll && !role_.servers_take_part ? World::kWorkers : world);
   }
 
   Status Stop() override {
     const MutexLock lock(mutex_);
     if (stopped_) return OkStatus();
-    // Stop alone keeps quiet about a failure that it has reported, and the others must hear of it.
+    // Communicator::Stop does not return a failure that the user has already seen. Read the failure
+    // from the group instead, so that it can be passed on to the fleet's other groups.
     const auto trainers = communicator_ ? communicator_->Trainers().value_or(nullptr) : nullptr;
     Status status = communicator_ ? communicator_->Stop() : OkStatus();
     const Status failure = trainers ? trainers->failure() : OkStatus();
-    // The servers wait for every worker, even one that had nothing to do.
+    // The servers wait for every worker to join and leave, even a worker that had nothing to do.
     if (!role_.is_server && role_.servers_take_part && !aborted_)
-      status.Update(Enter(World::kWorkers).status());
+      status.Update(JoinOnce(World::kWorkers).status());
     stopped_ = true;
-    // The workers' group comes last, since its end lets the servers go.
+    // Leave the workers' group last, since the servers stop once it has ended.
     for (auto group = groups_.rbegin(); group != groups_.rend(); ++group) {
       if (!failure.ok()) group->second->Abort(MessageOf(failure));
       status.Update(group->second->Leave());
@@ -184,7 +188,7 @@ class FleetProcess final : public Fleet {
 
   static Status NoServer() { return FailedPrecondition("the server must be initialized first"); }
 
-  Status Connect() {
+  Status Connect() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (store_) return OkStatus();
     if (!role_.servers.empty()) {
       ASSIGN_OR_RETURN(store_, Client::Connect(AddressesOf(role_), client_options_));
@@ -196,7 +200,7 @@ class FleetProcess final : public Fleet {
     return OkStatus();
   }
 
-  StatusOr<std::shared_ptr<Group>> Enter(World world) {
+  StatusOr<std::shared_ptr<Group>> JoinOnce(World world) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (stopped_) return FailedPrecondition("the fleet has stopped");
     if (groups_.contains(world)) return groups_[world];
     if (world != World::kAll && role_.is_server != (world == World::kServers))
@@ -217,23 +221,24 @@ class FleetProcess final : public Fleet {
 
   Status OnFirstWorker(absl::FunctionRef<Status(Store&)> work) {
     MutexLock lock(mutex_);
-    ASSIGN_OR_RETURN(const auto workers, Enter(World::kWorkers));
+    ASSIGN_OR_RETURN(const auto workers, JoinOnce(World::kWorkers));
     const std::shared_ptr<Communicator> communicator = communicator_;
     const std::shared_ptr<Store> store = store_;
     lock.unlock();
     if (communicator) RETURN_IF_ERROR(communicator->Flush());
-    // A worker with more batches must be able to take its last steps without this one.
-    const bool steps_aside = communicator && communicator->IsRunning() &&
-                             communicator->options().mode == Communicator::Mode::kSync;
-    if (steps_aside) RETURN_IF_ERROR(communicator->Stop());
+    // In sync mode, leave the trainers while we wait. A worker that has more batches could not take
+    // its remaining steps otherwise.
+    const bool pause_training = communicator && communicator->IsRunning() &&
+                                communicator->options().mode == Communicator::Mode::kSync;
+    if (pause_training) RETURN_IF_ERROR(communicator->Stop());
     RETURN_IF_ERROR(workers->Barrier(kLongestTimeout));
     Status status = OnFirstRank(*workers, role_.is_first_worker(), [&] { return work(*store); });
-    if (steps_aside) status.Update(communicator->Start());
+    if (pause_training) status.Update(communicator->Start());
     return status;
   }
 
-  // The other servers meet at the first, so it goes last.
-  Status StopServing() {
+  // Groups meet at the first server, so it keeps serving until their other members have left.
+  Status StopServing() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const auto deadline = std::chrono::steady_clock::now() + client_options_.timeout;
     while (!aborted_ && std::chrono::steady_clock::now() < deadline && CheckInterrupt().ok() &&
            (served_->groups->HasLiveMember(NameOf(World::kServers)) ||
@@ -246,13 +251,13 @@ class FleetProcess final : public Fleet {
 
   const Role role_;
   Client::Options client_options_;
-  Mutex mutex_;  // Guards the rest.
-  std::shared_ptr<Served> served_;
-  std::shared_ptr<Store> store_;
-  std::map<World, std::shared_ptr<Group>> groups_;
-  std::shared_ptr<Communicator> communicator_;
-  bool aborted_ = false;
-  bool stopped_ = false;
+  Mutex mutex_;
+  std::shared_ptr<Served> served_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<Store> store_ ABSL_GUARDED_BY(mutex_);
+  std::map<World, std::shared_ptr<Group>> groups_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<Communicator> communicator_ ABSL_GUARDED_BY(mutex_);
+  bool aborted_ ABSL_GUARDED_BY(mutex_) = false;
+  bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace

@@ -1,7 +1,10 @@
-// A trainer copies the rows that it uses, with their optimizer state, and trains the copy. An
-// exchange adds its share of each row's change on the servers, and leaves its state there, so that
-// the copy can then be dropped. Counts cannot be kept that way, so the variables that have them
-// bypass the copy.
+// The geo mode. A trainer copies the rows that it uses, with their optimizer state, to a local
+// store, and trains them there. Every few steps it makes an exchange: it adds each row's change,
+// divided by the number of trainers, to the servers' row, overwrites the servers' optimizer state,
+// and empties the copy.
+//
+// Tallies cannot be merged that way, so variables with admission or a click-through accessor bypass
+// the copy.
 #include <absl/container/flat_hash_map.h>
 #include <absl/container/flat_hash_set.h>
 
@@ -15,7 +18,7 @@
 namespace sparsekv {
 namespace {
 
-// Of the local store's record and index, and of a Place.
+// An estimate for a row's record header and index entry in the local store, and its CopiedRow.
 constexpr size_t kOverheadBytesPerRow = 64;
 
 // Every column of some rows.
@@ -51,25 +54,25 @@ struct WholeRows {
   std::vector<std::vector<float>> columns;
 };
 
-class GeoMode final : public PushPolicy {
+class GeoMode final : public TrainingMode {
  public:
   GeoMode(const Context& context, std::unique_ptr<Store> local)
-      : PushPolicy(context), local_(std::move(local)) {}
+      : TrainingMode(context), local_(std::move(local)) {}
 
   Status Push(std::span<const WriteOp> all) override {
-    ASSIGN_OR_RETURN(const auto parted, Part(all));
-    const std::span<const WriteOp> ops = parted.local;
+    ASSIGN_OR_RETURN(const auto split, Split(all));
+    const std::span<const WriteOp> ops = split.local;
     MutexLock lock(mutex_);
     if (finished_) return NotRunning();
-    RETURN_IF_ERROR(Use(ops));
+    RETURN_IF_ERROR(FetchMissing(ops));
     RETURN_IF_ERROR(local_->Write(ops));
     for (const WriteOp& op : ops) {
       Copy& copy = copies_.find(op.variable)->second;
-      for (const Key key : op.keys) copy.places[key].changed = true;
+      for (const Key key : op.keys) copy.rows[key].changed = true;
     }
     lock.unlock();
-    return parted.direct.empty() ? OkStatus()
-                                 : context_.member.Fail(context_.member.Write(parted.direct));
+    return split.direct.empty() ? OkStatus()
+                                : context_.member.Fail(context_.member.Write(split.direct));
   }
 
   Status Read(std::span<const ReadOp> all) override {
@@ -79,15 +82,15 @@ class GeoMode final : public PushPolicy {
                        context_.store.FindSchema(op.variable, Store::Lookup::kCacheFirst));
       RETURN_IF_ERROR(CheckRead(op, schema->view(), size).status());
     }
-    ASSIGN_OR_RETURN(const auto parted, Part(all));
-    if (!parted.direct.empty()) RETURN_IF_ERROR(context_.store.Read(parted.direct));
-    const std::span<const ReadOp> ops = parted.local;
+    ASSIGN_OR_RETURN(const auto split, Split(all));
+    if (!split.direct.empty()) RETURN_IF_ERROR(context_.store.Read(split.direct));
+    const std::span<const ReadOp> ops = split.local;
     if (ops.empty()) return OkStatus();
     const MutexLock lock(mutex_);
-    RETURN_IF_ERROR(Use(ops));
+    RETURN_IF_ERROR(FetchMissing(ops));
     RETURN_IF_ERROR(local_->Read(ops));
     for (const ReadOp& op : ops) {
-      if (op.missing == Missing::kZeros || !op.found.empty()) HideFirstValues(op);
+      if (op.missing == Missing::kZeros || !op.found.empty()) HideMissingRows(op);
     }
     return OkStatus();
   }
@@ -95,11 +98,11 @@ class GeoMode final : public PushPolicy {
   Status Step() override {
     const MutexLock lock(mutex_);
     if (++steps_ % context_.options.geo_steps != 0) return OkStatus();
-    // What this round used, the next will mostly want.
+    // Fetch again, in one call, the rows used since the last exchange. Most will be needed again.
     std::map<std::string, std::vector<Key>> used;
     for (const auto& [name, copy] : copies_) {
-      for (const auto& [key, place] : copy.places) {
-        if (place.used) used[name].push_back(key);
+      for (const auto& [key, row] : copy.rows) {
+        if (row.used) used[name].push_back(key);
       }
     }
     RETURN_IF_ERROR(Exchange());
@@ -121,42 +124,45 @@ class GeoMode final : public PushPolicy {
   }
 
  private:
-  struct Place {
+  struct CopiedRow {
     size_t offset = 0;   // In Copy::fetched.
     bool found = false;  // The servers had a row.
-    bool used = false;
+    bool used = false;   // Read or pushed since it was fetched.
     bool changed = false;
   };
+  // What we know about one variable's rows in local_.
   struct Copy {
     std::shared_ptr<const KnownSchema> schema;
-    absl::flat_hash_map<Key, Place> places;
+    absl::flat_hash_map<Key, CopiedRow> rows;
     std::vector<float> fetched;  // The weights as the servers had them.
   };
 
   template <typename Op>
-  struct Parted {
-    std::vector<Op> local;
-    std::vector<Op> direct;
+  struct SplitOps {
+    std::vector<Op> local;   // For the copy.
+    std::vector<Op> direct;  // For the servers.
   };
 
   template <typename Op>
-  StatusOr<Parted<Op>> Part(std::span<const Op> ops) {
-    Parted<Op> parted;
+  StatusOr<SplitOps<Op>> Split(std::span<const Op> ops) {
+    SplitOps<Op> split;
     for (const Op& op : ops) {
       ASSIGN_OR_RETURN(const auto schema,
                        context_.store.FindSchema(op.variable, Store::Lookup::kCacheFirst));
       const bool direct =
           schema->spec.admission || schema->spec.accessor ||
           std::ranges::any_of(op.columns, [](const auto& column) { return column.name == kAge; });
-      (direct ? parted.direct : parted.local).push_back(op);
+      (direct ? split.direct : split.local).push_back(op);
     }
-    return parted;
+    return split;
   }
 
-  StatusOr<Copy*> CopyOf(std::string_view name) {
+  // Creates the variable's copy if there is none, or if the servers' spec has changed.
+  StatusOr<Copy*> CopyOf(std::string_view name) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     ASSIGN_OR_RETURN(const auto remote,
                      context_.store.FindSchema(name, Store::Lookup::kCacheFirst));
-    // Rounding and ages are the servers' work, and the copy has float32 columns only.
+    // The copy has only float32 columns. The servers do the rounding to half precision, and keep
+    // the ages.
     VariableSpec spec = remote->spec;
     spec.dtype = DType::kFloat32;
     spec.admission.reset();
@@ -174,7 +180,7 @@ class GeoMode final : public PushPolicy {
   }
 
   template <typename Op>
-  Status Use(std::span<const Op> ops) {
+  Status FetchMissing(std::span<const Op> ops) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (bytes_ > context_.options.geo_memory_bytes) RETURN_IF_ERROR(Exchange());
     std::map<std::string_view, Copy*> copies;
     for (const Op& op : ops) {
@@ -184,7 +190,7 @@ class GeoMode final : public PushPolicy {
     for (const Op& op : ops) {
       const Copy& copy = *copies[op.variable];
       for (const Key key : op.keys) {
-        if (!copy.places.contains(key)) lacking[op.variable].insert(key);
+        if (!copy.rows.contains(key)) lacking[op.variable].insert(key);
       }
     }
     std::list<WholeRows> wanted;
@@ -193,12 +199,12 @@ class GeoMode final : public PushPolicy {
     RETURN_IF_ERROR(Fetch(wanted));
     for (const Op& op : ops) {
       Copy& copy = *copies[op.variable];
-      for (const Key key : op.keys) copy.places[key].used = true;
+      for (const Key key : op.keys) copy.rows[key].used = true;
     }
     return OkStatus();
   }
 
-  Status Fetch(std::list<WholeRows>& wanted) {
+  Status Fetch(std::list<WholeRows>& wanted) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (wanted.empty()) return OkStatus();
     std::vector<ReadOp> reads;
     std::vector<WriteOp> writes;
@@ -212,7 +218,7 @@ class GeoMode final : public PushPolicy {
       Copy& copy = copies_[rows.variable];
       const size_t dim = rows.schema->spec.dim;
       for (size_t i = 0; i < rows.keys.size(); ++i)
-        copy.places[rows.keys[i]] = {copy.fetched.size() + i * dim, rows.found[i] != 0};
+        copy.rows[rows.keys[i]] = {copy.fetched.size() + i * dim, rows.found[i] != 0};
       copy.fetched.insert(copy.fetched.end(), rows.columns[0].begin(), rows.columns[0].end());
       bytes_ += rows.keys.size() * (kOverheadBytesPerRow + dim * sizeof(float));
       for (const std::vector<float>& column : rows.columns) bytes_ += column.size() * sizeof(float);
@@ -220,11 +226,12 @@ class GeoMode final : public PushPolicy {
     return OkStatus();
   }
 
-  // The copy has a row for every key that was read, whether or not the servers do.
-  void HideFirstValues(const ReadOp& op) {
+  // The copy has a row for every key that was read. This corrects a read's outputs for the keys
+  // that have no row on the servers, and that this trainer has not pushed.
+  void HideMissingRows(const ReadOp& op) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     Copy& copy = copies_.find(op.variable)->second;
     for (size_t i = 0; i < op.keys.size(); ++i) {
-      if (const Place& place = copy.places[op.keys[i]]; place.found || place.changed) continue;
+      if (const CopiedRow& row = copy.rows[op.keys[i]]; row.found || row.changed) continue;
       if (!op.found.empty()) op.found[i] = 0;
       for (const ColumnOut& column : op.columns) {
         const size_t bytes = column.bytes.size() / op.keys.size();
@@ -233,49 +240,54 @@ class GeoMode final : public PushPolicy {
     }
   }
 
-  // Its "weights" are this trainer's share of each change.
-  StatusOr<WholeRows> ChangesTo(const std::string& name, Copy& copy) {
+  // Returns the changed rows. Their "weights" hold the change divided by the number of trainers.
+  StatusOr<WholeRows> ChangesTo(const std::string& name, Copy& copy)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     std::vector<Key> keys;
-    for (const auto& [key, place] : copy.places) {
-      if (place.changed) keys.push_back(key);
+    for (const auto& [key, row] : copy.rows) {
+      if (row.changed) keys.push_back(key);
     }
     WholeRows rows(name, copy.schema, std::move(keys));
     RETURN_IF_ERROR(local_->Read(std::array{rows.Read()}));
     const auto trainers = static_cast<float>(*context_.options.world_size);
     float* weight = rows.columns[0].data();
     for (const Key key : rows.keys) {
-      const float* before = &copy.fetched[copy.places[key].offset];
+      const float* before = &copy.fetched[copy.rows[key].offset];
       for (size_t i = 0; i < copy.schema->spec.dim; ++i, ++weight)
         *weight = (*weight - before[i]) / trainers;
     }
     return rows;
   }
 
-  // The weights that the changed rows had on the servers, for those that had a row there.
-  static WholeRows StartsOf(const std::string& name, const Copy& copy) {
+  // The weights of the changed rows as they were fetched. It skips keys that had no row on the
+  // servers.
+  static WholeRows FetchedWeights(const std::string& name, const Copy& copy) {
     WholeRows rows(name, copy.schema, {});
     const size_t dim = copy.schema->spec.dim;
-    for (const auto& [key, place] : copy.places) {
-      if (!place.changed || !place.found) continue;
+    for (const auto& [key, row] : copy.rows) {
+      if (!row.changed || !row.found) continue;
       rows.keys.push_back(key);
-      const float* start = &copy.fetched[place.offset];
+      const float* start = &copy.fetched[row.offset];
       rows.columns[0].insert(rows.columns[0].end(), start, start + dim);
     }
     return rows;
   }
 
-  Status Exchange() { return context_.member.Fail(SendAndDrop()); }
+  Status Exchange() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return context_.member.Fail(SendAndDrop());
+  }
 
-  Status SendAndDrop() {
+  Status SendAndDrop() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     std::list<WholeRows> changes;
     std::vector<WriteOp> writes;
     for (auto& [name, copy] : copies_) {
       ASSIGN_OR_RETURN(WholeRows changed, ChangesTo(name, copy));
       if (changed.keys.empty()) continue;
-      // A shrink may have dropped a row since, and its change must not be added to a first value.
+      // A shrink may have dropped a row since we fetched it. Restore such rows first, or the change
+      // would be added to the initial value.
       if (!copy.schema->spec.shape)
         writes.push_back(
-            changes.emplace_back(StartsOf(name, copy)).Write(WriteKind::kInsert, 0, 1));
+            changes.emplace_back(FetchedWeights(name, copy)).Write(WriteKind::kInsert, 0, 1));
       const WholeRows& rows = changes.emplace_back(std::move(changed));
       writes.push_back(rows.Write(WriteKind::kAdd, 0, 1));
       if (rows.columns.size() > 1)
@@ -285,25 +297,26 @@ class GeoMode final : public PushPolicy {
     bytes_ = 0;
     for (auto& [name, copy] : copies_) {
       std::vector<Key> keys;
-      for (const auto& [key, place] : copy.places) keys.push_back(key);
+      for (const auto& [key, row] : copy.rows) keys.push_back(key);
       copy = {copy.schema};
-      // The variable itself stays, for its step count. A dense one's rows cannot be erased.
+      // Keep the variable, since its optimizer needs the step count. A dense variable's rows cannot
+      // be erased, and the next fetch overwrites them.
       if (!copy.schema->spec.shape) RETURN_IF_ERROR(SparseVariable(*local_, name).Erase(keys));
     }
     return OkStatus();
   }
 
-  Mutex mutex_;  // Guards the rest, and is held through calls to the servers.
-  const std::unique_ptr<Store> local_;
-  std::map<std::string, Copy, std::less<>> copies_;
-  size_t bytes_ = 0;
-  uint64_t steps_ = 0;
-  bool finished_ = false;
+  Mutex mutex_;  // It is held during calls to the servers too.
+  const std::unique_ptr<Store> local_ ABSL_PT_GUARDED_BY(mutex_);
+  std::map<std::string, Copy, std::less<>> copies_ ABSL_GUARDED_BY(mutex_);
+  size_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t steps_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool finished_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace
 
-StatusOr<std::unique_ptr<PushPolicy>> NewGeoMode(const PushPolicy::Context& context) {
+StatusOr<std::unique_ptr<TrainingMode>> NewGeoMode(const TrainingMode::Context& context) {
   ASSIGN_OR_RETURN(auto local, LargeScaleKV::Open({}));
   return std::make_unique<GeoMode>(context, std::move(local));
 }

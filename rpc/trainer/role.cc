@@ -1,4 +1,4 @@
-// Reads a process's role from our variables, Paddle's or torchrun's.
+// Reads a process's role from the environment variables of sparsekv, PaddlePaddle or torchrun.
 #include <algorithm>
 #include <charconv>
 #include <ostream>
@@ -15,7 +15,7 @@ struct Setting {
   std::string value;
 };
 
-// The first of them that is set and not empty.
+// The first of these environment variables that is set and not empty.
 Setting FirstOf(std::initializer_list<const char*> names) {
   for (const char* name : names) {
     if (const char* value = std::getenv(name); value != nullptr && *value != '\0')
@@ -72,7 +72,8 @@ StatusOr<Role> Role::FromEnvironment() {
     return InvalidArgument("the environment makes this {} {} of {}, and they count from 0",
                            role.is_server ? "server" : "worker", role.index, count);
   }
-  // Each of torchrun's nodes counts its own restarts.
+  // Each of torchrun's nodes counts its own restarts, so the workers agree only if there is one
+  // node.
   if (FirstOf({"LOCAL_WORLD_SIZE"}).value == FirstOf({"WORLD_SIZE"}).value)
     role.attempt = FirstOf({"TORCHELASTIC_RESTART_COUNT"}).value;
   return role;

@@ -1,4 +1,4 @@
-// What each of a communicator's modes does with pushes.
+// The interface of a communicator's modes, which decide when and how pushes reach the store.
 #pragma once
 
 #include "engine/request/requests.h"
@@ -7,31 +7,31 @@
 
 namespace sparsekv {
 
-// Thread-safe. A failure that loses pushes goes to Member::Fail.
-class PushPolicy {
+// Thread-safe. If a mode loses pushes, it must fail the group with Member::Fail.
+class TrainingMode {
  public:
-  // All must outlive the policy.
+  // All three must outlive the mode.
   struct Context {
     Store& store;
     Member& member;
     const Communicator::Options& options;
   };
 
-  virtual ~PushPolicy() = default;
+  virtual ~TrainingMode() = default;
 
-  // The pushes are valid.
+  // The caller has checked the pushes.
   virtual Status Push(std::span<const WriteOp> ops) = 0;
   virtual Status Step() = 0;
   virtual Status FinishThread() { return OkStatus(); }
   virtual Status Flush() = 0;
-  // Comes before a call that goes straight to the store.
-  virtual Status Settle() { return Flush(); }
+  // Runs before a call that goes straight to the store, such as an assign or a save.
+  virtual Status BeforeDirectCall() { return Flush(); }
   // Flushes, and refuses later pushes.
   virtual Status Finish() = 0;
   virtual Status Read(std::span<const ReadOp> ops) { return context_.store.Read(ops); }
 
  protected:
-  explicit PushPolicy(const Context& context) : context_(context) {}
+  explicit TrainingMode(const Context& context) : context_(context) {}
 
   const Context context_;
 };
@@ -40,9 +40,9 @@ inline Status NotRunning() {
   return FailedPrecondition("the communicator is not running; start it first");
 }
 
-// kSync and kHalfAsync, kAsync, and kGeo.
-std::unique_ptr<PushPolicy> NewSyncMode(const PushPolicy::Context& context);
-std::unique_ptr<PushPolicy> NewAsyncMode(const PushPolicy::Context& context);
-StatusOr<std::unique_ptr<PushPolicy>> NewGeoMode(const PushPolicy::Context& context);
+// NewSyncMode serves both kSync and kHalfAsync.
+std::unique_ptr<TrainingMode> NewSyncMode(const TrainingMode::Context& context);
+std::unique_ptr<TrainingMode> NewAsyncMode(const TrainingMode::Context& context);
+StatusOr<std::unique_ptr<TrainingMode>> NewGeoMode(const TrainingMode::Context& context);
 
 }  // namespace sparsekv

@@ -44,7 +44,7 @@ StatusOr<std::vector<std::string>> SplitAddresses(std::string_view addresses) {
 
 bool IsLoopback(std::string_view address) {
   const std::string_view host = WithoutBrackets(HostOf(address));
-  // Another name might resolve differently by the time that it is bound.
+  // No other name is trusted, since it might resolve differently by the time that it is bound.
   if (host == "localhost") return true;
   const addrinfo numeric{.ai_flags = AI_NUMERICHOST};
   addrinfo* found = nullptr;

@@ -1,4 +1,4 @@
-// HOST:PORT, alone and in lists.
+// Parses and compares addresses of the form HOST:PORT.
 #pragma once
 
 #include <optional>
@@ -8,13 +8,13 @@
 
 namespace sparsekv {
 
-// Nothing unless `address` is HOST:PORT.
+// Returns nullopt unless `address` is HOST:PORT.
 std::optional<uint16_t> PortOf(std::string_view address);
 std::string_view HostOf(std::string_view address);
 // "[::1]" becomes "::1".
 std::string_view WithoutBrackets(std::string_view host);
 
-// "host:port, host:port", with or without "grpc://" before it.
+// Splits "host:port, host:port", which may begin with "grpc://".
 StatusOr<std::vector<std::string>> SplitAddresses(std::string_view addresses);
 
 // Whether only this machine can reach a socket that listens on `address`.

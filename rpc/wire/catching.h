@@ -1,3 +1,4 @@
+// Turns exceptions into errors on background threads, where an exception would end the process.
 #pragma once
 
 #include <absl/functional/function_ref.h>
@@ -8,7 +9,6 @@
 
 namespace sparsekv {
 
-// Turns an exception into an error. It is for a background thread, where one would end the process.
 inline Status Catching(absl::FunctionRef<Status()> work) {
   try {
     return work();

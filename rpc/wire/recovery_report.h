@@ -1,4 +1,5 @@
-// What a server that is still opening its store tells its clients, in a trailer of each refusal.
+// The progress of a server that is still opening its store. The server refuses every call
+// meanwhile, and attaches this report as a gRPC trailer.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +18,7 @@ struct RecoveryReport {
 
   uint64_t id = 0;        // Random, and new each time that the server starts.
   uint64_t advances = 0;  // Rises whenever any work is done.
-  uint32_t percent = 0;   // For people. It may stand still while `advances` rises.
+  uint32_t percent = 0;   // For display only. It may stand still while `advances` rises.
 };
 
 }  // namespace sparsekv

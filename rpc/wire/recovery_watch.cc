@@ -9,7 +9,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// A quick restart is not worth a line.
+// A recovery shorter than this is not logged.
 constexpr std::chrono::seconds kFirstLogDelay{2};
 constexpr std::chrono::seconds kLogInterval{10};
 
@@ -33,7 +33,7 @@ void RecoveryWatch::NoteRecovering(const RecoveryReport& report, std::string_vie
     if (now < log_at_) return;
     log_at_ = now + kLogInterval;
   }
-  // A warning, since by default nothing less is shown, and the program seems to hang.
+  // Only warnings and errors are shown by default, and without this line the program seems to hang.
   LogMessage(LogLevel::kWarning,
              fmt::format("waiting for {}, which is recovering: {}% done", server, report.percent));
 }

@@ -1,4 +1,5 @@
-// How a client waits for a recovering server: its timeouts count from the recovery's last advance.
+// Lets a client wait for a recovering server: timeouts restart whenever the recovery makes
+// progress.
 #pragma once
 
 #include <chrono>
@@ -8,26 +9,28 @@
 
 namespace sparsekv {
 
-// What a client has heard of one server's recoveries. For several, each field is the greatest.
+// What a client has heard of a server's recoveries. For a whole cluster, each field is the maximum
+// over its servers.
 struct RecoveryNews {
-  std::chrono::steady_clock::time_point advanced_at;  // A recovery's start and end count too.
-  uint64_t recoveries = 0;
+  // When a recovery last began, made progress or ended.
+  std::chrono::steady_clock::time_point advanced_at;
+  uint64_t recoveries = 0;  // How many have begun.
 };
 
-// Follows one server's answers to all of a client's calls. Thread-safe.
+// Collects the recovery reports in one server's replies to all of a client's calls. Thread-safe.
 class RecoveryWatch {
  public:
-  // It logs the progress now and then, under the server's name.
+  // Also logs the progress now and then. `server` is the name to log.
   void NoteRecovering(const RecoveryReport& report, std::string_view server);
   void NoteServing();
   RecoveryNews news() const;
 
  private:
-  mutable Mutex mutex_;  // Guards the rest.
-  RecoveryNews news_;
-  RecoveryReport latest_;
-  bool recovering_ = false;
-  std::chrono::steady_clock::time_point log_at_;
+  mutable Mutex mutex_;
+  RecoveryNews news_ ABSL_GUARDED_BY(mutex_);
+  RecoveryReport latest_ ABSL_GUARDED_BY(mutex_);
+  bool recovering_ ABSL_GUARDED_BY(mutex_) = false;
+  std::chrono::steady_clock::time_point log_at_ ABSL_GUARDED_BY(mutex_);
 };
 
 // The deadline of one call or wait. Not thread-safe.
@@ -35,8 +38,8 @@ class RecoveryDeadline {
  public:
   using Clock = std::chrono::steady_clock;
 
-  // So that a server that crashes again and again holds nobody for ever. A recovery that was
-  // already known when the wait began does not count.
+  // After this many recoveries the deadline stops moving, so that a server in a crash loop cannot
+  // hold a call for ever. A recovery that was already known when the wait began does not count.
   static constexpr uint64_t kMaxRecoveries = 3;
 
   // The timeout starts now. `known` is the news so far.

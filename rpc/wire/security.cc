@@ -12,7 +12,8 @@
 #include "base/bytes.h"
 #include "rpc/wire/addresses.h"
 
-// Newer gRPC has its core's credentials here, and its C++ class holds one of them.
+// In newer gRPC, the C credentials have a header of their own, and the constructor of
+// grpc::ServerCredentials takes a pointer to them.
 #if __has_include(<grpc/credentials.h>)
 #include <grpc/credentials.h>
 #define SPARSEKV_CORE_CREDENTIALS nullptr
@@ -39,7 +40,8 @@ StatusOr<std::string> ReadSmallFile(const std::string& path) {
 template <typename T, auto kFree>
 using Handle = std::unique_ptr<T, std::integral_constant<decltype(kFree), kFree>>;
 
-// gRPC would only log what is wrong with these, and then fail every connection.
+// The text of the PEM files. Read checks them, since gRPC would only log a bad file and then fail
+// every connection.
 struct TlsFiles {
   std::string authorities;
   std::string chain;
@@ -62,7 +64,7 @@ struct TlsFiles {
     return InvalidArgument("{} is not the unencrypted PEM key of {}", key_path, cert_path);
   }
 
-  // Returns the first.
+  // Reads the file into `text`, and returns its first certificate.
   static StatusOr<Handle<X509, X509_free>> ReadCertificates(const std::string& path,
                                                             std::string& text) {
     ASSIGN_OR_RETURN(text, ReadSmallFile(path));
@@ -77,10 +79,10 @@ std::string_view TextOf(const grpc_slice& slice) {
   return {reinterpret_cast<const char*>(GRPC_SLICE_START_PTR(slice)), GRPC_SLICE_LENGTH(slice)};
 }
 
-// What a call must get past.
+// Accepts or refuses a call by its headers.
 struct Guard {
   std::string authorization;  // The value that the token's header must have, or empty.
-  Status refusal;             // For the calls that have it.
+  Status refusal;             // The outcome for calls whose token is right. Usually OK.
 
   Status Check(std::span<const grpc_metadata> headers) const {
     if (authorization.empty()) return refusal;
@@ -100,8 +102,8 @@ void CheckCall(void* guard, grpc_auth_context* /*context*/, const grpc_metadata*
        status.ok() ? nullptr : message.c_str());
 }
 
-// gRPC's C++ layer checks metadata only over TLS. Its core does on any port, and for the health and
-// reflection services too.
+// Credentials that run a Guard on every call. They use gRPC's C API, which checks headers on any
+// port, and for the health and reflection services too. The C++ API checks them only over TLS.
 class GuardedCredentials final : public grpc::ServerCredentials {
  public:
   GuardedCredentials(Guard guard, TlsFiles tls)
@@ -151,7 +153,7 @@ Status CheckToken(std::string_view token) {
 
 StatusOr<std::string> ReadTokenFile(const std::string& path) {
   ASSIGN_OR_RETURN(std::string token, ReadSmallFile(path));
-  // A token is ASCII, so this is all that UTF-16 and a byte-order mark add to it.
+  // Accept files in UTF-16. A token is ASCII, so UTF-16 adds only a byte-order mark and zero bytes.
   if (token.starts_with("\xFF\xFE") || token.starts_with("\xFE\xFF")) {
     token.erase(0, 2);
     std::erase(token, '\0');

@@ -1,4 +1,4 @@
-// Tokens and TLS, for both ends.
+// Tokens and TLS, for both clients and servers.
 #pragma once
 
 #include <memory>
@@ -19,21 +19,22 @@ inline std::string TokenHeaderValue(std::string_view token) {
   return "Bearer " + std::string(token);
 }
 
-// Its time does not depend on where they differ.
+// Compares in constant time, so that the timing does not reveal where the strings differ.
 bool SameSecret(std::string_view a, std::string_view b);
 
-// No error shows the token.
+// The errors of these two never include the token.
 Status CheckToken(std::string_view token);
 StatusOr<std::string> ReadTokenFile(const std::string& path);
 
-// Refuses an address that others can reach, unless there is a token or the user insists.
+// Refuses an address that other machines can reach, unless `options` has a token or `insecure`.
 Status CheckExposure(std::string_view address, const Server::Options& options);
-// True unless clients prove themselves with a token or a certificate, or the user lets everyone in.
+// Whether the server must keep out this machine's other users: it asks for neither a token nor a
+// certificate, and is not `insecure`.
 bool AdmitsOnlyOwnUser(const Server::Options& options);
 
 StatusOr<std::shared_ptr<grpc::ChannelCredentials>> CredentialsFor(const Client::Options& options);
-// With a token, they refuse every call that lacks it, before its message is read. If `refusal` is
-// an error, they refuse all other calls with that.
+// If `options` has a token, the credentials refuse every call that lacks it, before reading the
+// call's message. If `refusal` is an error, they refuse all other calls with that error.
 StatusOr<std::shared_ptr<grpc::ServerCredentials>> CredentialsFor(
     const Server::Options& options, const Status& refusal = OkStatus());
 

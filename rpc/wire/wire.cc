@@ -9,7 +9,7 @@
 namespace sparsekv {
 namespace {
 
-// They are cast to each other.
+// These C++ enums are cast to and from the protocol's, so their numbers must agree.
 static_assert(static_cast<int>(WriteKind::kInsert) == v1::WriteRequest::INSERT &&
               static_cast<int>(DType::kBFloat16) == v1::BFLOAT16);
 
@@ -37,7 +37,8 @@ bool ReadVarint(Chain& chain, uint64_t& value) {
   return false;
 }
 
-// Moves one field from `chain` to `payload` or to `others`.
+// Consumes one protobuf field from `chain`. `keys` and `values` go to `payload`, and any other
+// field is appended to `others`. Returns false if the field is malformed.
 bool SplitField(Chain& chain, Payload& payload, std::string& others) {
   uint64_t tag = 0;
   if (!ReadVarint(chain, tag)) return false;
@@ -99,22 +100,23 @@ Chain Chain::Take(size_t count) {
 StatusOr<Payload> Unpack(const grpc::ByteBuffer& buffer, google::protobuf::MessageLite& message,
                          size_t limit_bytes) {
   Payload payload;
-  bool sound = buffer.Dump(&payload.slices).ok();
+  bool well_formed = buffer.Dump(&payload.slices).ok();
   Chain chain;
   for (const grpc::Slice& slice : payload.slices)
     chain.Append(std::as_bytes(std::span(slice.begin(), slice.size())));
   std::string others;
-  while (sound && chain.size() > 0) {
-    sound = SplitField(chain, payload, others);
+  while (well_formed && chain.size() > 0) {
+    well_formed = SplitField(chain, payload, others);
     if (others.size() > limit_bytes)
       return InvalidArgument("the message has more than {} bytes beside its keys and values",
                              limit_bytes);
   }
-  if (sound && message.ParseFromString(others)) return payload;
+  if (well_formed && message.ParseFromString(others)) return payload;
   return InvalidArgument("the message is not a {}", message.GetTypeName());
 }
 
-// gRPC's own allocation keeps short slices inline, where they are neither aligned nor still.
+// We allocate the memory ourselves. gRPC would keep short data inside the slice object, where it is
+// unaligned and moves whenever the slice is copied.
 Outgoing::Outgoing(size_t bytes, std::shared_ptr<void> kept) {
   using Memory = std::pair<Buffer<std::byte>, std::shared_ptr<void>>;
   auto* memory = new Memory(Buffer<std::byte>(bytes), std::move(kept));

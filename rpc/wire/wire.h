@@ -1,5 +1,5 @@
-// Messages on the wire. The packed `keys` and `values` fields bypass protobuf, which would copy
-// each once more on either side.
+// Packs and unpacks the protocol's messages. The large `keys` and `values` fields bypass protobuf,
+// which would copy each once more on either side.
 #pragma once
 
 #include <grpcpp/support/byte_buffer.h>
@@ -16,28 +16,30 @@ namespace sparsekv {
 
 inline constexpr uint32_t kProtocolVersion = 2;
 inline constexpr std::string_view kMethodPrefix = "/sparsekv.v1.ParameterServer/";
-// A trailer that tells a server's own errors from those of the transport.
+// A server attaches this trailer to the errors that it returns itself, so that a client can tell
+// them from network errors.
 inline constexpr const char* kOwnErrorTrailer = "sparsekv-error";
 // Leaves room for names and sections beside the largest request.
 inline constexpr int kMaxMessageBytes = 1600 << 20;
 inline constexpr int kKeepaliveMs = 10'000;
 inline constexpr int kMaxFrameBytes = 4 << 20;
 
-// What `bytes` of float32 take in `dtype`.
+// The size of `bytes` of float32 values once they are converted to `dtype`.
 constexpr size_t WireBytes(size_t bytes, DType dtype) {
   return dtype == DType::kFloat32 ? bytes : bytes / 2;
 }
 
-// Debian's Abseil tracks every lock that gRPC takes, and aborts on what it thinks is a cycle.
+// Debian's build of Abseil tracks the order of every lock that gRPC takes, and aborts the process
+// on what it thinks is a cycle. This turns that off.
 void DisableDeadlockDetection();
 
-// Bytes in several runs, read from the front. It does not own them.
+// Reads several separate byte ranges ("runs") as one stream. It does not own the bytes.
 class Chain {
  public:
   size_t size() const { return size_; }
   void Append(Bytes run);
 
-  // Both need `count` bytes to be there.
+  // Both consume `count` bytes, which must be at most size(). Read copies them, and Take does not.
   void Read(void* out, size_t count) {
     if (count < front_.size()) [[likely]] {
       std::memcpy(out, front_.data(), count);
@@ -59,22 +61,23 @@ class Chain {
   size_t size_ = 0;
 };
 
-// The packed fields of a message that has arrived.
+// The `keys` and `values` fields of a message that has arrived.
 struct Payload {
-  std::vector<grpc::Slice> slices;  // Own the bytes.
+  std::vector<grpc::Slice> slices;  // They own the bytes that the chains point to.
   Chain keys;
   Chain values;
 };
 
-// Parses the other fields, up to `limit_bytes` of them, into `message`.
+// Returns the `keys` and `values` without copying them, and parses the other fields into `message`.
+// It fails if those others take more than `limit_bytes`.
 StatusOr<Payload> Unpack(const grpc::ByteBuffer& buffer, google::protobuf::MessageLite& message,
                          size_t limit_bytes = kMaxMessageBytes);
 
-// Memory for a packed field, to be filled and then sent without a copy.
+// Memory for a message's `keys` or `values`, to be filled and then sent without a copy.
 class Outgoing {
  public:
   Outgoing() = default;
-  // `kept` lives until the memory is freed.
+  // `kept` is released when the memory is freed, which may be after gRPC has sent it.
   explicit Outgoing(size_t bytes, std::shared_ptr<void> kept = nullptr);
 
   MutableBytes bytes() const { return bytes_; }

@@ -5,9 +5,11 @@
 
 namespace sparsekv {
 
+// "Wide" is a column's layout in the engine, and "wire" is its layout in a message.
 class WireColumns {
  public:
-  // `bytes` is what the engine takes. With half precision, the column is float32 there.
+  // Appends a column that takes `bytes` in the engine, and travels as `dtype`. kFloat32 means that
+  // the column travels unchanged, whatever its type.
   void Add(size_t bytes, DType dtype);
 
   size_t bytes(size_t column) const { return columns_[column].bytes; }
@@ -15,7 +17,7 @@ class WireColumns {
   size_t wire_bytes() const { return wire_bytes_; }
   bool narrows() const { return wire_bytes_ != wide_bytes_; }
 
-  // Between all the columns as the engine has them, and as they travel.
+  // Both convert all the columns, which lie one after another.
   void ToWire(const std::byte* wide, std::byte* wire) const;
   void FromWire(const std::byte* wire, std::byte* wide) const;
 

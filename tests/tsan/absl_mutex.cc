@@ -1,4 +1,4 @@
-// The order that gRPC's locks give, inside Debian's Abseil.
+// Shows ThreadSanitizer the locks that gRPC takes, which are in Debian's uninstrumented Abseil.
 #include <absl/synchronization/mutex.h>
 
 #include "tests/tsan/interpose.h"

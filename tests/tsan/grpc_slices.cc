@@ -1,5 +1,6 @@
-// The order that a slice's reference count gives: whoever drops the last reference frees the bytes,
-// after every other holder is done. Calls on one connection share the slices that it reads into.
+// Shows ThreadSanitizer the synchronization in a gRPC slice's reference count: whoever drops the
+// last reference frees the bytes, after every other holder is done. It matters because calls on one
+// connection share the slices that the connection reads into.
 #include <grpc/slice.h>
 
 #include <cstdint>
@@ -26,7 +27,7 @@ void DestroyOwner(void* address) {
 
 [[gnu::visibility("default")]] void grpc_slice_unref(grpc_slice s) {
   static auto* const original = Original<void(grpc_slice)>("grpc_slice_unref");
-  // Inline slices have 0 here, and static ones 1.
+  // An inline slice has the refcount pointer 0, and a static slice 1. Neither is counted.
   if (reinterpret_cast<uintptr_t>(s.refcount) > 1) {
     __tsan_release(s.refcount);
     __tsan_acquire(s.refcount);
@@ -34,7 +35,7 @@ void DestroyOwner(void* address) {
   original(s);
 }
 
-// gRPC's own threads drop references without the function above.
+// gRPC's own threads drop references without calling grpc_slice_unref, so wrap the destructor too.
 [[gnu::visibility("default")]] grpc_slice grpc_slice_new_with_user_data(void* p, size_t len,
                                                                         void (*destroy)(void*),
                                                                         void* user_data) {

@@ -1,4 +1,5 @@
-// For ThreadSanitizer builds, which wrap library functions to show it an order that it cannot see.
+// Helps to wrap functions of uninstrumented libraries, so that ThreadSanitizer sees how they
+// synchronize threads.
 #pragma once
 
 #include <dlfcn.h>

@@ -1,4 +1,5 @@
-// A client against servers that are misplaced, absent, forgetful or confined.
+// Tests a client against wrong addresses, servers that are down or have lost writes, and save
+// roots.
 #include <csignal>
 
 #include "tests/support/testing.h"
@@ -59,6 +60,15 @@ TEST(Client, WaitsForAServerThatStartsLater) {
   EXPECT_TRUE(Must(Must(client.get())->Stats()).variables.empty());
 }
 
+TEST(Client, ForgetsTheSpecOfAVariableThatItFindsDropped) {
+  const ServerProcess server({});
+  const auto client = Must(Client::Connect(server.address()));
+  Must(Must(client->CreateSparse("emb", PlainSgd(1))).Push(Keys{1}, Floats{1}));
+  Must(Must(Client::Connect(server.address()))->Drop("emb"));
+  EXPECT_ERROR(client->FindSchema("emb", Store::Lookup::kFresh), kNotFound, "emb");
+  EXPECT_EQ(Must(client->FindSchema("emb", Store::Lookup::kCacheOnly)), nullptr);
+}
+
 TEST(Client, IgnoresProxySettings) {
   ServerProcess server({});
   ServerProcess proxy({});
@@ -85,7 +95,7 @@ TEST(Client, NoticesLostWritesUntilItLoadsASave) {
     if (durability == "log") std::filesystem::remove_all(dir / "data");
     server.Start();
 
-    // Another client takes the server past the position that it lost.
+    // Another client's writes move the server's position past that of the lost write.
     const auto newcomer = Must(Client::Connect(server.address()));
     for (int i = 0; i < 5; ++i)
       Must(Must(newcomer->CreateSparse("emb", PlainSgd(1))).Push(Keys{2}, Floats{1}));

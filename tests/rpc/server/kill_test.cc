@@ -1,4 +1,5 @@
-// Servers that are killed at random moments, under clients that just carry on.
+// Kills servers at random moments while clients keep writing, and checks that no write is lost or
+// repeated.
 #include <thread>
 
 #include "engine/state/stopped_store.h"
@@ -17,7 +18,8 @@ class Kills : public testing::TestWithParam<const char*> {
     return Must(Client::Connect(addresses_, {std::chrono::minutes(2)}));
   }
 
-  // Runs work(0) ... work(workers - 1) over and over, beside saves, until the kills are done.
+  // Runs work(0) ... work(workers - 1) over and over, with saves on another thread, until the kills
+  // are done.
   void KillUnder(size_t workers, const std::function<void(size_t)>& work) {
     std::atomic<bool> killing = true;
     std::atomic<uint64_t> progress = 0;

@@ -122,7 +122,7 @@ TEST_P(TrainersInSlowRecovery, CarryOn) {
       }
     });
   };
-  // In sync mode, the crash finds the first trainer on its way to a step that the second lacks.
+  // In sync mode, the crash comes while the first trainer is ahead of the second, and waits for it.
   auto first = train(0, 10);
   train(1, 2).get();
   Crash(std::get<size_t>(GetParam()));
@@ -134,7 +134,8 @@ TEST_P(TrainersInSlowRecovery, CarryOn) {
   EXPECT_THAT(Pull(*clients[0], "emb", keys_), Each(mode == Mode::kSync ? -10 : -20));
 }
 
-// Groups meet at the first server, so nothing that these calls send goes to the one that recovers.
+// Groups meet at server 0, so the waiting calls never reach server 1, which is the one that
+// recovers.
 TEST_F(SlowRecovery, FailsNobodyWhoWaitsForAMemberThatItHoldsUp) {
   const std::array clients{Connect(), Connect()};
   const auto join = [](Store& store, const std::string& name, uint32_t rank) {
@@ -161,7 +162,8 @@ TEST_F(SlowRecovery, FailsNobodyWhoWaitsForAMemberThatItHoldsUp) {
   ExpectLongRecovery();
 }
 
-// After a whole job has crashed, its first server remembers workers that it no longer hears.
+// After a whole job has crashed, its first server recovers a group of workers that send no
+// heartbeats. It must keep waiting, since new workers cannot connect until the other server is up.
 TEST_F(SlowRecovery, DoesNotMakeAFleetsOtherServerGiveUpOnTheWorkers) {
   const Role worker_role{.servers = {servers_[0].address(), servers_[1].address()},
                          .servers_take_part = true};

@@ -36,7 +36,8 @@ INSTANTIATE_TEST_SUITE_P(On, Trainers,
                          testing::PrintToStringParamName());
 
 TEST_P(Trainers, SyncAveragesInRankOrderWhoeverComesFirst) {
-  // Only this order loses the 1 and keeps the 2.
+  // The quarters are 1, 2.5e8, -2.5e8 and 2. Summed in rank order, float32 rounds the 1 away,
+  // leaving 2.
   const Floats gradients{4, 1e9, -1e9, 8};
   InThreads(4, [&](size_t rank) {
     const auto trainer = Start(rank, 4);
@@ -113,7 +114,7 @@ TEST_P(Trainers, ANewGroupDiscardsTheOldStepAndRefusesLateWrites) {
 TEST_P(Trainers, ANewJobsTrainersMeetInAnyOrder) {
   const auto old = Start(0, 3);
   InThreads(3, [&](size_t rank) { Must(Push(*Start(rank, 3, {.job = "next"}), 1, 1)); });
-  // Without names, a newcomer takes its rank's place in a group that never filled.
+  // Without job names, a new trainer takes over its rank in a group that never filled.
   const auto stale = Start(0, 3);
   const auto second = Start(1, 3);
   const auto first = Start(0, 3);
@@ -154,15 +155,12 @@ TEST_P(Trainers, AsyncLosesNothingAndBoundsItsQueue) {
 
 TEST_P(Trainers, AnAsyncFailureSurfacesOnALaterCallOrAtStop) {
   for (const bool stops_first : {false, true}) {
-    Create("emb", PlainSgd(1));
     const auto trainer = Start(0, 1, {Mode::kAsync});
-    Must(Push(*trainer, 1, 1));
-    Must(trainer->Flush());
-    Must(deployment_.other_store().Drop("emb"));
-    Must(Push(*trainer, 1, 1));
+    // Each gradient is finite, so the push is accepted. Their sum is not, so sending it fails.
+    Must(SparseVariable(*trainer, "emb").Push(Keys{1, 1}, Floats{3e38F, 3e38F}));
     Status status = stops_first ? trainer->Stop() : OkStatus();
     EXPECT_TRUE(stops_first || Eventually([&] { return !(status = trainer->Step()).ok(); }));
-    EXPECT_ERROR(status, kNotFound, "background", "emb");
+    EXPECT_ERROR(status, kInvalidArgument, "background", "emb");
     EXPECT_EQ(trainer->Stop(), OkStatus());
   }
 }
@@ -344,7 +342,7 @@ TEST(SyncServer, HoldsNoThreadForAWaitingTrainer) {
              ->Start());
   }
   InThreads(kTrainers, [&](size_t rank) {
-    // Its empty mailbox keeps the last trainer back while the others wait.
+    // Rank 0 waits for mail that never comes, which gives the others time to wait in Step.
     if (rank == 0) {
       EXPECT_ERROR(Must(trainers[0]->Trainers())->Receive(milliseconds(1500)), kDeadlineExceeded);
       EXPECT_LT(threads(), 70);

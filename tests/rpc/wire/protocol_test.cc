@@ -1,4 +1,4 @@
-// A server as a client that has only the .proto file sees it.
+// Tests a server from the view of a client that was written from the .proto file alone.
 
 #include "rpc/client/fanout.h"
 #include "rpc/wire/security.h"
@@ -20,7 +20,7 @@ class Protocol : public testing::Test {
     while (PartitionOfHash(HashKey(foreign_key_)) < kPartitions / 2) ++foreign_key_;
   }
 
-  // Protobuf alone writes and reads these bytes.
+  // Sends and returns raw bytes, so that our own Pack and Unpack play no part on the client's side.
   StatusOr<std::string> Send(std::string_view method, const std::string& request) {
     std::string reply;
     const grpc::Slice slice(request);
