@@ -1,99 +1,17 @@
-#include <thread>
+#include "tools/command_line.h"
 
-#include "tools/common/flags.h"
+#include <CLI/CLI.hpp>
+
+#include "tools/bench/bench.h"
+#include "tools/offline/commands.h"
+#include "tools/serve/commands.h"
+#include "tools/train/train.h"
 
 namespace sparsekv {
 namespace {
 
 constexpr int kFailure = 1;
 constexpr int kWrongUsage = 2;
-
-void AddServe(CLI::App& app, Action& action) {
-  const auto arguments = std::make_shared<ServeArguments>();
-  CLI::App& command = *app.add_subcommand("serve", "Run one server");
-  command.add_option("--dir", arguments->store.dir,
-                     "Where rows spill and persist (default: memory only)");
-  command
-      .add_option_function<std::string>(
-          "--follow",
-          [arguments](const std::string& save) {
-            arguments->store.source = {.path = save, .follow = true};
-          },
-          "Serve this save read-only, and keep up with it; --dir then holds only scratch files")
-      ->type_name("SAVE");
-  AddMemory(command, arguments->store.memory_bytes);
-  command.add_option("--listen", arguments->server.listen, "HOST:PORT; port 0 picks a free one")
-      ->capture_default_str();
-  command.add_option("--index", arguments->store.server_index, "Which server this is, from 0")
-      ->capture_default_str();
-  command.add_option("--count", arguments->store.server_count, "How many servers there are")
-      ->check(Between(1, kPartitions))
-      ->capture_default_str();
-  AddChoice(command, "--durability", arguments->store.durability,
-            {{"log", Durability::kLog}, {"sync", Durability::kSync}, {"none", Durability::kNone}},
-            "What a write survives: a crash (log, the default), power loss (sync), or only a clean "
-            "stop (none)");
-  command
-      .add_option("--save-root", arguments->server.save_root,
-                  "Clients save and load only below this directory")
-      ->capture_default_str();
-  AddSecurity(command, arguments->token_file, arguments->server,
-              "Require clients' certificates, from this authority");
-  command.add_flag("--insecure", arguments->server.insecure,
-                   "Without a token, let in other users, and allow an address beyond loopback");
-  command.add_option("--metrics", arguments->server.metrics,
-                     "Serve Prometheus metrics on this HOST:PORT");
-  AddSize(command, "--in-flight", arguments->server.in_flight_bytes,
-          "For the keys and values of calls in progress (default: 2GiB)");
-  // Hidden: launchers pass it, so that the default budgets of their servers fit together.
-  command.add_option("--servers-on-machine", arguments->tuning.stores_on_machine)
-      ->check(Between(1, kPartitions))
-      ->group("");
-  // Hidden, and not public: with little data, they let tests spill, make recovery points and
-  // recover slowly.
-  command.add_option("--test-resident-rows", arguments->tuning.max_resident_rows)->group("");
-  command.add_option("--test-log-bytes", arguments->tuning.log_bytes_per_point)->group("");
-  const auto pause_at_each_advance = [arguments](uint32_t ms) {
-    arguments->tuning.on_recovery = [ms](RecoveryProgress) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(ms));
-    };
-  };
-  command.add_option_function<uint32_t>("--test-recovery-pause-ms", pause_at_each_advance)
-      ->group("");
-  command.callback([&action, arguments] {
-    if (arguments->store.server_index >= arguments->store.server_count)
-      throw CLI::ValidationError("--index", "it must be below --count");
-    action = [arguments] { return Serve(*arguments); };
-  });
-}
-
-void AddLaunch(CLI::App& app, Action& action, const std::vector<std::string>& trainer) {
-  const auto arguments = std::make_shared<LaunchArguments>();
-  CLI::App& command = *app.add_subcommand("launch", "Run servers and trainers on this machine");
-  command.add_option("--servers", arguments->servers, "How many servers")
-      ->check(Between(1, 256))
-      ->capture_default_str();
-  command.add_option("--trainers", arguments->trainers, "How many copies of COMMAND")
-      ->check(Between(1, 256))
-      ->capture_default_str();
-  command.add_option("--dir", arguments->dir,
-                     "Server N keeps its data in DIR/server-N (default: memory only)");
-  for (const std::string flag : {"--memory", "--durability", "--save-root"}) {
-    command.add_option_function<std::string>(
-        flag,
-        [arguments, flag](const std::string& value) {
-          arguments->server_flags.push_back(fmt::format("{}={}", flag, value));
-        },
-        "For each server, as in serve");
-  }
-  command.footer(
-      "After the options come -- and COMMAND, the trainers' program with its arguments.");
-  command.callback([&action, arguments, trainer] {
-    if (trainer.empty()) throw CLI::RequiredError("-- COMMAND");
-    arguments->command = trainer;
-    action = [arguments] { return Launch(*arguments); };
-  });
-}
 
 }  // namespace
 
@@ -102,15 +20,10 @@ int RunCommandLine(int argc, const char* const* argv) {
   app.set_version_flag("--version", "sparsekv " SPARSEKV_VERSION);
   app.require_subcommand(1);
   app.option_defaults()->take_last();
-  // A trainer's command stays away from the parser, which would take a word such as [1,2] apart.
-  std::vector<std::string> trainer;
-  if (argc > 1 && std::string_view(argv[1]) == "launch") {
-    const char* const* dashes = std::find(argv, argv + argc, std::string_view("--"));
-    if (dashes != argv + argc) trainer.assign(dashes + 1, argv + argc);
-    argc = static_cast<int>(dashes - argv);
-  }
+  const std::vector<std::string> trainer = TakeTrainerCommand(argc, argv);
   Action action;
-  for (const auto add : {AddServe, AddTrain, AddStoreCommands}) add(app, action);
+  // --help lists the subcommands in this order.
+  for (const auto add : {AddServe, AddTrain, AddOfflineCommands, AddBench}) add(app, action);
   AddLaunch(app, action, trainer);
   try {
     app.parse(argc, argv);
@@ -121,7 +34,7 @@ int RunCommandLine(int argc, const char* const* argv) {
   try {
     status = action();
   } catch (const std::system_error& error) {
-    // Which is how fmt reports that standard output is closed or full.
+    // fmt throws this when standard output is closed or full.
     status = IoError("{}", error.what());
   }
   if (std::fflush(stdout) != 0) status.Update(IoError("cannot write to standard output"));

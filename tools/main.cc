@@ -1,10 +1,11 @@
+// The entry point of the `sparsekv` command.
 #include <cstdio>
 #include <exception>
 
-#include "tools/common/commands.h"
+#include "tools/command_line.h"
 
-// jemalloc reads this at start-up. Few arenas that give pages back soon keep the resident size
-// close to the memory in use.
+// jemalloc reads this at start-up. With few arenas, and freed pages returned to the system quickly,
+// the resident size stays close to the memory in use.
 extern "C" {
 [[gnu::visibility("default")]] const char* malloc_conf =
     "narenas:4,dirty_decay_ms:200,background_thread:true";

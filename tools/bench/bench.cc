@@ -1,13 +1,17 @@
+#include "tools/bench/bench.h"
+
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
 #include <future>
 
+#include "base/hash.h"
 #include "base/interrupt.h"
+#include "base/json.h"
 #include "base/mutex.h"
 #include "base/sizes.h"
+#include "engine/request/requests.h"
 #include "tools/bench/traffic.h"
-#include "tools/common/commands.h"
 #include "tools/common/progress_bar.h"
 
 namespace sparsekv {
@@ -18,7 +22,7 @@ using Seconds = std::chrono::duration<double>;
 
 constexpr uint64_t kMaxDrawnKeys = uint64_t{1} << 24;
 
-// A fair sample of the calls' times, in fixed memory.
+// A uniform sample of the calls' durations, in fixed memory (reservoir sampling).
 class Latencies {
  public:
   void Add(double seconds) {
@@ -28,9 +32,13 @@ class Latencies {
     if (place < kKept) sample_[place] = seconds;
   }
 
-  // These two are for after the last Add, of which there must be one.
-  uint64_t calls() const { return calls_; }
+  uint64_t calls() {
+    const MutexLock lock(mutex_);
+    return calls_;
+  }
+  // The quantile at `share`, which is in [0, 1). Add must have been called.
   double MillisecondsAt(double share) {
+    const MutexLock lock(mutex_);
     const auto at =
         sample_.begin() + static_cast<ptrdiff_t>(share * static_cast<double>(sample_.size()));
     std::nth_element(sample_.begin(), at, sample_.end());
@@ -40,10 +48,10 @@ class Latencies {
  private:
   static constexpr size_t kKept = size_t{1} << 20;
 
-  Mutex mutex_;  // Guards the rest.
-  uint64_t calls_ = 0;
-  std::vector<double> sample_;
-  std::mt19937_64 random_;
+  Mutex mutex_;
+  uint64_t calls_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::vector<double> sample_ ABSL_GUARDED_BY(mutex_);
+  std::mt19937_64 random_ ABSL_GUARDED_BY(mutex_);
 };
 
 class LoadTest {
@@ -80,8 +88,8 @@ class LoadTest {
     return OkStatus();
   }
 
-  // Drawing a key can take longer than pulling it, so each thread's batches are drawn beforehand.
-  // Pulls and pushes get different ones.
+  // Drawing a random key can take longer than pulling it, so each thread's batches are drawn before
+  // the clock starts. Pulls and pushes use different seeds.
   std::vector<Key> DrawBatches(uint64_t seed) const {
     Traffic traffic(arguments_.rows, arguments_.skew, seed);
     const uint64_t wanted = std::min(4 * arguments_.rows, kMaxDrawnKeys / arguments_.threads);
@@ -121,7 +129,7 @@ class LoadTest {
         start + std::chrono::duration_cast<Clock::duration>(Seconds(arguments_.seconds));
     std::vector<std::future<Status>> threads;
     threads.reserve(arguments_.threads);
-    // The first is this one, which hears of Ctrl-C.
+    // Worker 0 runs on the calling thread, the only one where CheckInterrupt sees Ctrl-C.
     for (uint64_t i = 0; i < arguments_.threads; ++i) {
       threads.push_back(std::async(i == 0 ? std::launch::deferred : std::launch::async,
                                    [&, i] { return CallUntil(end, push, batches[i], latencies); }));
@@ -158,7 +166,7 @@ void PrintTable(const Json& report) {
 Status Bench(const BenchArguments& arguments) {
   RETURN_IF_ERROR(
       RequestSize().Add(arguments.batch * arguments.threads, arguments.dim * sizeof(float)));
-  // The variable is new, so a save's would only take up the memory.
+  // The benchmark uses only a new variable, so loading a save would just waste memory.
   if (arguments.store.IsSave())
     return InvalidArgument("{} is a save; give servers or a data directory",
                            arguments.store.location);

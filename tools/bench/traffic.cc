@@ -21,7 +21,8 @@ Traffic::Traffic(uint64_t rows, double skew, uint64_t seed)
 
 double Traffic::Integral(double x) const { return std::expm1(power_ * std::log(x)) / power_; }
 
-// Rejection-inversion, which is exact and needs no table. Abseil's wants a skew above 1.
+// Rejection-inversion sampling, which is exact and needs no table. absl::Zipf will not do, since it
+// needs a skew above 1.
 uint64_t Traffic::NextRank() {
   if (skew_ == 0) return random_() % rows_;
   for (;;) {

@@ -8,13 +8,14 @@
 
 namespace sparsekv {
 
-// Row numbers spread over all 64 bits, as hashed ids are.
+// Spreads row numbers over all 64 bits, as hashed ids are spread.
 inline Key KeyOfRow(uint64_t row) { return row * 0x9e3779b97f4a7c15; }
 
-// Uniform in ±1, and the same on every call.
+// Values uniform in [-1, 1). Every call returns the same sequence.
 std::vector<float> RandomGradients(size_t count);
 
-// Draws rows. That of rank r, from 0, comes in proportion to (r + 1) ^ -skew, so 0 is uniform.
+// Draws keys from a Zipf distribution. The row of popularity rank r, counted from 0, is drawn in
+// proportion to (r + 1) ^ -skew. A skew of 0 is uniform.
 class Traffic {
  public:
   static constexpr uint64_t kMaxRows = uint64_t{1} << 40;
@@ -22,12 +23,13 @@ class Traffic {
   Traffic(uint64_t rows, double skew, uint64_t seed);
 
   uint64_t NextRank();
-  // One to one. It keeps busy rows apart, as they would be in a table that grew by itself.
+  // A permutation of the rows. It scatters the popular ones, as they would be scattered in a real
+  // table.
   uint64_t RowOfRank(uint64_t rank) const;
   Key NextKey() { return KeyOfRow(RowOfRank(NextRank())); }
 
  private:
-  // Of x ^ -skew, from 1.
+  // The integral of t ^ -skew for t from 1 to x.
   double Integral(double x) const;
 
   uint64_t rows_;

@@ -1,4 +1,4 @@
-// One value of a column of any type, as the commands show and compare it.
+// Reads one value from a column of any type, for the commands that print or compare rows.
 #pragma once
 
 #include "base/bytes.h"
@@ -6,7 +6,7 @@
 
 namespace sparsekv {
 
-// `index` counts values, over all rows.
+// `values` holds the column for one or more rows. `index` counts single values, not rows.
 inline double ValueAt(const Column& column, Bytes values, size_t index) {
   if (column.type == ColumnType::kFloat32) return LoadUnaligned<float>(&values[index * 4]);
   if (column.type == ColumnType::kFloat64) return LoadUnaligned<double>(&values[index * 8]);

@@ -1,4 +1,5 @@
-// The parts from which the subcommands' flags are built.
+// Flags that several subcommands share, and helpers for declaring flags. This includes CLI11, which
+// is slow to compile, so only one file of each family should include it.
 #pragma once
 
 #include <CLI/CLI.hpp>
@@ -6,17 +7,11 @@
 #include <cmath>
 
 #include "base/sizes.h"
-#include "tools/common/commands.h"
+#include "tools/common/action.h"
+#include "tools/common/open_store.h"
+#include "tools/common/table_options.h"
 
 namespace sparsekv {
-
-// What to do once the arguments have been parsed.
-using Action = std::function<Status()>;
-
-void AddTable(CLI::App& command, TableOptions& table);
-void AddTrain(CLI::App& app, Action& action);
-// Those whose first argument is a store.
-void AddStoreCommands(CLI::App& app, Action& action);
 
 template <typename Value>
 void AddChoice(CLI::App& command, const std::string& flag, Value& value,
@@ -46,7 +41,7 @@ inline void AddMemory(CLI::App& command, uint64_t& bytes) {
           "a directory)");
 }
 
-// CLI::Range lets NaN through.
+// Checks that a number is in [low, high]. Unlike CLI::Range, it rejects NaN.
 inline CLI::Validator Between(double low, double high) {
   return {[=](const std::string& text) {
             double value = NAN;
@@ -95,6 +90,33 @@ inline CLI::Option* AddMinScore(CLI::App& command, std::optional<double>& score)
 inline CLI::Option* AddMinNorm(CLI::App& command, double& norm) {
   return command.add_option("--min-norm", norm, "Also drop rows whose weights have a smaller norm")
       ->check(Between(0, 1e38));
+}
+
+// The flags that set a sparse variable's spec.
+inline void AddTable(CLI::App& command, TableOptions& table) {
+  command.add_option("--optimizer", table.optimizer,
+                     "NAME[,SETTING=VALUE...], such as ftrl,l1=0.5 (default: adagrad)");
+  command.add_option("--lr", table.lr, "The optimizer's rate")->check(Between(0, 1e6));
+  command.add_option("--weight-decay", table.weight_decay, "Of the rows that are pushed");
+  command.add_option("--weight-bounds", table.weight_bounds, "LOW,HIGH to clamp the weights to")
+      ->delimiter(',');
+  AddDType(command, "--dtype", table.dtype, "How weights are stored (default: float32)");
+  auto* count =
+      command
+          .add_option("--min-count", table.min_count, "Admit a key once it has occurred this often")
+          ->check(Between(1, 1e18));
+  command
+      .add_option("--admit-probability", table.admit_probability,
+                  "The chance that a step admits a new key")
+      ->check(Between(0, 1))
+      ->excludes(count);
+  command
+      .add_option("--expire-after", table.expire_after, "Drop keys unseen for this many shrinks")
+      ->check(Between(1, 1e18));
+  command.add_option("--accessor", table.accessor,
+                     "click_through[,SETTING=VALUE...] counts shows and clicks");
+  command.add_option("--embed-optimizer", table.embed_optimizer,
+                     "For the accessor's first weight (default: as --optimizer)");
 }
 
 }  // namespace sparsekv

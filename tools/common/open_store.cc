@@ -12,10 +12,10 @@ namespace sparsekv {
 namespace {
 
 constexpr uint64_t kDefaultCommandBytes = 512 * kMiB;
-// The program, and the parts and batches on their way.
+// Memory that the store's budget does not cover: the program, and parts and batches in transit.
 constexpr uint64_t kBytesBesideStore = 96 * kMiB;
 
-ProgressCallback Drawing(ProgressBar& bar) {
+ProgressCallback DrawOn(ProgressBar& bar) {
   return [&bar](uint64_t rows) {
     bar.Update(rows, rows);
     return true;
@@ -91,7 +91,7 @@ StatusOr<std::unique_ptr<Store>> OpenToRead(const StoreArgument& argument,
            .memory_bytes = StoreBudget(argument),
            .server_index = share.first,
            .server_count = share.second,
-           .source = {{.path = argument.location, .variable = variable, .progress = Drawing(bar)}}},
+           .source = {{.path = argument.location, .variable = variable, .progress = DrawOn(bar)}}},
           {}));
   if (const auto& opened = store->options(); !argument.IsSave() && opened.server_count > 1) {
     fmt::print(stderr, "{} has only the rows of server {} of {}\n", argument.location,
@@ -105,7 +105,7 @@ StatusOr<SaveResult> SaveWithProgress(Store& store, const std::string& directory
   StatusOr<SaveResult> result;
   {
     ProgressBar bar("saving", "rows", 0);
-    options.progress = Drawing(bar);
+    options.progress = DrawOn(bar);
     result = store.SaveAll(directory, options);
   }
   RETURN_IF_ERROR(result.status());
@@ -115,7 +115,7 @@ StatusOr<SaveResult> SaveWithProgress(Store& store, const std::string& directory
 
 Status LoadWithProgress(Store& store, const std::string& directory) {
   ProgressBar bar("loading", "rows", 0);
-  return store.LoadAll(directory, {.progress = Drawing(bar)}).status();
+  return store.LoadAll(directory, {.progress = DrawOn(bar)}).status();
 }
 
 }  // namespace sparsekv

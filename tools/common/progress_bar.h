@@ -1,3 +1,4 @@
+// Shows the progress of a long command.
 #pragma once
 
 #include <chrono>
@@ -6,19 +7,20 @@
 
 namespace sparsekv {
 
-// One line on standard error that is redrawn in place, and erased at the end. It draws nothing
-// unless that is a terminal.
+// One line on standard error that is redrawn in place, and erased by the destructor. It draws
+// nothing unless standard error is a terminal.
 class ProgressBar {
  public:
-  // With a `total` of 0 it shows only the count.
+  // With a `total` of 0 there is no bar, only the count and its rate.
   ProgressBar(std::string label, std::string unit, uint64_t total);
   ProgressBar(const ProgressBar&) = delete;
   ProgressBar& operator=(const ProgressBar&) = delete;
   ~ProgressBar();
 
-  // `done` is out of the total, and `count` is in the unit.
+  // `done` out of the total fills the bar. `count` is printed beside it, in the constructor's
+  // `unit`.
   void Update(uint64_t done, uint64_t count);
-  // For work whose total is not a count. A share of 0 shows only the count.
+  // Like Update, with the progress as a share from 0 to 1. A share of 0 shows only the count.
   void UpdateShare(double share, uint64_t count);
 
  private:

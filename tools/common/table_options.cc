@@ -8,6 +8,7 @@
 namespace sparsekv {
 namespace {
 
+// Replaces `settings` with NAME[,SETTING=VALUE...] as a spec's JSON has it, unless `text` is empty.
 Status ParseSettings(const std::string& text, Json& settings) {
   if (text.empty()) return OkStatus();
   if (!IsUtf8(text)) return InvalidArgument("settings must be UTF-8 text");

@@ -1,4 +1,4 @@
-// What the command line may say of a sparse variable.
+// The settings of a sparse variable that flags can give.
 #pragma once
 
 #include "base/status.h"
@@ -20,7 +20,7 @@ struct TableOptions {
   std::optional<double> admit_probability;
   std::optional<uint64_t> expire_after;
 
-  // `base` with what is set here.
+  // Returns `base`, with every option that is set here replacing its own.
   StatusOr<VariableSpec> ApplyTo(const VariableSpec& base) const;
   bool operator==(const TableOptions&) const = default;
 };

@@ -1,17 +1,20 @@
-// All stores scan in one order, so two scans can be merged.
+// `sparsekv diff`, which compares two stores. Every store scans its keys in hash order, so the two
+// scans are merged like sorted lists.
 #include <cmath>
 
 #include "base/interrupt.h"
 #include "base/sizes.h"
+#include "table/partition.h"
 #include "tools/common/column_values.h"
-#include "tools/common/commands.h"
 #include "tools/common/progress_bar.h"
+#include "tools/offline/commands.h"
 
 namespace sparsekv {
 namespace {
 
 constexpr size_t kRowsShown = 10;
 
+// A scan of one variable, a row at a time.
 class RowStream {
  public:
   RowStream(Store& store, std::string name, std::vector<Column> columns)
@@ -50,14 +53,14 @@ class RowStream {
   size_t next_ = 0;
 };
 
-// Of one variable that both stores have.
+// Compares one variable that both stores have.
 class Comparison {
  public:
   Comparison(const DiffArguments& arguments, const VariableStats& first,
              const VariableStats& second)
       : arguments_(arguments), first_(first), second_(second) {}
 
-  // Whether they are the same.
+  // Prints the differences, and returns true if there are none.
   StatusOr<bool> Run(Store& first, Store& second) {
     if (first_.spec != second_.spec && !arguments_.weights_only)
       fmt::print(stderr, "{}: the specs are {} and {}\n", first_.name, ToJson(first_.spec),
@@ -71,7 +74,7 @@ class Comparison {
     for (const std::string& note : notes_) fmt::print("{}: {}\n", first_.name, note);
     if (notes_.empty())
       fmt::print("{}: {} rows are the same{}\n", first_.name, FormatCount(shared_),
-                 largest_ == 0 ? "" : fmt::format(" within {:g}", largest_));
+                 largest_gap_ == 0 ? "" : fmt::format(" within {:g}", largest_gap_));
     return notes_.empty();
   }
 
@@ -126,7 +129,7 @@ class Comparison {
     }
     if (differing_ != 0)
       Note(fmt::format("{} of {} shared rows differ, by up to {:g}", FormatCount(differing_),
-                       FormatCount(shared_), largest_));
+                       FormatCount(shared_), largest_gap_));
     return OkStatus();
   }
 
@@ -142,7 +145,7 @@ class Comparison {
           continue;
         const double gap =
             std::abs(ValueAt(column, a.values(index), i) - ValueAt(column, b.values(index), i));
-        largest_ = std::max(largest_, gap);
+        largest_gap_ = std::max(largest_gap_, gap);
         if (gap <= arguments_.tolerance.value_or(-1) || std::exchange(differs, true) ||
             differing_++ >= kRowsShown)
           continue;
@@ -158,9 +161,9 @@ class Comparison {
   const VariableStats& second_;
   std::vector<Column> columns_;
   std::vector<std::string> notes_;
-  uint64_t shared_ = 0;
+  uint64_t shared_ = 0;  // Keys that both stores have.
   uint64_t differing_ = 0;
-  double largest_ = 0;
+  double largest_gap_ = 0;
 };
 
 }  // namespace

@@ -5,8 +5,9 @@
 #include "base/sizes.h"
 #include "engine/state/stopped_store.h"
 #include "formats/transfer.h"
-#include "tools/common/commands.h"
+#include "sparsekv/sparsekv.h"
 #include "tools/common/progress_bar.h"
+#include "tools/offline/commands.h"
 
 namespace sparsekv {
 namespace {
@@ -36,7 +37,8 @@ StatusOr<Transfer> DumpFile(const FileArguments& arguments, const TransferOption
   return Export(*store, arguments.variable, arguments.path, options);
 }
 
-// Null for a save, or for a place that is to become one.
+// Opens the store that a load writes to. Returns null if the destination is a save, or a path at
+// which a new save is to be made.
 StatusOr<std::unique_ptr<Store>> OpenToChange(StoreArgument store) {
   if (store.IsSave() || (!store.remote() && !store.IsDataDirectory() &&
                          store.location.find(':') == std::string::npos))
@@ -52,6 +54,7 @@ StatusOr<Transfer> LoadFile(const FileArguments& arguments, Store* store, Progre
     if (arguments.file.dim == 0 || arguments.file.dim == spec.dim) return adjusted;
     return InvalidArgument("the file has rows of dim {}, not {}", spec.dim, arguments.file.dim);
   };
+  // Paddle's files do not name their optimizers, so tell the reader which ones the flags name.
   const TableOptions rules{.optimizer = arguments.table.optimizer,
                            .embed_optimizer = arguments.table.embed_optimizer};
   if (const auto named = rules.ApplyTo({.dim = 2, .accessor = ClickThrough()}); named.ok()) {
@@ -78,6 +81,7 @@ StatusOr<Transfer> LoadSave(const FileArguments& arguments, Store* store, Progre
     options.source = save.variables.begin()->first;
   std::unique_ptr<ScratchDirectory> scratch;
   std::unique_ptr<Store> copy;
+  // To copy from one save to another, go through a temporary store.
   if (store == nullptr) {
     ASSIGN_OR_RETURN(scratch, ScratchDirectory::In(arguments.store.scratch));
     ASSIGN_OR_RETURN(copy, LargeScaleKV::Open({scratch->path() / "store",
@@ -107,7 +111,7 @@ Status Dump(const FileArguments& arguments) {
   std::optional<ProgressBar> bar(std::in_place, "dumping", "rows", 0);
   ASSIGN_OR_RETURN(const Transfer dumped, DumpFile(arguments, OptionsOf(arguments, *bar)));
   bar.reset();
-  // The file may be standard output.
+  // The message goes to standard error, since the dump itself may be on standard output.
   fmt::print(stderr, "dumped {} to {}\n", Describe(dumped), arguments.path);
   return OkStatus();
 }

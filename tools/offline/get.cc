@@ -1,11 +1,15 @@
+// `sparsekv get`, which prints some keys' rows, or a dense variable.
 #include "accessor/dense.h"
+#include "accessor/layout.h"
+#include "table/partition.h"
 #include "tools/common/column_values.h"
-#include "tools/common/commands.h"
+#include "tools/offline/commands.h"
 
 namespace sparsekv {
 namespace {
 
-// With no more keys than this, only the parts of a save that may hold them are read.
+// Up to this many keys, a save is opened once for each key, to read only the parts that may hold
+// it.
 constexpr size_t kFewKeys = 8;
 
 struct Pulled {
@@ -28,7 +32,7 @@ StatusOr<Pulled> Pull(Store& store, const GetArguments& arguments, const Variabl
   return pulled;
 }
 
-// A line for each row of the last axis.
+// Prints one line for each run of values along the last axis.
 Status PrintDense(Store& store, const GetArguments& arguments, const VariableSpec& spec,
                   const Shape& shape) {
   const uint64_t count = ElementCount(shape);
@@ -42,7 +46,7 @@ Status PrintDense(Store& store, const GetArguments& arguments, const VariableSpe
   return OkStatus();
 }
 
-// Returns how many have no row.
+// Returns how many of the keys have no row. `texts` has the keys as the user typed them.
 StatusOr<size_t> PrintRows(const GetArguments& arguments, std::span<const std::string> texts,
                            std::span<const Key> keys, std::pair<uint32_t, uint32_t> share) {
   ASSIGN_OR_RETURN(const auto store, OpenToRead(arguments.store, arguments.variable, share));

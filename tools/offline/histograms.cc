@@ -17,7 +17,7 @@ constexpr double kBins = 8;
 constexpr uint64_t kBarWidth = 30;
 constexpr uint64_t kSampledBytes = 256 * kMiB;
 
-// A bin has the values from its `from` up to its `to`, which only the last includes.
+// Each bin counts the values in [from, to). The last bin also includes its `to`.
 Report Histogram(std::vector<double> values, bool whole_numbers) {
   Report bins = Report::array();
   std::erase_if(values, [](double value) { return !std::isfinite(value); });

@@ -1,16 +1,22 @@
+// `sparsekv inspect`, which reports a store's variables and sizes.
 #include <nlohmann/json.hpp>
 
 #include <unistd.h>
 
+#include <cmath>
+#include <thread>
+
+#include "accessor/layout.h"
 #include "base/sizes.h"
 #include "engine/state/stopped_store.h"
-#include "tools/common/commands.h"
+#include "table/partition.h"
+#include "tools/offline/commands.h"
 #include "tools/offline/histograms.h"
 
 namespace sparsekv {
 namespace {
 
-// The text and the JSON show the same report.
+// The report is built as JSON. The text output is printed from that, so the two always agree.
 using Report = nlohmann::ordered_json;
 
 Report DescribeVariable(const VariableStats& variable) {
@@ -71,7 +77,7 @@ Status DescribeSave(const StoreArgument& store, const SavedVariables& variables,
       bytes += file.bytes;
     variable.update({{"disk_bytes", bytes}, {"layers", saved.layers.size()}});
     if (histograms && !saved.spec.shape) {
-      // A piece of the keys is enough for the sample.
+      // The histograms need only a sample, so read just the first of `pieces` ranges of keys.
       const auto pieces =
           static_cast<uint32_t>(std::clamp<uint64_t>(saved.rows / kSampledRows, 1, kPartitions));
       ASSIGN_OR_RETURN(const auto piece, OpenToRead(store, name, {0, pieces}));
@@ -100,7 +106,7 @@ Status DescribeDirectory(const StoreArgument& store, bool histograms, Report& re
   return OkStatus();
 }
 
-// Settings read as a call would: adagrad(lr=0.1, ...).
+// Formats one value of the report. An object looks like a call: adagrad(lr=0.1, ...).
 std::string Show(std::string_view key, const Report& value) {
   if (value.is_string()) return value.get<std::string>();
   if (value.is_number_unsigned())

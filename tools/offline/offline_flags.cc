@@ -1,8 +1,7 @@
-#include <csignal>
-
-#include "base/interrupt.h"
-#include "tools/bench/traffic.h"
+// The flags of inspect, get, dump, load, diff, save, verify and shrink.
+#include "formats/file_kinds.h"
 #include "tools/common/flags.h"
+#include "tools/offline/commands.h"
 
 namespace sparsekv {
 namespace {
@@ -10,25 +9,9 @@ namespace {
 constexpr const char* kStoreHelp =
     "A save, the data directory of a stopped store, or grpc://host:port,host:port";
 
-std::atomic<bool> interrupted = false;
-
-// The first Ctrl-C, or a closed pipe, lets the command remove its scratch files.
-Action Tidily(Action action) {
-  return [action = std::move(action)] {
-    struct sigaction handling{};
-    handling.sa_handler = [](int) { interrupted = true; };
-    sigaction(SIGTERM, &handling, nullptr);
-    handling.sa_flags = SA_RESETHAND;
-    sigaction(SIGINT, &handling, nullptr);
-    std::signal(SIGPIPE, SIG_IGN);
-    const auto check = [] { return interrupted.load(); };
-    const InterruptScope scope(check);
-    return action();
-  };
-}
-
-void AddStreamedStore(CLI::App& command, StoreArgument& store,
-                      const std::string& help = kStoreHelp) {
+// Adds STORE and its flags, for a command that keeps within --memory by using scratch files.
+void AddStoreWithScratch(CLI::App& command, StoreArgument& store,
+                         const std::string& help = kStoreHelp) {
   command.add_option("STORE", store.location, help)->required();
   AddSize(command, "--memory", store.memory_bytes, "For the whole command (default: 512MiB)");
   command.add_option("--scratch", store.scratch,
@@ -41,6 +24,7 @@ void AddKeys(CLI::App& command, KeyKind& kind) {
             "Keys are 64-bit integers (the default), or text to hash");
 }
 
+// The arguments of inspect and save.
 struct StoreCommand {
   StoreArgument store;
   std::string directory;
@@ -52,7 +36,7 @@ struct StoreCommand {
 void AddInspect(CLI::App& app, Action& action) {
   const auto arguments = std::make_shared<StoreCommand>();
   CLI::App& command = *app.add_subcommand("inspect", "Show a store's variables and sizes");
-  AddStreamedStore(command, arguments->store);
+  AddStoreWithScratch(command, arguments->store);
   command.add_flag("--json", arguments->json, "Print JSON");
   auto* watch = command.add_flag_callback(
       "--watch",
@@ -68,7 +52,7 @@ void AddInspect(CLI::App& app, Action& action) {
     action = [arguments] {
       return Inspect(arguments->store, arguments->json, arguments->watch_seconds);
     };
-    if (arguments->watch_seconds == 0) action = Tidily(action);
+    if (arguments->watch_seconds == 0) action = Interruptible(action);
   });
 }
 
@@ -126,9 +110,9 @@ void AddShrink(CLI::App& app, Action& action) {
 void AddGet(CLI::App& app, Action& action) {
   const auto arguments = std::make_shared<GetArguments>();
   CLI::App& command = *app.add_subcommand("get", "Print some keys' rows, or a dense variable");
-  AddStreamedStore(command, arguments->store);
+  AddStoreWithScratch(command, arguments->store);
   command.add_option("VARIABLE", arguments->variable)->required();
-  // CLI11 would take a word such as [CLS] apart.
+  // The keys are taken as unparsed extras, because CLI11 would split a word such as [CLS].
   command.allow_extras()->footer("After VARIABLE come the keys.");
   AddKeys(command, arguments->key_kind);
   command.add_option("--columns", arguments->columns, "Such as weights,sum (default: weights)")
@@ -142,14 +126,14 @@ void AddGet(CLI::App& app, Action& action) {
       if (!literal && word.starts_with("--")) throw CLI::ExtrasError({word});
       arguments->keys.push_back(word);
     }
-    action = Tidily([arguments] { return Get(*arguments); });
+    action = Interruptible([arguments] { return Get(*arguments); });
   });
 }
 
 void AddDump(CLI::App& app, Action& action) {
   const auto arguments = std::make_shared<FileArguments>();
   CLI::App& command = *app.add_subcommand("dump", "Write a variable in another system's format");
-  AddStreamedStore(command, arguments->store);
+  AddStoreWithScratch(command, arguments->store);
   command.add_option("VARIABLE", arguments->variable)->required();
   command.add_option("FILE", arguments->path, "- is standard output, and .gz compresses")
       ->required();
@@ -157,14 +141,14 @@ void AddDump(CLI::App& app, Action& action) {
   command.add_option("--shards", arguments->file.paddle_shards, "The shard_num of Paddle's table")
       ->capture_default_str();
   command.callback(
-      [&action, arguments] { action = Tidily([arguments] { return Dump(*arguments); }); });
+      [&action, arguments] { action = Interruptible([arguments] { return Dump(*arguments); }); });
 }
 
 void AddLoad(CLI::App& app, Action& action) {
   const auto arguments = std::make_shared<FileArguments>();
   CLI::App& command = *app.add_subcommand("load", "Replace a variable's rows with a file's");
-  AddStreamedStore(command, arguments->store,
-                   std::string(kStoreHelp) + "; one that does not exist becomes a save");
+  AddStoreWithScratch(command, arguments->store,
+                      std::string(kStoreHelp) + "; one that does not exist becomes a save");
   command.add_option("VARIABLE", arguments->variable)->required();
   command
       .add_option("FILE", arguments->path,
@@ -180,13 +164,13 @@ void AddLoad(CLI::App& app, Action& action) {
       ->check(Between(1, kMaxDim));
   AddTable(command, arguments->table);
   command.callback(
-      [&action, arguments] { action = Tidily([arguments] { return Load(*arguments); }); });
+      [&action, arguments] { action = Interruptible([arguments] { return Load(*arguments); }); });
 }
 
 void AddDiff(CLI::App& app, Action& action) {
   const auto arguments = std::make_shared<DiffArguments>();
   CLI::App& command = *app.add_subcommand("diff", "Compare two stores' weights and state");
-  AddStreamedStore(command, arguments->first);
+  AddStoreWithScratch(command, arguments->first);
   command.add_option("OTHER", arguments->second, "Another store")->required();
   command.add_option("--variable", arguments->variable, "Only this one");
   command
@@ -195,38 +179,14 @@ void AddDiff(CLI::App& app, Action& action) {
       ->check(Between(0, 1e300));
   command.add_flag("--weights-only", arguments->weights_only, "Leave out state and counters");
   command.callback(
-      [&action, arguments] { action = Tidily([arguments] { return Diff(*arguments); }); });
-}
-
-void AddBench(CLI::App& app, Action& action) {
-  const auto arguments = std::make_shared<BenchArguments>();
-  CLI::App& command = *app.add_subcommand("bench", "Measure a store's rates and latencies");
-  command.add_option("STORE", arguments->store.location,
-                     "grpc://host:port,host:port, or a data directory (default: this process's "
-                     "memory)");
-  const auto add = [&](const char* flag, auto& value, double low, double high, const char* help) {
-    command.add_option(flag, value, help)->check(Between(low, high))->capture_default_str();
-  };
-  add("--rows", arguments->rows, 1, Traffic::kMaxRows, "Of the variable that it fills first");
-  add("--dim", arguments->dim, 1, kMaxDim, "The weights in a row");
-  add("--batch", arguments->batch, 1, 1 << 24, "The keys in a call");
-  add("--threads", arguments->threads, 1, 256, "Each has one call in flight");
-  add("--zipf", arguments->skew, 0, 3, "The skew of the keys, such as 0.99; 0 is uniform");
-  add("--seconds", arguments->seconds, 0.001, 86400, "Of pulls, and again of pushes");
-  command.add_flag("--json", arguments->json, "Print JSON");
-  AddTable(command, arguments->table);
-  AddWireDType(command, arguments->store);
-  AddMemory(command, arguments->store.memory_bytes);
-  AddConnection(command, arguments->store);
-  command.callback(
-      [&action, arguments] { action = Tidily([arguments] { return Bench(*arguments); }); });
+      [&action, arguments] { action = Interruptible([arguments] { return Diff(*arguments); }); });
 }
 
 }  // namespace
 
-void AddStoreCommands(CLI::App& app, Action& action) {
+void AddOfflineCommands(CLI::App& app, Action& action) {
   for (const auto add :
-       {AddInspect, AddGet, AddDump, AddLoad, AddDiff, AddSave, AddVerify, AddShrink, AddBench})
+       {AddInspect, AddGet, AddDump, AddLoad, AddDiff, AddSave, AddVerify, AddShrink})
     add(app, action);
 }
 

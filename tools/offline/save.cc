@@ -1,8 +1,8 @@
 // The subcommands that make a save and check one.
 #include "base/sizes.h"
 #include "engine/state/stopped_store.h"
-#include "tools/common/commands.h"
 #include "tools/common/progress_bar.h"
+#include "tools/offline/commands.h"
 
 namespace sparsekv {
 

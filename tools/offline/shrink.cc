@@ -1,5 +1,9 @@
+// `sparsekv shrink`, which advances the expiry clocks and drops stale rows.
+#include <algorithm>
+
 #include "base/sizes.h"
-#include "tools/common/commands.h"
+#include "engine/request/requests.h"
+#include "tools/offline/commands.h"
 
 namespace sparsekv {
 
@@ -7,7 +11,7 @@ Status ShrinkStore(const ShrinkArguments& arguments) {
   if (arguments.store.IsSave())
     return InvalidArgument("{} is a save, which a shrink cannot change", arguments.store.location);
   ASSIGN_OR_RETURN(const auto store, OpenStore(arguments.store, IfMissing::kFail));
-  // A wrong name or time must not leave some clocks advanced.
+  // Check every name and clock before the first shrink, so that a mistake changes no variable.
   for (const std::string& name : arguments.variables) RETURN_IF_ERROR(store->Sparse(name).status());
   ASSIGN_OR_RETURN(const StoreStats stats, store->Stats());
   std::vector<VariableStats> wanted = stats.variables;

@@ -1,4 +1,4 @@
-// Runs a job's servers and trainers on this machine.
+// `sparsekv launch`, which runs a job's servers and trainers on this machine.
 #include <absl/cleanup/cleanup.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -9,7 +9,7 @@
 #include <algorithm>
 
 #include "base/hash.h"
-#include "tools/common/commands.h"
+#include "tools/serve/commands.h"
 #include "tools/serve/supervisor.h"
 
 namespace sparsekv {
@@ -17,7 +17,8 @@ namespace {
 
 using Children = std::vector<const Supervisor::Child*>;
 
-// A server replays its log as it starts, and writes its memory out as it stops.
+// How long a child may take to stop, and a server to start. Servers get long because they replay
+// their log as they start, and write their rows to disk as they stop.
 constexpr std::chrono::seconds kServerPatience{3600};
 constexpr std::chrono::seconds kTrainerPatience{10};
 
@@ -27,7 +28,7 @@ StatusOr<std::string> NewToken() {
   return Hex(bits[0]) + Hex(bits[1]) + Hex(bits[2]) + Hex(bits[3]);
 }
 
-// For torch.distributed.
+// Finds a port for MASTER_PORT, which torch.distributed uses.
 StatusOr<uint16_t> FreePort() {
   const int probe = socket(AF_INET, SOCK_STREAM, 0);
   const absl::Cleanup closer = [&] { close(probe); };
@@ -110,6 +111,7 @@ class LocalJob {
 
   Status StartTrainers() {
     std::vector<std::string> addresses;
+    // A server's first line is "listening on HOST:PORT".
     for (const Supervisor::Child* server : servers_)
       addresses.push_back(server->greeting->substr(server->greeting->rfind(' ') + 1));
     ASSIGN_OR_RETURN(const uint16_t port, FreePort());

@@ -1,3 +1,4 @@
+// `sparsekv serve`, which runs one server.
 #include <absl/cleanup/cleanup.h>
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_sinks.h>
@@ -10,12 +11,14 @@
 #include "base/system_limits.h"
 #include "rpc/server/early_server.h"
 #include "sparsekv/logging.h"
-#include "tools/common/commands.h"
+#include "tools/common/open_store.h"
+#include "tools/serve/commands.h"
 
 namespace sparsekv {
 namespace {
 
-// After a signal, a store that is still opening has this long to open, and so to close cleanly.
+// After a stop signal, a store that is still opening gets this long to finish. If it does, it is
+// closed cleanly.
 constexpr std::chrono::seconds kOpeningGrace{2};
 
 spdlog::level::level_enum ToSpdlog(LogLevel level) {
@@ -31,8 +34,9 @@ bool IsPending(const sigset_t& signals) {
   return sigisemptyset(&pending) == 0;
 }
 
-// Opens the store, unless a signal ends the process first. That is as safe as a crash: a recovery
-// can always be repeated, and nothing has been served yet. Otherwise a signal stays pending.
+// Opens the store. If a stop signal comes and the store does not open within kOpeningGrace, exits
+// the process. That is safe, since a recovery can be repeated and nothing has been served yet. If
+// the store does open, the signal stays pending for the caller.
 StatusOr<std::unique_ptr<Engine>> OpenUnlessStopped(const LargeScaleKV::Options& options,
                                                     const Tuning& tuning,
                                                     const sigset_t& stop_signals,
@@ -74,7 +78,7 @@ Status Serve(const ServeArguments& arguments) {
   });
   const absl::Cleanup stop_logging = [] { SetLogCallback(nullptr); };
   std::unique_ptr<Engine> store;
-  // It listens first, so that clients can follow a recovery that may take minutes.
+  // Listen before opening the store, so that clients can watch a recovery that may take minutes.
   ASSIGN_OR_RETURN(std::unique_ptr<EarlyServer> server, EarlyServer::Listen(serving));
 
   LargeScaleKV::Options opening = arguments.store;
@@ -106,7 +110,7 @@ Status Serve(const ServeArguments& arguments) {
   int signal = 0;
   sigwait(&stop_signals, &signal);
   log.info("stopping");
-  // A second signal ends the process at once, which the log makes safe.
+  // A second signal ends the process at once. The next start then recovers, as after a crash.
   pthread_sigmask(SIG_UNBLOCK, &stop_signals, nullptr);
   server.reset();
   RETURN_IF_ERROR(store->Close());

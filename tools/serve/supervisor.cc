@@ -34,9 +34,10 @@ Status SystemError(std::string_view what) {
   }
 }
 
-[[noreturn]] void Become(std::vector<std::string>& command,
-                         const Supervisor::Environment& environment, pid_t parent, int out,
-                         int err) {
+// Runs in a newly forked child, and replaces it with `command`.
+[[noreturn]] void ExecChild(std::vector<std::string>& command,
+                            const Supervisor::Environment& environment, pid_t parent, int out,
+                            int err) {
   setpgid(0, 0);
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (getppid() != parent) _exit(kCannotRun);
@@ -57,7 +58,8 @@ Status SystemError(std::string_view what) {
   _exit(kCannotRun);
 }
 
-// With those that we have adopted. Their ids cannot be reused until we reap them.
+// This process's children, including the orphans that it has adopted as a subreaper. Their ids
+// cannot be reused until it reaps them, so they are safe to kill.
 std::vector<pid_t> OwnChildren() {
   std::vector<pid_t> children;
   std::error_code error;
@@ -90,7 +92,7 @@ StatusOr<std::unique_ptr<Supervisor>> Supervisor::Begin() {
   sigset_t signals;
   sigemptyset(&signals);
   for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGQUIT}) sigaddset(&signals, signal);
-  // Under nohup it stays ignored.
+  // Treat SIGHUP as a stop signal, unless it is already ignored, as under nohup.
   if (std::signal(SIGHUP, SIG_IGN) != SIG_IGN) {
     std::signal(SIGHUP, SIG_DFL);
     sigaddset(&signals, SIGHUP);
@@ -113,7 +115,7 @@ StatusOr<std::unique_ptr<Supervisor>> Supervisor::Begin() {
 }
 
 Supervisor::~Supervisor() {
-  // Killing a process hands its children to us.
+  // Repeat, because this process adopts the children of each process that it kills.
   for (std::vector<pid_t> children; !(children = OwnChildren()).empty();) {
     const auto unkillable =
         std::ranges::remove_if(children, [](pid_t pid) { return kill(pid, SIGKILL) != 0; });
@@ -135,8 +137,8 @@ StatusOr<const Supervisor::Child*> Supervisor::Start(std::string name,
   const pid_t parent = getpid();
   const pid_t pid = fork();
   if (pid < 0) return SystemError("start " + name);
-  if (pid == 0) Become(command, environment, parent, out[1], err[1]);
-  // Here too, so that the group exists before anyone signals it.
+  if (pid == 0) ExecChild(command, environment, parent, out[1], err[1]);
+  // The child calls setpgid too. This call ensures that its group exists before Stop signals it.
   setpgid(pid, pid);
   close(out[1]);
   close(err[1]);
@@ -146,7 +148,7 @@ StatusOr<const Supervisor::Child*> Supervisor::Start(std::string name,
   return &child;
 }
 
-// Returns false at the end of the output.
+// Forwards the pipe's complete lines. Returns false at the end of its output.
 bool Supervisor::Forward(Pipe& pipe) {
   std::array<char, kMaxLineBytes> buffer;
   const ssize_t count = read(pipe.descriptor, buffer.data(), buffer.size());

@@ -1,4 +1,5 @@
-// Child processes whose output is passed on with a prefix, and which never outlive their owner.
+// Runs child processes, forwards their output with their names as a prefix, and makes sure that
+// none outlives the supervisor.
 #pragma once
 
 #include <absl/functional/function_ref.h>
@@ -16,7 +17,7 @@
 
 namespace sparsekv {
 
-// One for the process, which must have no other children or threads of its own.
+// A process may have only one Supervisor, and no other children or threads.
 class Supervisor {
  public:
   using Environment = std::map<std::string, std::string>;
@@ -24,27 +25,30 @@ class Supervisor {
   struct Child {
     std::string name;
     pid_t pid = 0;
-    // Its first line of standard output, if that was asked for. It is not passed on.
+    // The first line of standard output, if Start was given `greets`. That line is not forwarded.
     std::optional<std::string> greeting;
-    std::optional<int> wait_status;
+    std::optional<int> wait_status;  // Set once the child has ended.
 
-    // An error that says how, if it has ended badly.
+    // An error if the child was killed or exited with a failure. OK while it runs.
     Status outcome() const;
   };
 
-  // Goes on in a new process, which gets SIGTERM when the one that the user started ends, however
-  // that happens. The first process only passes signals on, and exits as the second does.
+  // Forks, and returns only in the new process. The original process forwards signals to it, and
+  // exits with its status. If the original dies, even by SIGKILL, the new process gets SIGTERM and
+  // can still stop the children.
   static StatusOr<std::unique_ptr<Supervisor>> Begin();
   explicit Supervisor(int signals) : signals_(signals) {}
   // Kills every descendant.
   ~Supervisor();
 
-  // `environment` is added to ours.
+  // Starts `command`, with `environment` added to this process's. The supervisor owns the Child.
   StatusOr<const Child*> Start(std::string name, std::vector<std::string> command,
                                const Environment& environment, bool greets);
-  // Passes output on until `done`. An error if a signal or the deadline comes first.
+  // Forwards the children's output until `done` returns true. Fails if a stop signal comes first,
+  // or if `limit` passes.
   Status RunUntil(absl::FunctionRef<bool()> done, std::optional<std::chrono::seconds> limit);
-  // SIGTERM, and SIGKILL after `patience` or a signal of the user's.
+  // Sends SIGTERM to the children. Sends SIGKILL to any that still run after `patience`, or when
+  // another stop signal comes.
   void Stop(std::span<const Child* const> children, std::chrono::seconds patience);
 
  private:
@@ -53,15 +57,15 @@ class Supervisor {
     Child* child;
     std::FILE* to;
     bool greets;
-    std::string pending;
+    std::string pending;  // An unfinished line.
   };
 
-  // Returns the signal of the user's that came, or 0.
+  // Forwards output and reaps children. Returns the stop signal that arrived, or 0.
   int Poll(int timeout_ms);
   static bool Forward(Pipe& pipe);
   void Reap();
 
-  const int signals_;
+  const int signals_;  // A signalfd.
   std::list<Child> children_;
   std::list<Pipe> pipes_;
 };

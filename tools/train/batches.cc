@@ -51,7 +51,7 @@ Status BatchWorkers::Add(Batch batch) {
   lock.unlock();
   copy.assign(batch.begin(), batch.end());
   lock.lock();
-  changed_.wait(lock, [&] { return queue_.size() < 2 * threads_.size() || !failure_.ok(); });
+  while (queue_.size() >= 2 * threads_.size() && failure_.ok()) changed_.wait(lock);
   queue_.push_back(std::move(copy));
   changed_.notify_all();
   return failure_;
@@ -59,23 +59,25 @@ Status BatchWorkers::Add(Batch batch) {
 
 void BatchWorkers::Work(size_t worker) {
   MutexLock lock(mutex_);
-  const auto unlocked = [&](const auto& call) {
-    lock.unlock();
-    const Status status = call();
-    lock.lock();
-    failure_.Update(status);
-    changed_.notify_all();
-  };
   for (;;) {
-    changed_.wait(lock, [&] { return !queue_.empty() || finished_ || !failure_.ok(); });
+    while (queue_.empty() && !finished_ && failure_.ok()) changed_.wait(lock);
     if (queue_.empty() || !failure_.ok()) break;
     std::vector<Example> batch = std::move(queue_.front());
     queue_.pop_front();
     changed_.notify_all();
-    unlocked([&] { return work_(worker, batch); });
+    lock.unlock();
+    const Status worked = work_(worker, batch);
+    lock.lock();
+    failure_.Update(worked);
+    changed_.notify_all();
     spent_.push_back(std::move(batch));
   }
-  unlocked([this, failure = failure_] { return done_(failure); });
+  const Status failure = failure_;
+  lock.unlock();
+  const Status ended = done_(failure);
+  lock.lock();
+  failure_.Update(ended);
+  changed_.notify_all();
 }
 
 Status BatchWorkers::Finish(const Status& feeding) {
@@ -86,6 +88,7 @@ Status BatchWorkers::Finish(const Status& feeding) {
     changed_.notify_all();
   }
   for (std::thread& thread : std::exchange(threads_, {})) thread.join();
+  const MutexLock lock(mutex_);
   return failure_;
 }
 

@@ -1,4 +1,5 @@
-// The way of examples from the files to the threads that train on them.
+// Carries examples from the files to the training threads: shuffles them, batches them, and hands
+// the batches out.
 #pragma once
 
 #include <condition_variable>
@@ -15,7 +16,8 @@ namespace sparsekv {
 
 using Batch = std::span<const Example>;
 
-// Hands examples on in random order, holding a bounded number back.
+// Passes examples to a sink in random order. It holds up to `capacity` of them back; once it is
+// full, each new example replaces a random one, which goes to the sink.
 class ShuffleBuffer {
  public:
   using Sink = absl::FunctionRef<Status(Example&)>;
@@ -32,7 +34,7 @@ class ShuffleBuffer {
   size_t features_ = 0;
 };
 
-// Collects examples, and calls `use` on each full batch and on the last.
+// Collects examples, and calls `use` on each full batch. Flush passes on the last, partial batch.
 class Batcher {
  public:
   Batcher(size_t size, std::function<Status(Batch)> use) : batch_(size), use_(std::move(use)) {}
@@ -46,17 +48,19 @@ class Batcher {
   std::function<Status(Batch)> use_;
 };
 
-// Threads that take batches from one feeding thread. With a count of 1, that thread does the work.
+// Worker threads that take batches from one feeding thread. With a `count` of 1 there are no
+// workers: the feeding thread calls `work` itself, and `done` is never called.
 class BatchWorkers {
  public:
-  // Each worker calls `done` as it ends, with the first error of any worker's.
+  // Each worker thread calls `done` as it ends, with the first error so far, or OK.
   BatchWorkers(size_t count, std::function<Status(size_t worker, Batch)> work,
                std::function<Status(const Status&)> done);
   ~BatchWorkers() { Finish(absl::CancelledError("stopped early")).IgnoreError(); }
 
-  // Waits while the workers are behind. Fails once one of them has.
+  // Queues a copy of the batch. Blocks while the queue is full, and fails once any worker has
+  // failed.
   Status Add(Batch batch);
-  // Waits for the workers. With an error, they skip the batches that are left.
+  // Waits for the workers to end. If `feeding` is an error, they skip the batches that are left.
   Status Finish(const Status& feeding);
 
  private:
@@ -66,10 +70,11 @@ class BatchWorkers {
   const std::function<Status(const Status&)> done_;
   Mutex mutex_;
   std::condition_variable changed_;
-  std::deque<std::vector<Example>> queue_;   // Guarded by mutex_.
-  std::vector<std::vector<Example>> spent_;  // For their memory. Guarded by mutex_.
-  bool finished_ = false;                    // Guarded by mutex_.
-  Status failure_;                           // Guarded by mutex_.
+  std::deque<std::vector<Example>> queue_ ABSL_GUARDED_BY(mutex_);
+  // Finished batches, kept so that Add can reuse their memory.
+  std::vector<std::vector<Example>> spent_ ABSL_GUARDED_BY(mutex_);
+  bool finished_ ABSL_GUARDED_BY(mutex_) = false;
+  Status failure_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::thread> threads_;
 };
 

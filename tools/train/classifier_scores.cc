@@ -16,13 +16,14 @@ double LogLoss(float logit, bool positive) {
 void Metrics::Add(float logit, bool positive) {
   ++examples_;
   loss_ += LogLoss(logit, positive);
-  // A float's bits sort as it does once the negative ones are reversed.
+  // Map the float to an integer with the same order: invert the bits of a negative one, and set the
+  // top bit of any other. Adding 0 turns -0 into +0.
   const auto bits = std::bit_cast<uint32_t>(logit + 0.0F);
   const uint32_t rank = logit < 0 ? ~bits : bits | 1U << 31;
   ++buckets_[rank >> (32 - kBucketBits)][positive ? 1 : 0];
 }
 
-// The loss, and then the index and both counts of each bucket in use.
+// The encoding is the loss, and then the index and both counts of each bucket that is not empty.
 std::string Metrics::Encode() const {
   std::string encoded(AsText(BytesOf(loss_)));
   for (uint64_t i = 0; i < buckets_.size(); ++i) {

@@ -17,14 +17,15 @@ class Metrics {
   // `logit` must be finite.
   void Add(float logit, bool positive);
 
-  // For adding up several trainers'.
+  // To combine trainers' scores, each encodes its own, and Merge adds an encoding to this one.
   std::string Encode() const;
   Status Merge(std::string_view encoded);
 
   uint64_t examples() const { return examples_; }
-  // Nothing without examples.
+  // The mean log loss, or nullopt if there are no examples.
   std::optional<double> logloss() const;
-  // Nothing unless both classes occur. Logits within about 0.05% of each other count as tied.
+  // The area under the ROC curve, or nullopt unless both classes occur. Logits within about 0.05%
+  // of each other count as tied.
   std::optional<double> auc() const;
 
  private:
@@ -32,7 +33,7 @@ class Metrics {
 
   uint64_t examples_ = 0;
   double loss_ = 0;
-  // Negatives and positives, by logit.
+  // A histogram of the logits, in ascending order. Each bucket counts {negatives, positives}.
   std::vector<std::array<uint64_t, 2>> buckets_{size_t{1} << kBucketBits};
 };
 

@@ -14,7 +14,7 @@ namespace {
 constexpr double kDefaultRate = 0.1;
 constexpr double kFirstAccumulator = 0.1;
 
-// Whether the store has a variable that the model can use, whatever its optimizer.
+// Whether the store has the variable. It is an error if its dim or kind does not fit the model.
 StatusOr<bool> HasVariable(Store& store, std::string_view name, uint32_t dim, bool dense) {
   const StatusOr<VariableSpec> spec = store.Spec(name);
   if (absl::IsNotFound(spec.status())) return false;
@@ -26,14 +26,15 @@ StatusOr<bool> HasVariable(Store& store, std::string_view name, uint32_t dim, bo
       name, ToJson(*spec), dense ? "dense" : "sparse", dim);
 }
 
-// Of Adagrad, which the bias always has.
+// The learning rate of the default optimizer, Adagrad, which the bias always uses. --lr sets it
+// unless --optimizer is given too.
 double AdagradRate(const TableOptions& table) {
   return table.optimizer.empty() ? table.lr.value_or(kDefaultRate) : kDefaultRate;
 }
 
 Status Reconfigure(Store& store, std::string_view name, TableOptions table) {
   ASSIGN_OR_RETURN(const VariableSpec spec, store.Spec(name));
-  // Alone, a rate goes with each push.
+  // Without --optimizer, --lr is sent with each push and does not change the stored spec.
   if (table.optimizer.empty()) table.lr.reset();
   ASSIGN_OR_RETURN(const VariableSpec wanted, table.ApplyTo(spec));
   if (wanted == spec) return OkStatus();
@@ -115,7 +116,7 @@ StatusOr<std::span<const float>> FactorizationMachine::Predict(std::span<const E
   for (size_t i = 0; i < batch.size(); ++i) {
     float* sums = factor_sums_.data() + i * factors_;
     for (size_t feature = 0; feature < batch[i].features.size(); ++feature, row += 1 + factors_) {
-      // Its pairs with all the features before it.
+      // Add the feature's own weight, and its interactions with all earlier features.
       logits_[i] += row[0] + Dot(sums, row + 1, factors_);
       AddTo(sums, row + 1, factors_);
     }
@@ -126,7 +127,7 @@ StatusOr<std::span<const float>> FactorizationMachine::Predict(std::span<const E
 }
 
 Status FactorizationMachine::Update(std::span<const Example> batch) {
-  // The rows become their gradients in place.
+  // Overwrite each row in `rows_` with its gradient.
   float bias_gradient = 0;
   float* row = rows_.data();
   for (size_t i = 0; i < batch.size(); ++i) {
@@ -136,7 +137,8 @@ Status FactorizationMachine::Update(std::span<const Example> batch) {
     bias_gradient += error;
     for (size_t feature = 0; feature < batch[i].features.size(); ++feature, row += 1 + factors_) {
       row[0] = error;
-      // In two steps, so that a lone feature gets exactly 0.
+      // The factors' gradient is error * (sums - factors). Subtracting first makes it exactly 0 for
+      // an example with one feature.
       Combine(1, sums, -1, row + 1, {row + 1, factors_});
       Combine(error, row + 1, 0, sums, {row + 1, factors_});
     }

@@ -8,7 +8,8 @@
 namespace sparsekv {
 namespace {
 
-// An apostrophe keeps a spreadsheet from running text as a formula.
+// Quotes an id for CSV, unless it is an integer. Text that a spreadsheet would run as a formula
+// also gets a leading apostrophe.
 std::string AsField(std::string_view id) {
   if (ParseId(id) && id.find(',') == std::string_view::npos) return std::string(id);
   std::string field = id.find_first_of("=+-@\t\r") == 0 ? "\"'" : "\"";

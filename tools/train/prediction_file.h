@@ -11,7 +11,7 @@ class PredictionFile {
   PredictionFile(std::unique_ptr<Output> output, uint64_t interval)
       : output_(std::move(output)), interval_(interval) {}
 
-  // One id in `interval`, and the same ones in every run.
+  // Whether the example belongs in the file. One id in `interval` does, the same ones in every run.
   bool Samples(const Example& example) const;
   Status Add(const Example& example, float logit, bool held_out);
   Status Finish();

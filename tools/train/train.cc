@@ -1,12 +1,15 @@
+#include "tools/train/train.h"
+
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
+#include "base/hash.h"
+#include "base/json.h"
 #include "base/mutex.h"
 #include "base/sizes.h"
 #include "rpc/group/member.h"
 #include "sparsekv/fleet.h"
-#include "tools/common/commands.h"
 #include "tools/common/progress_bar.h"
 #include "tools/train/batches.h"
 #include "tools/train/classifier_scores.h"
@@ -20,12 +23,13 @@ using Clock = std::chrono::steady_clock;
 
 constexpr uint64_t kHoldOutEvery = 10;
 
+// The size of the training files.
 struct Census {
   uint64_t examples = 0;
   uint64_t bytes = 0;
 };
 
-// Reads everything once, so that a bad line is reported before the store has changed.
+// Reads all files once, so that a bad line is reported before the store has changed.
 StatusOr<Census> CheckData(const DataOptions& data) {
   Census census;
   for (const std::string& path : data.files) {
@@ -44,19 +48,19 @@ StatusOr<Census> CheckData(const DataOptions& data) {
   return census;
 }
 
-// One process's share of the work. It has every n-th example of n trainers.
+// One process's share of the training. With n trainers, each takes every n-th example.
 class Trainer {
  public:
-  // `team` is null for a trainer that is alone.
-  Trainer(const TrainArguments& arguments, Census census, Role role, Store& store, Group* team)
+  // `group` has all the trainers. It is null if there is only one.
+  Trainer(const TrainArguments& arguments, Census census, Role role, Store& store, Group* group)
       : arguments_(arguments),
         census_(census),
         role_(std::move(role)),
         store_(store),
-        team_(team) {}
+        group_(group) {}
 
   Status Run() {
-    // Now, so that a wrong path does not cost the training.
+    // Open the file before training, so that a wrong path fails at once.
     std::optional<PredictionFile> predictions;
     if (const std::string& path = arguments_.dump_fields; !path.empty()) {
       ASSIGN_OR_RETURN(auto output,
@@ -67,19 +71,19 @@ class Trainer {
       predictions.emplace(std::move(output), arguments_.dump_interval);
     }
     if (!arguments_.load.empty())
-      RETURN_IF_ERROR(OnFirst([&] { return LoadWithProgress(store_, arguments_.load); }));
-    RETURN_IF_ERROR(OnFirst([&] {
+      RETURN_IF_ERROR(OnFirstTrainer([&] { return LoadWithProgress(store_, arguments_.load); }));
+    RETURN_IF_ERROR(OnFirstTrainer([&] {
       return FactorizationMachine::Prepare(store_, arguments_.factorize ? arguments_.dim : 0,
                                            arguments_.table, arguments_.seed);
     }));
     const Clock::time_point start = Clock::now();
-    RETURN_IF_ERROR(team_ != nullptr || arguments_.mode ? FitTogether() : Fit(nullptr));
-    if (team_ != nullptr) RETURN_IF_ERROR(team_->Barrier(kLongestTimeout));
+    RETURN_IF_ERROR(group_ != nullptr || arguments_.mode ? FitWithCommunicator() : Fit(nullptr));
+    if (group_ != nullptr) RETURN_IF_ERROR(group_->Barrier(kLongestTimeout));
     if (arguments_.epochs != 0)
       seconds_ = std::chrono::duration<double>(Clock::now() - start).count();
     if (predictions) RETURN_IF_ERROR(DumpFields(*predictions));
     ASSIGN_OR_RETURN(const Metrics metrics, Evaluate());
-    return OnFirst([&]() -> Status {
+    return OnFirstTrainer([&]() -> Status {
       if (!arguments_.save.empty())
         RETURN_IF_ERROR(SaveWithProgress(store_, arguments_.save).status());
       if (!arguments_.serving_export.empty()) {
@@ -96,11 +100,11 @@ class Trainer {
  private:
   uint64_t training_examples() const { return census_.examples - census_.examples / kHoldOutEvery; }
 
-  Status OnFirst(absl::FunctionRef<Status()> work) {
-    return team_ != nullptr ? OnFirstRank(*team_, role_.index == 0, work) : work();
+  Status OnFirstTrainer(absl::FunctionRef<Status()> work) {
+    return group_ != nullptr ? OnFirstRank(*group_, role_.index == 0, work) : work();
   }
 
-  // The first trainer shrinks for all.
+  // Only the first trainer shrinks, since all trainers share the variable.
   Status ShrinkIfDue(Store& store) {
     const uint64_t every = arguments_.shrink_every;
     if (every == 0 || role_.index != 0 || ++steps_ % every != 0) return OkStatus();
@@ -109,7 +113,7 @@ class Trainer {
         .status();
   }
 
-  Status FitTogether() {
+  Status FitWithCommunicator() {
     ASSIGN_OR_RETURN(
         const auto communicator,
         Communicator::Open(store_, {.mode = arguments_.mode.value_or(Communicator::Mode::kSync),
@@ -160,8 +164,8 @@ class Trainer {
     const auto train = [&](Example& example) { return batcher.Add(example); };
     ShuffleBuffer shuffle(arguments_.shuffle,
                           HashBytes(BytesOf(epoch), arguments_.seed + role_.index));
-    RETURN_IF_ERROR(
-        ForEach(/*held_out=*/false, [&](Example& example) { return shuffle.Add(example, train); }));
+    RETURN_IF_ERROR(ForEachOwnExample(
+        /*held_out=*/false, [&](Example& example) { return shuffle.Add(example, train); }));
     RETURN_IF_ERROR(shuffle.Drain(train));
     RETURN_IF_ERROR(batcher.Flush());
     bar.reset();
@@ -197,7 +201,7 @@ class Trainer {
     return file.Finish();
   }
 
-  // Over all trainers' examples.
+  // Scores the model on the held-out examples of all trainers.
   StatusOr<Metrics> Evaluate() {
     ASSIGN_OR_RETURN(FactorizationMachine model,
                      FactorizationMachine::Open(store_, arguments_.table));
@@ -209,11 +213,11 @@ class Trainer {
       bar.Update(metrics.examples(), metrics.examples());
       return OkStatus();
     });
-    RETURN_IF_ERROR(
-        ForEach(/*held_out=*/true, [&](Example& example) { return batcher.Add(example); }));
+    RETURN_IF_ERROR(ForEachOwnExample(/*held_out=*/true,
+                                      [&](Example& example) { return batcher.Add(example); }));
     RETURN_IF_ERROR(batcher.Flush());
-    if (team_ == nullptr) return metrics;
-    ASSIGN_OR_RETURN(const auto shares, team_->AllGather(metrics.Encode(), kLongestTimeout));
+    if (group_ == nullptr) return metrics;
+    ASSIGN_OR_RETURN(const auto shares, group_->AllGather(metrics.Encode(), kLongestTimeout));
     metrics = {};
     for (const std::optional<std::string>& share : shares)
       RETURN_IF_ERROR(metrics.Merge(share.value_or("")));
@@ -257,7 +261,8 @@ class Trainer {
       fmt::print("waiting     {} keys\n", FormatCount(table.waiting_keys));
   }
 
-  Status ForEach(bool held_out, absl::FunctionRef<Status(Example&)> visit) const {
+  // Visits this trainer's share of the held-out examples, or of the training examples.
+  Status ForEachOwnExample(bool held_out, absl::FunctionRef<Status(Example&)> visit) const {
     uint64_t number = 0;
     uint64_t of_this_kind = 0;
     return ForEachExample(arguments_.data, [&](Example& example, uint64_t) {
@@ -271,13 +276,14 @@ class Trainer {
   const Census census_;
   const Role role_;
   Store& store_;
-  Group* const team_;
+  Group* const group_;
   std::atomic<uint64_t> steps_ = 0;
-  Mutex shrink_mutex_;  // Two at once could choose the same clock.
-  // Of this epoch.
+  // Keeps two threads from shrinking at once, when both could advance the clock to the same value.
+  Mutex shrink_mutex_;
+  // The examples trained in this epoch, and the sum of their losses.
   std::atomic<uint64_t> trained_ = 0;
   std::atomic<double> loss_ = 0;
-  double seconds_ = 0;
+  double seconds_ = 0;  // The duration of all epochs.
 };
 
 }  // namespace
@@ -292,27 +298,27 @@ Status Train(const TrainArguments& arguments) {
     return InvalidArgument("the environment has {} trainers, and they need servers to share",
                            role.workers);
 
-  // A wrong setting should not wait for the files to be read.
+  // Check the settings now, since reading the files may take long.
   if (arguments.table.embed_optimizer.empty() || !arguments.table.accessor.empty())
     RETURN_IF_ERROR(arguments.table.ApplyTo({.dim = 2}).status());
 
-  // One trainer checks the files before it makes a directory. Several join first, since the check
-  // may take longer than the others wait for that.
+  // A lone trainer checks the files before OpenStore can create a directory. Several trainers join
+  // their group first, because the check may take longer than the timeout for joining.
   StatusOr<Census> census = role.workers == 1 ? CheckData(arguments.data) : Census();
   RETURN_IF_ERROR(census.status());
   ASSIGN_OR_RETURN(const std::unique_ptr<Store> store, OpenStore(where, IfMissing::kCreate));
-  std::unique_ptr<Group> team;
+  std::unique_ptr<Group> group;
   if (role.workers > 1) {
     ASSIGN_OR_RETURN(const auto timeout, TimeoutOf(*store));
-    ASSIGN_OR_RETURN(team, Group::Join(*store, {"train", role.workers_job(), role.index,
-                                                role.workers, timeout}));
+    ASSIGN_OR_RETURN(group, Group::Join(*store, {"train", role.workers_job(), role.index,
+                                                 role.workers, timeout}));
     census = CheckData(arguments.data);
-    if (census.ok()) RETURN_IF_ERROR(team->Barrier(kLongestTimeout));
+    if (census.ok()) RETURN_IF_ERROR(group->Barrier(kLongestTimeout));
   }
   const Status status =
-      census.ok() ? Trainer(arguments, *census, role, *store, team.get()).Run() : census.status();
-  if (team && !status.ok()) team->Abort(MessageOf(status));
-  team.reset();
+      census.ok() ? Trainer(arguments, *census, role, *store, group.get()).Run() : census.status();
+  if (group && !status.ok()) group->Abort(MessageOf(status));
+  group.reset();
   return status.ok() ? store->Close() : status;
 }
 

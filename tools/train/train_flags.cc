@@ -1,32 +1,8 @@
+// The flags of `sparsekv train`.
 #include "tools/common/flags.h"
+#include "tools/train/train.h"
 
 namespace sparsekv {
-
-void AddTable(CLI::App& command, TableOptions& table) {
-  command.add_option("--optimizer", table.optimizer,
-                     "NAME[,SETTING=VALUE...], such as ftrl,l1=0.5 (default: adagrad)");
-  command.add_option("--lr", table.lr, "The optimizer's rate")->check(Between(0, 1e6));
-  command.add_option("--weight-decay", table.weight_decay, "Of the rows that are pushed");
-  command.add_option("--weight-bounds", table.weight_bounds, "LOW,HIGH to clamp the weights to")
-      ->delimiter(',');
-  AddDType(command, "--dtype", table.dtype, "How weights are stored (default: float32)");
-  auto* count =
-      command
-          .add_option("--min-count", table.min_count, "Admit a key once it has occurred this often")
-          ->check(Between(1, 1e18));
-  command
-      .add_option("--admit-probability", table.admit_probability,
-                  "The chance that a step admits a new key")
-      ->check(Between(0, 1))
-      ->excludes(count);
-  command
-      .add_option("--expire-after", table.expire_after, "Drop keys unseen for this many shrinks")
-      ->check(Between(1, 1e18));
-  command.add_option("--accessor", table.accessor,
-                     "click_through[,SETTING=VALUE...] counts shows and clicks");
-  command.add_option("--embed-optimizer", table.embed_optimizer,
-                     "For the accessor's first weight (default: as --optimizer)");
-}
 
 void AddTrain(CLI::App& app, Action& action) {
   const auto arguments = std::make_shared<TrainArguments>();

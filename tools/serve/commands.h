@@ -1,0 +1,36 @@
+// The subcommands that run servers: serve and launch.
+#pragma once
+
+#include "engine/engine.h"
+#include "sparsekv/server.h"
+#include "tools/common/action.h"
+
+namespace sparsekv {
+
+struct ServeArguments {
+  LargeScaleKV::Options store;
+  Tuning tuning;
+  Server::Options server;
+  std::string token_file;
+};
+// Runs one server, and returns after SIGTERM or SIGINT. Call it before starting any thread.
+Status Serve(const ServeArguments& arguments);
+
+struct LaunchArguments {
+  uint32_t servers = 1;
+  uint32_t trainers = 1;
+  std::string dir;
+  std::vector<std::string> server_flags;
+  std::vector<std::string> command;  // The trainers' program and its arguments.
+};
+// Runs a job's servers and trainers on this machine. Call it before starting any thread, because it
+// forks. Only the child process returns; the parent exits with the child's status.
+Status Launch(const LaunchArguments& arguments);
+
+void AddServe(CLI::App& app, Action& action);
+void AddLaunch(CLI::App& app, Action& action, const std::vector<std::string>& trainer);
+// For `sparsekv launch ... -- COMMAND`, returns COMMAND and lowers `argc` to hide it from CLI11,
+// which would split a word such as [1,2]. For any other subcommand, returns nothing.
+std::vector<std::string> TakeTrainerCommand(int& argc, const char* const* argv);
+
+}  // namespace sparsekv

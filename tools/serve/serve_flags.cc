@@ -1,0 +1,105 @@
+// The flags of `sparsekv serve` and `sparsekv launch`.
+#include <thread>
+
+#include "tools/common/flags.h"
+#include "tools/serve/commands.h"
+
+namespace sparsekv {
+
+void AddServe(CLI::App& app, Action& action) {
+  const auto arguments = std::make_shared<ServeArguments>();
+  CLI::App& command = *app.add_subcommand("serve", "Run one server");
+  command.add_option("--dir", arguments->store.dir,
+                     "Where rows spill and persist (default: memory only)");
+  command
+      .add_option_function<std::string>(
+          "--follow",
+          [arguments](const std::string& save) {
+            arguments->store.source = {.path = save, .follow = true};
+          },
+          "Serve this save read-only, and keep up with it; --dir then holds only scratch files")
+      ->type_name("SAVE");
+  AddMemory(command, arguments->store.memory_bytes);
+  command.add_option("--listen", arguments->server.listen, "HOST:PORT; port 0 picks a free one")
+      ->capture_default_str();
+  command.add_option("--index", arguments->store.server_index, "Which server this is, from 0")
+      ->capture_default_str();
+  command.add_option("--count", arguments->store.server_count, "How many servers there are")
+      ->check(Between(1, kPartitions))
+      ->capture_default_str();
+  AddChoice(command, "--durability", arguments->store.durability,
+            {{"log", Durability::kLog}, {"sync", Durability::kSync}, {"none", Durability::kNone}},
+            "What a write survives: a crash (log, the default), power loss (sync), or only a clean "
+            "stop (none)");
+  command
+      .add_option("--save-root", arguments->server.save_root,
+                  "Clients save and load only below this directory")
+      ->capture_default_str();
+  AddSecurity(command, arguments->token_file, arguments->server,
+              "Require clients' certificates, from this authority");
+  command.add_flag("--insecure", arguments->server.insecure,
+                   "Without a token, let in other users, and allow an address beyond loopback");
+  command.add_option("--metrics", arguments->server.metrics,
+                     "Serve Prometheus metrics on this HOST:PORT");
+  AddSize(command, "--in-flight", arguments->server.in_flight_bytes,
+          "For the keys and values of calls in progress (default: 2GiB)");
+  // A hidden flag. Launchers pass it so that their servers' default memory budgets together fit the
+  // machine.
+  command.add_option("--servers-on-machine", arguments->tuning.stores_on_machine)
+      ->check(Between(1, kPartitions))
+      ->group("");
+  // Hidden flags for tests. They make a server spill and write recovery points with little data,
+  // and slow its recovery down.
+  command.add_option("--test-resident-rows", arguments->tuning.max_resident_rows)->group("");
+  command.add_option("--test-log-bytes", arguments->tuning.log_bytes_per_point)->group("");
+  const auto pause_at_each_advance = [arguments](uint32_t ms) {
+    arguments->tuning.on_recovery = [ms](RecoveryProgress) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(ms));
+    };
+  };
+  command.add_option_function<uint32_t>("--test-recovery-pause-ms", pause_at_each_advance)
+      ->group("");
+  command.callback([&action, arguments] {
+    if (arguments->store.server_index >= arguments->store.server_count)
+      throw CLI::ValidationError("--index", "it must be below --count");
+    action = [arguments] { return Serve(*arguments); };
+  });
+}
+
+void AddLaunch(CLI::App& app, Action& action, const std::vector<std::string>& trainer) {
+  const auto arguments = std::make_shared<LaunchArguments>();
+  CLI::App& command = *app.add_subcommand("launch", "Run servers and trainers on this machine");
+  command.add_option("--servers", arguments->servers, "How many servers")
+      ->check(Between(1, 256))
+      ->capture_default_str();
+  command.add_option("--trainers", arguments->trainers, "How many copies of COMMAND")
+      ->check(Between(1, 256))
+      ->capture_default_str();
+  command.add_option("--dir", arguments->dir,
+                     "Server N keeps its data in DIR/server-N (default: memory only)");
+  for (const std::string flag : {"--memory", "--durability", "--save-root"}) {
+    command.add_option_function<std::string>(
+        flag,
+        [arguments, flag](const std::string& value) {
+          arguments->server_flags.push_back(fmt::format("{}={}", flag, value));
+        },
+        "For each server, as in serve");
+  }
+  command.footer(
+      "After the options come -- and COMMAND, the trainers' program with its arguments.");
+  command.callback([&action, arguments, trainer] {
+    if (trainer.empty()) throw CLI::RequiredError("-- COMMAND");
+    arguments->command = trainer;
+    action = [arguments] { return Launch(*arguments); };
+  });
+}
+
+std::vector<std::string> TakeTrainerCommand(int& argc, const char* const* argv) {
+  if (argc <= 1 || std::string_view(argv[1]) != "launch") return {};
+  const char* const* end = argv + argc;
+  const char* const* dashes = std::find(argv, end, std::string_view("--"));
+  argc = static_cast<int>(dashes - argv);
+  return {dashes == end ? end : dashes + 1, end};
+}
+
+}  // namespace sparsekv
