@@ -1,3 +1,4 @@
+// Exports a variable to a user's file, from a store or straight from a save.
 #include "accessor/dense.h"
 #include "base/interrupt.h"
 #include "base/scratch_directory.h"
@@ -19,11 +20,13 @@ Status ExportDense(Store& store, const std::string& name, const std::string& pat
   return WriteDenseNpy(path, variable.shape(), values);
 }
 
-// Gives these columns of the next rows, or nothing at the end.
+// Returns the next batch of rows, or nullopt at the end. The columns wanted are given both by name
+// and by place.
 using NextBatch = absl::FunctionRef<StatusOr<std::optional<ScanBatch>>(
     std::span<const std::string>, std::span<const ColumnPlace>)>;
 
-// With `exact`, nothing can change the rows meanwhile, and any other number of them is an error.
+// Pass `exact` if the source cannot change during the export. Finding other than `expected_rows`
+// rows is then an error.
 StatusOr<Transfer> WriteRows(const VariableSpec& spec, uint64_t expected_rows, bool exact,
                              NextBatch next, const std::string& path,
                              const TransferOptions& options) {

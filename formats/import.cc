@@ -1,4 +1,5 @@
-// A file first becomes a save, which is whole or absent, and which any store can load at once.
+// Imports a user's file. The file is first converted to a save, which a store then loads
+// atomically, so a bad line late in the file changes nothing.
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -17,19 +18,21 @@ namespace sparsekv {
 namespace {
 
 constexpr size_t kPartBytes = 8 * kMiB;
-// The earlier ones have mostly been synced.
+// Parts older than the last this many are dropped from the page cache. Only synced pages can be
+// dropped, and by then most are.
 constexpr size_t kCachedParts = 8;
 
-// The variable that an import replaces.
-struct Present {
+// What an import keeps of the variable that it replaces. `spec` is unset if there is none.
+struct ExistingVariable {
   std::optional<VariableSpec> spec;
-  Counters clock;
+  Counters counters;  // Only the clock is kept.
 };
 
-// Gives the values of a file as the blocks of a dense variable.
+// Reads a whole file into memory, and presents its values as the blocks of a dense variable.
 class DenseFileReader final : public TableReader {
  public:
-  static ReaderOr Of(TableReader& source, const std::string& name, const Present& present) {
+  static ReaderOr Of(TableReader& source, const std::string& name,
+                     const ExistingVariable& existing) {
     auto blocks = std::make_unique<DenseFileReader>();
     const FileContents& given = source.contents();
     FileRows& all = blocks->all_;
@@ -46,8 +49,8 @@ class DenseFileReader final : public TableReader {
     const uint64_t count = all.columns[0].size() / sizeof(float);
     VariableSpec spec = DenseSpec(given.shape.value_or(Shape{count}),
                                   given.spec.value_or(VariableSpec()).optimizer);
-    // A file without a shape fits any with as many elements.
-    if (const auto shape = present.spec.value_or(spec).shape;
+    // A file that has no shape takes the existing variable's, if the numbers of elements match.
+    if (const auto shape = existing.spec.value_or(spec).shape;
         !given.shape && shape && ElementCount(*shape) == count)
       spec.shape = shape;
     RETURN_IF_ERROR(Validate(spec));
@@ -73,21 +76,21 @@ class DenseFileReader final : public TableReader {
   FileRows all_;
 };
 
-StatusOr<VariableSpec> ChooseSpec(const FileContents& file, const Present& present) {
+StatusOr<VariableSpec> ChooseSpec(const FileContents& file, const ExistingVariable& existing) {
   VariableSpec own = file.spec.value_or(VariableSpec{file.dim()});
-  if (!present.spec) return own;
-  if (present.spec->dim != own.dim || present.spec->shape != own.shape) {
+  if (!existing.spec) return own;
+  if (existing.spec->dim != own.dim || existing.spec->shape != own.shape) {
     const auto size = [](const VariableSpec& spec) {
       return spec.shape ? fmt::format("the shape ({})", fmt::join(*spec.shape, ", "))
                         : fmt::format("rows of dim {}", spec.dim);
     };
     return InvalidArgument("it has {}, and the file {}; drop it, or use another name",
-                           size(*present.spec), size(own));
+                           size(*existing.spec), size(own));
   }
-  return *present.spec;
+  return *existing.spec;
 }
 
-// Turns batches into parts.
+// Turns batches of a file's rows into the parts of a save.
 class PartMaker {
  public:
   PartMaker(const TableReader& reader, SavedVariable& saved, PartWriter& parts, Path directory)
@@ -110,10 +113,12 @@ class PartMaker {
   const std::vector<std::string>& left_out() const { return left_out_; }
 
   Status Add(const FileRows& rows) {
-    const bool sound = Check(rows, 0, rows.keys.size()).ok();
+    // Check the whole batch at once. Only if that fails is each row checked, to name the bad one.
+    const bool all_valid = Check(rows, 0, rows.keys.size()).ok();
     std::vector<ColumnValue> values(kept_.size());
     for (size_t i = 0; i < rows.keys.size(); ++i) {
-      if (!sound) RETURN_IF_ERROR(WithContext(Check(rows, i, 1), reader_.Where(rows.places[i])));
+      if (!all_valid)
+        RETURN_IF_ERROR(WithContext(Check(rows, i, 1), reader_.Where(rows.places[i])));
       for (size_t j = 0; j < kept_.size(); ++j)
         values[j] = {kept_[j].second, ValuesOf(rows, kept_[j].first, i, 1).data()};
       records_.Resize(records_.size() + 1);
@@ -152,10 +157,11 @@ class PartMaker {
   SavedVariable& saved_;
   PartWriter& parts_;
   const Path directory_;
-  size_t dropped_ = 0;
+  size_t dropped_ = 0;  // How many parts have been dropped from the page cache.
   const Accessor accessor_;
   Records records_;
-  std::vector<std::pair<size_t, size_t>> kept_;  // A column in the file, and in the variable.
+  // For each column that is imported: its index in the file, and its index in the variable.
+  std::vector<std::pair<size_t, size_t>> kept_;
   std::vector<std::string> left_out_;
 };
 
@@ -179,21 +185,21 @@ Status CopyRows(TableReader& reader, PartMaker& maker, const Path& scratch,
 }
 
 StatusOr<Transfer> WriteSave(const SaveDirectory& directory, const std::string& name,
-                             const std::string& path, const Present& present, const Path& scratch,
-                             const TransferOptions& options) {
+                             const std::string& path, const ExistingVariable& existing,
+                             const Path& scratch, const TransferOptions& options) {
   FileOptions file = options.file;
   file.scratch = scratch;
-  if (present.spec && present.spec->accessor && !file.rule) {
-    file.rule = present.spec->optimizer;
-    file.embed_rule = present.spec->accessor->embed_optimizer;
-    file.dim = present.spec->dim;
+  if (existing.spec && existing.spec->accessor && !file.rule) {
+    file.rule = existing.spec->optimizer;
+    file.embed_rule = existing.spec->accessor->embed_optimizer;
+    file.dim = existing.spec->dim;
   }
   ASSIGN_OR_RETURN(std::unique_ptr<TableReader> reader, OpenReader(path, file));
   if (reader->contents().dense ||
-      (reader->contents().shape && present.spec && present.spec->shape)) {
-    ASSIGN_OR_RETURN(reader, DenseFileReader::Of(*reader, name, present));
+      (reader->contents().shape && existing.spec && existing.spec->shape)) {
+    ASSIGN_OR_RETURN(reader, DenseFileReader::Of(*reader, name, existing));
   }
-  StatusOr<VariableSpec> spec = ChooseSpec(reader->contents(), present);
+  StatusOr<VariableSpec> spec = ChooseSpec(reader->contents(), existing);
   if (spec.ok() && options.adjust) spec = options.adjust(*spec);
   RETURN_IF_ERROR(InVariable(spec.status(), name));
 
@@ -201,7 +207,7 @@ StatusOr<Transfer> WriteSave(const SaveDirectory& directory, const std::string& 
   ASSIGN_OR_RETURN(const auto draft, DraftSave::Begin(directory, id));
   SavedVariable saved{.spec = *spec,
                       .stored_seed = StoredSeed(*spec, name),
-                      .counters = present.clock,
+                      .counters = existing.counters,
                       .layers = {{id}}};
   PartWriter parts(directory.files(), directory.path(), SaveDirectory::PartPrefix(id, 0));
   PartMaker maker(*reader, saved, parts, directory.path());
@@ -220,11 +226,11 @@ StatusOr<Transfer> ImportToSave(const std::string& save, const std::string& name
                    SaveDirectory::Resolve(Files(), std::nullopt, save));
   ASSIGN_OR_RETURN(const bool existed, Files().Exists(directory.path()));
   ASSIGN_OR_RETURN(const Manifest manifest, directory.ReadOrEmpty());
-  Present present;
+  ExistingVariable existing;
   if (const auto old = manifest.variables.find(name); old != manifest.variables.end())
-    present = {old->second.spec, old->second.counters.OnlyClock()};
+    existing = {old->second.spec, old->second.counters.OnlyClock()};
   ASSIGN_OR_RETURN(const auto scratch, ScratchDirectory::In(options.file.scratch));
-  StatusOr<Transfer> result = WriteSave(directory, name, path, present, scratch->path(), options);
+  StatusOr<Transfer> result = WriteSave(directory, name, path, existing, scratch->path(), options);
   std::error_code ignored;
   if (!result.ok() && !existed) remove(directory.path(), ignored);
   return result;
@@ -232,10 +238,10 @@ StatusOr<Transfer> ImportToSave(const std::string& save, const std::string& name
 
 StatusOr<Transfer> Import(Store& store, const std::string& name, const std::string& path,
                           const TransferOptions& options) {
-  Present present;
+  ExistingVariable existing;
   if (const StatusOr<StoreStats> stats = store.Stats(name); stats.ok()) {
     const VariableStats& variable = stats->variables[0];
-    present = {variable.spec, {.clock = variable.clock, .clock_is_set = variable.clock_is_set}};
+    existing = {variable.spec, {.clock = variable.clock, .clock_is_set = variable.clock_is_set}};
   } else if (!absl::IsNotFound(stats.status())) {
     return stats.status();
   }
@@ -243,7 +249,7 @@ StatusOr<Transfer> Import(Store& store, const std::string& name, const std::stri
   ASSIGN_OR_RETURN(const SaveDirectory directory,
                    SaveDirectory::Resolve(Files(), std::nullopt, scratch->path() / "save"));
   ASSIGN_OR_RETURN(Transfer result,
-                   WriteSave(directory, name, path, present, scratch->path(), options));
+                   WriteSave(directory, name, path, existing, scratch->path(), options));
   const auto progress = [&](uint64_t rows) {
     options.progress(
         rows, static_cast<double>(rows) / static_cast<double>(std::max<uint64_t>(result.rows, 1)));

@@ -29,7 +29,9 @@ StatusOr<std::optional<RepeatFinder::Repeat>> RepeatFinder::Find() {
   return earliest_;
 }
 
-// A spool with too many distinct keys is split by more bits of their hashes, which all differ.
+// Looks for repeats with a hash map. If the spool has too many distinct keys for memory, splits it
+// by the next bits of their hashes, and searches each branch. This ends, because distinct keys have
+// distinct hashes.
 Status RepeatFinder::Search(Spool& spool, int depth) {
   {
     absl::flat_hash_map<Key, uint64_t> seen;

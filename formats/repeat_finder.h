@@ -1,4 +1,4 @@
-// Finds a key that a file has twice, in bounded memory.
+// Finds a key that occurs twice in a file, in bounded memory.
 #pragma once
 
 #include <optional>
@@ -18,9 +18,9 @@ class RepeatFinder {
   explicit RepeatFinder(const Path& scratch, size_t keys_in_memory = 200'000)
       : scratch_(scratch), keys_in_memory_(keys_in_memory), all_(scratch) {}
 
-  // Places must rise.
+  // `places` has each key's position in the file. They must increase, also from call to call.
   Status Add(std::span<const Key> keys, std::span<const uint64_t> places);
-  // The earliest. Call it once, at the end.
+  // Returns the repeat whose second place comes first, if any. Call it once, after the last Add.
   StatusOr<std::optional<Repeat>> Find();
 
  private:

@@ -1,4 +1,4 @@
-// Between a variable and a user's file, in bounded memory.
+// Imports a user's file into a variable, or exports a variable to one, in bounded memory.
 #pragma once
 
 #include "formats/file_kinds.h"
@@ -7,22 +7,24 @@
 namespace sparsekv {
 
 struct TransferOptions {
-  // Its `scratch` is where to make a private directory, by default the system's temporary one.
+  // `file.scratch` is where the transfer makes its own scratch directory. Empty means the system's
+  // temporary directory.
   FileOptions file;
   // Changes the spec that an import would otherwise use.
   std::function<StatusOr<VariableSpec>(const VariableSpec&)> adjust = nullptr;
-  // `share` goes from 0 to 1, or stays 0.
+  // `share` is the progress from 0 to 1. It stays 0 if the total is not known.
   std::function<void(uint64_t rows, double share)> progress = [](uint64_t, double) {};
 };
 
+// The result of an import or an export.
 struct Transfer {
   uint64_t rows = 0;
   VariableSpec spec;
-  std::vector<std::string> left_out;  // The file's columns that the spec has no room for.
+  std::vector<std::string> left_out;  // Columns of the file that the variable's spec lacks.
 };
 
-// Both replace the variable's rows with the file's, or change nothing. A variable that exists
-// keeps its spec.
+// Both replace all of the variable's rows with those of the file at `path`, or change nothing if
+// they fail. A variable that already exists keeps its spec.
 StatusOr<Transfer> ImportToSave(const std::string& save, const std::string& name,
                                 const std::string& path, const TransferOptions& options);
 StatusOr<Transfer> Import(Store& store, const std::string& name, const std::string& path,
@@ -31,8 +33,8 @@ StatusOr<Transfer> Import(Store& store, const std::string& name, const std::stri
 StatusOr<Transfer> Export(Store& store, const std::string& name, const std::string& path,
                           const TransferOptions& options);
 
-// Straight from a save's files, which needs no copy. Does nothing unless the variable is sparse and
-// has one layer.
+// Exports straight from a save's parts, without loading them into a store. That works only for a
+// sparse variable with no incremental layers; for any other, it writes nothing and returns nullopt.
 StatusOr<std::optional<Transfer>> ExportFromParts(const std::string& save, const std::string& name,
                                                   const std::string& path,
                                                   const TransferOptions& options);

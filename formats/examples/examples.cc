@@ -22,7 +22,7 @@ struct ColumnUse {
   uint64_t seed = 0;
 };
 
-// Copies in the wild may have a leading Id column, and may have a header.
+// The number of columns before the label. Some copies of the Criteo data have an Id column first.
 size_t CriteoOffset(Fields fields) { return fields.size() - kCriteoFields; }
 bool HasCriteoWidth(Fields fields) {
   return fields.size() == kCriteoFields || fields.size() == kCriteoFields + 1;
@@ -53,7 +53,7 @@ std::string ListFields(Fields fields) {
   return fields.size() > kShown ? list + ", ..." : list;
 }
 
-// The examples of one file.
+// Reads the examples of one CSV or Criteo file.
 class ExampleReader {
  public:
   ExampleReader(const DataOptions& options, LineReader lines)
@@ -90,7 +90,8 @@ class ExampleReader {
                                                  : Role::kCategory});
       }
     }
-    // A feature depends on its column's name, so files may order their columns differently.
+    // Seed each feature's hash with its column's name and not its position, so that files may order
+    // their columns differently.
     for (ColumnUse& column : columns_) column.seed = HashBytes(AsBytes(column.name));
     while (columns_.back().name.empty()) columns_.pop_back();
     ASSIGN_OR_RETURN(id_column_, FindNamed(options_.id_column));
@@ -137,7 +138,8 @@ class ExampleReader {
         path, Excerpt(options_.label), ListFields(first));
   }
 
-  // Past the last column for an empty name.
+  // The index of the named column. For an empty name it is columns_.size(), which matches no
+  // column.
   StatusOr<size_t> FindNamed(const std::string& name) const {
     if (name.empty()) return columns_.size();
     const size_t index =
@@ -173,7 +175,8 @@ class ExampleReader {
       if (!number)
         return csv_.ErrorHere(
             fmt::format("{} in column {} is not a number", Excerpt(field), Excerpt(column.name)));
-      // The 3 keeps the buckets apart from the small values.
+      // A value above 2 goes into the bucket floor(ln(value)^2). Adding 3 keeps the buckets apart
+      // from the values up to 2, which stand for themselves.
       const double bucket =
           *number > 2 ? 3 + std::floor(std::log(*number) * std::log(*number)) : *number + 0.0;
       example.features.push_back(HashBytes(BytesOf(bucket), column.seed));
@@ -214,7 +217,7 @@ class ExampleReader {
   std::vector<ColumnUse> columns_;
   size_t id_column_ = 0;
   size_t watched_column_ = 0;
-  bool holds_example_ = false;  // A file without a header starts with one.
+  bool holds_example_ = false;  // The current record is an example, since the file has no header.
 };
 
 }  // namespace

@@ -1,5 +1,5 @@
-// Labelled examples from CSV, Criteo-format and MultiSlot files. docs/command-line.md describes
-// them.
+// Reads labelled training examples from CSV, Criteo and MultiSlot files. docs/command-line.md
+// describes the formats.
 #pragma once
 
 #include <absl/functional/function_ref.h>
@@ -17,7 +17,7 @@ struct Example {
   bool positive = false;
   std::vector<Key> features;  // One for each field that is not empty.
   std::string id = {};        // From DataOptions::id_column.
-  // The features of DataOptions::watched_column are [first, second).
+  // The range of `features`, [first, second), that comes from DataOptions::watched_column.
   std::pair<uint32_t, uint32_t> watched = {0, 0};
 };
 
@@ -34,8 +34,8 @@ struct DataOptions {
   std::string watched_column = {};
 };
 
-// Streams the files in order. `visit` may take the example's contents, and also gets the bytes
-// read so far.
+// Calls `visit` with each example of each file, in order, and with the bytes read so far. `visit`
+// may swap the example's contents out.
 Status ForEachExample(const DataOptions& options,
                       absl::FunctionRef<Status(Example&, uint64_t bytes_read)> visit);
 

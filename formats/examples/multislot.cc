@@ -27,7 +27,8 @@ Status CutSlots(Fields words, std::vector<Fields>& slots) {
   return OkStatus();
 }
 
-// For each line that is sound, each slot's value if it has just one.
+// For each line that parses as two or more slots, returns one string for each slot: its value if it
+// has exactly one, and "" otherwise.
 std::vector<std::vector<std::string_view>> LoneValues(std::span<const std::string> lines) {
   std::vector<std::vector<std::string_view>> values;
   std::vector<std::string_view> words;
@@ -46,7 +47,7 @@ struct SlotName {
   bool floats = false;
 };
 
-// From the text form of Paddle's DataFeedDesc.
+// Reads the slots' names and types from the text form of Paddle's DataFeedDesc.
 StatusOr<std::vector<SlotName>> ReadNames(const std::string& path) {
   ASSIGN_OR_RETURN(LineReader lines, LineReader::Open(path));
   std::vector<SlotName> names;
@@ -72,7 +73,8 @@ StatusOr<std::vector<SlotName>> ReadNames(const std::string& path) {
                          kMaxSlots);
 }
 
-// The one slot that has a single 0 or 1 in every line. A slot of shows always has 1.
+// The label is the only slot that has a single 0 or 1 on every line. A slot that is always 1
+// probably counts shows, so it is chosen only if there is no other candidate.
 std::optional<size_t> GuessLabel(const std::vector<std::vector<std::string_view>>& lines,
                                  size_t count) {
   std::vector<size_t> labels;

@@ -1,4 +1,5 @@
-// Paddle's MultiSlot lines: for each slot a count, and then that many ids.
+// Reads examples in Paddle's MultiSlot format. For each slot, a line has a count and then that many
+// values.
 #pragma once
 
 #include "formats/examples/examples.h"
@@ -10,13 +11,14 @@ inline constexpr size_t kMultiSlotPreviewLines = 200;
 
 bool LooksLikeMultiSlot(std::span<const std::string> first_lines);
 
-// What each slot is for. The files of one job share it.
+// Knows which slot is the label and which are features, and parses lines accordingly. The slots are
+// worked out from the first file, and hold for all the others.
 class Slots {
  public:
   static StatusOr<Slots> Find(const DataOptions& options, std::span<const std::string> first_lines,
                               const std::string& path);
 
-  // False at the end.
+  // Reads the next example. Returns false at the end of the file.
   StatusOr<bool> Next(LineReader& lines, Example& example);
 
  private:
@@ -26,7 +28,7 @@ class Slots {
   std::optional<size_t> watched_;
   std::optional<double> positive_from_;
   std::vector<std::string_view> words_;
-  std::vector<std::span<const std::string_view>> slots_;  // Of words_.
+  std::vector<std::span<const std::string_view>> slots_;  // Each slot's values, in `words_`.
 };
 
 }  // namespace sparsekv

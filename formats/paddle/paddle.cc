@@ -1,4 +1,3 @@
-// Finds a table's files, and walks through their lines.
 #include "formats/paddle/paddle.h"
 
 #include <algorithm>
@@ -12,7 +11,7 @@ namespace {
 
 constexpr int kLineBits = 40;
 
-// Of a table, by the name of one of its files.
+// The kind of table that a file with this name belongs to, or kDetect if the name is not Paddle's.
 FileKind KindOf(const Path& file) {
   static const std::regex sparse(R"(part-\d{3,}-\d{5,}(\.gz)?)");
   static const std::regex dense(R"(part-\d{3}(\.gz)?)");
@@ -46,6 +45,7 @@ StatusOr<Table> TableIn(const Path& directory, FileKind wanted) {
   return table;
 }
 
+// In a checkpoint with several tables, dense ones are passed over unless all are dense.
 StatusOr<Table> FindTable(const Path& path, FileKind wanted) {
   if (!IsDirectory(path)) return Table{wanted == FileKind::kDetect ? KindOf(path) : wanted, {path}};
   ASSIGN_OR_RETURN(Table own, TableIn(path, wanted));
@@ -67,7 +67,8 @@ StatusOr<Table> FindTable(const Path& path, FileKind wanted) {
                          (path / tables.begin()->first).native());
 }
 
-// A file that is lost or left over would silently change the table.
+// Checks that there is exactly one file for each shard number from 0. A missing or leftover file
+// would silently change the table.
 Status CheckNumbering(const Table& table) {
   std::vector<uint64_t> numbers;
   for (const std::string& path : table.paths) {
@@ -88,7 +89,7 @@ Status CheckNumbering(const Table& table) {
 }  // namespace
 
 bool LooksLikePaddle(const std::string& path) {
-  // Spark and others name files as a dense table does.
+  // A dense table's file names prove nothing, since Spark and others use the same ones.
   return IsDirectory(path) ||
          (KindOf(path) != FileKind::kDetect && KindOf(path) != FileKind::kPaddleDense);
 }

@@ -1,4 +1,4 @@
-// The text files of MemoryDenseTable and CommonSparseTable.
+// Reads the text files of Paddle's MemoryDenseTable and CommonSparseTable.
 #include <absl/strings/str_split.h>
 
 #include <algorithm>
@@ -9,7 +9,8 @@
 namespace sparsekv {
 namespace {
 
-// One element a line: w, or w m v for adam, or w 0 d2sum g2sum moment for adam_d2sum.
+// MemoryDenseTable has one element on each line: "w" alone, "w m v" under adam, or "w 0 d2sum g2sum
+// moment" under adam_d2sum.
 class DenseReader final : public PaddleTextReader {
  public:
   using PaddleTextReader::PaddleTextReader;
@@ -48,8 +49,9 @@ class DenseReader final : public PaddleTextReader {
   Key next_ = 0;
 };
 
-// A line has the key; perhaps its count, unseen days and whether it is admitted; and its vectors,
-// joined by commas. A file beside it names them.
+// A line of CommonSparseTable has the key; then optionally its count, its unseen days and whether
+// it is admitted; and then all its vectors' values, joined by commas. The .meta file beside it
+// gives the vectors' names and sizes.
 class CommonReader final : public PaddleTextReader {
  public:
   using PaddleTextReader::PaddleTextReader;
@@ -111,7 +113,7 @@ class CommonReader final : public PaddleTextReader {
   }
 
   size_t width_ = 0;
-  std::vector<size_t> starts_;  // Of each float column, among a line's values.
+  std::vector<size_t> starts_;  // Where each float column starts among a line's values.
 };
 
 }  // namespace

@@ -1,4 +1,5 @@
-// Paddle's LargeScaleKV: a binary SelectedRows file for each of a row's vectors.
+// Reads Paddle's LargeScaleKV, which has one binary SelectedRows file for the weights ("Param"),
+// and one for each vector of optimizer state.
 #include <algorithm>
 #include <array>
 
@@ -8,7 +9,8 @@
 namespace sparsekv {
 namespace {
 
-// Protobuf's TensorDesc: field 1 is the type, and field 2 each dimension.
+// Parses Paddle's TensorDesc, a protobuf message made only of varints. Field 1 (tag 8) is the
+// element type, and field 2 (tag 16) repeats for each dimension.
 Status ParseTensorDesc(Bytes bytes, Tensor& tensor) {
   std::vector<uint64_t> numbers(1);
   for (int shift = 0; const std::byte byte : bytes) {
@@ -26,8 +28,8 @@ Status ParseTensorDesc(Bytes bytes, Tensor& tensor) {
   return OkStatus();
 }
 
-// SelectedRows: a version, the ids after their count, a height, a version, and the values after
-// their description.
+// Returns the ids and the values of a SelectedRows file. The file has, in order: a version, the
+// number of ids, the ids, a height, another version, a TensorDesc with its length, and the values.
 StatusOr<std::pair<Tensor, Tensor>> OpenSelectedRows(const std::string& path, const Path& scratch) {
   ASSIGN_OR_RETURN(Input input, Input::Open(path));
   ASSIGN_OR_RETURN(const std::shared_ptr<const InputFile> file,

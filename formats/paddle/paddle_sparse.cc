@@ -1,5 +1,6 @@
-// MemorySparseTable. After its key, a line has slot, unseen days, delta, show, click, the first
-// weight and its state, and then perhaps the embedding and its state.
+// Reads Paddle's MemorySparseTable. A line has the key, slot, unseen days, delta score, show,
+// click, and the first weight with its optimizer state. A long line also has the embedding with its
+// state.
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -14,10 +15,11 @@ namespace {
 constexpr size_t kValuesBeforeWeight = 5;
 constexpr Bounds kBounds{-10, 10};
 constexpr double kInitialRange = 1e-4;
-// Paddle deletes after more than 30 days.
+// Paddle deletes a row that has been unseen for more than 30 days.
 constexpr uint64_t kIdlePeriods = 31;
 
-// Those that a line's width can tell apart.
+// The optimizers to try when the user names none. Their states differ in size, so a line's width
+// can tell them apart.
 std::vector<Optimizer> UsualRules() {
   return {SGD{.lr = 0.05, .weight_bounds = kBounds}, PaddleAdagrad{.weight_bounds = kBounds},
           PaddleStdAdagrad{.weight_bounds = kBounds}, PaddleAdam{.weight_bounds = kBounds},
@@ -76,7 +78,8 @@ class SparseReader final : public PaddleTextReader {
                         .accessor = ClickThrough()};
       if (options.embed_rule && IsPaddleRule(*options.embed_rule) && !doubles_)
         spec.accessor->embed_optimizer = options.embed_rule;
-      // A long row grows evenly with the width.
+      // A long line's width is linear in dim. Measure it at dims 2 and 3, and solve for the file's
+      // dim.
       const size_t narrowest = SparseColumns(spec).long_width;
       spec.dim = 3;
       const size_t growth = SparseColumns(spec).long_width - narrowest;
@@ -106,7 +109,8 @@ class SparseReader final : public PaddleTextReader {
     if (!key) return InvalidArgument("the key {} is not a 64-bit integer", Excerpt(words_[0]));
     rows.keys.push_back(*key);
     if (doubles_) {
-      // CtrDoubleAccessor has the slot after the first weight's state, and the embedding last.
+      // CtrDoubleAccessor puts the slot after the first weight's state, and the embedding after its
+      // state. Move both to the usual order.
       std::rotate(&words_[1], &words_[7], words_.data() + 8);
       if (extended) std::rotate(&words_[8], &words_[9], words_.data() + words_.size());
     }
@@ -119,7 +123,8 @@ class SparseReader final : public PaddleTextReader {
           doubles_ ? "" : "; for CtrDoubleAccessor's files, use --format paddle-double");
     rows.Put(columns.show + 3, int64_t{extended});
 
-    // The weights belong together, with zeros for what a short row lacks.
+    // Pad a short line with zeros. Then reorder to match the columns: all the weights, the
+    // embedding's state, and the first weight's state.
     words_.resize(1 + columns.long_width, "0");
     const auto weight = words_.begin() + 1 + kValuesBeforeWeight;
     const auto tail = words_.begin() + 1 + static_cast<ptrdiff_t>(columns.short_width);
@@ -128,7 +133,7 @@ class SparseReader final : public PaddleTextReader {
     return PutFloats(values, 0, columns.show, rows);
   }
 
-  const bool doubles_;
+  const bool doubles_;  // The files are from Paddle's CtrDoubleAccessor.
   std::optional<SparseColumns> columns_;
 };
 

@@ -1,4 +1,5 @@
-// Writes a MemorySparseTable. Paddle finds a key only in the file of the shard key % shards.
+// Writes Paddle's MemorySparseTable, one file for each shard. Paddle looks for a key only in the
+// shard numbered key % shards.
 #include <algorithm>
 
 #include "accessor/layout.h"
@@ -9,11 +10,13 @@
 namespace sparsekv {
 namespace {
 
-// Rows wait in this many spools, so that few files are open at once.
+// Rows are first sorted by shard into this many spools. Finish then writes out one spool at a time,
+// so that few files are open at once.
 constexpr size_t kSpools = 128;
 constexpr uint32_t kMaxShards = 16384;
 
-// The variable as Paddle will have it. What Paddle has no rule for becomes a fresh Adagrad.
+// The spec as Paddle will see it. An optimizer that Paddle lacks becomes its Adagrad, with zeros
+// for state.
 VariableSpec AsPaddleSpec(const VariableSpec& spec) {
   const auto rule = [](const Optimizer& own) { return IsPaddleRule(own) ? own : PaddleAdagrad(); };
   if (!spec.accessor)
@@ -50,7 +53,8 @@ class PaddleWriter final : public TableWriter {
 
   Status Write(const ScanBatch& rows) override {
     std::vector<std::byte> row(row_bytes_);
-    StoreUnaligned(&row[offsets_.back()], int64_t{1});  // Extended.
+    // The last column, "extended", is 1 by default.
+    StoreUnaligned(&row[offsets_.back()], int64_t{1});
     for (size_t i = 0; i < rows.keys.size(); ++i) {
       StoreUnaligned(row.data(), rows.keys[i]);
       for (size_t j = 0; j < kept_.size(); ++j) {
@@ -85,7 +89,7 @@ class PaddleWriter final : public TableWriter {
   std::string LineOf(Bytes row) const {
     const auto at = [&](size_t column) { return &row[offsets_[column]]; };
     const size_t show = columns_.show;
-    // The slot is unknown, and there is no score since an export.
+    // The slot is written as -1, for unknown, and the delta score as 0.
     std::string line = fmt::format(
         "{} -1 {} 0 {} {}", LoadUnaligned<Key>(row.data()), LoadUnaligned<int64_t>(at(show + 2)),
         LoadUnaligned<double>(at(show)), LoadUnaligned<double>(at(show + 1)));
@@ -104,10 +108,10 @@ class PaddleWriter final : public TableWriter {
   const Path draft_ = directory_.parent_path() / fmt::format(".sparsekv-{}.tmp", Hex(RandomId()));
   const uint32_t shards_;
   const SparseColumns columns_;
-  // A spooled row is its key, and then all of those columns. The variable has the kept ones.
+  // A spooled row is its key, and then every column of `columns_.all`, at `offsets_`.
   size_t row_bytes_ = sizeof(Key);
   std::vector<size_t> offsets_;
-  std::vector<size_t> kept_;
+  std::vector<size_t> kept_;  // The indexes of the columns that come from the variable.
   std::vector<Spool> spools_;
 };
 

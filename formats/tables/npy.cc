@@ -1,4 +1,4 @@
-// NumPy's files. The keys of NAME.npy are in NAME.keys.npy.
+// Reads and writes NumPy's files. The weights are in NAME.npy, and their keys in NAME.keys.npy.
 #include <absl/strings/str_split.h>
 #include <fmt/ranges.h>
 
@@ -18,7 +18,8 @@ std::string KeysPath(std::string path) {
   return path + (packed ? ".keys.npy.gz" : ".keys.npy");
 }
 
-// In a Python dict without its spaces, the text from `name`'s `open` to the next `close`.
+// `header` is a Python dict literal with its spaces removed. Returns the value of the entry `name`:
+// the text after `open`, up to the first of the characters in `close`.
 std::optional<std::string> Setting(const std::string& header, std::string_view name,
                                    std::string_view open, std::string_view close) {
   const std::string start = fmt::format("'{}':{}", name, open);
@@ -113,7 +114,8 @@ class NpyWriter final : public TensorWriter {
 
 ReaderOr ReadNpy(Input input, const FileOptions& options) {
   std::optional<Tensor> keys;
-  // Either file may have been packed or unpacked since.
+  // Look for the keys' file with and without .gz, since the user may have compressed only one of
+  // the two. If the weights' file is a symbolic link, also look beside its target.
   const std::string beside = KeysPath(input.name());
   const std::string other =
       beside.ends_with(".gz") ? beside.substr(0, beside.size() - 3) : beside + ".gz";

@@ -1,4 +1,4 @@
-// One file with the tensors "keys" and "weights".
+// Reads and writes a safetensors file with the tensors "keys" and "weights".
 #include <nlohmann/json.hpp>
 
 #include "engine/save/safetensors_header.h"
@@ -10,7 +10,8 @@ namespace {
 
 constexpr size_t kMaxHeaderBytes = kMiB;
 
-// May throw what CatchBadJson catches.
+// Fills in `tensor` from its entry in the header. Call it inside CatchBadJson, since a malformed
+// entry throws.
 Status Describe(const Json& entry, Tensor& tensor) {
   const std::map<std::string, Element> elements{{"F16", Element::kF16}, {"BF16", Element::kBF16},
                                                 {"F32", Element::kF32}, {"F64", Element::kF64},

@@ -1,4 +1,5 @@
-// One variable's rows in another system's format. docs/files.md describes each.
+// The interfaces for reading and writing a table file: one variable's rows in another system's
+// format. docs/files.md describes the formats, and formats/file_kinds.h chooses among them.
 #pragma once
 
 #include <fmt/format.h>
@@ -11,6 +12,7 @@
 
 namespace sparsekv {
 
+// kDetect leaves the choice to OpenReader or OpenWriter.
 enum class FileKind : uint8_t {
   kDetect,
   kCsv,
@@ -29,26 +31,29 @@ enum class FileKind : uint8_t {
 
 struct FileOptions {
   FileKind kind = FileKind::kDetect;
-  Path scratch;  // An existing directory.
+  Path scratch;  // An existing directory for temporary files.
 
-  // For reading. Paddle's files do not say which rules wrote them.
+  // For reading: whether keys are integers, or text to hash.
   KeyKind keys = KeyKind::kId;
+  // For reading Paddle's sparse tables, whose files do not name their optimizers ("rules") or their
+  // dim. The reader infers any that are left unset.
   std::optional<Optimizer> rule;
   std::optional<Optimizer> embed_rule;
   uint32_t dim = 0;
 
-  // For writing Paddle's.
+  // For writing Paddle's sparse tables: the number of files.
   uint32_t paddle_shards = 1000;
 };
 
 // What a file holds.
 struct FileContents {
   std::vector<Column> columns;  // "weights" comes first.
-  // If the file has state, a spec that has room for it.
+  // If the file has optimizer state: a spec that has columns for that state.
   std::optional<VariableSpec> spec = std::nullopt;
-  // If it may be a dense variable's, of that shape. Its rows then come in order.
+  // Set if the file could be a dense variable of this shape. The rows then come in the array's
+  // order.
   std::optional<Shape> shape = std::nullopt;
-  bool dense = false;  // It can be nothing else.
+  bool dense = false;  // The file can only be a dense variable.
 
   static FileContents OfWeights(uint32_t dim) {
     return {{{std::string(kWeights), ColumnType::kFloat32, dim}}};
@@ -56,8 +61,9 @@ struct FileContents {
   uint32_t dim() const { return columns[0].width; }
 };
 
+// A batch of rows read from a file, with one column for each in FileContents.
 struct FileRows : ScanBatch {
-  std::vector<uint64_t> places;  // See TableReader::Where.
+  std::vector<uint64_t> places;  // Each row's position in the file, for TableReader::Where.
 
   void Clear(size_t column_count);
   bool full() const;
@@ -72,11 +78,12 @@ class TableReader {
   virtual ~TableReader() = default;
 
   const FileContents& contents() const { return contents_; }
-  // Adds rows to an empty batch until it is full. It adds none at the end.
+  // Fills `rows`, which must be empty, with the next batch. At the end of the file it stays empty.
   virtual Status Read(FileRows& rows) = 0;
-  // Such as "FILE, line 7". Places rise through the file.
+  // Describes a row's place for an error message, such as "FILE, line 7". A place is any number
+  // that grows through the file.
   virtual std::string Where(uint64_t place) const = 0;
-  // From 0 to 1, and 0 if that is not known.
+  // How much of the file has been read, from 0 to 1. It is 0 if that is not known.
   virtual double share_read() const = 0;
 
  protected:
@@ -87,23 +94,25 @@ class TableWriter {
  public:
   virtual ~TableWriter() = default;
 
-  // Those that Write takes, in order.
+  // The names of the columns that Write takes, in order.
   virtual std::vector<std::string> columns() const { return {std::string(kWeights)}; }
   virtual Status Write(const ScanBatch& rows) = 0;
-  // Without it, nothing appears.
+  // Completes the file. It does not appear under its name until this succeeds.
   virtual Status Finish() = 0;
 };
 
 using ReaderOr = StatusOr<std::unique_ptr<TableReader>>;
 using WriterOr = StatusOr<std::unique_ptr<TableWriter>>;
 
-// The rest is for the formats' own files.
+// Helpers for the readers.
 
 Status CheckWidth(uint64_t dim);
+// `bytes_read` as a share of the file's size, or 0 if the size is not known.
 double ShareOfFile(const std::string& path, uint64_t bytes_read);
-// The finite float32 in a field.
+// Parses a field that must be a finite float32.
 StatusOr<float> ParseValue(std::string_view field);
 
+// Each format's reader and writer. Other code opens them through formats/file_kinds.h.
 ReaderOr ReadText(Input input, const FileOptions& options);
 WriterOr WriteText(const std::string& path, uint32_t dim, const FileOptions& options);
 

@@ -19,7 +19,7 @@ size_t SizeOf(Element element) {
 
 bool IsInteger(Element element) { return element >= Element::kI32; }
 
-// Rows [first, first + count), one after another.
+// Reads the rows [first, first + count) in row-major order, whichever order the file has.
 StatusOr<Buffer<std::byte>> ReadRun(const Tensor& tensor, size_t width, uint64_t first,
                                     size_t count) {
   const size_t size = SizeOf(tensor.element);
@@ -124,7 +124,7 @@ ReaderOr ReadTensors(std::optional<Tensor> keys, std::vector<Tensor> columns,
                            weights.name);
   if (contents.columns.empty()) {
     const Shape shape = weights.shape;
-    // No sparse variable has such rows, so the values are taken one by one.
+    // An array that no sparse variable could hold must be dense. It is read as rows of one value.
     const bool dense = !keys && !weights.column_major &&
                        (shape.size() > 2 || shape.empty() || weights.width() > kMaxDim) &&
                        ElementCount(shape) <= kMaxDenseElements;

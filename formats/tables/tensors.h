@@ -1,4 +1,5 @@
-// Formats that keep keys and values in separate arrays.
+// Shared by the formats that keep keys and values in separate arrays: npy, safetensors and Paddle's
+// SelectedRows.
 #pragma once
 
 #include "formats/tables/table_file.h"
@@ -17,19 +18,21 @@ struct Tensor {
   Shape shape;
   bool column_major = false;
 
-  // Its first axis, and all the others together. Both saturate.
+  // The size of the first axis, and the product of the other axes. The product is capped instead of
+  // overflowing.
   uint64_t rows() const { return shape.empty() ? 1 : shape[0]; }
   uint64_t width() const;
-  // Where it ends, if that is within the file.
+  // The offset just past the tensor's data, or an error if that is beyond the end of the file.
   StatusOr<uint64_t> End() const;
 };
 
-// One tensor for each of `contents`' columns, or for the weights alone if it has none. Without
-// `keys`, the rows are numbered from 0.
+// `columns` has a tensor for each column in `contents`. If `contents` is empty, `columns` is just
+// the weights. Without `keys`, the rows are numbered from 0.
 ReaderOr ReadTensors(std::optional<Tensor> keys, std::vector<Tensor> columns,
                      FileContents contents = {});
 
-// Collects the rows, for a format that starts with their count.
+// The base of the writers whose header needs the number of rows. It spools keys and weights to
+// disk, for Finish to write out.
 class TensorWriter : public TableWriter {
  public:
   TensorWriter(uint32_t dim, const Path& scratch) : dim_(dim), keys_(scratch), weights_(scratch) {}

@@ -9,7 +9,8 @@
 namespace sparsekv {
 namespace {
 
-// The first wins a tie: "1;0,5" is not comma-separated.
+// In order of preference for a tie. Thus "1;0,5" is split at the semicolon, and has a decimal
+// comma.
 constexpr std::string_view kDelimiters = "\t;|, ";
 constexpr auto kKeyNames =
     std::to_array<std::string_view>({"key", "keys", "id", "token", "word", "feasign"});
@@ -24,7 +25,8 @@ bool IsIndexName(std::string_view field) {
   return field.empty() || field == "index" || field == "Unnamed: 0";
 }
 
-// Whether the fields beside the names are 0, 1, 2... or 1, 2, 3..., as a data frame's columns are.
+// Whether the fields are 0, 1, 2... or 1, 2, 3..., as a data frame's default column names are. A
+// key's name, and text in the first field, do not count.
 bool CountsUp(Fields fields) {
   std::optional<uint64_t> last;
   for (size_t i = 0; i < fields.size(); ++i) {
@@ -36,19 +38,23 @@ bool CountsUp(Fields fields) {
   return true;
 }
 
+// What one line looks like under one delimiter.
 struct Line {
   enum class Kind : uint8_t { kOther, kHeader, kRow };
 
   Kind kind = Kind::kOther;
-  size_t width = 0;
-  // Of a header.
+  size_t width = 0;  // The number of fields.
+  // For a header: how many fields are named like a key, and which field is the key.
   size_t key_names = 0;
   size_t key_field = 0;
   bool has_index = false;
-  // Of a row.
+  // See CountsUp. Such a line could be a header or a row.
   bool counts_up = false;
+  // For a row: whether its first value has a decimal point.
   bool has_points = false;
+  // For a row: whether its key ends in another delimiter and a value, as in "cat 0.5,0.25".
   bool key_ends_in_value = false;
+  // Set if the line is two integers, which may be word2vec's header: {rows, dim}.
   std::optional<std::pair<uint64_t, uint64_t>> counts = std::nullopt;
 };
 
@@ -62,7 +68,7 @@ Line Classify(Fields fields, char delimiter, KeyKind keys) {
   line.counts_up = CountsUp(fields);
   const bool named = line.key_names != 0 || IsIndexName(fields[0]) ||
                      (keys == KeyKind::kId && !ParseFloat(fields[0]) && fields.size() > 2);
-  // A row of NA is no header.
+  // A header's names differ. Equal neighbours suggest a row of missing values, such as "NA,NA".
   const bool distinct = std::ranges::adjacent_find(fields) == fields.end();
   if ((numbers == 0 && distinct) || (delimiter != ' ' && named && line.counts_up)) {
     line.kind = Line::Kind::kHeader;
@@ -82,14 +88,15 @@ Line Classify(Fields fields, char delimiter, KeyKind keys) {
   return line;
 }
 
+// What the file's first lines look like under one delimiter.
 struct Reading {
   char delimiter = ' ';
   std::vector<Line> lines;
-  size_t width = 0;  // Of most rows.
-  size_t rows = 0;   // Of that width.
-  size_t widest = 0;
+  size_t width = 0;   // The commonest width among the rows.
+  size_t rows = 0;    // How many rows have that width.
+  size_t widest = 0;  // The width of the widest header.
 
-  // "1 0,5" is a row of two fields under a comma, and "1, 0.5, 2" one of three under a space.
+  // The best delimiter gives the most rows of equal width, and then the widest rows.
   auto merit() const { return std::tuple(rows, width, widest); }
 };
 
@@ -99,8 +106,9 @@ Reading ReadAs(std::span<const std::string> lines, char delimiter, KeyKind keys)
   std::map<size_t, size_t> rows_by_width;
   for (const std::string& text : lines) {
     const Line& line = reading.lines.emplace_back(
-        splitter.Split(text, delimiter) ? Classify(Filled(splitter.fields()), delimiter, keys)
-                                        : Line{.width = 1});
+        splitter.Split(text, delimiter)
+            ? Classify(WithoutTrailingBlanks(splitter.fields()), delimiter, keys)
+            : Line{.width = 1});
     if (line.kind == Line::Kind::kRow) ++rows_by_width[line.width];
     if (line.kind == Line::Kind::kHeader) reading.widest = std::max(reading.widest, line.width);
   }
@@ -112,7 +120,7 @@ Reading ReadAs(std::span<const std::string> lines, char delimiter, KeyKind keys)
 
 }  // namespace
 
-Fields Filled(Fields fields) {
+Fields WithoutTrailingBlanks(Fields fields) {
   while (!fields.empty() && Trim(fields.back()).empty()) fields = fields.first(fields.size() - 1);
   return fields;
 }
@@ -126,7 +134,8 @@ StatusOr<TextLayout> FindLayout(std::span<const std::string> lines, const FileOp
   std::optional<Reading> best;
   for (const char delimiter : delimiters) {
     Reading reading = ReadAs(lines, delimiter, options.keys);
-    // Only the order settles a tie between rows, since a header's names may have spaces.
+    // Headers break a tie only if there are no rows. A header's names may contain spaces, which
+    // would favour the space as the delimiter.
     if (reading.rows != 0) reading.widest = 0;
     if (!best || reading.merit() > best->merit()) best = std::move(reading);
   }
@@ -150,7 +159,9 @@ StatusOr<TextLayout> FindLayout(std::span<const std::string> lines, const FileOp
     return InvalidArgument("line {}: its key and its values are not parted by the same delimiter",
                            first_row - all.begin() + 1);
 
-  // Only lines above a header are titles. Elsewhere they may be damaged rows.
+  // Choose the header among the lines before the first row. The best is as wide as the rows, and
+  // names a key. Only lines above a header are skipped as titles; any other odd line may be a
+  // damaged row, which the reader should report.
   int best_fit = 0;
   for (auto line = all.begin(); line != all.end() && line <= first_row; ++line) {
     const size_t above = line - all.begin() + 1;

@@ -1,4 +1,4 @@
-// CSV, TSV, word2vec text, fastText and GloVe.
+// Reads CSV, TSV, word2vec text, fastText and GloVe files.
 #include <algorithm>
 
 #include "formats/tables/text_layout.h"
@@ -18,7 +18,7 @@ class TextReader final : public TableReader {
     while (!rows.full()) {
       ASSIGN_OR_RETURN(const bool more, csv_.Next());
       if (!more) return CheckCount();
-      const Fields fields = Filled(csv_.fields());
+      const Fields fields = WithoutTrailingBlanks(csv_.fields());
       if (fields.empty()) continue;
       if (rows_read_++ == layout_.rows)
         return csv_.ErrorHere(
@@ -38,7 +38,7 @@ class TextReader final : public TableReader {
   }
 
  private:
-  // Rows of one value can look like a header.
+  // Advice to add to an error. With a dim of 1, a first row can be mistaken for word2vec's header.
   std::string_view Hint() const {
     return layout_.rows && (layout_.dim == 1 || csv_.fields().size() == 2)
                ? " (if the file has no header, use --format glove)"
@@ -58,7 +58,7 @@ class TextReader final : public TableReader {
     const size_t width = first_value + 1 + layout_.dim;
     const bool spaced = layout_.delimiter == ' ';
     std::string_view key = fields[std::min(layout_.key_field, fields.size() - 1)];
-    // Some of GloVe's tokens have spaces, as ". . ." does.
+    // Some of GloVe's tokens contain spaces, such as ". . .", so extra fields join the key.
     if (spaced && keys_ == KeyKind::kText && layout_.key_field == 0 && fields.size() > width &&
         !ParseFloat(fields[fields.size() - width])) {
       fields = fields.last(width);
@@ -69,6 +69,7 @@ class TextReader final : public TableReader {
                              fields.size() - std::min(fields.size(), first_value + 1), layout_.dim,
                              Hint());
     }
+    // Parse a rounded id as an id even if keys are text, so that ParseKey rejects it.
     const bool rounded = !spaced && RoundedBySpreadsheet(key);
     ASSIGN_OR_RETURN(rows.keys.emplace_back(), ParseKey(key, rounded ? KeyKind::kId : keys_));
     for (size_t i = first_value; i < width; ++i) {
@@ -89,6 +90,7 @@ class TextReader final : public TableReader {
   const TextLayout layout_;
   const KeyKind keys_;
   uint64_t rows_read_ = 0;
+  // Whether any value so far has had a decimal point, and whether any has had a comma.
   bool points_ = false;
   bool commas_ = false;
 };

@@ -1,4 +1,4 @@
-// The formats whose keys are text, which include word2vec's binary one.
+// Writes the formats whose keys are text: CSV, TSV, GloVe, and word2vec's text and binary formats.
 #include "formats/tables/table_file.h"
 #include "formats/text/output.h"
 
@@ -40,6 +40,7 @@ class TextWriter final : public TableWriter {
   }
 
  private:
+  // Whether the first line gives the number of rows. If so, the rows wait in `spool_` until Finish.
   bool counts_rows() const {
     return kind_ == FileKind::kWord2Vec || kind_ == FileKind::kWord2VecBinary;
   }

@@ -1,5 +1,5 @@
-// A line with the rows and the width, and then each token, a space and its float32 values. Only
-// some writers end a row with a newline.
+// Reads word2vec's binary format. The first line has the number of rows and the dim. Each row is
+// then a token, a space and its float32 values. Only some writers end a row with a newline.
 #include <algorithm>
 
 #include "base/json.h"
@@ -81,6 +81,7 @@ class BinaryReader final : public TableReader {
 
 }  // namespace
 
+// The text format has the same first line, so this looks at whether the values are text.
 bool IsWord2VecBinary(std::string_view start) {
   const std::optional<Header> header = ParseHeader(start);
   const size_t space = header ? start.find(' ', header->bytes) : std::string_view::npos;

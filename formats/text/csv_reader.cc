@@ -7,11 +7,11 @@ namespace {
 
 constexpr std::string_view kDelimiters = "\t,;|";
 constexpr size_t kMaxLinesAboveHeader = 50;
-// Each further line splits the record again.
+// Each added line splits the whole record again, so this bounds a quadratic cost.
 constexpr size_t kMaxLinesPerRecord = 1000;
 
-// Appends a quoted field's content to `out`, from just after its opening quote. Returns the place
-// after its closing quote, or npos.
+// Appends a quoted field's content to `out`. `at` is just after the opening quote. Returns the
+// index after the closing quote, or npos if there is none.
 size_t Unquote(std::string_view text, size_t at, std::string& out) {
   for (size_t quote = 0; (quote = text.find('"', at)) != std::string_view::npos; at = quote + 2) {
     out += text.substr(at, quote - at);

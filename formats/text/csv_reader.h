@@ -1,4 +1,4 @@
-// The records of a delimited text file.
+// Reads the records of a delimited text file, such as CSV or TSV.
 #pragma once
 
 #include <absl/functional/function_ref.h>
@@ -12,16 +12,17 @@
 
 namespace sparsekv {
 
-// Fields may be quoted as in RFC 4180, and lose the spaces around them. With a space as the
-// delimiter, a record is a line's words, and quotes mean nothing.
+// Splits a record into fields, and trims the spaces around each. Fields may be quoted as in RFC
+// 4180. If the delimiter is a space, the fields are the line's words, and quotes mean nothing.
 class Splitter {
  public:
-  // Tokens keep their no-break spaces, and all that is within quotes.
+  // With `of_tokens`, fields may be a vocabulary's tokens, so less is trimmed: no-break spaces
+  // stay, and so do spaces inside quotes.
   explicit Splitter(bool of_tokens = false) : of_tokens_(of_tokens) {}
 
   // False if the text ends inside quotes.
   bool Split(std::string_view text, char delimiter);
-  // Valid while the text is, until the next call.
+  // Valid until the next Split, and only while the text given to Split is.
   Fields fields() const { return fields_; }
 
  private:
@@ -38,13 +39,14 @@ class CsvReader {
   explicit CsvReader(LineReader lines, char delimiter = ',', bool of_tokens = false)
       : lines_(std::move(lines)), delimiter_(delimiter), splitter_(of_tokens) {}
 
-  // Skips to the first record that `accept` likes, under any of the usual delimiters, and keeps
-  // that delimiter. Gives up after a few lines, which leaves the first in fields().
+  // Finds the header: skips to the first line that `accept` approves under any of the usual
+  // delimiters, and keeps that delimiter. If none of the first 50 lines is approved, returns false
+  // with the first line that is not blank in fields().
   StatusOr<bool> Seek(absl::FunctionRef<bool(Fields)> accept);
-  // False at the end.
+  // Reads the next record. Returns false at the end of the file.
   StatusOr<bool> Next();
 
-  // Valid until the next call.
+  // The current record. Valid until the next Seek or Next.
   Fields fields() const { return splitter_.fields(); }
   uint64_t line_number() const { return record_line_; }
   char delimiter() const { return delimiter_; }
@@ -59,7 +61,7 @@ class CsvReader {
   char delimiter_;
   Splitter splitter_;
   uint64_t record_line_ = 0;
-  std::string joined_;  // A record of several lines.
+  std::string joined_;  // Holds a record that spans several lines.
 };
 
 }  // namespace sparsekv

@@ -20,7 +20,7 @@ std::optional<Number> ParseReal(std::string_view text) {
     const auto parsed = fast_float::from_chars_advanced(
         text.begin(), text.end(), number,
         fast_float::parse_options(fast_float::chars_format::general, point));
-    // Out of range, it is zero or infinite.
+    // A number out of range is accepted, as zero or infinity.
     if (parsed.ec != std::errc::invalid_argument && parsed.ptr == text.end() &&
         !text.ends_with(','))
       return number;
@@ -52,7 +52,8 @@ std::string_view Trim(std::string_view text) {
 
 void SplitWords(std::string_view line, std::vector<std::string_view>& words) {
   words.clear();
-  // Where words begin and end, in turn. A branch at each of them would be mispredicted.
+  // The start and end of each word, alternately. They are collected without branches, since a
+  // branch at each edge would often be mispredicted.
   std::array<const char*, 256> edges;
   size_t count = 0;
   for (const char* next = line.begin(); next != line.end();) {
@@ -83,7 +84,7 @@ std::optional<float> ParseFloat(std::string_view text) {
 std::optional<uint64_t> ParseCount(std::string_view text) {
   if (text.empty() || text.size() > std::numeric_limits<uint64_t>::digits10)
     return ParseWhole<uint64_t>(text);
-  // It cannot overflow, and checking for that takes most of from_chars' time.
+  // So few digits cannot overflow, and checking for overflow takes most of from_chars' time.
   uint64_t count = 0;
   for (const char c : text) {
     if (c < '0' || c > '9') return std::nullopt;
@@ -95,7 +96,8 @@ std::optional<uint64_t> ParseCount(std::string_view text) {
 std::optional<Key> ParseId(std::string_view text) {
   if (const std::optional<Key> plain = ParseCount(text)) return plain;
   text = Trim(text);
-  // An id that has been through a float64 is exact up to 15 digits.
+  // Accept "123.0", which is an id that has been through a float64. Only up to 15 digits is that
+  // sure to be exact.
   if (text.size() <= 17 && (text.ends_with(".0") || text.ends_with(",0"))) text.remove_suffix(2);
   if (!text.starts_with('-')) return ParseCount(text.substr(text.starts_with('+') ? 1 : 0));
   return ParseWhole<int64_t>(text);
@@ -125,7 +127,7 @@ void AppendFloat(float value, std::string& out) {
   const std::string_view text(digits.begin(),
                               std::to_chars(digits.begin(), digits.end(), value).ptr);
   out += text;
-  // So that no reader takes it for a count.
+  // Write "1.0" and not "1", so that no reader takes a row for a header of integers.
   if (std::ranges::all_of(text, [](char c) { return c == '-' || (c >= '0' && c <= '9'); }))
     out += ".0";
 }

@@ -1,4 +1,4 @@
-// Single fields of users' text files.
+// Parses and formats single fields of users' text files.
 #pragma once
 
 #include <optional>
@@ -13,31 +13,32 @@ namespace sparsekv {
 
 using Fields = std::span<const std::string_view>;
 
-// Without spaces, tabs and no-break spaces at either end.
+// Removes spaces, tabs and no-break spaces from both ends.
 std::string_view Trim(std::string_view text);
-// At runs of spaces and tabs.
+// Splits `line` at runs of spaces and tabs. Replaces the contents of `words`.
 void SplitWords(std::string_view line, std::vector<std::string_view>& words);
 
-// These take a decimal point or comma. ParseNumber takes only finite numbers.
+// Both accept a decimal point or a decimal comma. ParseNumber rejects infinities and NaN.
 std::optional<double> ParseNumber(std::string_view text);
 std::optional<float> ParseFloat(std::string_view text);
-// Digits alone.
+// Accepts only digits, with no sign or spaces.
 std::optional<uint64_t> ParseCount(std::string_view text);
 
-// A signed or unsigned 64-bit integer.
+// Accepts a signed or unsigned 64-bit integer. A short one may end in ".0".
 std::optional<Key> ParseId(std::string_view text);
-// Such as 1.23457E+17, which many different ids become.
+// Whether the text looks like 1.23457E+17. Spreadsheets round long ids to that form, so different
+// ids become the same.
 bool RoundedBySpreadsheet(std::string_view text);
 
 enum class KeyKind : uint8_t { kId, kText };
 StatusOr<Key> ParseKey(std::string_view text, KeyKind kind);
 
-// The shortest text that reads back as the same bits.
+// Appends the shortest text that reads back as the same bits, with ".0" after a whole number.
 void AppendFloat(float value, std::string& out);
 
 std::string LowerCase(std::string_view text);
 
-// Users' text for an error message: short, and harmless to a terminal.
+// Quotes a user's text for an error message. Shortens it, and replaces control characters.
 std::string Excerpt(std::string_view text);
 
 }  // namespace sparsekv

@@ -46,7 +46,7 @@ StatusOr<std::string_view> Input::Peek(size_t count) {
     buffer_.resize(kept + std::max(got, 0));
     int code = Z_OK;
     const std::string_view why = gzerror(file_.get(), &code);
-    // The message begins with zlib's own name for the file.
+    // zlib's message starts with its own name for the file, which is cut off here.
     if (code != Z_OK)
       return IoError(
           "cannot read {}: {}{}", name_,

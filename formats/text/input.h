@@ -1,4 +1,4 @@
-// A user's file or standard input, unpacked if it is gzip.
+// Reads a user's file or standard input, and decompresses it if it is gzip.
 #pragma once
 
 #include <memory>
@@ -22,10 +22,10 @@ class Input {
 
   // For messages.
   const std::string& name() const { return name_; }
-  // Whether it can be opened again, and whether its bytes lie there as they are read.
+  // Whether it is a regular file, which can be opened again, and not a pipe or standard input.
   bool regular() const { return regular_; }
-  bool plain() const;
-  // Of the file as it is stored.
+  bool plain() const;  // Whether it is not compressed.
+  // Counts the bytes of the file as stored, before decompression.
   uint64_t bytes_read() const { return bytes_read_; }
 
  private:
@@ -39,10 +39,10 @@ class Input {
   bool at_end_ = false;
   std::string buffer_;
   size_t next_ = 0;
-  uint64_t bytes_read_ = 0;  // Kept, since asking zlib takes a system call.
+  uint64_t bytes_read_ = 0;  // Cached, since asking zlib takes a system call.
 };
 
-// For formats that are not read from front to back. A pipe or a gzip file is copied to `scratch`.
+// Opens `input` for random access. A pipe or a gzip file is first copied to a file in `scratch`.
 StatusOr<std::unique_ptr<InputFile>> OpenForSeeking(Input input, const Path& scratch);
 
 }  // namespace sparsekv

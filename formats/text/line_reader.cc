@@ -8,7 +8,8 @@ namespace {
 
 constexpr size_t kReadBytes = 1 << 16;
 
-// In windows, so that the search for an ending that the file never uses stops soon.
+// Searches a small window at a time. Otherwise, in a file whose lines end in CR, each search for LF
+// would run through the whole buffer.
 size_t FirstLineLength(std::string_view text) {
   constexpr size_t kWindow = 512;
   for (size_t first = 0; first < text.size(); first += kWindow) {
@@ -65,7 +66,7 @@ Status LineReader::Decode() {
   size_t out_left = text_.size() - kept;
   const bool stopped =
       iconv(from_utf16_.get(), &in, &in_left, &out, &out_left) == static_cast<size_t>(-1);
-  // EINVAL means that a character goes on in the next read.
+  // EINVAL means that the input ends inside a character, whose rest will come with the next read.
   if (stopped && (errno != EINVAL || at_end_)) {
     return InvalidArgument("{} has broken UTF-16 after line {}", path(),
                            line_number_ + previewed_.size() + std::count(&text_[next_], out, '\n'));
@@ -78,7 +79,7 @@ Status LineReader::Decode() {
 StatusOr<std::vector<std::string>> LineReader::Preview(size_t count) {
   for (size_t bytes = 0; previewed_.size() < count && bytes < 3 * kMaxLineBytes;) {
     std::string_view line;
-    ASSIGN_OR_RETURN(const bool more, Cut(line));
+    ASSIGN_OR_RETURN(const bool more, ReadLine(line));
     if (!more) break;
     bytes += previewed_.emplace_back(line).size();
   }
@@ -87,7 +88,7 @@ StatusOr<std::vector<std::string>> LineReader::Preview(size_t count) {
 
 StatusOr<bool> LineReader::Next(std::string_view& line) {
   if (previewed_.empty()) {
-    ASSIGN_OR_RETURN(const bool more, Cut(line));
+    ASSIGN_OR_RETURN(const bool more, ReadLine(line));
     if (!more) return false;
   } else {
     line = line_ = std::move(previewed_.front());
@@ -97,7 +98,7 @@ StatusOr<bool> LineReader::Next(std::string_view& line) {
   return true;
 }
 
-StatusOr<bool> LineReader::Cut(std::string_view& line) {
+StatusOr<bool> LineReader::ReadLine(std::string_view& line) {
   for (;;) {
     const std::string_view rest = std::string_view(text_).substr(next_);
     const size_t length = FirstLineLength(rest);

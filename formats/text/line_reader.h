@@ -1,4 +1,4 @@
-// The lines of a text file, however it was saved.
+// Reads the lines of a text file in UTF-8 or UTF-16, with any line ending.
 #pragma once
 
 #include <iconv.h>
@@ -10,8 +10,8 @@
 
 namespace sparsekv {
 
-// Streams in bounded memory. A byte-order mark selects UTF-16; any other file passes through byte
-// for byte. Lines end in LF, CRLF or CR.
+// Streams in bounded memory. A file with a UTF-16 byte-order mark is converted to UTF-8; any other
+// file's bytes are unchanged. Lines end in LF, CRLF or CR.
 class LineReader {
  public:
   static constexpr size_t kMaxLineBytes = 1 << 20;
@@ -19,16 +19,17 @@ class LineReader {
   static StatusOr<LineReader> Open(const std::string& path);
   static StatusOr<LineReader> Open(Input input);
 
-  // False at the end. The line is valid until the next call.
+  // Returns false at the end of the file. `line` is valid until the next call.
   StatusOr<bool> Next(std::string_view& line);
-  // The next lines, up to `count` or a few megabytes. Next gives them again.
+  // Returns the next `count` lines, or fewer if they pass a few megabytes. They are not consumed:
+  // Next returns them again.
   StatusOr<std::vector<std::string>> Preview(size_t count);
-  // An error at the last line.
+  // An error that names the file, and the line that Next last returned.
   Status ErrorHere(std::string_view what) const {
     return InvalidArgument("{}, line {}: {}", path(), line_number_, what);
   }
 
-  // Of the last line, from 1.
+  // The number of the line that Next last returned, counting from 1.
   uint64_t line_number() const { return line_number_; }
   uint64_t bytes_read() const { return input_.bytes_read(); }
   const std::string& path() const { return input_.name(); }
@@ -39,7 +40,7 @@ class LineReader {
   };
 
   explicit LineReader(Input input) : input_(std::move(input)) {}
-  StatusOr<bool> Cut(std::string_view& line);
+  StatusOr<bool> ReadLine(std::string_view& line);
   Status Refill();
   Status Decode();
 
@@ -47,11 +48,11 @@ class LineReader {
   std::unique_ptr<void, Closer> from_utf16_;
   std::string raw_;  // Read, and not yet decoded.
   std::string text_;
-  size_t next_ = 0;  // In text_.
+  size_t next_ = 0;  // Where the next line starts in `text_`.
   bool at_end_ = false;
   uint64_t line_number_ = 0;
   std::deque<std::string> previewed_;
-  std::string line_;  // The last of those that Next gave.
+  std::string line_;  // Owns the previewed line that Next last returned.
 };
 
 }  // namespace sparsekv

@@ -13,7 +13,8 @@ namespace {
 
 constexpr size_t kCachedBytes = 32 * kMiB;
 
-// Counts `more` bytes, and keeps a large file from filling the page cache.
+// Adds `more` to `done`. Every kCachedBytes, drops the file from the page cache, so that a large
+// file does not fill it.
 void Advance(int descriptor, uint64_t& done, size_t more) {
   if ((done + more) / kCachedBytes != done / kCachedBytes) DropFromPageCache(descriptor);
   done += more;
@@ -51,7 +52,7 @@ Status Spool::Replay(size_t piece_bytes, absl::FunctionRef<Status(Bytes)> visit)
     if (std::fread(buffer.data(), count, 1, file_.get()) != 1)
       return IoError("cannot read a scratch file in {}", scratch_.native());
     RETURN_IF_ERROR(visit(buffer.span().first(count)));
-    // Dropping all would undo the reading ahead.
+    // Drop only the pages already read, to keep those that the kernel has read ahead.
     if ((done + count) / kCachedBytes != done / kCachedBytes)
       posix_fadvise(fileno(file_.get()), 0, static_cast<off_t>(done), POSIX_FADV_DONTNEED);
     done += count;
@@ -76,7 +77,7 @@ StatusOr<std::unique_ptr<Output>> Output::Open(const std::string& path) {
   } else if (IsStream(path) || is_directory(kind)) {
     descriptor = open(path.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC);
   } else {
-    // A link stays a link.
+    // Replace a symbolic link's target, and not the link.
     if (exists(kind)) output->path_ = std::filesystem::canonical(path, ignored);
     output->draft_ =
         Path(output->path_).replace_filename(fmt::format(".sparsekv-{}.tmp", Hex(RandomId())));
@@ -85,7 +86,8 @@ StatusOr<std::unique_ptr<Output>> Output::Open(const std::string& path) {
   }
   if (descriptor < 0) return output->Failure();
   output->descriptor_ = descriptor;
-  // Weights hardly compress better at the slower levels.
+  // Use gzip's fastest level, since weights hardly compress better at slower ones. "T" means no
+  // compression.
   output->file_ = gzdopen(descriptor, LowerCase(path).ends_with(".gz") ? "wb1" : "wbT");
   if (output->file_ != nullptr) return output;
   close(descriptor);

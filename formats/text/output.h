@@ -1,4 +1,4 @@
-// Files that are written from front to back.
+// Writes users' files and scratch files sequentially.
 #pragma once
 
 #include <absl/functional/function_ref.h>
@@ -12,14 +12,15 @@ struct gzFile_s;  // NOLINT(readability-identifier-naming): zlib names it.
 
 namespace sparsekv {
 
-// Bytes that wait on disk, such as rows whose count must come before them.
+// A scratch file that is appended to and then read back. It can hold rows, for example, until their
+// count is known and the header can be written.
 class Spool {
  public:
   explicit Spool(Path scratch) : scratch_(std::move(scratch)) {}
 
   Status Append(Bytes bytes);
   uint64_t size() const { return size_; }
-  // Hands over everything, in pieces of `piece_bytes`. Nothing may be appended afterwards.
+  // Passes all the bytes to `visit`, `piece_bytes` at a time. Nothing may be appended afterwards.
   Status Replay(size_t piece_bytes, absl::FunctionRef<Status(Bytes)> visit);
 
  private:
@@ -30,15 +31,15 @@ class Spool {
   Status Failure() const;
 
   Path scratch_;
-  std::unique_ptr<std::FILE, Closer> file_;  // It has no name, and is made on first use.
+  std::unique_ptr<std::FILE, Closer> file_;  // Created by the first Append, and unlinked at once.
   uint64_t size_ = 0;
 };
 
-// Standard output, a pipe or a device, which is written in place.
+// Whether `path` is standard output, a pipe or a device. Output writes straight to those.
 bool IsStream(const std::string& path);
 
-// A user's file, which appears whole or not at all. "-" is standard output, and a name that ends in
-// .gz is compressed.
+// A user's file, which appears whole or not at all: it is written under a temporary name, and
+// Finish renames it. "-" is standard output, and a name that ends in .gz is compressed.
 class Output {
  public:
   static StatusOr<std::unique_ptr<Output>> Open(const std::string& path);
@@ -55,9 +56,9 @@ class Output {
   Status Failure() const;
 
   std::string path_;
-  Path draft_;  // Empty for a stream.
+  Path draft_;  // The temporary name. Empty for a stream.
   gzFile_s* file_ = nullptr;
-  int descriptor_ = -1;  // The file's.
+  int descriptor_ = -1;  // Owned by `file_`.
   uint64_t written_ = 0;
 };
 
