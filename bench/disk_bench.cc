@@ -1,4 +1,4 @@
-// A table of ten times the memory, beside RocksDB alone.
+// Compares sparsekv with plain RocksDB, on a table ten times the size of the memory budget.
 #include <algorithm>
 #include <ctime>
 #include <thread>
@@ -9,11 +9,12 @@
 namespace sparsekv {
 namespace {
 
-constexpr double kRoundSeconds = 4;
-// After these the share of misses still falls, but slowly.
+constexpr double kTrialSeconds = 4;
+// The cache is warm after this many steps. The miss rate still falls afterwards, but slowly.
 constexpr int kWarmingSteps = 2500;
 
-// Keeps one side's compactions out of the other's round.
+// Waits until this process uses almost no CPU, so that one side's compactions do not run during the
+// other's trial.
 void WaitUntilIdle() {
   constexpr std::chrono::milliseconds kLook{100};
   for (int looks = 0; looks < 600; ++looks) {
@@ -23,7 +24,7 @@ void WaitUntilIdle() {
   }
 }
 
-// A pull and a push of fresh draws, since a cycle of batches would flatter a cache.
+// Each step pulls and pushes newly drawn keys. A repeating cycle of batches would flatter a cache.
 class Trainer {
  public:
   explicit Trainer(uint32_t dim) : gradients_(BatchGradients(dim)), rows_(gradients_.size()) {}
@@ -39,7 +40,7 @@ class Trainer {
     peer.Push(keys_, gradients_.data());
   }
 
-  // Of the last step's distinct keys, the most popular first.
+  // The popularity ranks of the last step's distinct keys, most popular first.
   std::span<const uint64_t> DistinctRanks() {
     std::ranges::sort(ranks_);
     return {ranks_.begin(), std::unique(ranks_.begin(), ranks_.end())};
@@ -104,16 +105,16 @@ void Compare(uint32_t dim, bool direct_reads) {
   Trainer theirs(dim);
   const Work their_step = [&] { theirs.Step(*peers[0].second); };
   for (int step = 0; step < kWarmingSteps; ++step) ours.Step(emb);
-  // Its memory turns over in a fraction of that.
+  // RocksDB replaces what it has in memory much sooner, so it needs less warming.
   for (int step = 0; step < kWarmingSteps / 10; ++step) their_step();
 
-  const auto round = [](Work step) {
-    return After(WaitUntilIdle, Timed(std::move(step), kBatchKeys / 1e3, kRoundSeconds));
+  const auto trial = [](Work step) {
+    return After(WaitUntilIdle, Timed(std::move(step), kBatchKeys / 1e3, kTrialSeconds));
   };
   const Line line{"Thousand keys/s",
                   fmt::format("Dim {}, {}", dim, direct_reads ? "direct reads" : "page cache")};
   const auto rates = line.Alternate(
-      {{"sparsekv", round([&] { ours.Step(emb); })}, {"RocksDB", round(their_step)}});
+      {{"sparsekv", trial([&] { ours.Step(emb); })}, {"RocksDB", trial(their_step)}});
   line.Report("Ratio", Ratios(rates[0], rates[1]),
               direct_reads ? std::nullopt : std::optional(AtLeast(3, 6)));
   if (!direct_reads) CountMisses(*store, emb, ours, dim);

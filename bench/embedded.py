@@ -1,4 +1,4 @@
-"""A table in the trainer's process, beside those of PyTorch, FBGEMM and TensorFlow."""
+"""Compares a table in the trainer's process with those of PyTorch, FBGEMM and TensorFlow."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from bench.figures import ROOT, Cell, compare, python_of
 
 
 class Side:
-    """A process that runs bench/sides/worker.py."""
+    """One side of a comparison: a process that runs bench/sides/worker.py."""
 
     def __init__(self, process: subprocess.Popen[str]) -> None:
         self._process = process
@@ -38,7 +38,8 @@ class Side:
 def start(python: Path | str, table: str, dim: int) -> Iterator[Side]:
     command = [python, "-m", "bench.sides.worker", table, str(dim)]
     pipe = subprocess.PIPE
-    # These put the peers' tables on huge pages, as our rows are. The second slows PyTorch down.
+    # Put the peers' tables on huge pages, as sparsekv's rows are. Only TFRA gets the glibc
+    # setting, because it slows PyTorch down.
     env = os.environ | {"THP_MEM_ALLOC_ENABLE": "1"}
     if table.startswith("tfra"):
         env["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
@@ -61,8 +62,8 @@ def beside(
             store = stack.enter_context(start(sys.executable, ours, dim))
             peer = stack.enter_context(start(python, theirs, dim))
             np.testing.assert_allclose(store.trained_rows(), peer.trained_rows(), atol=1e-5)
-            sides = {"sparsekv": partial(store.ask, "round", 1)}
-            sides |= {name: partial(peer.ask, "round", count) for name, count in threads.items()}
+            sides = {"sparsekv": partial(store.ask, "trial", 1)}
+            sides |= {name: partial(peer.ask, "trial", count) for name, count in threads.items()}
             yield from compare("M keys/s", f"Dim {dim}", sides, 5, floor, aim)
 
 

@@ -1,4 +1,4 @@
-"""What a benchmark yields: the cells of its tables."""
+"""The results of a benchmark, as cells of the tables in docs/performance.md."""
 
 import statistics
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ class Cell:
     table: str
     line: str
     column: str
-    values: list[float]  # One from each round.
+    values: list[float]  # One from each trial.
     at_least: float | None = None
     at_most: float | None = None
     aim: float | None = None
@@ -38,15 +38,15 @@ def compare(
     table: str,
     line: str,
     sides: Mapping[str, Callable[[], float]],
-    rounds: int,
+    trials: int,
     floor: float,
     aim: float,
 ) -> list[Cell]:
-    """Runs the sides' rounds in turn, and judges the first side against the best of the others."""
+    """Alternates the sides' trials. The first side must be `floor` times the best other one."""
     rates: dict[str, list[float]] = {name: [] for name in sides}
-    for _ in range(rounds):
-        for name, run_round in sides.items():
-            rates[name].append(run_round())
+    for _ in range(trials):
+        for name, run_trial in sides.items():
+            rates[name].append(run_trial())
     ours, *others = cells = [Cell(table, line, name, each) for name, each in rates.items()]
     best = max(others, key=lambda cell: cell.median)
     ratios = [above / below for above, below in zip(ours.values, best.values, strict=True)]
@@ -54,5 +54,5 @@ def compare(
 
 
 def python_of(peer: str) -> Path:
-    """In the environment that ./dev has made for it."""
+    """The Python of the virtual environment that ./dev has made for `peer`."""
     return ROOT / ".peers" / peer / "bin" / "python"

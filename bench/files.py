@@ -1,4 +1,4 @@
-"""Loads and dumps a table of ten times the memory allowed."""
+"""Times loads and dumps of a table that is ten times the size of the memory budget."""
 
 import json
 import os
@@ -33,9 +33,9 @@ def generate(path: Path, rows: int) -> None:
 
 
 def timed(*arguments: str | Path) -> tuple[float, float]:
-    """Seconds, and the most MiB resident."""
+    """Runs a sparsekv command. Returns its seconds, and its peak resident memory in MiB."""
     os.sync()
-    # A child inherits this process's peak, which other benchmarks have raised.
+    # Reset this process's peak memory. The child inherits it, and other benchmarks have raised it.
     Path("/proc/self/clear_refs").write_text("5")
     start = time.perf_counter()
     command = [COMMAND, *arguments, "--memory", f"{MEMORY_MIB}MiB"]
@@ -67,6 +67,6 @@ def measure() -> Iterator[Cell]:
     for name, (seconds, peak) in large.items():
         yield Cell("Work", name, "Seconds", [seconds])
         yield Cell("Work", name, "Most resident, MiB", [peak], at_most=MEMORY_MIB)
-        # A diff sorts both sides.
+        # Ten times the rows may take 13 times as long. A diff has no limit, since it sorts.
         most = None if name == "Diff" else 13
         yield Cell("Work", name, "Times a tenth's", [seconds / small[name][0]], at_most=most)

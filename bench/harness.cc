@@ -57,7 +57,7 @@ void TouchFreeMemory(size_t bytes) {
   munmap(memory, bytes);
 }
 
-Round Timed(Work step, double units_per_step, double seconds) {
+Trial Timed(Work step, double units_per_step, double seconds) {
   return [step = std::move(step), units_per_step, seconds] {
     size_t steps = 0;
     double spent = 0;
@@ -66,10 +66,10 @@ Round Timed(Work step, double units_per_step, double seconds) {
   };
 }
 
-Round After(Work prepare, Round round) {
-  return [prepare = std::move(prepare), round = std::move(round)] {
+Trial After(Work prepare, Trial trial) {
+  return [prepare = std::move(prepare), trial = std::move(trial)] {
     prepare();
-    return round();
+    return trial();
   };
 }
 
@@ -94,10 +94,10 @@ void Line::Report(const std::string& column, const Series& values,
   std::fflush(stdout);
 }
 
-std::vector<Series> Line::Alternate(const std::vector<Side>& sides, int rounds) const {
+std::vector<Series> Line::Alternate(const std::vector<Side>& sides, int trials) const {
   std::vector<Series> rates(sides.size());
-  for (int round = 0; round < rounds; ++round) {
-    for (size_t i = 0; i < sides.size(); ++i) rates[i].push_back(sides[i].round());
+  for (int trial = 0; trial < trials; ++trial) {
+    for (size_t i = 0; i < sides.size(); ++i) rates[i].push_back(sides[i].trial());
   }
   for (size_t i = 0; i < sides.size(); ++i) Report(sides[i].name, rates[i]);
   return rates;

@@ -18,8 +18,8 @@ using Floats = std::vector<float>;
 using KeySpan = std::span<const Key>;
 using Work = std::function<void()>;
 
-// Too many batches for their rows to stay in the CPU's cache. Copies share the keys, and each goes
-// through them at its own pace.
+// An endless cycle of batches of keys, long enough that their rows cannot stay in the CPU's cache.
+// Copies share the keys, but each has its own position in the cycle.
 class Batches {
  public:
   explicit Batches(size_t rows, double skew = 0, uint64_t seed = 1);
@@ -32,29 +32,31 @@ class Batches {
 
 inline Floats BatchGradients(uint32_t dim) { return RandomGradients(kBatchKeys * dim); }
 void ForEachBatchOfRows(size_t rows, const std::function<void(KeySpan)>& visit);
-// "emb", under row-wise Adagrad.
+// Creates the variable "emb", with row-wise Adagrad.
 SparseVariable Create(Store& store, uint32_t dim);
-// Also pushes once to each row.
+// Creates "emb", and gives it `rows` rows by pushing once to each.
 SparseVariable Fill(Store& store, uint32_t dim, size_t rows = kRows);
 
 void Require(bool ok, const std::string& what);
 double SecondsOf(const Work& work);
-// A virtual machine may give free pages back to its host, and then touching them costs several
-// times the work that we measure. This leaves `bytes` of pages that it still has.
+// Touches `bytes` of memory and frees it. A virtual machine may give free pages back to its host,
+// and faulting them in again costs several times the work that we measure. Call this first, so that
+// the free pages are backed.
 void TouchFreeMemory(size_t bytes);
 
-// Returns units a second.
-using Round = std::function<double()>;
-// A round that repeats `step` until `seconds` have passed, and at least once.
-Round Timed(Work step, double units_per_step = kBatchMillions, double seconds = 1);
-// `prepare` is not timed.
-Round After(Work prepare, Round round);
+// One timed run of a benchmark. Returns a rate, in units per second.
+using Trial = std::function<double()>;
+// A trial that repeats `step` until `seconds` have passed, and at least once.
+Trial Timed(Work step, double units_per_step = kBatchMillions, double seconds = 1);
+// A trial that calls `prepare`, which is not timed, and then runs `trial`.
+Trial After(Work prepare, Trial trial);
 
-// A figure from each round.
+// One figure from each trial.
 using Series = std::vector<double>;
 double Median(Series series);
 Series Ratios(const Series& above, const Series& below, double scale = 1);
 
+// The median must meet `limit`, or the benchmark fails. `aim` is only reported.
 struct Target {
   enum class Bound : uint8_t { kAtLeast, kAtMost };
   Bound bound;
@@ -70,15 +72,17 @@ inline Target AtMost(double limit, std::optional<double> aim = std::nullopt) {
 
 // One line of a table in the docs. Its cells go to standard output, for bench/report.py.
 struct Line {
+  // One of the systems or settings being compared. It becomes a column.
   struct Side {
     std::string name;
-    Round round;
+    Trial trial;
   };
 
   void Report(const std::string& column, const Series& values,
               std::optional<Target> target = std::nullopt) const;
-  // Runs the sides' rounds in turn, and reports each side's.
-  std::vector<Series> Alternate(const std::vector<Side>& sides, int rounds = 5) const;
+  // Runs `trials` trials of each side, taking turns so that all see the same noise. Reports and
+  // returns each side's rates.
+  std::vector<Series> Alternate(const std::vector<Side>& sides, int trials = 5) const;
 
   std::string table;
   std::string name;

@@ -1,4 +1,5 @@
-// A store in this process: speed beside other tables, and what its rows and its growth cost.
+// Benchmarks of a store in this process: its speed against other hash tables, its memory per row,
+// and its pauses as it grows.
 #include <pthread.h>
 #include <unistd.h>
 
@@ -22,13 +23,13 @@ struct Case {
                                 skew == 0 ? "uniform" : "Zipf")};
   }
 
-  // Each has its own array, and its own place in the batches.
-  Round RoundOf(const SparseVariable& emb) const {
+  // Each trial has its own array of rows, and its own position in the batches.
+  Trial TrialOf(const SparseVariable& emb) const {
     return Timed([&emb, push = push, own = batches, rows = BatchGradients(dim)]() mutable {
       Must(push ? emb.Push(own.Next(), rows) : emb.Pull(own.Next(), rows));
     });
   }
-  Round RoundOf(peers::Peer& peer) const {
+  Trial TrialOf(peers::Peer& peer) const {
     return Timed([&peer, push = push, own = batches, rows = BatchGradients(dim)]() mutable {
       push ? peer.Push(own.Next(), rows.data()) : peer.Pull(own.Next(), rows.data());
     });
@@ -56,30 +57,30 @@ void Compare(std::initializer_list<double> skews,
     CopyRows(*store, dim, peers);
     RequireParity(emb, dim, peers);
     for (const Case& work : Cases(dim, skews)) {
-      std::vector<Line::Side> sides{{"sparsekv", work.RoundOf(emb)}};
-      for (const auto& [name, peer] : peers) sides.push_back({name, work.RoundOf(*peer)});
+      std::vector<Line::Side> sides{{"sparsekv", work.TrialOf(emb)}};
+      for (const auto& [name, peer] : peers) sides.push_back({name, work.TrialOf(*peer)});
       const std::vector<Series> rates = work.line().Alternate(sides);
       judge(work.line(), rates[0], std::ranges::max(std::span(rates).subspan(1), {}, Median));
     }
   }
 }
 
-// Runs the rounds at once, each on a core of its own, and adds up their rates.
-Round Pinned(std::vector<Round> rounds) {
-  return [rounds = std::move(rounds)] {
+// Runs the trials at once, each on a core of its own, and adds up their rates.
+Trial Pinned(std::vector<Trial> trials) {
+  return [trials = std::move(trials)] {
     cpu_set_t allowed;
     sched_getaffinity(0, sizeof allowed, &allowed);
     std::vector<std::future<double>> threads;
-    for (int core = 0; core < CPU_SETSIZE && threads.size() < rounds.size(); ++core) {
+    for (int core = 0; core < CPU_SETSIZE && threads.size() < trials.size(); ++core) {
       if (!CPU_ISSET(core, &allowed)) continue;
-      threads.push_back(std::async(std::launch::async, [core, &round = rounds[threads.size()]] {
+      threads.push_back(std::async(std::launch::async, [core, &trial = trials[threads.size()]] {
         cpu_set_t one{};
         CPU_SET(core, &one);
         Require(sched_setaffinity(0, sizeof one, &one) == 0, "cannot pin a thread");
-        return round();
+        return trial();
       }));
     }
-    Require(threads.size() == rounds.size(), "there are too few cores");
+    Require(threads.size() == trials.size(), "there are too few cores");
     double rate = 0;
     for (std::future<double>& thread : threads) rate += thread.get();
     return rate;
@@ -113,7 +114,8 @@ void PrefetchBenchmark() {
 }
 
 void GatherBenchmark() {
-  // Undoes KeyOfRow. Each of Newton's steps doubles the bits that are right.
+  // Finds the inverse of KeyOfRow's multiplier modulo 2^64, by Newton's method. Each iteration
+  // doubles the number of correct bits.
   uint64_t inverse = 1;
   while (KeyOfRow(inverse) != 1) inverse *= 2 - KeyOfRow(inverse);
   Compare(
@@ -135,8 +137,8 @@ void ThreadsBenchmark() {
     for (size_t i = 0; i < first.size(); ++i) {
       const Line line = first[i].line();
       const auto rates =
-          line.Alternate({{"Two threads", Pinned({first[i].RoundOf(emb), second[i].RoundOf(emb)})},
-                          {"One thread", Pinned({first[i].RoundOf(emb)})}});
+          line.Alternate({{"Two threads", Pinned({first[i].TrialOf(emb), second[i].TrialOf(emb)})},
+                          {"One thread", Pinned({first[i].TrialOf(emb)})}});
       line.Report("Ratio", Ratios(rates[0], rates[1]), AtLeast(1.5, 1.9));
     }
   }
@@ -165,7 +167,7 @@ void GrowthBenchmark() {
   const Floats gradients = BatchGradients(kDim);
   Series medians;
   Series slowest;
-  for (int round = 0; round < 3; ++round) {
+  for (int trial = 0; trial < 3; ++trial) {
     TouchFreeMemory(6 * kGiB);
     const auto store = Must(LargeScaleKV::Open({}));
     const SparseVariable emb = Create(*store, kDim);

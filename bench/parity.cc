@@ -33,7 +33,7 @@ void CopyRows(Store& store, uint32_t dim, const NamedPeers& peers) {
 
 void RequireParity(const SparseVariable& emb, uint32_t dim, const NamedPeers& peers) {
   constexpr int kSteps = 10;
-  // A step moves a weight by a thousand times as much.
+  // One step moves a weight about a thousand times as far, so a wrong update cannot pass.
   constexpr float kTolerance = 1e-6;
   Traffic traffic(kRows, kZipf, /*seed=*/7);
   const Floats gradients = BatchGradients(dim);

@@ -1,4 +1,5 @@
-// Starts peers from the store's rows, and checks that they go on to compute the same.
+// Makes comparisons fair: copies the store's rows into the peers, and checks that the peers then
+// compute the same weights.
 #pragma once
 
 #include "bench/harness.h"
@@ -10,7 +11,7 @@ using NamedPeers = std::vector<std::pair<std::string, std::unique_ptr<peers::Pee
 
 peers::Shape PeerShape(uint32_t dim);
 void CopyRows(Store& store, uint32_t dim, const NamedPeers& peers);
-// Trains all on a few skewed batches, and throws if they then pull different weights.
+// Pushes a few skewed batches to the store and to each peer, and throws if their weights differ.
 void RequireParity(const SparseVariable& emb, uint32_t dim, const NamedPeers& peers);
 
 }  // namespace sparsekv

@@ -86,7 +86,7 @@ def _hardware() -> str:
 
 
 def publish(page: Path, name: str, cells: Sequence[Cell]) -> None:
-    """Replaces what lies between the benchmark's two marks."""
+    """Replaces the text between <!-- name --> and <!-- /name --> in `page`."""
     text = page.read_text()
     start, end = f"<!-- {name} -->\n", f"<!-- /{name} -->"
     if start not in text or end not in text:

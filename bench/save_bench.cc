@@ -1,4 +1,4 @@
-// Saves and loads of rows in memory, and what a save costs the pushes beside it.
+// Benchmarks saves and loads of rows in memory, and how much a save slows concurrent pushes.
 #include <unistd.h>
 
 #include <algorithm>
@@ -55,7 +55,7 @@ void CompareWithTheDisk(Store& store, const TempDir& dir) {
 }
 
 void PushBesideSaves(Store& store, const SparseVariable& emb, const TempDir& dir) {
-  constexpr int kRounds = 3;
+  constexpr int kTrials = 3;
   Batches batches(kRows);
   const Floats gradients = BatchGradients(kDim);
   double slowest = 0;
@@ -68,7 +68,7 @@ void PushBesideSaves(Store& store, const SparseVariable& emb, const TempDir& dir
     return pushes / seconds;
   };
   std::vector<double> shares;
-  for (int round = 0; round < kRounds; ++round) {
+  for (int trial = 0; trial < kTrials; ++trial) {
     std::filesystem::remove_all(dir / "save");
     sync();
     const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(2);

@@ -1,4 +1,5 @@
-// A server process on loopback: pulls beside Redis, the log's cost, and memory while spilling.
+// Benchmarks of a server process on loopback: pulls against Redis, the cost of the log, and memory
+// use while spilling.
 #include <arpa/inet.h>
 #include <hiredis/hiredis.h>
 #include <unistd.h>
@@ -19,7 +20,8 @@ int FreePort() {
   return ntohs(address.sin_port);
 }
 
-// Debian ships one Redis binary, which goes by the name that it is called under.
+// Debian's redis-check-rdb is the same binary as redis-server, and picks its role from the name
+// that it is run under. So a symbolic link makes either one a server.
 std::string RedisCommand(const TempDir& dir) {
   const std::string installed =
       Process({"sh", "-c", "command -v redis-server || command -v redis-check-rdb"})
@@ -30,7 +32,7 @@ std::string RedisCommand(const TempDir& dir) {
   return dir / "redis-server";
 }
 
-// Binary keys and values, no persistence, and Redis's own C client.
+// A Redis server without persistence, and Redis's own C client. Keys and values are binary.
 class Redis {
  public:
   Redis() {
@@ -39,8 +41,8 @@ class Redis {
       Require(!line.empty(), "redis-server did not start");
     }
     client_.reset(redisConnect("127.0.0.1", port_));
-    client_->reader->maxbuf =
-        0;  // Keeps the buffer between replies, as hiredis advises for large ones.
+    // Keep the buffer between replies, as hiredis advises for large ones.
+    client_->reader->maxbuf = 0;
   }
 
   void Set(KeySpan keys, const Floats& rows, size_t dim) {
@@ -133,15 +135,15 @@ void LogBenchmark() {
   const std::array variables{Fill(*logged.client, kDim), Fill(*unlogged.client, kDim)};
   Batches batches(kRows);
   const Floats gradients = BatchGradients(kDim);
-  // Rounds are long enough to include recovery points. Syncing first keeps the disk work that one
-  // side left out of the other's round.
-  const auto round = [&](const SparseVariable& emb) {
+  // Trials are long enough to include recovery points. The sync before each keeps one side's
+  // pending disk writes out of the other's trial.
+  const auto trial = [&](const SparseVariable& emb) {
     return After(sync,
                  Timed([&] { Must(emb.Push(batches.Next(), gradients)); }, kBatchMillions, 10));
   };
   const Line line{"M keys/s", "Push, dim 16"};
   const auto rates =
-      line.Alternate({{"log", round(variables[0])}, {"none", round(variables[1])}}, 3);
+      line.Alternate({{"log", trial(variables[0])}, {"none", trial(variables[1])}}, 3);
   line.Report("Ratio", Ratios(rates[0], rates[1]), AtLeast(0.6));
 }
 

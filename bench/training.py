@@ -1,4 +1,4 @@
-"""One server and one trainer fit a click model, beside PaddlePaddle's parameter server."""
+"""Compares sparsekv with PaddlePaddle: one server and one trainer fit a click model."""
 
 import json
 import statistics
@@ -31,7 +31,10 @@ def run(*command: object) -> str:
 
 
 def generate(everything: Path, training: Path) -> None:
-    """Each field's ids are Zipf-like. Each id has a hidden effect, alone and with its neighbour."""
+    """Writes made-up examples, whose ids are Zipf-like in each field.
+
+    A label depends on each id alone, and on the pairs of ids in neighbouring fields.
+    """
     rng = np.random.default_rng(0)
     ids = (VOCABULARIES ** rng.random((EXAMPLES, len(VOCABULARIES)))).astype(np.int64)
     ids = ids * len(VOCABULARIES) + np.arange(len(VOCABULARIES))
@@ -42,7 +45,7 @@ def generate(everything: Path, training: Path) -> None:
         for number, (own, label) in enumerate(zip(ids.tolist(), labels, strict=True), 1):
             line = f"{len(own)} {' '.join(map(str, own))} 1 {label:d} 1 1\n"
             all_lines.write(line)
-            # As `sparsekv train` holds them out.
+            # Hold out every tenth example, as `sparsekv train` does.
             if number % 10 != 0:
                 training_lines.write(line)
 
@@ -62,7 +65,8 @@ def train_paddle(everything: Path, training: Path, threads: int) -> tuple[float,
         isolated = ["unshare", "--map-root-user", "--net", python_of("paddle")]
         run(*isolated, job.__file__, training, output, threads)
         seconds = float(Path(output, "seconds").read_text())
-        # The same code scores both models. The bias is left out, since no AUC depends on it.
+        # Score Paddle's model with sparsekv, so that the same code scores both. Its bias is
+        # not copied, since the AUC does not depend on it.
         run(COMMAND, "load", f"{output}/save", "features", f"{output}/000", "--optimizer", RULE)
         scores = run(
             COMMAND, "train", everything, *MODEL, "--store", f"{output}/save", "--epochs", 0
@@ -80,12 +84,12 @@ def beside_paddle() -> Iterator[Cell]:
         }
         aucs = defaultdict(list)
 
-        def run_round(name: str) -> float:
+        def run_trial(name: str) -> float:
             rate, auc = trainers[name]()
             aucs[name].append(100 * auc)
             return rate / 1000
 
-        sides = {name: partial(run_round, name) for name in trainers}
+        sides = {name: partial(run_trial, name) for name in trainers}
         yield from compare("Thousand examples/s", "One epoch", sides, 3, floor=3, aim=10)
     yield from (Cell("AUC, percent", "Held out", name, each) for name, each in aucs.items())
     gap = statistics.median(aucs["sparsekv"]) - statistics.median(aucs["Paddle"])

@@ -1,3 +1,5 @@
+// Row-wise Adagrad for the peers. A row is `dim` weights, and then the sum of mean squared
+// gradients.
 #pragma once
 
 #include <cmath>

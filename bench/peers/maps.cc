@@ -1,4 +1,5 @@
-// Tables in memory. Each knows its width at compile time, and has room for all rows from the start.
+// The peers that keep rows in memory. Each knows its dim at compile time, and reserves room for all
+// rows at the start.
 #include <absl/container/flat_hash_map.h>
 #include <sys/mman.h>
 #include <libcuckoo/cuckoohash_map.hh>
@@ -42,9 +43,11 @@ Row<Dim> ToRow(const float* values) {
   return row;
 }
 
-// Each of the rest has Insert(key, row), and Visit(keys, use), which calls use(i, row) in order.
+// Each table class below has Insert(key, row) and Visit(keys, use). Visit calls use(i, row) for
+// each key in order.
 
-// The rows are in the buckets, as in TensorFlow Recommenders Addons. Its locks are taken only once.
+// libcuckoo with the rows inside its buckets, as in TensorFlow Recommenders Addons. The table is
+// locked once for its whole life, so lookups pay for no locks.
 template <size_t Dim>
 class Cuckoo {
  public:
@@ -73,11 +76,11 @@ class Vectors {
   std::unordered_map<uint64_t, std::vector<float>> map_;
 };
 
-// Visits rows whose places are known, with their memory asked for well ahead.
+// Visits rows whose addresses are known, and prefetches each well ahead.
 template <size_t Dim>
 void Gather(size_t count, auto row_at, auto use) {
   constexpr size_t kAhead = 32;
-  // To the second level of cache, as sparsekv does.
+  // Prefetch into the L2 cache, as sparsekv does.
   const auto prefetch = [&](size_t i) {
     for (size_t offset = 0; offset < sizeof(Row<Dim>); offset += 64)
       __builtin_prefetch(reinterpret_cast<const char*>(row_at(i)) + offset, 0, 2);
@@ -89,6 +92,7 @@ void Gather(size_t count, auto row_at, auto use) {
   }
 }
 
+// flat_hash_map from key to a row in one array. `Tuned` adds huge pages and prefetching.
 template <size_t Dim, bool Tuned>
 class Slab {
  public:

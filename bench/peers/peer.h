@@ -1,5 +1,6 @@
-// Embedding tables made of other libraries. This folder is compiled for the CPU that builds it, and
-// so includes nothing that the product's code could be linked to instead of its own.
+// The peers: embedding tables built on other libraries, to compare sparsekv with. This folder is
+// compiled with -march=native. It must include no header of the product, or the linker might give
+// the product this folder's copies of inline functions.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +17,7 @@ class Peer {
  public:
   virtual ~Peer() = default;
 
-  // Call it for each row once, in the order of their numbers, and then call Finish.
+  // Call Insert once for each row, in order of row number, and then call Finish.
   virtual void Insert(uint64_t key, const float* row) = 0;
   virtual void Finish() {}
 
@@ -31,12 +32,13 @@ struct Shape {
   float eps;
 };
 
-// These take a step for each appearance of a key, where sparsekv first sums its gradients.
+// These peers take one step for each appearance of a key, whereas sparsekv first sums a key's
+// gradients.
 std::unique_ptr<Peer> Libcuckoo(const Shape& shape);
 std::unique_ptr<Peer> FlatHashMap(const Shape& shape);
 std::unique_ptr<Peer> UnorderedMap(const Shape& shape);
 std::unique_ptr<Peer> PrefetchingFlatHashMap(const Shape& shape);
-// `row_of_key` times a key must be the number of its row.
+// No hash table at all: a key times `row_of_key`, modulo 2^64, must be its row number.
 std::unique_ptr<Peer> PlainArray(const Shape& shape, uint64_t row_of_key);
 
 struct RocksDbOptions {
@@ -44,7 +46,7 @@ struct RocksDbOptions {
   size_t memory_bytes;
   bool direct_reads;
 };
-// It has the rows that the directory had.
+// Opens the database in `options.directory`, or creates it.
 std::unique_ptr<Peer> RocksDb(const Shape& shape, const RocksDbOptions& options);
 
 }  // namespace sparsekv::peers

@@ -1,4 +1,4 @@
-// A table that is RocksDB alone, tuned for point reads of keys that exist.
+// The peer that keeps all rows in RocksDB, tuned for point reads of keys that exist.
 #include <rocksdb/cache.h>
 #include <rocksdb/db.h>
 #include <rocksdb/filter_policy.h>
@@ -21,7 +21,8 @@ void Must(const rocksdb::Status& status) {
 
 rocksdb::Options Tuned(const RocksDbOptions& given) {
   rocksdb::BlockBasedTableOptions table;
-  // An eighth is left for indexes and filters, which are fastest whole and outside the cache.
+  // Of the memory, 1/4 is block cache and 5/8 is two memtables. The last 1/8 is left for indexes
+  // and filters, which are fastest unpartitioned and outside the cache.
   table.block_cache = rocksdb::NewLRUCache(given.memory_bytes / 4, /*num_shard_bits=*/2);
   table.filter_policy.reset(rocksdb::NewBloomFilterPolicy(10));
   table.checksum = rocksdb::kXXH3;
@@ -48,7 +49,8 @@ class RocksDbPeer final : public Peer {
   RocksDbPeer(const Shape& shape, const RocksDbOptions& given)
       : shape_(shape),
         width_(shape.dim + 1),
-        // Each MultiGet reads one block at a time.
+        // MultiGet reads one block at a time, so direct reads need many threads to keep the disk
+        // busy.
         threads_(given.direct_reads ? 8 : std::thread::hardware_concurrency()),
         directory_(given.directory),
         options_(Tuned(given)) {

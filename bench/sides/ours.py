@@ -41,4 +41,4 @@ class Rows:
         return rows
 
     def use_threads(self, count: int) -> None:
-        """A call runs on its caller's thread."""
+        """Does nothing, since sparsekv runs a call on its caller's thread."""

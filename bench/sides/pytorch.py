@@ -1,4 +1,4 @@
-"""nn.EmbeddingBag, and the training step that every module shares."""
+"""PyTorch's nn.EmbeddingBag, and the training step for every side that is a PyTorch module."""
 
 import numpy as np
 import torch

@@ -1,7 +1,7 @@
 """TensorFlow Recommenders Addons' cuckoo table.
 
-Its own optimizers keep each state in another table, and have no row-wise Adagrad. It is faster
-with the sum in the row, and with one graph that reads each distinct key once.
+TFRA's own optimizers keep their state in separate tables, and lack row-wise Adagrad. So this keeps
+Adagrad's sum in the row, and uses one graph that reads each distinct key once, which is faster.
 """
 
 import os
@@ -42,4 +42,4 @@ class Rows:
         return self._step(batch, self._gradients)
 
     def use_threads(self, count: int) -> None:
-        """TensorFlow fixes that as it starts, and takes every core."""
+        """Does nothing. TensorFlow fixes its thread count at start-up, and uses every core."""

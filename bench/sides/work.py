@@ -1,4 +1,7 @@
-"""The work that every side does. It imports only NumPy, which all their environments have."""
+"""The workload that every side of a comparison runs.
+
+It imports only NumPy, because each side has its own virtual environment.
+"""
 
 from collections.abc import Iterator
 from typing import Any, Protocol
@@ -13,13 +16,13 @@ EPS = 1e-10
 
 
 class Table(Protocol):
-    """Made from a dim, with the rows of first_rows."""
+    """One side's table. Its constructor takes a dim, and fills it from `first_rows`."""
 
     def prepare(self, keys: np.ndarray) -> Any:
-        """A batch, in the form that step takes."""
+        """Converts a batch of keys to the form that `step` takes. This is not timed."""
 
     def step(self, batch: Any) -> Any:
-        """Looks the batch up, trains it by `gradients`, and returns what the lookup gave."""
+        """Looks the batch up, applies `gradients` to its rows, and returns the lookup's result."""
 
     def use_threads(self, count: int) -> None: ...
 
@@ -33,7 +36,7 @@ def gradients(count: int, dim: int) -> np.ndarray:
 
 
 def first_rows(dim: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Runs of keys in order, with their weights."""
+    """Yields all keys in order, a chunk at a time, with their initial weights."""
     pattern = np.random.default_rng(2).uniform(-0.1, 0.1, (100_000, dim)).astype(np.float32)
     for first in range(0, ROWS, len(pattern)):
         yield np.arange(first, first + len(pattern)), pattern + np.float32(first / ROWS)
