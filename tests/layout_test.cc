@@ -1,3 +1,4 @@
+// Checks the rules of the source tree: which folder may include which, and which mutexes are used.
 #include <algorithm>
 #include <set>
 #include <sstream>
@@ -16,7 +17,8 @@ constexpr auto kLayers = std::to_array<std::string_view>(
      "tools/common", "tools/offline",  "tools/serve",    "tools/train",      "tools/bench",
      "tools",        "python"});
 
-// kLayers.size() for a folder that is not a layer, such as a library's.
+// The index in kLayers of the file's folder. It is kLayers.size() for any other folder, such as a
+// library's.
 size_t LayerOf(const Path& file) {
   return std::ranges::find(kLayers, file.parent_path().native()) - kLayers.begin();
 }
@@ -35,7 +37,7 @@ void ForEachLine(std::string_view folder,
   EXPECT_NE(files, 0) << folder;
 }
 
-// Pairs of a C++ file below `folder` and something that it includes.
+// Every #include below `folder`, as a pair of the including file and the included path.
 std::vector<std::pair<Path, std::string>> Includes(std::string_view folder) {
   std::vector<std::pair<Path, std::string>> includes;
   ForEachLine(folder, [&](const Path& file, const std::string& line) {

@@ -29,7 +29,8 @@ void ExpectFailure(const Arguments& arguments, int status, const std::string& ph
 
 class Command : public testing::Test {
  protected:
-  // A user likes the items of its own parity, which only a model of pairs can learn.
+  // A user clicks an item if their numbers are both even or both odd, with 10% noise. Only a model
+  // of pairs of features can learn that.
   Command() {
     std::mt19937_64 random(1);
     std::string text = "user,item,label\n";
@@ -117,7 +118,7 @@ TEST_F(Command, WrongUsageExitsWithTwoAndFailureWithOne) {
   ExpectFailure({"serve", "--listen", server.address()}, 1, "port is in use");
 }
 
-// MovieLens may not be passed on, so point SPARSEKV_MOVIELENS at ml-latest-small's ratings.csv.
+// MovieLens may not be redistributed. Point SPARSEKV_MOVIELENS at ml-latest-small's ratings.csv.
 TEST_F(Command, ReachesTheReferenceAucOnMovieLens) {
   const char* ratings = std::getenv("SPARSEKV_MOVIELENS");
   if (ratings == nullptr) GTEST_SKIP() << "SPARSEKV_MOVIELENS is not set";

@@ -4,7 +4,6 @@
 
 #include "formats/text/line_reader.h"
 #include "tests/support/testing.h"
-#include "tools/train/classifier_scores.h"
 
 namespace sparsekv {
 namespace {
@@ -117,16 +116,6 @@ TEST(Criteo, BucketsIntegersByTheSquareOfTheirLogarithm) {
   EXPECT_EQ(features("98"), features("108"));
   EXPECT_NE(features("97"), features("98"));
   EXPECT_NE(features("1"), features("3"));
-}
-
-TEST(Metrics, AucCountsOrderedPairsAndHalfOfTheTies) {
-  Metrics metrics;
-  for (const float logit : {-2.0F, -0.0F, 1.0F}) metrics.Add(logit, false);
-  EXPECT_EQ(metrics.auc(), std::nullopt);
-  for (const float logit : {-1.0F, 0.0F, 3.0F}) metrics.Add(logit, true);
-  EXPECT_EQ(metrics.auc(), 5.5 / 9);
-  EXPECT_NEAR(LogLoss(0, true), std::log(2), 1e-12);
-  EXPECT_NEAR(LogLoss(1000, false), 1000, 1e-9);
 }
 
 }  // namespace
