@@ -12,7 +12,8 @@ constexpr size_t kPrefetchThreads = 2;
 constexpr size_t kMaxQueuedPrefetches = 16;
 
 uint64_t DefaultBudgetBytes(const LargeScaleKV::Options& options, uint32_t stores_on_machine) {
-  // A store that spills leaves more to the page cache.
+  // A store that can spill takes half of the memory, not three quarters, to leave room for the page
+  // cache.
   const uint64_t quarters = options.dir.empty() && !options.source ? 3 : 2;
   return MemoryLimitBytes() / 4 * quarters / std::max(stores_on_machine, 1U);
 }
@@ -113,7 +114,8 @@ StatusOr<Receipt> Engine::CreateFrom(const Origin& origin, std::string_view name
 
 StatusOr<Receipt> Engine::DropFrom(const Origin& origin, std::string_view name) {
   if (directory_ == nullptr) return Change([&] { return state_.Drop(origin, name); });
-  // A drop is the way out of a full disk, so it does not wait for the log to get shorter.
+  // Dropping a variable is how a user frees a full disk. So skip WaitForLogRoom, which would wait
+  // for a recovery point that the disk has no room for.
   ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
   RETURN_IF_ERROR(directory_->EvenOnFullDisk([&] { return state_.Drop(origin, name); }));
   directory_->RequestRecoveryPoint();
@@ -142,7 +144,7 @@ Status Engine::Prefetch(std::string_view name, std::span<const Key> keys) {
   keys = keys.first(std::min(keys.size(), kMaxPrefetchKeys));
   prefetchers_->TrySubmit([this, variable, wanted = std::vector(keys.begin(), keys.end())] {
     std::vector<uint32_t> unknown;
-    // The pull that follows will meet any error again, and report it.
+    // Errors are ignored: the pull that follows will meet them again and report them.
     if (!gate_.closed()) variable->table->Read(wanted, {}, unknown).IgnoreError();
   });
   return OkStatus();

@@ -1,4 +1,5 @@
-// What holds a store's rows: memory alone, a data directory, or a scratch copy of something else.
+// The objects that hold a store's rows, and how to open a read-only store on a source: a save, or a
+// stopped store's data directory.
 #pragma once
 
 #include "base/scratch_directory.h"
@@ -7,20 +8,22 @@
 
 namespace sparsekv {
 
-// Any part may be null. They go in the reverse of this order.
+// Any field may be null. Order matters, since fields are destroyed last to first: the follower
+// writes to the state, and the state keeps files in the scratch directory.
 struct Storage {
   std::unique_ptr<ScratchDirectory> scratch;
   std::unique_ptr<DataDirectory> directory;
-  std::unique_ptr<StoreState> own_state;  // If there is no directory.
+  std::unique_ptr<StoreState> own_state;  // Set only if `directory` is null.
   std::unique_ptr<SaveFollower> follower;
 
   StoreState& state() const { return directory ? directory->state() : *own_state; }
 };
 
-// Gives `backing` an empty core of its own.
+// Sets storage.own_state to a store state with no variables.
 Status OpenEmptyState(const TierOptions& options, Storage& storage);
 
-// For options with a source. One server's data directory sets their index and count.
+// Copies options.source into memory and a scratch directory. If the source is one server's data
+// directory, this sets options.server_index and options.server_count to that server's.
 StatusOr<Storage> CopySource(LargeScaleKV::Options& options, TierOptions tiers);
 
 }  // namespace sparsekv

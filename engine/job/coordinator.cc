@@ -13,21 +13,21 @@
 namespace sparsekv {
 namespace {
 
-// Loading reads every layer, so a longer chain starts afresh.
+// A load must read every layer of a save, so at this many the next save is a full one.
 constexpr size_t kMaxLayers = 16;
-// RandomId never gives it, so ending it does nothing.
+// No job has this id, so a request to end it does nothing.
 constexpr uint64_t kNoJob = 0;
 
 using Messages = std::vector<JobMessage>;
 
-// Throws what CatchBadJson catches.
+// Throws on bad JSON, so call it inside CatchBadJson.
 Json Parse(std::string_view reply) {
   StatusOr<Json> json = ParseJson(reply);
   if (!json.ok()) throw std::invalid_argument(std::string(json.status().message()));
   return *std::move(json);
 }
 
-// Joins the servers' shares of each variable.
+// Each server reports the rows that it saved of each variable. This merges the reports into one.
 StatusOr<SavedVariables> JoinShares(const Messages& replies) {
   SavedVariables joined = DecodeVariables(Parse(replies[0].json));
   for (size_t server = 1; server < replies.size(); ++server) {
@@ -56,6 +56,8 @@ StatusOr<SavedVariables> JoinShares(const Messages& replies) {
   return joined;
 }
 
+// Checks, before a load is committed, that all servers read the same save, and that their rows add
+// up to the count in its manifest.
 Status CheckStaged(const Messages& replies) {
   std::vector<Json> reports;
   for (const JobMessage& reply : replies) reports.push_back(Parse(reply.json));
@@ -80,7 +82,7 @@ Status CheckStaged(const Messages& replies) {
   return OkStatus();
 }
 
-// Where a shrink takes a variable's clock, given each server's report of it.
+// Computes the clock that a shrink gives the variable, from every server's report of its clock.
 StatusOr<Counters> PlanClock(const Messages& replies, const ShrinkOptions& options) {
   Counters counters;
   uint64_t periods = 0;
@@ -96,8 +98,9 @@ StatusOr<Counters> PlanClock(const Messages& replies, const ShrinkOptions& optio
   const int64_t before = counters.users_clock();
   if (counters.clock_is_set) RETURN_IF_ERROR(CheckClockJump(before, periods, options));
   const int64_t periods_passed = std::max(before, options.now.value_or(before + 1)) - before;
-  // The first `now` says nothing of how long ago the rows were written, so it only moves the origin
-  // and ages no row. If it is the very next period, it acts as a plain shrink.
+  // The first `now` that a user gives says nothing about how long ago the rows were written. So it
+  // moves only the clock's origin, and no row gets older. The exception is a `now` just one period
+  // ahead, which acts like a shrink without `now`.
   if (counters.clock_is_set || periods_passed == 1) {
     counters.clock += periods_passed;
   } else {
@@ -109,14 +112,14 @@ StatusOr<Counters> PlanClock(const Messages& replies, const ShrinkOptions& optio
 
 }  // namespace
 
-// One job on every server. It ends them all when it goes.
+// Runs one job on every server, phase by phase. The destructor ends the job on each.
 class Coordinator::JobSession {
  public:
   JobSession(Coordinator& owner, ProgressCallback progress, bool accept_loss)
       : owner_(owner), progress_(std::move(progress)), accept_loss_(accept_loss) {}
 
   ~JobSession() {
-    // A job that does not hear this ends with its lease.
+    // Errors are ignored: a server that misses this request ends the job when its lease expires.
     std::vector ends(count(), PhaseRequest{.job = id_, .action = PhaseRequest::Action::kEnd});
     if (server_0_ends_last_ && count() > 1) {
       std::vector<PhaseRequest> others = ends;
@@ -126,14 +129,15 @@ class Coordinator::JobSession {
     }
     owner_.servers_.RunPhase(std::move(ends), true).IgnoreError();
     const MutexLock lock(owner_.mutex_);
-    --owner_.dialogues_;
-    owner_.ended_.notify_all();
+    --owner_.open_sessions_;
+    owner_.session_ended_.notify_all();
   }
 
   size_t count() const { return owner_.servers_.count(); }
   void EndServer0Last() { server_0_ends_last_ = true; }
 
-  // Starts a load, and sends the manifest and then each file that it names.
+  // Starts a load of a save that only this process can read. Sends the manifest, and then each file
+  // that it names, in one phase each.
   StatusOr<Messages> Upload(Json request, const std::string& path) {
     ASSIGN_OR_RETURN(const auto directory, SaveDirectory::Resolve(Files(), std::nullopt, path));
     ASSIGN_OR_RETURN(Manifest manifest, directory.Read());
@@ -157,7 +161,8 @@ class Coordinator::JobSession {
     return Next(JobMessage{request.dump(), path}, count());
   }
 
-  // Runs the next step on the first `servers` servers, and returns their replies.
+  // Runs the next phase on the first `servers` servers, and returns their replies. It polls until
+  // all have replied, and meanwhile renews the leases of those that finished early.
   StatusOr<Messages> Next(std::optional<JobMessage> command, size_t servers) {
     using Action = PhaseRequest::Action;
     Messages messages(servers);
@@ -182,7 +187,7 @@ class Coordinator::JobSession {
     return messages;
   }
 
-  // The step that makes the job count, and so cannot be cancelled.
+  // Runs the last phase, which makes the job take effect. The caller can no longer cancel it.
   Status Commit(JobMessage command, size_t servers) {
     progress_ = nullptr;
     const auto never = [] { return false; };
@@ -193,8 +198,8 @@ class Coordinator::JobSession {
   Status CommitEverywhere() {
     return WithContext(Commit({}, count()),
                        count() > 1
-                           ? "the last step may have reached only some servers; repeat the call"
-                           : "in the last step");
+                           ? "the last phase may have reached only some servers; repeat the call"
+                           : "in the last phase");
   }
 
  private:
@@ -209,34 +214,40 @@ class Coordinator::JobSession {
 struct Coordinator::Save {
   std::optional<std::string> name;
   SaveOptions options;
-  std::unique_ptr<JobSession> dialogue;
+  std::unique_ptr<JobSession> session;
+  // For each variable saved as an increment, the id of the layer that the increment follows.
   Json bases;
+  // For each variable that must be saved in full, the reason.
   std::map<std::string, std::string> why_full;
+  // Whether every server has made its cut.
   bool cut = false;
 };
 
-StatusOr<std::unique_ptr<Coordinator::JobSession>> Coordinator::Open(
+StatusOr<std::unique_ptr<Coordinator::JobSession>> Coordinator::OpenSession(
     const ProgressCallback& progress, bool accept_loss) {
   const MutexLock lock(mutex_);
   if (closed_) return FailedPrecondition("the store is closed");
-  ++dialogues_;
+  ++open_sessions_;
   return std::make_unique<JobSession>(*this, progress, accept_loss);
 }
 
 void Coordinator::Close() {
   MutexLock lock(mutex_);
   closed_ = true;
-  ended_.wait(lock, [&] { return dialogues_ == 0; });
+  session_ended_.wait(lock,
+                      [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return open_sessions_ == 0; });
 }
 
-// Leaves `cut` unset if a server could not write an increment, and notes why for the next try.
+// Runs a save's phases 0 and 1, up to the cut. If a server cannot write an increment of some
+// variable, this leaves `save.cut` false and adds the variable to `save.why_full`.
 Status Coordinator::CutSave(Save& save, const std::string& directory) {
   Json request{{"job", "save"}, {"weights_only", save.options.weights_only}};
   if (save.options.min_score) request["min_score"] = *save.options.min_score;
   if (save.name) request["name"] = *save.name;
-  // As it ends, it deletes the parts of a failed save, which the others must have stopped writing.
-  save.dialogue->EndServer0Last();
-  ASSIGN_OR_RETURN(const Messages opened, save.dialogue->Start(std::move(request), directory));
+  // When a failed save ends, server 0 deletes its parts. The other servers must have stopped
+  // writing parts by then.
+  save.session->EndServer0Last();
+  ASSIGN_OR_RETURN(const Messages opened, save.session->Start(std::move(request), directory));
   save.bases = Json::object();
   const Json chains = save.options.incremental ? Parse(opened[0].json) : Json::object();
   for (const auto& chain : chains.items()) {
@@ -245,7 +256,7 @@ Status Coordinator::CutSave(Save& save, const std::string& directory) {
     if (!save.why_full.contains(chain.key())) save.bases[chain.key()] = chain.value().at("last");
   }
   ASSIGN_OR_RETURN(const Messages replies,
-                   save.dialogue->Next(JobMessage{save.bases.dump()}, save.dialogue->count()));
+                   save.session->Next(JobMessage{save.bases.dump()}, save.session->count()));
   save.cut = true;
   for (const JobMessage& reply : replies) {
     for (const auto& [name, why] : Parse(reply.json).get<std::map<std::string, std::string>>()) {
@@ -256,9 +267,9 @@ Status Coordinator::CutSave(Save& save, const std::string& directory) {
   return OkStatus();
 }
 
+// Runs a save's phases 2 and 3: every server writes its parts, and server 0 then the manifest.
 StatusOr<SaveResult> Coordinator::FinishSave(Save& save) {
-  ASSIGN_OR_RETURN(const Messages shares,
-                   save.dialogue->Next(std::nullopt, save.dialogue->count()));
+  ASSIGN_OR_RETURN(const Messages shares, save.session->Next(std::nullopt, save.session->count()));
   ASSIGN_OR_RETURN(const SavedVariables variables, JoinShares(shares));
   SaveResult result{.bytes_written = save.options.attachment ? save.options.attachment->size() : 0};
   for (const auto& [name, variable] : variables) {
@@ -271,7 +282,7 @@ StatusOr<SaveResult> Coordinator::FinishSave(Save& save) {
     result.fallbacks.push_back(
         fmt::format("\"{}\" was saved in full: {}", name, save.why_full[name]));
   }
-  const Status committed = save.dialogue->Commit(
+  const Status committed = save.session->Commit(
       {.json = Encode(variables).dump(), .attachment = std::move(save.options.attachment)}, 1);
   RETURN_IF_ERROR(WithContext(committed, "the directory holds either the old save or the new one"));
   return result;
@@ -288,16 +299,16 @@ StatusOr<Store::PendingSave> Coordinator::StartSave(std::optional<std::string_vi
     return InvalidArgument("min_score must be finite, and goes only with weights_only");
   auto save =
       std::make_unique<Save>(Save{.name = std::optional<std::string>(name), .options = options});
-  // Each further try has fewer increments.
+  // A retry saves in full the variables whose increments were refused, so the loop ends.
   while (!save->cut) {
-    save->dialogue.reset();
-    ASSIGN_OR_RETURN(save->dialogue, Open(options.progress));
+    save->session.reset();
+    ASSIGN_OR_RETURN(save->session, OpenSession(options.progress));
     RETURN_IF_ERROR(CatchBadJson([&] { return CutSave(*save, directory); }));
   }
   return std::async(std::launch::async, [save = std::move(save)]() -> StatusOr<SaveResult> {
     StatusOr<SaveResult> result;
     const Status status = CatchBadJson([&] { return (result = FinishSave(*save)).status(); });
-    save->dialogue.reset();
+    save->session.reset();
     return status.ok() ? result : status;
   });
 }
@@ -314,12 +325,11 @@ StatusOr<std::optional<std::string>> Coordinator::Load(std::optional<std::string
   } else if (!options.source.empty()) {
     return InvalidArgument("a source names one variable, so it cannot go with loading all");
   }
-  ASSIGN_OR_RETURN(const auto dialogue, Open(options.progress, /*accept_loss=*/!name));
-  ASSIGN_OR_RETURN(Messages staged, options.upload
-                                        ? dialogue->Upload(std::move(request), directory)
-                                        : dialogue->Start(std::move(request), directory));
+  ASSIGN_OR_RETURN(const auto session, OpenSession(options.progress, /*accept_loss=*/!name));
+  ASSIGN_OR_RETURN(Messages staged, options.upload ? session->Upload(std::move(request), directory)
+                                                   : session->Start(std::move(request), directory));
   RETURN_IF_ERROR(CatchBadJson([&] { return CheckStaged(staged); }));
-  RETURN_IF_ERROR(dialogue->CommitEverywhere());
+  RETURN_IF_ERROR(session->CommitEverywhere());
   return std::move(staged[0].attachment);
 }
 
@@ -329,17 +339,17 @@ Status Coordinator::Configure(std::string_view name, VariableSpec spec,
   if (changes.admission) spec.admission = *changes.admission;
   if (changes.expiry) spec.expiry = *changes.expiry;
   RETURN_IF_ERROR(InVariable(Validate(spec), name));
-  ASSIGN_OR_RETURN(const auto dialogue, Open(nullptr));
+  ASSIGN_OR_RETURN(const auto session, OpenSession(nullptr));
   RETURN_IF_ERROR(
-      dialogue->Start({{"job", "configure"}, {"name", name}, {"spec", EncodeSpec(spec)}}).status());
-  return dialogue->CommitEverywhere();
+      session->Start({{"job", "configure"}, {"name", name}, {"spec", EncodeSpec(spec)}}).status());
+  return session->CommitEverywhere();
 }
 
 StatusOr<uint64_t> Coordinator::Shrink(std::string_view name, const ShrinkOptions& options) {
   RETURN_IF_ERROR(CheckName(name));
   RETURN_IF_ERROR(InVariable(CheckShrink(options), name));
-  ASSIGN_OR_RETURN(const auto dialogue, Open(nullptr));
-  ASSIGN_OR_RETURN(const Messages clocks, dialogue->Start({{"job", "shrink"}, {"name", name}}));
+  ASSIGN_OR_RETURN(const auto session, OpenSession(nullptr));
+  ASSIGN_OR_RETURN(const Messages clocks, session->Start({{"job", "shrink"}, {"name", name}}));
   uint64_t dropped = 0;
   RETURN_IF_ERROR(CatchBadJson([&]() -> Status {
     const StatusOr<Counters> planned = PlanClock(clocks, options);
@@ -347,8 +357,7 @@ StatusOr<uint64_t> Coordinator::Shrink(std::string_view name, const ShrinkOption
     const int64_t now = planned->users_clock();
     Json command{{"now", now}, {"min_norm", options.min_norm}};
     if (planned->clock_is_set) command["clock_origin"] = planned->clock_origin;
-    const StatusOr<Messages> replies =
-        dialogue->Next(JobMessage{command.dump()}, dialogue->count());
+    const StatusOr<Messages> replies = session->Next(JobMessage{command.dump()}, session->count());
     RETURN_IF_ERROR(
         WithContext(replies.status(),
                     fmt::format("the shrink may be partly done; repeat it with now={}", now)));

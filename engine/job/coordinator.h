@@ -1,5 +1,5 @@
-// Takes every server through the steps of a save, a load, a change of spec or a shrink. A store in
-// this process is a cluster of one, so it and a client share all of this.
+// Takes every server through the phases of a job: a save, load, configure or shrink. A client and a
+// store in this process both use it; the store acts as a cluster of one server.
 #pragma once
 
 #include "base/mutex.h"
@@ -8,13 +8,14 @@
 
 namespace sparsekv {
 
-// Thread-safe.
+// The servers that a Coordinator drives. Thread-safe.
 class Participants {
  public:
   virtual ~Participants() = default;
   virtual size_t count() const = 0;
-  // One request for each of the first servers, all at once. `accept_loss` goes on even if a server
-  // has lost writes, and forgets about those once a reply has a receipt.
+  // Sends requests[i] to server i, all in parallel. There may be fewer requests than servers.
+  // Normally a server that has lost acknowledged writes fails the call. With `accept_loss` it does
+  // not, and once its reply carries a receipt, the loss is no longer reported.
   virtual StatusOr<std::vector<PhaseReply>> RunPhase(std::vector<PhaseRequest> requests,
                                                      bool accept_loss) = 0;
 };
@@ -32,23 +33,23 @@ class Coordinator {
   Status Configure(std::string_view name, VariableSpec spec, const SpecChanges& changes);
   StatusOr<uint64_t> Shrink(std::string_view name, const ShrinkOptions& options);
 
-  // Waits for the calls in progress and the saves that they started. Later calls fail.
+  // Waits for the running jobs, including saves that go on in the background. Later calls fail.
   void Close();
 
  private:
   class JobSession;
   struct Save;
 
-  StatusOr<std::unique_ptr<JobSession>> Open(const ProgressCallback& progress,
-                                             bool accept_loss = false);
+  StatusOr<std::unique_ptr<JobSession>> OpenSession(const ProgressCallback& progress,
+                                                    bool accept_loss = false);
   static Status CutSave(Save& save, const std::string& directory);
   static StatusOr<SaveResult> FinishSave(Save& save);
 
   Participants& servers_;
-  Mutex mutex_;  // Guards the rest.
-  std::condition_variable ended_;
-  size_t dialogues_ = 0;
-  bool closed_ = false;
+  Mutex mutex_;
+  std::condition_variable session_ended_;
+  size_t open_sessions_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace sparsekv

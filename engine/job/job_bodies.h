@@ -1,5 +1,5 @@
-// What one server does for a save, a load, a change of spec and a shrink. coordinator.cc has the
-// other side.
+// One server's side of each job: save, load, configure and shrink. coordinator.cc has the client's
+// side.
 #pragma once
 
 #include "engine/job/jobs.h"
@@ -10,20 +10,24 @@ namespace sparsekv {
 
 inline Status ReadOnly() { return FailedPrecondition("the store is read-only"); }
 
+// What a job may use of the store that it runs in.
 struct JobContext {
   StoreState& state;
   DataDirectory* data_directory;  // Null in a store that is memory only.
   Files files;
   uint32_t server_index;
   uint32_t server_count;
+  // If set, the paths of saves must lie under it.
   std::optional<Path> save_root;
+  // Set in a read-only store.
   const std::optional<LargeScaleKV::Source>& source;
   Path scratch_parent;  // Empty for the system's temporary directory.
 
+  // Fails for a path outside the save root, or among the data directory's own files.
   StatusOr<SaveDirectory> Resolve(const std::string& path) const;
 };
 
-// Runs the job that the first command names. May throw what CatchBadJson catches.
+// Runs the job that its first command names. Throws on bad JSON, so call it inside CatchBadJson.
 Status RunJob(const JobContext& context, Job& job);
 
 Status RunSave(const JobContext& context, Job& job, const Json& request, const std::string& path);

@@ -6,16 +6,16 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr size_t kMaxJobs = 64;
-// An upload takes one for each file.
-constexpr uint32_t kMaxSteps = 1 << 20;
+// Large, because a load that uploads its save takes one phase for each file.
+constexpr uint32_t kMaxPhases = 1 << 20;
 constexpr std::chrono::milliseconds kReplyWait{200};
 constexpr std::chrono::seconds kLease{90};
 
 }  // namespace
 
-Status Job::CheckWanted() const {
+Status Job::CheckNotCancelled() const {
   if (cancelled_) return Aborted("it was cancelled, or the store is closing");
-  if (Clock::now() > heard_ + kLease)
+  if (Clock::now() > last_request_at_ + kLease)
     return Aborted("its client was silent for {} s", kLease.count());
   return OkStatus();
 }
@@ -23,10 +23,10 @@ Status Job::CheckWanted() const {
 StatusOr<const JobMessage*> Job::NextCommand() {
   MutexLock lock(mutex_);
   for (;;) {
-    RETURN_IF_ERROR(CheckWanted());
+    RETURN_IF_ERROR(CheckNotCancelled());
     if (const auto found = commands_.find(replies_.size()); found != commands_.end())
       return &found->second;
-    changed_.wait_until(lock, heard_ + kLease);
+    changed_.wait_until(lock, last_request_at_ + kLease);
   }
 }
 
@@ -41,14 +41,14 @@ void Job::Reply(JobMessage reply) {
 Status Job::Progress(uint64_t rows) {
   const MutexLock lock(mutex_);
   rows_done_ += rows;
-  return CheckWanted();
+  return CheckNotCancelled();
 }
 
 void Jobs::ForgetAbandoned() {
   for (auto entry = running_.begin(); entry != running_.end();) {
     Job& job = *entry->second.job;
     MutexLock lock(job.mutex_);
-    const bool abandoned = job.outcome_ && !job.CheckWanted().ok();
+    const bool abandoned = job.outcome_ && !job.CheckNotCancelled().ok();
     lock.unlock();
     if (abandoned) entry->second.thread.join();
     entry = abandoned ? running_.erase(entry) : std::next(entry);
@@ -78,7 +78,7 @@ StatusOr<std::shared_ptr<Job>> Jobs::FindOrStart(const PhaseRequest& request) {
 }
 
 StatusOr<PhaseReply> Jobs::RunPhase(PhaseRequest request) {
-  if (request.phase >= kMaxSteps) return InvalidArgument("no job has a step {}", request.phase);
+  if (request.phase >= kMaxPhases) return InvalidArgument("no job has a phase {}", request.phase);
   if (request.action == PhaseRequest::Action::kEnd) {
     MutexLock lock(mutex_);
     auto node = running_.extract(request.job);
@@ -89,19 +89,23 @@ StatusOr<PhaseReply> Jobs::RunPhase(PhaseRequest request) {
 
   ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, FindOrStart(request));
   MutexLock lock(job->mutex_);
-  job->heard_ = Clock::now();
+  job->last_request_at_ = Clock::now();
   if (request.command && request.phase == job->replies_.size())
     job->commands_.try_emplace(request.phase, std::move(*request.command));
   job->changed_.notify_all();
   if (request.action == PhaseRequest::Action::kKeepAlive)
     return PhaseReply{.rows_done = job->rows_done_};
 
-  const auto replied = [&] { return job->replies_.size() > request.phase; };
-  job->changed_.wait_for(lock, kReplyWait, [&] { return replied() || job->outcome_; });
+  const auto replied = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(job->mutex_) {
+    return job->replies_.size() > request.phase;
+  };
+  job->changed_.wait_for(lock, kReplyWait, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(job->mutex_) {
+    return replied() || job->outcome_;
+  });
   if (replied()) return PhaseReply{job->replies_[request.phase], job->rows_done_};
   if (!job->outcome_) return PhaseReply{.rows_done = job->rows_done_};
   RETURN_IF_ERROR(*job->outcome_);
-  return InvalidArgument("the job has no step {}", request.phase);
+  return InvalidArgument("the job has no phase {}", request.phase);
 }
 
 void Jobs::End(Running running) {

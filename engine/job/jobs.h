@@ -1,5 +1,6 @@
-// Saves, loads and rewrites outlast any deadline and involve every server. Each runs as a job on a
-// thread of its own, in numbered steps that a Coordinator drives. docs/protocol.md lists the steps.
+// Runs jobs on one server. A save, load, configure or shrink can take longer than any call's
+// deadline, so it runs as a job on a thread of its own. A Coordinator drives the job through
+// numbered phases, which docs/protocol.md lists.
 #pragma once
 
 #include <chrono>
@@ -14,18 +15,19 @@
 
 namespace sparsekv {
 
+// A phase's command, or its reply.
 struct JobMessage {
   std::string json = "{}";
-  std::string path;  // Apart from the JSON, since it need not be UTF-8.
+  std::string path;  // Not in the JSON, since a path need not be UTF-8.
   std::optional<std::string> attachment;
-  std::optional<Receipt> receipt;  // In the reply to a step that changed the store.
+  std::optional<Receipt> receipt;  // Set in the reply to a phase that changed the store.
 };
 
-// Safe to repeat.
+// A coordinator's request to one server. Sending it twice does no harm.
 struct PhaseRequest {
   enum class Action : uint8_t {
-    kRun,        // Gives the step its command, if there is one, and waits a moment for its reply.
-    kKeepAlive,  // Only renews the job's lease.
+    kRun,        // Delivers the command, if any, and waits briefly for the phase's reply.
+    kKeepAlive,  // Only renews the lease: a job ends if it gets no request for too long.
     kEnd,        // Cancels the job if it is running, and forgets it.
   };
 
@@ -36,39 +38,43 @@ struct PhaseRequest {
 };
 
 struct PhaseReply {
-  std::optional<JobMessage> message;  // Empty while the step runs.
+  std::optional<JobMessage> message;  // Empty while the phase is still running.
   uint64_t rows_done = 0;
 };
 
-// The side of a job that its thread sees.
+// A running job, as the code on its own thread sees it.
 class Job {
  public:
   explicit Job(uint64_t id) : id_(id) {}
 
   uint64_t id() const { return id_; }
-  // Commands and replies each go in order. The command stays valid until the job ends, and its
-  // attachment until the reply.
+  // Waits for the current phase's command. The command stays valid until the job ends, but its
+  // attachment only until Reply.
   StatusOr<const JobMessage*> NextCommand();
+  // Finishes the current phase.
   void Reply(JobMessage reply);
-  // Fails once the job is cancelled, or its coordinator has gone silent.
+  // Adds `rows` to the count of rows done. Fails once the job is cancelled or its lease has
+  // expired.
   Status Progress(uint64_t rows);
 
  private:
   friend class Jobs;
-  Status CheckWanted() const;
+  Status CheckNotCancelled() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const uint64_t id_;
-  Mutex mutex_;  // Guards the rest.
+  Mutex mutex_;
   std::condition_variable changed_;
-  std::map<uint32_t, JobMessage> commands_;
-  std::vector<JobMessage> replies_;
-  std::optional<Status> outcome_;
-  uint64_t rows_done_ = 0;
-  bool cancelled_ = false;
-  std::chrono::steady_clock::time_point heard_ = std::chrono::steady_clock::now();
+  std::map<uint32_t, JobMessage> commands_ ABSL_GUARDED_BY(mutex_);
+  std::vector<JobMessage> replies_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Status> outcome_ ABSL_GUARDED_BY(mutex_);
+  uint64_t rows_done_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool cancelled_ ABSL_GUARDED_BY(mutex_) = false;
+  std::chrono::steady_clock::time_point last_request_at_ ABSL_GUARDED_BY(mutex_) =
+      std::chrono::steady_clock::now();
 };
 
-// Thread-safe. The destructor cancels the jobs and waits for them.
+// The jobs that are running on one server. Thread-safe. The destructor cancels the jobs and waits
+// for them.
 class Jobs {
  public:
   using Body = std::function<Status(Job&)>;
@@ -76,7 +82,7 @@ class Jobs {
   explicit Jobs(Body body) : body_(std::move(body)) {}
   ~Jobs() { Stop(); }
 
-  // The command of step 0 starts a job.
+  // A request with the command for phase 0 starts a new job.
   StatusOr<PhaseReply> RunPhase(PhaseRequest request);
   void Stop();
 
@@ -87,13 +93,14 @@ class Jobs {
   };
 
   StatusOr<std::shared_ptr<Job>> FindOrStart(const PhaseRequest& request);
-  void ForgetAbandoned();
+  // Removes the jobs that have finished, but whose coordinator never ended them.
+  void ForgetAbandoned() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   static void End(Running running);
 
   const Body body_;
-  Mutex mutex_;  // Guards the rest.
-  std::map<uint64_t, Running> running_;
-  bool stopped_ = false;
+  Mutex mutex_;
+  std::map<uint64_t, Running> running_ ABSL_GUARDED_BY(mutex_);
+  bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace sparsekv

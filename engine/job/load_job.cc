@@ -1,4 +1,5 @@
-// Loading and configuring both build new variables beside the old, and swap them in at the end.
+// The load and configure jobs. Both build new variables beside the old ones, and swap them in
+// during the last phase.
 #include <absl/cleanup/cleanup.h>
 #include <nlohmann/json.hpp>
 
@@ -11,7 +12,8 @@
 namespace sparsekv {
 namespace {
 
-// Step 1: runs `change` when told that every server is ready.
+// The last phase. Waits for the coordinator to say that every server is ready, then runs `change`
+// and syncs the log.
 Status CommitOnCommand(StoreState& state, Job& job, absl::FunctionRef<Status()> change) {
   RETURN_IF_ERROR(job.NextCommand().status());
   RETURN_IF_ERROR(change());
@@ -26,9 +28,11 @@ Status CheckSameShape(const VariableSpec& wanted, const VariableSpec& given) {
                          ToJson(wanted));
 }
 
+// Decides how the saved variable `source` becomes the variable `name`.
 StatusOr<LoadPlan> Plan(const Catalog& catalog, const std::string& name,
                         const SavedVariables::value_type& source, bool weights_only) {
   const SavedVariable& saved = source.second;
+  // A dense variable's keys depend on its name, so loading it under another name shifts them.
   const Key offset = saved.spec.shape ? FirstBlockKey(name) - FirstBlockKey(source.first) : 0;
   LoadPlan plan = LoadPlan::Whole(name, saved);
   plan.how = {weights_only, offset};
@@ -42,7 +46,7 @@ StatusOr<LoadPlan> Plan(const Catalog& catalog, const std::string& name,
   return plan;
 }
 
-// The other side of Dialogue::Upload.
+// Writes the files that Coordinator::JobSession::Upload sends into the directory `path`.
 StatusOr<SaveDirectory> ReceiveSave(Job& job, const Path& path) {
   ASSIGN_OR_RETURN(const auto directory, SaveDirectory::Resolve(Files(), std::nullopt, path));
   const auto receive = [&](std::string_view name) -> Status {
@@ -85,11 +89,12 @@ Status RunLoad(const JobContext& context, Job& job, const Json& request, const s
 
   StoreState& state = context.state;
   DataDirectory* data = context.data_directory;
-  const std::unique_ptr<ReplayParts> kept = data != nullptr ? data->KeepParts() : nullptr;
+  const std::unique_ptr<ReplayParts> replay_parts =
+      data != nullptr ? data->NewReplayParts() : nullptr;
   const PartSource parts{directory.files(),
                          [&](const std::string& file) { return directory.Locate(file); },
-                         [&](uint64_t rows) { return job.Progress(rows); }, kept.get()};
-  LoggedLoad load{kept ? kept->name() : ""};
+                         [&](uint64_t rows) { return job.Progress(rows); }, replay_parts.get()};
+  LoggedLoad load{replay_parts ? replay_parts->name() : ""};
   std::vector<VariablePtr> built;
   Json report = Json::object();
   for (const auto& source : manifest.variables) {
@@ -101,13 +106,14 @@ Status RunLoad(const JobContext& context, Job& job, const Json& request, const s
                     {"rows", built.back()->table->stats().keys.rows}};
     if (source.second.rows_exact) report[name]["saved_rows"] = source.second.rows;
   }
-  if (kept) RETURN_IF_ERROR(kept->Finish());
+  if (replay_parts) RETURN_IF_ERROR(replay_parts->Finish());
   ready.json = report.dump();
   job.Reply(std::move(ready));
   return CommitOnCommand(state, job, [&] {
     Status status = state.InstallLoaded(built, load);
-    // Even an append that failed may be found by the next replay.
-    if (kept) data->RemoveAfterNextPoint(*kept);
+    // Keep the parts even after an error: the log record may have reached the disk all the same,
+    // and then replay needs them.
+    if (replay_parts) data->RemoveAfterNextPoint(*replay_parts);
     if (data != nullptr) data->RequestRecoveryPoint();
     return status;
   });

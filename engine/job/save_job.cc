@@ -1,3 +1,4 @@
+// The save job. Every server writes its own rows as parts, and server 0 then writes the manifest.
 #include <absl/cleanup/cleanup.h>
 #include <nlohmann/json.hpp>
 
@@ -11,13 +12,13 @@ namespace {
 
 constexpr size_t kRememberedSaves = 8;
 
-StatusOr<std::vector<VariablePtr>> Chosen(const Catalog& catalog, const Json& request) {
+StatusOr<std::vector<VariablePtr>> RequestedVariables(const Catalog& catalog, const Json& request) {
   if (!request.contains("name")) return catalog.All();
   ASSIGN_OR_RETURN(VariablePtr variable, catalog.Get(request["name"].get<std::string>()));
   return std::vector{std::move(variable)};
 }
 
-// The last layer of each saved variable, and how many it has.
+// For each variable already in the directory, the id of its last layer and the number of layers.
 StatusOr<Json> DescribeChains(const SaveDirectory& directory) {
   ASSIGN_OR_RETURN(const Manifest manifest, directory.ReadOrEmpty());
   Json chains = Json::object();
@@ -27,6 +28,7 @@ StatusOr<Json> DescribeChains(const SaveDirectory& directory) {
   return OkJson(std::move(chains));
 }
 
+// For each variable to be saved as an increment, the id of the layer that the increment follows.
 using Bases = std::map<std::string, uint64_t, std::less<>>;
 
 Bases DecodeBases(const Json& json) {
@@ -35,7 +37,8 @@ Bases DecodeBases(const Json& json) {
   return bases;
 }
 
-// Why an increment cannot follow the save `base`, or else nothing, with `since` set.
+// Sets `since` to the first epoch that an increment on top of the save `base` must include. If
+// there can be no such increment, returns the reason instead.
 std::optional<std::string> FindBase(const Variable& variable, uint64_t base,
                                     const std::string& settings, uint32_t& since) {
   const auto mark = std::ranges::find(variable.saves, base, &SaveMark::id);
@@ -50,28 +53,29 @@ std::optional<std::string> FindBase(const Variable& variable, uint64_t base,
   return std::nullopt;
 }
 
-struct Instant {
-  std::vector<std::string> settings;           // For each variable's SaveMark.
-  std::map<std::string, std::string> refused;  // Why this server cannot write these increments.
+struct CutResult {
+  std::vector<std::string> settings;  // For each variable's SaveMark.
+  // By variable, why this server cannot write an increment.
+  std::map<std::string, std::string> refused;
 };
 
-StatusOr<Instant> Cut(StoreState& state, const Json& request, const Bases& bases,
-                      VariableSnapshot& snapshot) {
+// Adds the requested variables to `snapshot`, and makes the cut.
+StatusOr<CutResult> Cut(StoreState& state, const Json& request, const Bases& bases,
+                        VariableSnapshot& snapshot) {
   const bool weights_only = request.value("weights_only", false);
   std::optional<double> min_score;
   if (request.contains("min_score")) min_score = request["min_score"].get<double>();
-  Instant instant;
+  CutResult cut;
   StatusOr<std::vector<VariablePtr>> chosen;
   state.commit_order().WithCommitsPaused([&] {
-    chosen = Chosen(state.catalog(), request);
+    chosen = RequestedVariables(state.catalog(), request);
     for (const VariablePtr& variable : chosen.value_or(std::vector<VariablePtr>())) {
       auto serving = weights_only ? std::make_unique<ServingExport>(*variable, min_score) : nullptr;
-      const std::string& settings =
-          instant.settings.emplace_back(serving ? serving->Settings() : "");
+      const std::string& settings = cut.settings.emplace_back(serving ? serving->Settings() : "");
       uint32_t since = 0;
       if (const auto base = bases.find(variable->name); base != bases.end()) {
         if (auto why = FindBase(*variable, base->second, settings, since))
-          instant.refused[variable->name] = *why;
+          cut.refused[variable->name] = *why;
       }
       snapshot.Add(variable, since, std::move(serving));
     }
@@ -81,48 +85,51 @@ StatusOr<Instant> Cut(StoreState& state, const Json& request, const Bases& bases
   for (size_t i = 0; i < chosen->size(); ++i) {
     const Snapshot::Member& member = snapshot.members()[i];
     if (member.since != 0 && !member.knows_erasures)
-      instant.refused[(*chosen)[i]->name] = "too many keys were erased since the last save";
+      cut.refused[(*chosen)[i]->name] = "too many keys were erased since the last save";
   }
-  return instant;
+  return cut;
 }
 
-// Done before the commit, since no manifest will ever name the id of a save that failed.
-void Remember(StoreState& state, const VariableSnapshot& snapshot, const Instant& instant,
-              uint64_t id) {
+// Notes in each variable that later increments can build on the save `id`. This is safe before the
+// save is committed: if it fails, no manifest names its id, so no increment asks for it.
+void RememberSave(StoreState& state, const VariableSnapshot& snapshot, const CutResult& cut,
+                  uint64_t id) {
   for (size_t i = 0; i < snapshot.variables().size(); ++i) {
     VariablePtr current;
     state.commit_order().WithCommitsPaused([&] {
       current = state.catalog().Find(snapshot.variables()[i]->name);
       if (!current || current->table != snapshot.members()[i].table) return;
-      current->saves.push_back({id, snapshot.members()[i].epoch, instant.settings[i]});
+      current->saves.push_back({id, snapshot.members()[i].epoch, cut.settings[i]});
       if (current->saves.size() > kRememberedSaves) current->saves.pop_front();
     });
   }
 }
 
-// Steps 1 and 2. The second needs no command: a snapshot that waited would hold up writes.
-// Returns this server's share, or nothing if an increment was refused.
+// Phases 1 and 2: makes the cut, and writes the parts. Phase 2 starts without waiting for a
+// command, because an idle snapshot would hold up writes. Returns what this server saved, or
+// nothing if it refused an increment.
 StatusOr<std::optional<SavedVariables>> WriteParts(const JobContext& context, Job& job,
                                                    const Json& request,
                                                    const SaveDirectory& directory,
                                                    const Bases& bases) {
-  RETURN_IF_ERROR(directory.CheckPending(job.id()));
+  RETURN_IF_ERROR(directory.CheckDraftIsHere(job.id()));
   const auto progress = [&](uint64_t rows) { return job.Progress(rows); };
   ASSIGN_OR_RETURN(VariableSnapshot snapshot,
                    VariableSnapshot::Begin(context.state.tiers(), Snapshot::Use::kSave, progress));
-  ASSIGN_OR_RETURN(const Instant instant, Cut(context.state, request, bases, snapshot));
-  job.Reply({Json(instant.refused).dump()});
-  if (!instant.refused.empty()) return std::nullopt;
+  ASSIGN_OR_RETURN(const CutResult cut, Cut(context.state, request, bases, snapshot));
+  job.Reply({Json(cut.refused).dump()});
+  if (!cut.refused.empty()) return std::nullopt;
 
   PartWriter writer(directory.files(), directory.path(),
                     SaveDirectory::PartPrefix(job.id(), context.server_index));
-  // Once the parts are reported, only server 0 can know whether a manifest needs them.
+  // On failure, remove the parts, but only until they are reported. After that the manifest may
+  // name them, and cleaning up is left to server 0.
   absl::Cleanup unless_reported = [&] { writer.RemoveAll(); };
   ASSIGN_OR_RETURN(std::vector<SavedVariable> saved, snapshot.Write(writer, job.id(), progress));
-  if (!directory.CheckPending(job.id()).ok()) return Aborted("server 0 has given up the save");
+  if (!directory.CheckDraftIsHere(job.id()).ok()) return Aborted("server 0 has given up the save");
   std::move(unless_reported).Cancel();
 
-  Remember(context.state, snapshot, instant, job.id());
+  RememberSave(context.state, snapshot, cut, job.id());
   SavedVariables variables;
   for (size_t i = 0; i < saved.size(); ++i)
     variables[snapshot.variables()[i]->name] = std::move(saved[i]);
@@ -134,40 +141,42 @@ StatusOr<std::optional<SavedVariables>> WriteParts(const JobContext& context, Jo
 
 Status RunSave(const JobContext& context, Job& job, const Json& request, const std::string& path) {
   ASSIGN_OR_RETURN(const SaveDirectory directory, context.Resolve(path));
-  ASSIGN_OR_RETURN(const auto chosen, Chosen(context.state.catalog(), request));
+  ASSIGN_OR_RETURN(const auto chosen, RequestedVariables(context.state.catalog(), request));
   const auto scores = [](const VariablePtr& variable) {
     return variable->accessor.spec().accessor.has_value();
   };
   if (request.contains("min_score") && std::ranges::none_of(chosen, scores))
     return InvalidArgument("min_score needs a variable with the click-through accessor");
-  std::unique_ptr<DraftSave> pending;
+  std::unique_ptr<DraftSave> draft;
   Json chains = Json::object();
   if (context.server_index == 0) {
-    ASSIGN_OR_RETURN(pending, DraftSave::Begin(directory, job.id()));
+    ASSIGN_OR_RETURN(draft, DraftSave::Begin(directory, job.id()));
     ASSIGN_OR_RETURN(chains, DescribeChains(directory));
   }
   job.Reply({chains.dump()});
 
-  ASSIGN_OR_RETURN(const JobMessage* cut, job.NextCommand());
-  ASSIGN_OR_RETURN(const Json bases_json, ParseJson(cut->json));
+  ASSIGN_OR_RETURN(const JobMessage* cut_command, job.NextCommand());
+  ASSIGN_OR_RETURN(const Json bases_json, ParseJson(cut_command->json));
   const Bases bases = DecodeBases(bases_json);
   ASSIGN_OR_RETURN(const auto written, WriteParts(context, job, request, directory, bases));
-  // The coordinator will end the job. Until then, other servers may still look for the marker.
+  // An increment was refused, so the coordinator will end this job. Wait for that: returning now
+  // would remove the draft's marker file, which other servers may still be checking.
   if (!written) return job.NextCommand().status();
-  if (!pending) return OkStatus();
+  if (!draft) return OkStatus();
 
   ASSIGN_OR_RETURN(const JobMessage* commit, job.NextCommand());
   ASSIGN_OR_RETURN(const Json variables, ParseJson(commit->json));
   SavedVariables joined = DecodeVariables(variables);
-  // The rows' stamps mean nothing without the clock's origin, which a client of 0.1.0 leaves out.
+  // A client of version 0.1.0 leaves out the clock's origin, without which the rows' timestamps are
+  // meaningless. Use this server's.
   for (auto& [name, variable] : joined) {
     if (variables[name].contains("clock_origin") || !written->contains(name)) continue;
     variable.counters.clock_origin = written->at(name).counters.clock_origin;
     variable.counters.clock_is_set = written->at(name).counters.clock_is_set;
   }
   RETURN_IF_ERROR(
-      pending->Commit({std::move(joined), bases, !request.contains("name"), commit->attachment}));
-  pending.reset();
+      draft->Commit({std::move(joined), bases, !request.contains("name"), commit->attachment}));
+  draft.reset();
   context.state.last_save = std::chrono::steady_clock::now();
   job.Reply({});
   return OkStatus();

@@ -1,4 +1,5 @@
-// Every server reports its clock, and all then move to the same one and drop what has expired.
+// The shrink job. In phase 0 every server reports the variable's clock. In phase 1 all move to the
+// clock that the coordinator chose, and erase the rows that have expired.
 #include <nlohmann/json.hpp>
 
 #include "engine/job/job_bodies.h"
@@ -36,6 +37,7 @@ Status RunShrink(const JobContext& context, Job& job, const Json& request) {
     dropped += rows;
     return job.Progress(rows);
   };
+  // An empty batch moves the clock, even if no row has expired.
   RETURN_IF_ERROR(erase({}));
   if (accessor.spec().expiry || accessor.spec().accessor || shrinkage.min_norm > 0) {
     RETURN_IF_ERROR(variable->table->FindKeys(

@@ -1,4 +1,5 @@
-// The one order in which a store's changes happen, and are logged.
+// Puts all of a store's changes in one order, and logs them in that order. Its mutex is known
+// elsewhere as the commit lock.
 #pragma once
 
 #include "base/hash.h"
@@ -7,7 +8,7 @@
 
 namespace sparsekv {
 
-// Thread-safe once started. Its lock is taken before the catalog's and any shard's.
+// Thread-safe, except for ReplayAs and Start, which are called while the store opens.
 class CommitOrder {
  public:
   struct Change {
@@ -16,29 +17,31 @@ class CommitOrder {
     std::span<const WriteOp> ops;
   };
 
-  // Under the lock: unless the change was made before, asks `check`, logs the change, and runs
-  // `effect`, which must be quick. Returns whether it did.
+  // Under the commit lock, calls `check`, logs the change, and calls `effect`, which must be quick.
+  // Returns false, having done none of this, if the change is a retry that was already applied.
   StatusOr<bool> Commit(const Change& change, absl::FunctionRef<Status()> check,
                         absl::FunctionRef<void()> effect);
 
-  // Waits until the changes so far are as durable as the store promises, or synced if `sync` is
-  // set and there is a log. Returns their receipt.
+  // Waits until all changes so far are as durable as the store's options promise, and returns the
+  // receipt of the latest. `sync` forces a sync of the log, if there is one.
   StatusOr<Receipt> Acknowledge(bool sync = false);
 
-  // Runs `body` between two changes.
+  // Runs `body` under the commit lock.
   void WithCommitsPaused(absl::FunctionRef<void()> body) {
     const MutexLock lock(mutex_);
     body();
   }
 
-  // Replay commits each record under the run that wrote it, with no log.
+  // For replay: gives the next commits the id of the run (see Receipt) that first made them.
   void ReplayAs(uint64_t run) { run_ = run; }
-  // Begins a new run. `log` may be null, and otherwise must outlive the last call.
+  // Begins a new run, whose commits go to `log`. It may be null, or must outlive all later calls.
   void Start(Log* log, bool sync_every_write);
 
   RetryLedger& ledger() { return ledger_; }
 
  private:
+  // The commit lock. It keeps commits apart, and with them Log::Append and Table::TakeTurn. It also
+  // guards some fields of Variable. Take it before the catalog's lock and any shard's.
   Mutex mutex_;
   uint64_t run_ = RandomId();
   Log* log_ = nullptr;

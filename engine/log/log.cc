@@ -7,7 +7,7 @@
 namespace sparsekv {
 namespace {
 
-// Copying a piece below this size costs less than a system call of its own.
+// Pieces up to this size are gathered in a buffer, since a copy costs less than a system call.
 constexpr size_t kMaxStagedBytes = 64 * kKiB;
 
 Status RecordSynced(const Files& files, const Path& directory, uint64_t position) {
@@ -25,11 +25,12 @@ Status Log::CreateEmpty(const Files& files, const Path& directory) {
 StatusOr<std::unique_ptr<Log>> Log::Resume(const Files& files, const Path& directory,
                                            const LogContents& contents) {
   auto log = std::make_unique<Log>(files, directory, contents.last_position);
-  for (const LogSegment& segment : contents.useless)
+  for (const LogSegment& segment : contents.unused)
     RETURN_IF_ERROR(files.Remove(directory / SegmentName(segment.first_position)));
   for (const LogSegment& segment : contents.segments) {
     RETURN_IF_ERROR(files.Sync(directory / SegmentName(segment.first_position)));
-    log->segments_.push_back({.extent = segment, .listed = true});
+    const MutexLock lock(log->mutex_);
+    log->segments_.push_back({.extent = segment, .name_synced = true});
     log->bytes_ += segment.bytes;
   }
   RETURN_IF_ERROR(files.SyncDirectory(directory));
@@ -44,7 +45,8 @@ Status Log::Append(Receipt place, const EncodedRecord& record) {
     current_bytes_ = 0;
   }
   if (Status status = WriteRecord(*current_, place, record, first); !status.ok()) {
-    // The next segment makes a reader skip these bytes, should truncating fail too.
+    // If truncating fails too, readers still skip the partial log record, because the next segment
+    // starts at its position.
     current_->Truncate(current_bytes_).IgnoreError();
     EndSegment();
     return status;
@@ -108,14 +110,14 @@ Status Log::Sync(uint64_t position) {
   for (const Segment& segment : segments) {
     if (status.ok() && segment.file) status = segment.file->Sync();
   }
-  if (status.ok() && !segments.back().listed) status = files_.SyncDirectory(directory_);
+  if (status.ok() && !segments.back().name_synced) status = files_.SyncDirectory(directory_);
 
   lock.lock();
   if (!status.ok()) return sync_failure_ = WithContext(status, "the log could not be synced");
   synced_ = target;
-  // DropThrough is shut out, so the list has only grown.
+  // sync_mutex_ keeps DropThrough out, so segments_ still starts with these same segments.
   for (size_t i = 0; i + 1 < segments.size(); ++i) segments_[i].file.reset();
-  segments_[segments.size() - 1].listed = true;
+  segments_[segments.size() - 1].name_synced = true;
   return OkStatus();
 }
 
@@ -126,7 +128,7 @@ Status Log::SyncAndRecord() {
   const uint64_t newest = segments_.empty() ? 0 : segments_.back().extent.first_position;
   lock.unlock();
   if (synced == recorded_) return OkStatus();
-  // Only recovery reads the log.
+  // Only recovery reads the log, so caching it would waste memory.
   DropFromPageCache(directory_ / SegmentName(newest));
   RETURN_IF_ERROR(RecordSynced(files_, directory_, synced));
   recorded_ = synced;
@@ -136,7 +138,8 @@ Status Log::SyncAndRecord() {
 Status Log::DropThrough(uint64_t position) {
   std::vector<Segment> dropped;
   {
-    const std::scoped_lock lock(sync_mutex_, mutex_);
+    const MutexLock no_sync(sync_mutex_);
+    const MutexLock lock(mutex_);
     for (; !segments_.empty() && segments_.front().extent.first_position <= position;
          segments_.pop_front()) {
       bytes_ -= segments_.front().extent.bytes;

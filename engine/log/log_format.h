@@ -1,4 +1,5 @@
-// The log's files, as its writer and its reader both see them. See docs/formats/log.md.
+// The names and headers of the log's files, shared by its writer and its reader. See
+// docs/formats/log.md.
 #pragma once
 
 #include <array>

@@ -29,7 +29,7 @@ Status ReadInto(const InputFile& file, uint64_t offset, T& value) {
   return file.Read(offset, std::as_writable_bytes(std::span(&value, 1)));
 }
 
-// Visits the segment's sound records below position `end`, and returns how many there were.
+// Visits the segment's valid log records below position `end`, and returns how many there were.
 StatusOr<uint64_t> ReadSegment(const Files& files, const Path& path, LogSegment& segment,
                                uint64_t end, Visitor visit) {
   ASSIGN_OR_RETURN(const auto file, files.Open(path));
@@ -64,7 +64,7 @@ StatusOr<uint64_t> ReadSegment(const Files& files, const Path& path, LogSegment&
     const Status visited = decoded.ok() ? visit(place, *decoded) : decoded.status();
     if (!visited.ok())
       return WithContext(visited, fmt::format("{}, record {}", path.native(), place.position));
-    segment.sound_bytes = offset;
+    segment.valid_bytes = offset;
   }
   return place.position - header.first_position;
 }
@@ -86,12 +86,13 @@ StatusOr<LogContents> ReadLog(const Files& files, const Path& directory, uint64_
     uint64_t records = 0;
     if (segments[i].first_position == contents.last_position + 1) {
       last_read = directory / SegmentName(segments[i].first_position);
-      // What lies beyond the next segment's start is the remains of an append that failed.
+      // Stop at the next segment's first position. Anything later in this one is left from a failed
+      // append.
       const uint64_t end = i + 1 < segments.size() ? segments[i + 1].first_position : UINT64_MAX;
       ASSIGN_OR_RETURN(records, ReadSegment(files, last_read, segments[i], end, visit));
     }
     contents.last_position += records;
-    (records > 0 ? contents.segments : contents.useless).push_back(segments[i]);
+    (records > 0 ? contents.segments : contents.unused).push_back(segments[i]);
   }
   if (contents.last_position >= synced) return contents;
   const std::string next = directory / SegmentName(contents.last_position + 1);

@@ -1,3 +1,4 @@
+// Reads the log, for recovery and for tools that inspect a data directory.
 #pragma once
 
 #include "engine/log/log_record.h"
@@ -7,17 +8,17 @@ namespace sparsekv {
 struct LogSegment {
   uint64_t first_position = 0;
   uint64_t bytes = 0;
-  uint64_t sound_bytes = 0;  // Set by ReadLog: up to the end of its last sound record.
+  uint64_t valid_bytes = 0;  // Set by ReadLog: the offset just past the last valid log record.
 };
 
 struct LogContents {
   uint64_t last_position = 0;
-  std::vector<LogSegment> segments;  // Those that gave a record.
-  std::vector<LogSegment> useless;   // Before the start, or past the end.
+  std::vector<LogSegment> segments;  // The segments from which a log record was read.
+  std::vector<LogSegment> unused;    // The others: too old, or beyond the log's valid end.
 };
 
-// Visits the records after position `after`, in order, and changes no file. Damage ends the log if
-// it lies past the last recorded sync, and is otherwise an error that names the file.
+// Visits the log records after position `after`, in order, and changes no file. Damage past the
+// last recorded sync counts as the end of the log. Earlier damage is an error that names the file.
 StatusOr<LogContents> ReadLog(const Files& files, const Path& directory, uint64_t after,
                               absl::FunctionRef<Status(Receipt, const LogRecord&)> visit);
 

@@ -20,7 +20,8 @@ void PutText(std::string_view text, std::string& out) {
   out.append(text).append(PaddingAfter(text.size()), '\0');
 }
 
-// After an overrun it yields zeros and empty spans.
+// Reads the fields of a body in order. After a read past the end, it returns only zeros and empty
+// spans, and overrun() is true.
 class BodyReader {
  public:
   explicit BodyReader(Bytes body) : rest_(body) {}

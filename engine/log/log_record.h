@@ -13,11 +13,12 @@ struct LogRecord {
   std::vector<WriteOp> ops;
 
   // Set by ReadLog.
-  uint64_t version = 0;  // Of its segment's format.
-  uint64_t bytes = 0;    // In its segment.
+  uint64_t version = 0;  // The format version of its segment.
+  uint64_t bytes = 0;    // Its size on disk, with its header.
 };
 
-// A record as pieces to be written one after another. Keys and values are not copied.
+// A log record's body, as pieces to write one after another. The pieces point into the ops' keys
+// and values, which must outlive this object.
 class EncodedRecord {
  public:
   EncodedRecord(const Origin& origin, std::string_view catalog_change,

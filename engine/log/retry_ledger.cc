@@ -22,13 +22,15 @@ void RetryLedger::Note(Receipt receipt, const Origin& origin) {
   if (origin.writer == 0) return;
   writers_[origin.writer] = {origin.sequence, receipt.position};
   if (writers_.size() <= kMaxWriters) return;
+  // Forget the half of the writers that have been idle longest.
   std::vector<uint64_t> positions;
   positions.reserve(writers_.size());
   for (const auto& [writer, last] : writers_) positions.push_back(last.position);
   std::nth_element(positions.begin(), positions.begin() + kMaxWriters / 2, positions.end());
   forgotten_through_ = positions[kMaxWriters / 2];
-  std::erase_if(writers_,
-                [&](const auto& entry) { return entry.second.position <= forgotten_through_; });
+  std::erase_if(writers_, [limit = forgotten_through_](const auto& entry) {
+    return entry.second.position <= limit;
+  });
 }
 
 Receipt RetryLedger::Latest() const {
@@ -54,9 +56,8 @@ Status RetryLedger::CheckReceipt(Receipt receipt) const {
   if (run != runs_.rend() && receipt.position <= run->position) return OkStatus();
   return DataLoss(
       "it has lost writes that it acknowledged: it restarted without its data directory, crashed "
-      "with "
-      "durability none, or lost power. Load a save of all variables, or connect again to accept "
-      "the loss");
+      "with durability none, or lost power. Load a save of all variables, or connect again to "
+      "accept the loss");
 }
 
 uint64_t RetryLedger::LastSequence(uint64_t writer) const {

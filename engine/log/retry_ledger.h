@@ -1,4 +1,5 @@
-// What a store remembers in order to apply a retried write once, and to notice lost ones.
+// What a store remembers about past writes, so that it applies a retried write only once, and can
+// tell a client when acknowledged writes were lost.
 #pragma once
 
 #include <chrono>
@@ -11,18 +12,20 @@
 
 namespace sparsekv {
 
-// Who sent a write. A writer has one write outstanding, and numbers them upwards.
+// Who sent a write. A writer sends one write at a time, with increasing sequence numbers.
 struct Origin {
   uint64_t writer = 0;  // 0 for a write that is never retried.
   uint64_t sequence = 0;
   bool retry = false;
-  uint64_t known_position = 0;  // One that the store had reached before the first try.
-  // Past it the sender has given up, and may have sent later writes that this must not overtake.
+  uint64_t known_position = 0;  // A log position that the store had reached before the first try.
+  // After this time the write is refused: the sender has given up on it, and may have sent newer
+  // writes that it would overwrite.
   std::chrono::system_clock::time_point deadline = std::chrono::system_clock::time_point::max();
 };
 
-// Proof of an acknowledged write. Positions count a store's writes from 1. Each opening of the
-// store is a run with a random id, so a position that was lost and used again is told apart.
+// Proof of an acknowledged write. Positions number a store's writes from 1. A run lasts from one
+// opening of the store to the next, and has a random id. If a crash loses a write and its position
+// is used again, the run tells the two apart.
 struct Receipt {
   uint64_t run = 0;
   uint64_t position = 0;
@@ -36,21 +39,22 @@ class RetryLedger {
   void Note(Receipt receipt, const Origin& origin);
   Receipt Latest() const;
 
-  // Whether the write was applied. An error if that has been forgotten.
+  // Whether the write was already applied. Fails if the writer has been forgotten, so that the
+  // ledger cannot tell.
   StatusOr<bool> Applied(const Origin& origin) const;
   // An error if the store no longer has the write that it gave `receipt` for.
   Status CheckReceipt(Receipt receipt) const;
 
-  // 0 for a writer that it does not know.
+  // The sequence number of the writer's last write, or 0 for an unknown writer.
   uint64_t LastSequence(uint64_t writer) const;
 
-  // Who is in each group of trainers, as JSON that only rpc/ reads.
+  // The members of each group of trainers, by group name, as JSON that only rpc/ reads.
   using Groups = std::map<std::string, std::string>;
   void SetGroup(const std::string& name, const std::string& json);
   Groups groups() const;
 
   Json Export() const;
-  // Throws what CatchBadJson catches.
+  // Throws on bad JSON, so call it inside CatchBadJson.
   void Import(const Json& json);
 
  private:
@@ -59,11 +63,12 @@ class RetryLedger {
     uint64_t position;
   };
 
-  mutable Mutex mutex_;       // Guards the rest.
-  std::deque<Receipt> runs_;  // The last write of each.
-  std::unordered_map<uint64_t, LastWrite> writers_;
-  Groups groups_;
-  uint64_t forgotten_through_ = 0;  // Writers last seen up to this position may be gone.
+  mutable Mutex mutex_;
+  std::deque<Receipt> runs_ ABSL_GUARDED_BY(mutex_);  // The last receipt of each run, oldest first.
+  std::unordered_map<uint64_t, LastWrite> writers_ ABSL_GUARDED_BY(mutex_);
+  Groups groups_ ABSL_GUARDED_BY(mutex_);
+  // A writer whose last write was at or before this position may have been forgotten.
+  uint64_t forgotten_through_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace sparsekv

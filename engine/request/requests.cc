@@ -108,7 +108,8 @@ Status CheckBetween(const WriteOp& op, const ColumnIn& column, T low, T high) {
 Status CheckFinite(const WriteOp& op, const ColumnIn& column) {
   const std::span<const float> values = SpanOf<float>(column.bytes);
   if (AllFinite(values)) return OkStatus();
-  // The caller may be changing the array under us.
+  // Stop one short of the end: another thread may have changed the array since AllFinite read it,
+  // and `bad` must still point at a value.
   const auto bad =
       std::find_if_not(values.begin(), values.end() - 1, [](float x) { return std::isfinite(x); });
   const size_t position = (bad - values.begin()) / (values.size() / op.keys.size());

@@ -1,5 +1,5 @@
-// Checks and merges calls. A client and a server do this with the same code, and so get the same
-// errors and the same bits.
+// Validates reads and writes, and merges a write's repeated keys. Clients and servers share this
+// code, so they give the same errors and bit-identical sums.
 #pragma once
 
 #include <absl/functional/function_ref.h>
@@ -10,31 +10,33 @@
 
 namespace sparsekv {
 
-inline constexpr size_t kMaxOps = 4 * kMaxVariables;  // In one write.
-// A server ignores the rest of a longer prefetch.
+inline constexpr size_t kMaxOps = 4 * kMaxVariables;  // The most ops in one write.
+// A prefetch ignores any keys beyond this many.
 inline constexpr size_t kMaxPrefetchKeys = 1 << 18;
 
 Status CheckName(std::string_view name);
 // Puts the variable's name before an error's message.
 Status InVariable(const Status& status, std::string_view name);
 Status CheckCreate(std::string_view name, const VariableSpec& spec, const WriteOp* first_rows);
-// Of a push's columns after the first.
+// Fails unless `name` is count, show or click, the columns that may follow a push's gradient.
 Status CheckTallyName(std::string_view name);
 Status CheckShrink(const ShrinkOptions& options);
-// For a clock that has been set. `periods` are those of the variable's expiry, or 0.
+// Refuses an options.now so far beyond `clock` that it is probably in another unit. Use it only
+// once a user has set the clock. `periods` comes from the variable's expiry, or is 0.
 Status CheckClockJump(int64_t clock, uint64_t periods, const ShrinkOptions& options);
 
-// In the other kinds, the last of a key's values wins.
+// Whether the values of a repeated key are summed. In other kinds of write, the last value wins.
 inline bool SumsRepeats(WriteKind kind) {
   return kind == WriteKind::kPush || kind == WriteKind::kAdd;
 }
 
-// Such writes are counted, so each must reach every server.
+// Whether the write rounds its results stochastically, to half precision. The randomness depends on
+// the count of such writes, so every server must get each one, even a server with none of its keys.
 inline bool RoundsAtRandom(WriteKind kind, const VariableSpec& spec) {
   return spec.dtype != DType::kFloat32 && SumsRepeats(kind);
 }
 
-// Counts a call against kMaxRequestBytes.
+// Adds up the bytes of one call, and fails once they exceed kMaxRequestBytes.
 class RequestSize {
  public:
   Status Add(size_t keys, size_t value_bytes_per_key);
@@ -44,13 +46,13 @@ class RequestSize {
   size_t bytes_ = 0;
 };
 
-// What a caller may know of a variable.
+// A variable's spec and columns: all that is needed to validate a call. It owns neither.
 struct Schema {
   const VariableSpec& spec;
   std::span<const Column> columns;
 };
 
-// A schema that owns its parts, and so can outlive the variable.
+// A schema that owns its spec and columns, and so can outlive the variable.
 struct KnownSchema {
   explicit KnownSchema(const VariableSpec& given)
       : spec(given), columns(ColumnsOf(given)), json(ToJson(given)) {}
@@ -62,17 +64,20 @@ struct KnownSchema {
   const std::string json;  // The spec, as Python reads it.
 };
 
-// Returns where each of the op's columns lies.
+// Validates a read. Returns the index and size of each column that the op asks for.
 StatusOr<std::vector<ColumnPlace>> CheckRead(const ReadOp& op, Schema schema, RequestSize& size);
 
-// All but what only merging shows: a sum that overflows, or a key of another server.
+// Validates a write without merging it. So it misses two errors that MergedWrite finds: a sum that
+// overflows, and a key that belongs to another server.
 Status CheckWrite(const WriteOp& op, Schema schema, RequestSize& size);
 
-// Only the values, of columns that the variable has. The error does not name the variable.
+// Checks only that the op's values fit their columns: finite, and in range. The error does not name
+// the variable.
 Status CheckValues(const WriteOp& op, Schema schema);
 
-// Runs `check`, which tests these ops against the store's FindSchema. A refusal may only mean that
-// another client has replaced a variable, so it then refreshes their specs and checks once more.
+// Runs `check`, which validates `ops` against the schemas from store.FindSchema. Those may be out
+// of date if another client has replaced a variable. So after an InvalidArgument, this fetches them
+// afresh and runs `check` once more.
 template <typename Op>
 Status CheckWithFreshSchemas(Store& store, std::span<const Op> ops,
                              absl::FunctionRef<Status()> check) {
@@ -83,20 +88,23 @@ Status CheckWithFreshSchemas(Store& store, std::span<const Op> ops,
   return check();
 }
 
-// A valid write, with each key once. It points into the op's arrays.
+// A validated write in which each key appears once. It points into the op's arrays, which must
+// outlive it.
 class MergedWrite {
  public:
+  // kAny skips the check of the values. Replay uses it, since they were checked when first written.
   enum class Values : uint8_t { kMustBeFinite, kAny };
 
   static StatusOr<MergedWrite> From(const WriteOp& op, Schema schema, const Routes& routes,
                                     RequestSize& size, Values values = Values::kMustBeFinite);
 
   const KeyBatch& batch() const { return batch_; }
-  // The op's columns. For a push, the weights and then the tallies that the variable keeps.
+  // The columns written. For a push, these are the weights and then the tallies that the variable
+  // keeps, whether or not the op gave them.
   std::span<const std::string_view> names() const { return names_; }
   std::span<const ColumnPlace> places() const { return places_; }
   Tallies tallies(size_t entry) const { return tallies_.empty() ? Tallies() : tallies_[entry]; }
-  // For each entry of the batch, its value in one of those columns.
+  // For each entry of the batch, a pointer to its value in the column names()[column].
   const std::byte* const* values(size_t column) const {
     return values_.data() + column * batch_.entries().size();
   }

@@ -11,7 +11,8 @@ bool HasClicks(const WriteOp& push) {
   return FindGiven(push, kShow) != nullptr || FindGiven(push, kClick) != nullptr;
 }
 
-// Returns a function from a key's position in the push to its tally, given or by default.
+// Returns a function that gives the tally `name` of the key at a position in the push. It gives the
+// default if the push lacks that column.
 auto TallyReader(const WriteOp& push, std::string_view name) {
   const ColumnIn* given = FindGiven(push, name);
   if (given == nullptr && name == kShow) given = FindGiven(push, kCount);
@@ -42,6 +43,7 @@ std::span<const float> SumRows(const KeyBatch& batch, std::span<const float> row
   float* unused = storage.data();
   for (const Repeat& repeat : batch.repeats()) {
     const auto* sum = reinterpret_cast<const float*>(sums[repeat.entry]);
+    // On a key's first repeat, copy its first row to `storage`, where it can be added to.
     if (sum == first_row(repeat.entry)) {
       sum = std::exchange(unused, std::copy_n(sum, dim, unused));
       sums[repeat.entry] = reinterpret_cast<const std::byte*>(sum);
@@ -59,7 +61,7 @@ std::vector<double> SumTally(const KeyBatch& batch, const WriteOp& push, std::st
   for (const Repeat& repeat : batch.repeats()) {
     double& sum = sums[repeat.entry];
     const double tally = tally_at(repeat.position);
-    // An invalid tally must not vanish into a valid sum, since the push may not be checked yet.
+    // The push may not be validated yet. NaN keeps an invalid tally from hiding in a valid sum.
     sum = IsValidTally(sum) && IsValidTally(tally) ? std::min(sum + tally, kMaxTally) : NAN;
   }
   return sums;
@@ -99,7 +101,7 @@ void Gradients::Append(const WriteOp& push) {
   };
   if (HasClicks(push) || !shows.empty()) {
     if (shows.empty()) {
-      // The earlier pushes had the defaults.
+      // The earlier pushes carried no shows or clicks, so give their keys the defaults.
       shows = counts;
       clicks.resize(counts.size());
     }

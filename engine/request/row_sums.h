@@ -1,5 +1,5 @@
 // Sums the values that a push or an add gives for the same key. Clients, trainers and servers all
-// sum here, in order of appearance, so they get the same bits.
+// use this code, which adds in order of appearance, so their sums are bit-identical.
 #pragma once
 
 #include "sparsekv/operations.h"
@@ -7,27 +7,29 @@
 
 namespace sparsekv {
 
-// The largest count, show or click in a push. Sums stop there too, since they may be sent on.
+// The largest count, show or click that a push may carry. Sums are capped at it, so that a summed
+// push is still valid when it is sent on to a server.
 inline constexpr double kMaxTally = 1e18;
 
 // The op's column of that name, or null.
 const ColumnIn* FindGiven(const WriteOp& op, std::string_view name);
 
-// `rows` has `dim` values for each of the keys from which `batch` was made, and the batch has
-// merged its repeats. Points `sums[i]` at the sum for entry i. A key that appears once is not
-// copied: its sum is its own row. Returns the other keys' sums, which live in `storage`.
+// Sums the rows of repeated keys. `rows` has `dim` values for each key that `batch` was made from,
+// and MergeRepeats must have run. Points `sums[i]` at the sum for entry i: into `rows` for a key
+// that appears once, and otherwise into `storage`. Returns the part of `storage` in use.
 std::span<const float> SumRows(const KeyBatch& batch, std::span<const float> rows, size_t dim,
                                const std::byte** sums, Buffer<float>& storage);
 
-// For each entry of the batch, the sum of the push's column kCount, kShow or kClick. A push that
-// lacks the column counts as having the default: a count of 1, as many shows, and no click.
+// For each entry of the batch, the sum of the tally `name`: kCount, kShow or kClick. If the push
+// lacks that column, a count is 1, a show equals the count, and a click is 0.
 std::vector<double> SumTally(const KeyBatch& batch, const WriteOp& push, std::string_view name);
 
-// A copy of the keys and columns of one or more pushes, whose columns must fit their keys.
+// A copy of the keys and columns of one or more pushes. The caller checks that each push's columns
+// have the right size for its keys.
 struct Gradients {
   std::vector<Key> keys;
   std::vector<float> rows;
-  // One for each key. The last two are both empty unless a push has carried either.
+  // One value for each key. `shows` and `clicks` stay empty until a push carries either of them.
   std::vector<double> counts;
   std::vector<double> shows;
   std::vector<double> clicks;
@@ -40,8 +42,9 @@ struct Gradients {
   WriteOp AsPush() const;
 };
 
-// Sums a series of pushes by key, with the same result as one push of them all. It sums whenever
-// its keys have doubled, so the work stays proportional to the number of keys added.
+// Sums a series of pushes by key, with the same result as one push of them all. It appends each
+// push, and sums only when the number of keys held has doubled. That keeps the total work
+// proportional to the number of keys added.
 class GradientSums {
  public:
   // All pushes must have rows of one width.
@@ -49,12 +52,12 @@ class GradientSums {
   void SumNow();
   Gradients Release() &&;
 
-  // The keys held. Those added since the last sum may repeat.
+  // The number of keys held. Keys added since the last sum count once for each appearance.
   size_t size() const { return held_.keys.size(); }
 
  private:
   Gradients held_;
-  size_t summed_keys_ = 0;  // How many of the first keys are known to be distinct.
+  size_t summed_keys_ = 0;  // The first this many keys are distinct.
 };
 
 }  // namespace sparsekv

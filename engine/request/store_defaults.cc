@@ -1,4 +1,5 @@
-// The calls that every Store shares, in terms of its general forms.
+// The convenience calls of Store, SparseVariable and DenseVariable. They are built on Store's
+// virtual methods, so every kind of store shares them.
 #include "sparsekv/store.h"
 
 #include <algorithm>
@@ -16,8 +17,8 @@ std::vector<ColumnIn> Weights(std::span<const float> values) {
   return {{kWeights, std::as_bytes(values)}};
 }
 
-// Calls `use` with the keys of a dense array's blocks, and the array padded to fill them. If that
-// takes a copy and the array is writable, what `use` left in the copy goes back to the array.
+// Calls `use` with a dense array as rows: the keys of its blocks, and its values padded to whole
+// blocks. Padding needs a copy. If `array` is writable, the copy is written back afterwards.
 template <typename Float, typename Use>
 Status WithBlocks(std::string_view name, const Shape& shape, std::span<Float> array,
                   const Use& use) {
@@ -27,8 +28,10 @@ Status WithBlocks(std::string_view name, const Shape& shape, std::span<Float> ar
                            name, array.size(), blocks.elements, kMaxDenseElements);
   }
   if (array.size() == blocks.padded_elements()) return use(blocks.KeysOf(name), array);
-  std::vector<float> padded(blocks.padded_elements());
-  std::ranges::copy(array, padded.begin());
+  std::vector<float> padded;
+  padded.reserve(blocks.padded_elements());
+  padded.assign(array.begin(), array.end());
+  padded.resize(blocks.padded_elements());
   RETURN_IF_ERROR(use(blocks.KeysOf(name), std::span<Float>(padded)));
   if constexpr (!std::is_const_v<Float>) std::copy_n(padded.begin(), array.size(), array.begin());
   return OkStatus();

@@ -16,7 +16,7 @@ WriteCopy::WriteCopy(std::span<const WriteOp> ops, Arrays arrays) : ops_(ops.beg
       words += DivideRoundingUp(column.bytes.size(), sizeof(Key));
     }
   }
-  // The store will refuse such a write.
+  // The store will refuse a write this large, so do not copy it.
   if (bytes > kMaxRequestBytes) return;
 
   words_ = Buffer<Key>(words);

@@ -1,8 +1,8 @@
-// A write's arrays, copied out of its caller's reach.
+// A private copy of a write's arrays.
 //
-// A write reads its arrays several times: to check them, to hash the keys, to checksum and append
-// the log's record, and to apply it. In the caller's process another thread may change them
-// meanwhile, which would damage the index or the log.
+// A write reads its arrays several times: to validate them, to hash the keys, to checksum and
+// append the log record, and to apply it. If another thread of the caller changed them in between,
+// the index or the log would be damaged.
 #pragma once
 
 #include "base/bytes.h"
@@ -12,7 +12,7 @@ namespace sparsekv {
 
 class WriteCopy {
  public:
-  // Values that go to no log can only spoil their own rows, so they need no copy.
+  // Without a log, kKeys is enough: values that change during the write spoil only their own rows.
   enum class Arrays : uint8_t { kKeys, kKeysAndValues };
 
   WriteCopy(std::span<const WriteOp> ops, Arrays arrays);

@@ -93,8 +93,8 @@ Json Encode(Counters counters) {
 
 Counters DecodeCounters(const Json& json) {
   Counters counters{json.at("steps"), json.at("writes"), json.at("clock")};
-  // Version 1 has neither field. Its clock may only have counted plain shrinks, so it is taken as
-  // not set, and the next `now` drops nothing by surprise.
+  // Format version 1 has neither field. Its clock may only have counted shrinks without `now`, so
+  // treat it as not set. Then the next `now` does not expire rows unexpectedly.
   counters.clock_origin = json.value("clock_origin", int64_t{0});
   counters.clock_is_set = json.value("clock_is_set", false);
   if (counters.clock < 0 || counters.clock_origin < 0 ||

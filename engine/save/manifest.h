@@ -1,5 +1,5 @@
-// The description of a save. Recovery points describe their variables the same way.
-// See docs/formats/save.md.
+// The manifest, which describes a save's variables and files. Recovery points describe their
+// variables with the same types. See docs/formats/save.md.
 #pragma once
 
 #include <map>
@@ -14,17 +14,19 @@ namespace sparsekv {
 
 inline constexpr std::string_view kManifestFile = "manifest.json";
 
+// One file of a save's rows, all of one row kind.
 struct Part {
   StoredFile file;
   uint64_t rows = 0;
   PartitionRange partitions;
   RowKind row_kind = RowKind::kFull;
 
-  // It holds only keys, which are to be erased.
+  // Whether the part lists erased keys instead of rows.
   bool erased() const { return row_kind == RowKind::kAbsent; }
 };
 
-// What one save wrote. Its erasures apply before its rows.
+// The parts that one save, full or incremental, wrote for a variable. A load applies the layer's
+// erasures before its rows.
 struct Layer {
   uint64_t id = 0;
   std::vector<Part> parts;
@@ -38,11 +40,13 @@ struct SavedVariable {
   Counters counters;
   uint64_t rows = 0;
   uint64_t waiting_keys = 0;
-  bool rows_exact = true;  // Otherwise an upper bound, as after an increment that a score filtered.
-  std::vector<Layer> layers;  // A full one, then increments.
+  // If false, `rows` is only an upper bound, as after an increment filtered by min_score.
+  bool rows_exact = true;
+  std::vector<Layer> layers;  // One full layer, then any increments.
 
   KeyCount keys() const { return {static_cast<int64_t>(rows), static_cast<int64_t>(waiting_keys)}; }
-  // Fails unless `found`, which is what all the layers add up to, is what it should have.
+  // Fails unless `found`, the count after applying all layers, matches the recorded count. Always
+  // passes if that count is not exact.
   Status CheckCount(KeyCount found) const;
 };
 
@@ -52,11 +56,12 @@ struct Manifest {
   SavedVariables variables;
   std::optional<StoredFile> attachment;
 
-  // Every file that it refers to.
+  // Every part, and the attachment.
   std::vector<StoredFile> Contents() const;
 };
 
-// The decoders throw what CatchBadJson catches. No name that they accept can leave a directory.
+// The decoders throw on bad JSON, so call them inside CatchBadJson. They accept only plain file
+// names, so a manifest cannot point outside its directory.
 Json EncodeSpec(const VariableSpec& spec);
 VariableSpec DecodeSpec(const Json& json);
 Json Encode(Counters counters);
@@ -68,10 +73,12 @@ SavedVariable DecodeVariable(const Json& json);
 Json Encode(const SavedVariables& variables);
 SavedVariables DecodeVariables(const Json& json);
 
+// The manifest file's text, with its checksum and version.
 std::string SealManifest(const Manifest& manifest);
 StatusOr<Manifest> ReadManifest(const Files& files, const Path& path);
 
-// Both fail with the file's name unless it is as `expected` says.
+// Each fails, naming the file, if it differs from `expected`. CheckContents reads the whole file,
+// and checks both its size and its checksum.
 Status CheckSize(const Files& files, const Path& path, const StoredFile& expected);
 Status CheckContents(const Files& files, const Path& path, const StoredFile& expected);
 Status CheckChecksum(const Path& path, const StoredFile& expected, uint64_t checksum);

@@ -1,13 +1,13 @@
 #include "engine/save/part_file.h"
 
 #include <nlohmann/json.hpp>
-#include "engine/save/safetensors_header.h"
 
 #include <algorithm>
 
 #include "base/hash.h"
 #include "base/prefetch.h"
 #include "base/system_limits.h"
+#include "engine/save/safetensors_header.h"
 
 namespace sparsekv {
 namespace {
@@ -15,16 +15,17 @@ namespace {
 constexpr FileFormat kPartFormat{"sparsekv-part", 1};
 constexpr size_t kMaxPartBytes = 64 * kMiB;
 constexpr size_t kMaxHeaderBytes = 64 * kKiB;
-// Small enough to stay in the CPU's cache while it is gathered, hashed and written.
+// The staging buffer should stay in the CPU's cache while it is filled, hashed and written.
 constexpr size_t kStagingBytes = 256 * kKiB;
+// How many rows ahead to prefetch while gathering a field, and how much of each.
 constexpr size_t kRowsAhead = 24;
 constexpr size_t kBytesAhead = 512;
 constexpr size_t kErasedKeysPerPart = 1 << 18;
 
-// Each holds a descriptor.
+// A part keeps its file open until it is synced, so limit how many wait.
 size_t MaxUnsyncedParts() { return std::min<size_t>(256, OpenFileLimit() / 16); }
 
-// The one layout that a part of these rows has: keys first, then the fields in order.
+// The only header that a part may have: the keys first, then the fields in order.
 Json Tensors(uint64_t rows, std::span<const Field> fields) {
   std::vector<MatrixInfo> matrices;
   matrices.reserve(fields.size());
@@ -137,7 +138,7 @@ Status PartWriter::Finish() {
   return files_.SyncDirectory(directory_);
 }
 
-// The next save into the directory removes what this cannot.
+// Errors are ignored: the next save into the directory removes any parts that are left.
 void PartWriter::RemoveAll() {
   syncer_.reset();
   for (size_t number = 0; number < count_; ++number) files_.Remove(PathOf(number)).IgnoreError();

@@ -1,4 +1,5 @@
-// Rows as safetensors files: a tensor of keys, and one for each field. See docs/formats/save.md.
+// Writes and reads parts. A part is a safetensors file with a tensor of keys, and a tensor for each
+// field of the rows. See docs/formats/save.md.
 #pragma once
 
 #include "base/threads.h"
@@ -7,19 +8,19 @@
 
 namespace sparsekv {
 
-// Writes numbered parts into one directory, and syncs them on a thread of its own, so that a slow
-// disk does not hold up the snapshot behind it. Used by one thread.
+// Writes numbered parts into one directory. A background thread syncs them, so that a slow fsync
+// does not hold up the snapshot that supplies the rows. Not thread-safe.
 class PartWriter {
  public:
   PartWriter(Files files, Path directory, std::string prefix);
 
-  // One part for each form among the rows.
+  // Writes one part for each row kind among `rows`, and adds the parts to `layer`.
   Status Write(const Layout& layout, const Records& rows, Layer& layer);
   Status WriteErased(std::span<const Key> keys, Layer& layer);
 
   // Returns once every part and the directory are synced.
   Status Finish();
-  // Instead of Finish, or after it.
+  // Deletes every part written so far. It may be called with or without Finish.
   void RemoveAll();
 
  private:
@@ -32,14 +33,14 @@ class PartWriter {
   const std::string prefix_;
   size_t count_ = 0;
   Buffer<std::byte> staging_;
-  Status synced_;  // The syncer's until it is gone.
+  Status synced_;  // The first failed sync. Read it only after syncer_ has been destroyed.
   std::optional<ThreadPool> syncer_;
 };
 
-// One part in memory. It keeps its buffer from part to part.
+// Holds one part in memory at a time, and reuses its buffer for the next.
 class PartReader {
  public:
-  // Checks the part against its description.
+  // Reads the whole file, and checks it against `part`, its entry in the manifest.
   Status Read(const Files& files, const Path& path, const Part& part, const Layout& layout);
 
   // The file's bytes, until Select changes them.
@@ -49,7 +50,7 @@ class PartReader {
   void Select(Key offset, PartitionRange range);
 
   std::span<const Key> keys() const { return keys_; }
-  // Sets the whole payload of keys()[row], in the layout that Read had.
+  // Writes the whole payload of keys()[row], in the layout given to Read. Returns the row kind.
   RowKind Fill(size_t row, std::byte* payload) const {
     if (padded_) std::memset(payload, 0, payload_bytes_);
     for (const auto& [data, offset, bytes] : tensors_)
@@ -60,7 +61,7 @@ class PartReader {
  private:
   struct Tensor {
     std::byte* data;
-    size_t offset;  // In a payload.
+    size_t offset;  // Of this field within a row's payload.
     size_t row_bytes;
   };
 
@@ -69,7 +70,7 @@ class PartReader {
   RowKind row_kind_ = RowKind::kFull;
   size_t file_bytes_ = 0;
   size_t payload_bytes_ = 0;
-  bool padded_ = false;  // The tensors leave some of a payload's bytes out.
+  bool padded_ = false;  // Whether a payload has bytes that no tensor covers, which Fill zeroes.
   Buffer<std::byte> buffer_;
   std::span<Key> keys_;
   std::vector<Tensor> tensors_;

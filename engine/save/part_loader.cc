@@ -12,7 +12,7 @@ namespace {
 constexpr size_t kMinIngestBytes = 1 * kMiB;
 constexpr size_t kIndexBytesPerRow = 9;
 
-// The most that there may be, as the parts count them.
+// An upper bound on the number of full rows. A key may be in several layers.
 uint64_t FullRows(const SavedVariable& saved) {
   uint64_t rows = 0;
   for (const Layer& layer : saved.layers) {
@@ -21,7 +21,8 @@ uint64_t FullRows(const SavedVariable& saved) {
   return std::min(rows, saved.rows);
 }
 
-// Rows that cannot stay in memory go to disk several times faster as sorted files than by eviction.
+// Whether the rows will not fit in memory. Writing them straight to disk as sorted files is then
+// several times faster than inserting and evicting them.
 bool ShouldIngest(const SavedVariable& saved, const Variable& variable) {
   Tiers& tiers = variable.table->tiers();
   const double share = static_cast<double>(tiers.routes().range().size()) / kPartitions;
@@ -84,8 +85,8 @@ Status LoadParts(const PartSource& source, const SavedVariable& saved, const Par
     const Part& part = *parts[i];
     ASSIGN_OR_RETURN(const Path path, source.locate(part.file.name));
     RETURN_IF_ERROR(readers[i % 2].Read(source.files, path, part, layout));
-    if (source.kept != nullptr)
-      RETURN_IF_ERROR(source.kept->Add(part.file.name, readers[i % 2].contents()));
+    if (source.replay_parts != nullptr)
+      RETURN_IF_ERROR(source.replay_parts->Add(part.file.name, readers[i % 2].contents()));
     readers[i % 2].Select(how.key_offset, range);
     return OkStatus();
   };
@@ -100,7 +101,7 @@ Status LoadParts(const PartSource& source, const SavedVariable& saved, const Par
       if (!how.weights_only) return reader.Fill(row, payload);
       return converter.Convert(reader.Fill(row, saved_row.data()), saved_row.data(), payload);
     };
-    // Only the first layer's keys are sure to be new.
+    // IngestRows takes only keys that the table lacks, and only the first layer guarantees that.
     const bool is_new = i < first_layer_parts;
     Table& table = *variable->table;
     RETURN_IF_ERROR(parts[i]->erased() ? Erase(source, how, reader.keys(), table)

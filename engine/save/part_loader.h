@@ -7,24 +7,26 @@
 
 namespace sparsekv {
 
-// Hears how many more rows are done. An error stops the work.
+// Called with the number of rows done since the last call. Returning an error stops the work.
 using RowProgress = std::function<Status(uint64_t rows)>;
 
+// Where parts are read from, and whom to tell about them.
 struct PartSource {
   static PartSource In(const Files& files, const Path& directory, RowProgress progress);
 
   const Files& files;
-  // Where the file of this name is. Runs on another thread.
+  // Returns the path of the part with this name. It may be called on another thread.
   std::function<StatusOr<Path>(const std::string&)> locate;
   RowProgress progress;
-  ReplayParts* kept = nullptr;  // Gets each part that is read.
-  Table* erasures = nullptr;    // Gets an empty row for each key that is erased.
+  ReplayParts* replay_parts = nullptr;  // If set, gets a copy of each part that is read.
+  Table* erasures = nullptr;            // If set, gets an empty row for each erased key.
 };
 
 struct PartLoading {
   bool weights_only = false;
+  // Added to every key, for a dense variable that is loaded under another name.
   Key key_offset = 0;
-  // The parts are a recovery point's, and replace rows that the disk may already have.
+  // Set for a recovery point's parts, whose rows replace any that the table has on disk.
   bool over_disk_rows = false;
   Leniency leniency = {};
 };
@@ -33,7 +35,7 @@ struct PartLoading {
 std::vector<const Part*> PartsToLoad(const SavedVariable& saved, const PartLoading& how,
                                      PartitionRange range);
 
-// Takes the rows in this store's share of the keys. No other thread may use `variable` yet.
+// Loads the saved rows whose keys this server owns. No other thread may use `variable` yet.
 Status LoadParts(const PartSource& source, const SavedVariable& saved, const PartLoading& how,
                  const VariablePtr& variable);
 

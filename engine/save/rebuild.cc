@@ -45,7 +45,8 @@ StatusOr<VariablePtr> BuildFromParts(Tiers& tiers, const PartSource& source, con
   RETURN_IF_ERROR(LoadParts(source, saved, plan.how, variable));
   if (tiers.routes().range().size() != kPartitions) return variable;
   KeyCount found = variable->table->stats().keys;
-  if (plan.how.weights_only) found.waiting = saved.keys().waiting;  // They are not loaded.
+  // Such a load skips waiting keys.
+  if (plan.how.weights_only) found.waiting = saved.keys().waiting;
   RETURN_IF_ERROR(InVariable(saved.CheckCount(found), plan.name));
   return variable;
 }

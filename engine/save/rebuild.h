@@ -1,5 +1,5 @@
-// Makes a new variable from a save, or from an old one with another spec. The log holds the
-// recipe and not the rows, so replay makes the variable again.
+// Builds a new variable from a save (for a load), or from an old variable (for a configure). The
+// log records how to build it, not its rows, so replay builds it again.
 #pragma once
 
 #include "engine/save/part_loader.h"
@@ -8,7 +8,7 @@ namespace sparsekv {
 
 // How a load makes one variable.
 struct LoadPlan {
-  // Just as it was saved.
+  // A plan that restores the variable exactly as it was saved.
   static LoadPlan Whole(const std::string& name, const SavedVariable& saved) {
     return {name, saved.spec, saved.stored_seed, saved.counters, saved, {}};
   }
@@ -20,21 +20,22 @@ struct LoadPlan {
   PartLoading how;
 };
 
-// The log's record of a load.
+// What the log records about a load.
 struct LoggedLoad {
-  std::string directory;  // In the data directory, with the parts.
+  std::string directory;  // The subdirectory of the data directory that has copies of the parts.
   std::vector<LoadPlan> plans;
 };
 
 Json Encode(const LoggedLoad& load);
-// Throws what CatchBadJson catches.
+// Throws on bad JSON, so call it inside CatchBadJson.
 LoggedLoad DecodeLoad(const Json& change);
 
-// Both fail unless they find as many rows as there should be. A server that has only a share of an
-// incremental save cannot tell, so there the coordinator adds up the shares.
+// Fails if the parts have more or fewer rows than the manifest says. A server that loads only its
+// share of an incremental save cannot check that, so the coordinator adds up the shares instead.
 StatusOr<VariablePtr> BuildFromParts(Tiers& tiers, const PartSource& source, const LoadPlan& plan);
 
-// Keeps what the new spec has room for. Nothing may write to `old` meanwhile.
+// Copies the rows of `old`, keeping the fields that `spec` still has. Fails if it misses a row.
+// Nothing may write to `old` meanwhile.
 StatusOr<VariablePtr> BuildFromRows(const Variable& old, const VariableSpec& spec,
                                     const RowProgress& progress);
 

@@ -16,7 +16,7 @@ Status ReplayParts::Add(const std::string& name, Bytes contents) {
   if (added_.empty()) RETURN_IF_ERROR(files_.CreatePrivateDirectory(directory_));
   ASSIGN_OR_RETURN(const auto file, files_.Create(added_.emplace_back(directory_ / name)));
   RETURN_IF_ERROR(file->Append(contents));
-  // This starts the disk's work, and leaves Finish little to wait for.
+  // This also starts writing the file to disk, so Finish has little to wait for.
   DropFromPageCache(added_.back());
   return OkStatus();
 }

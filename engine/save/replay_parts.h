@@ -1,5 +1,5 @@
-// The parts that a load reads, kept in the data directory so that replay can repeat the load.
-// They are copies: a hard link would change with a save that someone overwrites in place.
+// Copies of the parts that a load reads, kept in the data directory so that replay can repeat the
+// load. Hard links would not do: someone might overwrite the save's files in place.
 #pragma once
 
 #include "base/files.h"
@@ -8,7 +8,7 @@ namespace sparsekv {
 
 inline constexpr std::string_view kLoadPrefix = "load-";
 
-// Used by one thread at a time. The destructor removes the directory unless it was released.
+// Not thread-safe. The destructor removes the copies, unless Release was called.
 class ReplayParts {
  public:
   ReplayParts(Files files, const Path& root);

@@ -1,5 +1,5 @@
-// The header of a safetensors file: its length in 8 bytes, and then JSON that describes each tensor.
-// A save's parts have one, and so do users' files.
+// The header of a safetensors file: an 8-byte length, then JSON that describes each tensor. Used
+// for a save's parts, and for the files that users import and export.
 #pragma once
 
 #include "base/json.h"
@@ -18,7 +18,7 @@ struct MatrixInfo {
 // The JSON for a file that has the tensor "keys", and then these matrices in order.
 Json DescribeTensors(uint64_t rows, std::span<const MatrixInfo> matrices);
 
-// Padded with spaces, so that the keys which follow it are aligned.
+// Returns the whole header. The JSON is padded with spaces, so that the keys after it are aligned.
 std::string EncodeSafetensorsHeader(const Json& tensors);
 
 // Parses the header at the start of `file` into `tensors`. Returns where the data begins.

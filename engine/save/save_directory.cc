@@ -23,6 +23,7 @@ std::string MarkerName(uint64_t id) { return fmt::format("{}{}.txt", kMarkerPref
 std::string AttachmentName(uint64_t id) { return fmt::format("attachment-{}.bin", Hex(id)); }
 std::string ScratchName(uint64_t id) { return fmt::format("manifest-{}.tmp", Hex(id)); }
 
+// Whether `name` is a part, attachment or temporary manifest of the save `id`.
 bool WrittenBy(uint64_t id, std::string_view name) {
   const std::string prefix = fmt::format("part-{}-", Hex(id));
   const std::string_view suffix = ".safetensors";
@@ -42,7 +43,8 @@ uint64_t IdIn(std::string_view name) {
 StatusOr<Path> Canonical(const Path& path) {
   std::error_code error;
   Path result = std::filesystem::absolute(path, error);
-  // Links are resolved only as far as the path exists, and "missing/.." can bring more into reach.
+  // weakly_canonical resolves links only in the leading part of the path that exists. Removing
+  // "missing/.." can make more of it exist, so it takes a second pass.
   for (int pass = 0; pass < 2 && !error; ++pass)
     result = std::filesystem::weakly_canonical(result, error);
   if (error) return IoError("{}: {}", path.native(), error.message());
@@ -60,7 +62,8 @@ StatusOr<Path> Confine(const Path& path, const std::optional<Path>& root) {
                           path.native(), root->native());
 }
 
-// Held only to change the manifest and to delete files.
+// Waits for the directory's lock. A save holds it briefly, to begin, commit or clean up, and not
+// while parts are written.
 StatusOr<std::unique_ptr<FileLock>> LockDirectory(const Path& path) {
   const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
   while (std::chrono::steady_clock::now() < deadline) {
@@ -71,11 +74,11 @@ StatusOr<std::unique_ptr<FileLock>> LockDirectory(const Path& path) {
   return Aborted("{} stayed locked by another save for {} s", path.native(), kLongestWait.count());
 }
 
-// Deletes the files that the save `id` wrote or meant to replace, unless the manifest needs them,
-// and then its marker. That is right whether or not the save was committed.
+// Deletes the files that the save `id` wrote or meant to replace, except those that the manifest
+// names, and then the save's marker. This is correct whether or not the save was committed.
 Status Sweep(const SaveDirectory& directory, uint64_t id) {
   const Files& files = directory.files();
-  // The manifest that we go by must be the one that survives power loss.
+  // Sync first. Otherwise a power loss could bring back an older manifest whose files we deleted.
   RETURN_IF_ERROR(files.SyncDirectory(directory.path()));
   ASSIGN_OR_RETURN(const Manifest manifest, directory.ReadOrEmpty());
   std::set<std::string> needed;
@@ -92,7 +95,7 @@ Status Sweep(const SaveDirectory& directory, uint64_t id) {
     for (const std::string& name : names) {
       if (!WrittenBy(replaced.contains(name) ? IdIn(name) : id, name) || needed.contains(name))
         continue;
-      // The server that wrote it may be deleting it too.
+      // A file that is already gone is no error: the server that wrote it may have deleted it.
       Status removed = files.Remove(directory.path() / name);
       if (!removed.ok() && files.Exists(directory.path() / name).value_or(true)) return removed;
     }
@@ -100,14 +103,16 @@ Status Sweep(const SaveDirectory& directory, uint64_t id) {
   };
   RETURN_IF_ERROR(remove_unneeded());
   RETURN_IF_ERROR(files.Remove(marker));
-  // Another server keeps its parts if it finished while the marker was still there.
+  // Go round again: another server may have finished its parts after the first pass, seen the
+  // marker, and so kept them.
   return remove_unneeded();
 }
 
-// A server that is killed during a failed save can leave parts that no marker accounts for.
+// Removes the files of saves that have no marker and that the manifest does not mention. A server
+// that is killed during a failed save can leave such parts.
 Status RemoveStrayParts(const SaveDirectory& directory, const Manifest& manifest,
                         const std::vector<std::string>& names) {
-  // Without a manifest, they may be all that is left of a save that someone wants back.
+  // With no manifest, the parts may be all that is left of a save that someone wants to recover.
   if (manifest.variables.empty()) return OkStatus();
   std::set<uint64_t> ids_in_use;
   for (const StoredFile& file : manifest.Contents()) ids_in_use.insert(IdIn(file.name));
@@ -121,8 +126,9 @@ Status RemoveStrayParts(const SaveDirectory& directory, const Manifest& manifest
   return OkStatus();
 }
 
-// A store that has restarted without its rows must not take the only checkpoint with it. Its
-// trainers may have created their dense variables again, so those rows prove nothing.
+// Refuses to replace a save that has rows with one that has none. Otherwise a store that restarted
+// empty could destroy the only checkpoint. Dense rows alone do not count as having rows, since
+// trainers create their dense variables again at startup.
 Status CheckNotEmptying(const DraftSave::Contents& contents, const Manifest& old,
                         const Path& path) {
   struct Rows {
@@ -133,8 +139,8 @@ Status CheckNotEmptying(const DraftSave::Contents& contents, const Manifest& old
       sparse += variable.spec.shape ? 0 : variable.rows;
     }
   };
-  // An increment follows this very store's last save, so its rows were really erased. A base
-  // counts only if the store has that variable: `bases` starts as all that the old save has.
+  // An increment builds on this store's own last save, so any missing rows were really erased.
+  // `bases` also lists saved variables that the store lacks, and those are not increments.
   for (const auto& [name, base] : contents.bases) {
     if (contents.variables.contains(name)) return OkStatus();
   }
@@ -153,6 +159,7 @@ Status CheckNotEmptying(const DraftSave::Contents& contents, const Manifest& old
       path.native());
 }
 
+// Puts the old save's layers in front of each increment.
 Status AddLayers(DraftSave::Contents& contents, const Manifest& old) {
   for (const auto& [name, base] : contents.bases) {
     if (!contents.variables.contains(name)) continue;
@@ -217,7 +224,7 @@ StatusOr<std::string> SaveDirectory::ReadFile(const StoredFile& file) const {
   return bytes;
 }
 
-Status SaveDirectory::CheckPending(uint64_t id) const {
+Status SaveDirectory::CheckDraftIsHere(uint64_t id) const {
   ASSIGN_OR_RETURN(const bool exists, files_.Exists(path_ / MarkerName(id)));
   if (exists) return OkStatus();
   return FailedPrecondition(
@@ -232,7 +239,7 @@ std::string SaveDirectory::PartPrefix(uint64_t id, uint32_t server) {
 StatusOr<std::unique_ptr<DraftSave>> DraftSave::Begin(const SaveDirectory& directory, uint64_t id) {
   const Files& files = directory.files();
   RETURN_IF_ERROR(files.CreateDirectories(directory.path()));
-  // Declared first, since its destructor takes the lock.
+  // Declared before `lock`, so that it is destroyed after it: its destructor takes the same lock.
   auto save = std::make_unique<DraftSave>(directory, id);
   ASSIGN_OR_RETURN(const auto lock, LockDirectory(directory.path()));
   const StatusOr<Manifest> manifest = directory.ReadOrEmpty();
@@ -277,6 +284,7 @@ Status DraftSave::Commit(Contents contents) {
   for (auto& [name, variable] : contents.variables) next.variables[name] = std::move(variable);
   if (added.attachment) next.attachment = added.attachment;
 
+  // List the old save's files in the marker, so that Sweep can find them even after a crash.
   std::string replaced;
   for (const StoredFile& file : old.Contents()) replaced += file.name + "\n";
   RETURN_IF_ERROR(files.WriteAll(path / MarkerName(id_), AsBytes(replaced)));

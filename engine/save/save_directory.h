@@ -1,4 +1,4 @@
-// A save's directory, and the steps that change it all at once. See docs/formats/save.md.
+// Reads a save's directory, and replaces the save in it atomically. See docs/formats/save.md.
 #pragma once
 
 #include "engine/save/manifest.h"
@@ -7,20 +7,22 @@ namespace sparsekv {
 
 class SaveDirectory {
  public:
-  // With a `root`, `path` is relative to it, and neither it nor any file may lead outside.
+  // If `root` is given, `path` is relative to it. Neither the path nor a link among the save's
+  // files may then lead outside `root`.
   static StatusOr<SaveDirectory> Resolve(const Files& files, const std::optional<Path>& root,
                                          const std::string& path);
 
-  // Where to read the file of this name.
+  // The real path of one of the save's files. Fails if it is outside the root.
   StatusOr<Path> Locate(std::string_view name) const;
-  // All of it, checked against its size and checksum.
+  // Reads a whole file, and checks its size and checksum.
   StatusOr<std::string> ReadFile(const StoredFile& file) const;
-  // Without a save, an error that lists what is there.
+  // Reads the manifest. If there is none, the error lists what the directory does hold.
   StatusOr<Manifest> Read() const;
   StatusOr<Manifest> ReadOrEmpty() const;
 
-  // Fails unless the DraftSave of this id is in this very directory.
-  Status CheckPending(uint64_t id) const;
+  // Fails unless the marker file of the DraftSave `id` is here. That shows that this server and
+  // server 0 see the same directory.
+  Status CheckDraftIsHere(uint64_t id) const;
   static std::string PartPrefix(uint64_t id, uint32_t server);
 
   const Files& files() const { return files_; }
@@ -35,14 +37,15 @@ class SaveDirectory {
   Path path_;
 };
 
-// A save in the making, held by server 0. Its marker file stays locked while it lives, which is
-// how a later save tells abandoned files from those in use.
+// A save in progress, held by server 0. It keeps a marker file locked for as long as it lives. A
+// later save that finds an unlocked marker knows that this save's files were abandoned.
 class DraftSave {
  public:
   struct Contents {
     SavedVariables variables;  // One layer each.
     // For each increment, the id of the layer that it follows.
     std::map<std::string, uint64_t, std::less<>> bases;
+    // Whether to drop the old save's other variables.
     bool replaces_all = false;
     std::optional<std::string_view> attachment;
   };
@@ -50,10 +53,10 @@ class DraftSave {
   // Creates the directory if need be, and clears away what abandoned saves left in it.
   static StatusOr<std::unique_ptr<DraftSave>> Begin(const SaveDirectory& directory, uint64_t id);
   DraftSave(SaveDirectory directory, uint64_t id) : directory_(std::move(directory)), id_(id) {}
-  // Deletes this save's files, or after a commit those that it replaced.
+  // Before a commit, deletes this save's files. After one, deletes the files that it replaced.
   ~DraftSave();
 
-  // The parts must be synced.
+  // Replaces the manifest. The parts must already be synced.
   Status Commit(Contents contents);
 
  private:

@@ -25,6 +25,7 @@ Records ServingExport::Convert(const Records& rows, size_t begin, size_t end,
       left_out.push_back(Key{row->key});
       continue;
     }
+    // Widen a short record to full size, which the converter expects.
     if (rows.record_bytes() != whole.record_bytes()) {
       CopyRecord(whole[0], whole.record_bytes(), row, rows.record_bytes());
       row = &whole[0];

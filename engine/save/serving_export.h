@@ -1,4 +1,5 @@
-// What a save for serving makes of one variable's rows.
+// Converts one variable's rows for a save with weights_only: drops the optimizer's state, and the
+// rows that score below min_score.
 #pragma once
 
 #include "accessor/row_converter.h"
@@ -8,17 +9,19 @@ namespace sparsekv {
 
 class ServingExport {
  public:
-  // Scores are as of the variable's clock now. The variable must outlive the export.
+  // Rows are scored at the variable's current clock. The variable must outlive the export.
   ServingExport(const Variable& variable, std::optional<double> min_score);
   ServingExport(const ServingExport&) = delete;
   ServingExport& operator=(const ServingExport&) = delete;
 
   const Accessor& accessor() const { return served_; }
   bool filters() const { return min_score_.has_value(); }
-  // Equal for two exports if they treat an unchanged row alike.
+  // Two exports with equal settings give the same result for an unchanged row, so one can be an
+  // increment of the other.
   std::string Settings() const;
 
-  // Takes the rows [begin, end), and adds the keys of those that score too low to `left_out`.
+  // Converts rows [begin, end). A row that scores too low is skipped, and its key added to
+  // `left_out`.
   Records Convert(const Records& rows, size_t begin, size_t end, std::vector<Key>& left_out) const;
 
  private:

@@ -3,16 +3,17 @@
 namespace sparsekv {
 namespace {
 
-// The snapshot in the way writes at most the memory budget, so this is far more than it needs.
-constexpr std::chrono::hours kLongestTurnWait{1};
-// Short rows grow to their full size in an export, so a chunk of them may make several parts.
+// A snapshot blocks others only while it writes the rows in memory, which takes far less than this.
+constexpr std::chrono::hours kLongestBeginWait{1};
+// An export widens short rows, so a chunk is converted in slices whose output is no larger than the
+// chunk. This lower limit on a slice's size keeps the parts from being tiny.
 constexpr size_t kLeastExportBytes = 256 * kKiB;
 
 }  // namespace
 
 StatusOr<VariableSnapshot> VariableSnapshot::Begin(Tiers& tiers, Snapshot::Use use,
                                                    Progress progress) {
-  const auto deadline = std::chrono::steady_clock::now() + kLongestTurnWait;
+  const auto deadline = std::chrono::steady_clock::now() + kLongestBeginWait;
   while (std::chrono::steady_clock::now() < deadline) {
     RETURN_IF_ERROR(progress(0));
     if (auto snapshot = Snapshot::Begin(tiers, use, std::chrono::seconds(1)))
@@ -34,16 +35,16 @@ Status VariableSnapshot::WriteRows(size_t member, const Records& rows, PartWrite
   Layer& layer = saved_[member].layers[0];
   const ServingExport* serving = exports_[member].get();
   if (serving == nullptr) return writer.Write(variables_[member]->accessor.layout(), rows, layer);
-  const size_t step = std::max(rows.bytes(), kLeastExportBytes) /
-                      (sizeof(Row) + serving->accessor().layout().payload_bytes);
+  const size_t slice_rows = std::max(rows.bytes(), kLeastExportBytes) /
+                            (sizeof(Row) + serving->accessor().layout().payload_bytes);
   std::vector<Key> left_out;
-  for (size_t first = 0; first < rows.size(); first += step) {
+  for (size_t first = 0; first < rows.size(); first += slice_rows) {
     const Records served =
-        serving->Convert(rows, first, std::min(first + step, rows.size()), left_out);
+        serving->Convert(rows, first, std::min(first + slice_rows, rows.size()), left_out);
     saved_[member].rows += served.size();
     RETURN_IF_ERROR(writer.Write(serving->accessor().layout(), served, layer));
   }
-  // The layers before an increment may have them.
+  // An increment must erase the rows that now score too low, since earlier layers may have them.
   return members()[member].since == 0 ? OkStatus() : writer.WriteErased(left_out, layer);
 }
 

@@ -1,4 +1,4 @@
-// Variables at one instant, written as part files. Saves and recovery points are both made of it.
+// Writes variables as parts, as they were at one cut. Saves and recovery points both use it.
 #pragma once
 
 #include "engine/save/part_file.h"
@@ -8,25 +8,26 @@
 
 namespace sparsekv {
 
-// Used by one thread, in the order of its methods.
+// Not thread-safe. Call Begin, Add for each variable, Cut, and then Write.
 class VariableSnapshot {
  public:
-  // Hears how many more rows are done. An error stops the work.
+  // Called with the number of rows done since the last call. Returning an error stops the work.
   using Progress = absl::FunctionRef<Status(uint64_t rows)>;
 
-  // Waits for its turn, calling `progress` with 0 now and then.
+  // Waits until no other snapshot is in the way, and calls `progress` with 0 about once a second.
   static StatusOr<VariableSnapshot> Begin(Tiers& tiers, Snapshot::Use use, Progress progress);
 
-  // Under the journal's lock. Takes the rows changed in epoch `since` or later. Cut must follow.
+  // Includes the variable's rows that changed in epoch `since` or later. With `serving`, they are
+  // converted as they are written. Call it under the commit lock. Cut must follow.
   void Add(VariablePtr variable, uint32_t since = 0,
            std::unique_ptr<ServingExport> serving = nullptr);
   void Cut() { snapshot_->Cut(); }
 
-  // Gives each variable one layer, and syncs the parts.
+  // Writes and syncs the parts. Returns each variable's description, with one layer.
   StatusOr<std::vector<SavedVariable>> Write(PartWriter& writer, uint64_t layer_id,
                                              Progress progress);
 
-  // Both in the order of Add.
+  // Both are in the order of the calls to Add.
   std::span<const VariablePtr> variables() const { return variables_; }
   std::span<const Snapshot::Member> members() const { return snapshot_->members(); }
 
@@ -39,7 +40,8 @@ class VariableSnapshot {
   std::unique_ptr<Snapshot> snapshot_;
   Snapshot::Use use_;
   std::vector<VariablePtr> variables_;
-  std::vector<std::unique_ptr<ServingExport>> exports_;  // Null for a variable that is saved whole.
+  // Null for a variable that is not converted.
+  std::vector<std::unique_ptr<ServingExport>> exports_;
   std::vector<SavedVariable> saved_;
 };
 

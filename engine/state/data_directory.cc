@@ -13,12 +13,13 @@ namespace {
 
 constexpr std::string_view kLiveDirectory = "live";
 constexpr std::chrono::seconds kTick{1};
-// A point costs about the memory in use, so this many times that keeps it a small part of all
-// writing.
+// A recovery point writes about as many bytes as there are in memory. Letting the log grow to this
+// multiple first keeps recovery points a small share of all disk writes.
 constexpr uint64_t kLogToMemoryRatio = 3;
 constexpr uint64_t kMinLogBytesPerPoint = 64 * kMiB;
 constexpr std::chrono::seconds kLongestRetryPause{30};
-// A recovery point may use up what it is lent, and must leave enough to open and to drop again.
+// A recovery point may use up all of the reserve that it borrows. Hold back enough to reopen the
+// store and drop another variable.
 constexpr uint64_t kReserveKeptFromPoints = 2 * kMiB;
 
 bool IsNumbered(std::string_view name, std::string_view prefix) {
@@ -47,12 +48,12 @@ uint64_t LogBytesIn(const Path& root) {
   return bytes;
 }
 
-// What lies beyond the log's last sound record.
+// The number of bytes past the log's last valid record.
 uint64_t TornBytes(const LogContents& contents) {
   uint64_t bytes = 0;
   if (!contents.segments.empty())
-    bytes += contents.segments.back().bytes - contents.segments.back().sound_bytes;
-  for (const LogSegment& segment : contents.useless) bytes += segment.bytes;
+    bytes += contents.segments.back().bytes - contents.segments.back().valid_bytes;
+  for (const LogSegment& segment : contents.unused) bytes += segment.bytes;
   return bytes;
 }
 
@@ -65,7 +66,7 @@ StatusOr<std::unique_ptr<DataDirectory>> DataDirectory::Open(const Options& opti
   if (error) return IoError("{}: {}", options.store.dir, error.message());
   auto directory = std::make_unique<DataDirectory>(options, root);
   RETURN_IF_ERROR(directory->Lock());
-  RETURN_IF_ERROR(directory->KeepOthersOut());
+  RETURN_IF_ERROR(directory->MakeFilesPrivate());
   RETURN_IF_ERROR(directory->Recover());
   DataDirectory& self = *directory;
   self.syncer_ = std::make_unique<Periodic>(kTick, [&self] { self.SyncLog(); });
@@ -98,7 +99,8 @@ Status DataDirectory::Lock() {
   ASSIGN_OR_RETURN(lock_, FileLock::TryAcquire(root_ / kLockFile));
   if (!lock_) return FailedPrecondition("{} is in use by another store", root_.native());
 
-  // Opening deletes files under these names, so they had better be ours.
+  // Opening deletes directories with the store's names. With no recovery file, they may be someone
+  // else's, so refuse to open if any is there.
   ASSIGN_OR_RETURN(const auto names, files_.List(root_));
   if (std::ranges::count(names, kRecoveryFile) != 0) return OkStatus();
   for (const std::string& name : names) {
@@ -120,8 +122,9 @@ Status DataDirectory::Lock() {
                              {options_.store.server_index, options_.store.server_count});
 }
 
-// A directory that also holds other things, such as saves or a project, keeps its own rights.
-Status DataDirectory::KeepOthersOut() const {
+// Makes the store's files private to this user. The directory itself keeps its permissions if it
+// also holds other things, such as saves or a project.
+Status DataDirectory::MakeFilesPrivate() const {
   ASSIGN_OR_RETURN(const auto names, files_.List(root_));
   bool only_ours = true;
   for (const std::string& name : names) {
@@ -143,9 +146,12 @@ Status DataDirectory::Recover() {
         root_.native(), point.server_index, point.server_count, store.server_index,
         store.server_count);
   }
-  last_number_ = point.number;
-  saved_position_ = point.position;
-  // The last process may have died between renaming the point into place and syncing that.
+  {
+    const MutexLock lock(making_mutex_);
+    last_number_ = point.number;
+    saved_position_ = point.position;
+  }
+  // The last process may have died after renaming the recovery file, but before syncing the rename.
   RETURN_IF_ERROR(files_.SyncDirectory(root_));
 
   TierOptions tier_options = options_.tiers;
@@ -162,9 +168,12 @@ Status DataDirectory::Recover() {
   state_->tiers().SetRecovering(true);
   ASSIGN_OR_RETURN(const LogContents contents, RestoreAndReplay(point));
   state_->tiers().SetRecovering(false);
-  ASSIGN_OR_RETURN(logged_loads_, files_.List(root_));
-  std::erase_if(logged_loads_, [](const std::string& name) { return !IsLoad(name); });
-  point_requested_ = !logged_loads_.empty();
+  {
+    const MutexLock lock(mutex_);
+    ASSIGN_OR_RETURN(logged_loads_, files_.List(root_));
+    std::erase_if(logged_loads_, [](const std::string& name) { return !IsLoad(name); });
+    point_requested_ = !logged_loads_.empty();
+  }
   ASSIGN_OR_RETURN(log_, Log::Resume(files_, root_ / kLogDirectory, contents));
   state_->commit_order().Start(store.durability == Durability::kNone ? nullptr : log_.get(),
                                store.durability == Durability::kSync);
@@ -174,8 +183,8 @@ Status DataDirectory::Recover() {
 StatusOr<LogContents> DataDirectory::RestoreAndReplay(const RecoveryPoint& point) {
   uint64_t part_rows = 0;
   uint64_t part_bytes = 0;
-  for (const RecoveryPoint::Member& member : point.members) {
-    for (const Part& part : member.saved.layers[0].parts) {
+  for (const RecoveryPoint::Entry& entry : point.variables) {
+    for (const Part& part : entry.saved.layers[0].parts) {
       part_rows += part.rows;
       part_bytes += part.file.bytes;
     }
@@ -209,7 +218,7 @@ StatusOr<LogContents> DataDirectory::RestoreAndReplay(const RecoveryPoint& point
 
 Status DataDirectory::EvenOnFullDisk(absl::FunctionRef<Status()> work, uint64_t kept_bytes) {
   const Status first = work();
-  // A full quota comes as a plain file error.
+  // An exceeded disk quota is reported as a general file error, so retry after those too.
   if (!absl::IsResourceExhausted(first) && !absl::IsInternal(first)) return first;
   const Status second = reserve_.Lend(kept_bytes, work);
   const MutexLock lock(mutex_);
@@ -229,7 +238,7 @@ Status DataDirectory::RemoveOtherPoints(const RecoveryPoint& current) {
 Status DataDirectory::MakeRecoveryPoint() {
   const MutexLock one_at_a_time(making_mutex_);
   RecoveryPoint point{options_.store.server_index, options_.store.server_count, ++last_number_};
-  // These are all before the point's cut.
+  // These loads were logged before the cut, so this recovery point makes their parts unnecessary.
   std::vector<std::string> loads;
   {
     const MutexLock lock(mutex_);
@@ -237,13 +246,14 @@ Status DataDirectory::MakeRecoveryPoint() {
   }
   Status status = WriteRecoveryPoint(files_, root_, *state_, *log_, point);
   if (status.ok()) status = CommitRecoveryPoint(files_, root_, point);
-  // If the rename may have happened, both points stay until the next one succeeds.
+  // Remove a failed recovery point only if the recovery file surely does not name it. Otherwise
+  // keep both it and the previous one until another succeeds.
   if (!status.ok() && ReadRecoveryPoint(files_, root_).value_or(point).number != point.number) {
     Note(BackgroundTask::kCleanup, files_.RemoveTree(point.DirectoryIn(root_)));
   }
   if (status.ok()) {
     saved_position_ = point.position;
-    // The next point or opening removes what these leave.
+    // If any of this cleanup fails, the next recovery point or opening finishes it.
     Status removed = log_->DropThrough(point.position);
     removed.Update(RemoveOtherPoints(point));
     std::erase_if(loads, [&](const std::string& name) {
@@ -262,10 +272,10 @@ Status DataDirectory::MakeRecoveryPoint() {
   return last_attempt_;
 }
 
-// The next tick makes it, so that many requests share one.
-void DataDirectory::RequestRecoveryPoint() { point_requested_ = hurried_ = true; }
+// The background thread makes it on its next tick, so that many requests share one recovery point.
+void DataDirectory::RequestRecoveryPoint() { point_requested_ = skip_retry_pause_ = true; }
 
-std::unique_ptr<ReplayParts> DataDirectory::KeepParts() const {
+std::unique_ptr<ReplayParts> DataDirectory::NewReplayParts() const {
   if (options_.store.durability == Durability::kNone) return nullptr;
   return std::make_unique<ReplayParts>(files_, root_);
 }
@@ -281,12 +291,12 @@ uint64_t DataDirectory::LogBytesPerPoint() {
   return std::max(kMinLogBytesPerPoint, kLogToMemoryRatio * state_->tiers().pool().used());
 }
 
-// A failed sync is remembered for the next write, and mended by the next recovery point.
+// After a failed sync, writes wait for the next recovery point, which makes the log unnecessary.
 void DataDirectory::SyncLog() { Note(BackgroundTask::kLogSync, log_->SyncAndRecord()); }
 
-// Writers hear of a failure once the log has no more room.
+// Failures are retried with a growing pause. Writers see them only when the log runs out of room.
 void DataDirectory::MakePointIfDue() {
-  if (!hurried_.exchange(false) && std::chrono::steady_clock::now() < retry_at_) return;
+  if (!skip_retry_pause_.exchange(false) && std::chrono::steady_clock::now() < retry_at_) return;
   const bool requested = point_requested_.exchange(false);
   const bool failed_before = retry_pause_.count() != 0;
   if (!requested && !failed_before && log_->bytes() <= LogBytesPerPoint() &&
@@ -296,7 +306,8 @@ void DataDirectory::MakePointIfDue() {
     if (requested) state_->tiers().disk()->FinishPurges();
     return MakeRecoveryPoint();
   };
-  // The point after a drop is what frees the variable's files.
+  // A requested recovery point may use the reserve, because after a drop it is what frees the
+  // variable's files.
   if ((requested ? EvenOnFullDisk(make, kReserveKeptFromPoints) : make()).ok()) {
     retry_pause_ = {};
   } else {
@@ -315,11 +326,11 @@ Status DataDirectory::WaitForLogRoom() {
 
   const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
   MutexLock lock(mutex_);
-  // The attempt in progress may have failed before the disk was put right.
+  // Ignore the outcome of the attempt in progress: it may have begun before the disk was repaired.
   const uint64_t stale_attempts = attempts_ + 1;
   while (!has_room()) {
     if (attempts_ > stale_attempts) RETURN_IF_ERROR(last_attempt_);
-    if (!reserve_.lent()) hurried_ = true;
+    if (!reserve_.lent()) skip_retry_pause_ = true;
     point_maker_->Wake();
     if (attempted_.wait_until(lock, deadline) == std::cv_status::timeout) {
       return Unavailable("waited {} s for a recovery point to shorten the log",
@@ -329,13 +340,17 @@ Status DataDirectory::WaitForLogRoom() {
   return OkStatus();
 }
 
+bool DataDirectory::ChangedSinceLastPoint() {
+  const uint64_t position = state_->commit_order().ledger().Latest().position;
+  const MutexLock no_points(making_mutex_);
+  const MutexLock lock(mutex_);
+  return position != saved_position_ || !logged_loads_.empty();
+}
+
 Status DataDirectory::Close() {
   point_maker_.reset();
   syncer_.reset();
-  Status status;
-  if (state_->commit_order().ledger().Latest().position != saved_position_ ||
-      !logged_loads_.empty())
-    status = MakeRecoveryPoint();
+  const Status status = ChangedSinceLastPoint() ? MakeRecoveryPoint() : OkStatus();
   if (!status.ok()) SyncLog();
   state_.reset();
   LogIfError(files_.RemoveTree(root_ / kLiveDirectory), "files stay until the next opening");

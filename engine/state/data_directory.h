@@ -1,4 +1,5 @@
-// A store's directory: opens it, keeps its log short and synced, and closes it.
+// A store's data directory. Recovers the store from it, syncs the log, and makes the recovery
+// points that keep the log short.
 #pragma once
 
 #include "base/mutex.h"
@@ -18,7 +19,8 @@ class DataDirectory {
   struct Options {
     LargeScaleKV::Options store;
     TierOptions tiers;
-    uint64_t log_bytes_per_point = 0;  // 0 chooses by the memory in use.
+    // Log size that triggers a recovery point. With 0, it depends on the memory in use.
+    uint64_t log_bytes_per_point = 0;
     RecoveryCallback on_recovery = nullptr;
   };
 
@@ -27,32 +29,37 @@ class DataDirectory {
   DataDirectory(const Options& options, Path root);
 
   StoreState& state() { return *state_; }
-  // Whether a canonical path is in a directory that the store may delete.
+  // Whether a canonical path is the data directory itself, or lies in a subdirectory that the store
+  // manages and may delete.
   bool Owns(const Path& path) const;
   uint64_t log_bytes() const { return log_->bytes(); }
 
-  // A write waits here first while the log is far ahead of the recovery points.
+  // Call it before a write. It waits while the log is too long, its last sync has failed, or the
+  // disk reserve is lent out.
   Status WaitForLogRoom();
-  // Runs `work`. If that fails for lack of disk space, runs it again with the reserve, less
-  // `kept_bytes`. It is for work that makes room.
+  // Runs `work`. If that fails as it would on a full disk, frees all but `kept_bytes` of the disk
+  // reserve and runs it again. Use it only to open the store, or for work that frees space.
   Status EvenOnFullDisk(absl::FunctionRef<Status()> work, uint64_t kept_bytes = 0);
-  // For a load. Null in a store without a log.
-  std::unique_ptr<ReplayParts> KeepParts() const;
-  // Takes over the parts of a load that is in the log.
+  // Returns a place for the copies of a load's parts, or null if the store keeps no log.
+  std::unique_ptr<ReplayParts> NewReplayParts() const;
+  // Keeps the parts of a logged load until the next recovery point, after which replay no longer
+  // needs them.
   void RemoveAfterNextPoint(ReplayParts& parts);
   Status MakeRecoveryPoint();
-  // After a drop, load or rewrite, which leave files to free and are slow to replay.
+  // Asks for a recovery point in the background. Call it after a drop, load or configure: these
+  // leave files that only a recovery point frees, and can be slow to replay.
   void RequestRecoveryPoint();
 
-  // Leaves a recovery point and no log. Nothing else may be running.
+  // Makes a last recovery point, so that there is no log to replay. No other call may be running.
   Status Close();
 
  private:
   Status Lock();
-  Status KeepOthersOut() const;
+  Status MakeFilesPrivate() const;
   Status Recover();
   StatusOr<LogContents> RestoreAndReplay(const RecoveryPoint& point);
   Status RemoveOtherPoints(const RecoveryPoint& current);
+  bool ChangedSinceLastPoint();
   uint64_t LogBytesPerPoint();
   void MakePointIfDue();
   void SyncLog();
@@ -68,20 +75,22 @@ class DataDirectory {
   std::unique_ptr<Log> log_;
   std::unique_ptr<StoreState> state_;
 
-  Mutex making_mutex_;           // Held while a point is made.
-  uint64_t last_number_ = 0;     // Guarded by making_mutex_.
-  uint64_t saved_position_ = 0;  // Guarded by making_mutex_.
+  Mutex making_mutex_;  // Held while a recovery point is made. Taken before mutex_.
+  // The number of the last recovery point tried, and the log position of the last one committed.
+  uint64_t last_number_ ABSL_GUARDED_BY(making_mutex_) = 0;
+  uint64_t saved_position_ ABSL_GUARDED_BY(making_mutex_) = 0;
 
   Mutex mutex_;
-  std::condition_variable attempted_;
-  uint64_t attempts_ = 0;                  // Guarded by mutex_.
-  Status last_attempt_;                    // Guarded by mutex_.
-  std::vector<std::string> logged_loads_;  // Their directories. Guarded by mutex_.
+  std::condition_variable attempted_;  // Notified after each attempt at a recovery point.
+  uint64_t attempts_ ABSL_GUARDED_BY(mutex_) = 0;
+  Status last_attempt_ ABSL_GUARDED_BY(mutex_);
+  // The directories of ReplayParts that the next recovery point will remove.
+  std::vector<std::string> logged_loads_ ABSL_GUARDED_BY(mutex_);
 
   std::atomic<bool> point_requested_ = false;
-  // A write that waits, or a new request, cuts short the pause after a failed point.
-  std::atomic<bool> hurried_ = false;
-  // The point maker's own.
+  // Set by a waiting write or a new request, to cut short the pause after a failed recovery point.
+  std::atomic<bool> skip_retry_pause_ = false;
+  // Used only by point_maker_'s thread.
   std::chrono::seconds retry_pause_{0};
   std::chrono::steady_clock::time_point retry_at_;
 

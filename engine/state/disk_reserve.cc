@@ -7,8 +7,9 @@ namespace sparsekv {
 namespace {
 
 constexpr uint64_t kReserveBytes = 16 * kMiB;
-// Some file systems allocate all that is asked or nothing.
-constexpr uint64_t kStepBytes = 64 * kKiB;
+// Some file systems allocate all that is asked or nothing, so a nearly full disk is claimed in
+// pieces of this size.
+constexpr uint64_t kPieceBytes = 64 * kKiB;
 
 }  // namespace
 
@@ -21,7 +22,7 @@ bool DiskReserve::Allocate(uint64_t bytes) const {
   };
   const bool whole = allocate(0, bytes);
   if (!whole) {
-    for (uint64_t held = 0; held < bytes && allocate(held, kStepBytes);) held += kStepBytes;
+    for (uint64_t held = 0; held < bytes && allocate(held, kPieceBytes);) held += kPieceBytes;
   }
   close(file);
   return whole;

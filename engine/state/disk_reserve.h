@@ -1,5 +1,5 @@
-// Disk space that a data directory holds back, so that on a full disk it can still be opened, and a
-// variable dropped to make room.
+// Disk space that a data directory sets aside. When the disk is full, it lets the store still open,
+// and drop a variable to make room.
 #pragma once
 
 #include <atomic>
@@ -13,26 +13,26 @@ namespace sparsekv {
 
 inline constexpr std::string_view kReserveFile = "reserve";
 
-// The space is blocks beyond the end of an empty file, so a copy of the directory does not carry
-// it. A file system that cannot allocate such blocks has no reserve. Thread-safe.
+// The space is allocated past the end of an empty file, so copying the directory does not copy it.
+// On a file system that cannot do that, there is no reserve. Thread-safe.
 class DiskReserve {
  public:
   explicit DiskReserve(const Path& root) : path_(root / kReserveFile) {}
 
-  // Takes as much of its size as the disk has room for.
+  // Allocates the reserve, or as much of it as the disk has room for.
   void Fill();
-  // Frees all but `kept_bytes` for `work`, and afterwards fills up again. One loan at a time.
+  // Frees all but `kept_bytes` of the reserve, runs `work`, and allocates the reserve again.
   Status Lend(uint64_t kept_bytes, absl::FunctionRef<Status()> work);
-  // Writes wait meanwhile, or they would take the space.
+  // Whether Lend is running. Writes must wait then, or they would use up the freed space.
   bool lent() const { return lent_; }
 
  private:
-  // Returns whether it got them all.
+  // Allocates as much of `bytes` as it can, and returns whether that was all.
   bool Allocate(uint64_t bytes) const;
 
   const Path path_;
-  Mutex mutex_;        // Held through a loan.
-  bool full_ = false;  // Guarded by mutex_.
+  Mutex mutex_;  // Held for the whole of Lend.
+  bool full_ ABSL_GUARDED_BY(mutex_) = false;
   std::atomic<bool> lent_ = false;
 };
 

@@ -14,18 +14,19 @@ constexpr FileFormat kDataFormat{"sparsekv-data", 2};
 
 Status IgnoreProgress(uint64_t /*rows*/) { return OkStatus(); }
 
-Status RestoreMember(const PartSource& parts, const RecoveryPoint::Member& member,
-                     StoreState& state) {
-  const SavedVariable& saved = member.saved;
-  if (!member.spilled)
-    RETURN_IF_ERROR(InVariable(saved.CheckCount(saved.layers[0].keys()), member.name));
-  const auto variable = std::make_shared<Variable>(member.name, saved.spec, saved.stored_seed);
-  // A table with no rows on disk takes a fresh id, under which nothing purged can lie.
+Status RestoreVariable(const PartSource& parts, const RecoveryPoint::Entry& entry,
+                       StoreState& state) {
+  const SavedVariable& saved = entry.saved;
+  if (!entry.spilled)
+    RETURN_IF_ERROR(InVariable(saved.CheckCount(saved.layers[0].keys()), entry.name));
+  const auto variable = std::make_shared<Variable>(entry.name, saved.spec, saved.stored_seed);
+  // A table that has not spilled gets a new id, so that it cannot see old rows that RocksDB has yet
+  // to purge.
   variable->table = state.tiers().NewTable(
-      variable->record_sizes(), member.spilled ? std::optional(member.table) : std::nullopt,
-      member.epoch + 1);
+      variable->record_sizes(), entry.spilled ? std::optional(entry.table) : std::nullopt,
+      entry.epoch + 1);
   variable->SetCounters(saved.counters);
-  if (member.spilled) variable->table->StartSpilling();
+  if (entry.spilled) variable->table->StartSpilling();
   RETURN_IF_ERROR(LoadParts(parts, saved, {.over_disk_rows = true}, variable));
   variable->table->SetKeyCount(saved.keys());
   std::ignore = state.catalog().Put(variable);
@@ -41,9 +42,9 @@ StatusOr<RecoveryPoint> ReadRecoveryPoint(const Files& files, const Path& root) 
              json.at("position")};
     point.version = json.at("version");
     if (json.contains("ledger")) point.ledger = json["ledger"].dump();
-    for (const Json& member : json.at("variables")) {
-      point.members.push_back({member.at("name"), DecodeVariable(member), member.at("table"),
-                               member.at("epoch"), member.at("spilled")});
+    for (const Json& entry : json.at("variables")) {
+      point.variables.push_back({entry.at("name"), DecodeVariable(entry), entry.at("table"),
+                                 entry.at("epoch"), entry.at("spilled")});
     }
     for (const Json& file : json.at("rocksdb")) point.rocksdb_files.push_back(DecodeFile(file));
     return OkStatus();
@@ -59,12 +60,12 @@ Status CommitRecoveryPoint(const Files& files, const Path& root, const RecoveryP
             {"variables", Json::array()},
             {"rocksdb", Json::array()}};
   if (!point.ledger.empty()) json["ledger"] = Json::parse(point.ledger);
-  for (const RecoveryPoint::Member& member : point.members) {
-    json["variables"].push_back(Encode(member.saved));
-    json["variables"].back().update({{"name", member.name},
-                                     {"table", member.table},
-                                     {"epoch", member.epoch},
-                                     {"spilled", member.spilled}});
+  for (const RecoveryPoint::Entry& entry : point.variables) {
+    json["variables"].push_back(Encode(entry.saved));
+    json["variables"].back().update({{"name", entry.name},
+                                     {"table", entry.table},
+                                     {"epoch", entry.epoch},
+                                     {"spilled", entry.spilled}});
   }
   for (const StoredFile& file : point.rocksdb_files) json["rocksdb"].push_back(Encode(file));
   return files.Replace(root / kRecoveryFile, root / kRecoveryDraftFile,
@@ -75,7 +76,8 @@ Status WriteRecoveryPoint(const Files& files, const Path& root, StoreState& stat
                           RecoveryPoint& point) {
   DiskTier& disk = *state.tiers().disk();
   RETURN_IF_ERROR(files.CreatePrivateDirectory(point.DirectoryIn(root)));
-  // The checkpoint flushes too, but with eviction held. This leaves it less to do.
+  // The checkpoint below flushes too, but eviction is paused by then. Flushing now shortens the
+  // pause.
   RETURN_IF_ERROR(disk.Flush());
 
   ASSIGN_OR_RETURN(
@@ -97,8 +99,8 @@ Status WriteRecoveryPoint(const Files& files, const Path& root, StoreState& stat
                    snapshot.Write(writer, point.number, IgnoreProgress));
   for (size_t i = 0; i < saved.size(); ++i) {
     const Snapshot::Member& member = snapshot.members()[i];
-    point.members.push_back({snapshot.variables()[i]->name, std::move(saved[i]), member.table->id(),
-                             member.epoch, member.spilled});
+    point.variables.push_back({snapshot.variables()[i]->name, std::move(saved[i]),
+                               member.table->id(), member.epoch, member.spilled});
   }
   return OkStatus();
 }
@@ -109,7 +111,8 @@ Status RestoreDiskTier(const Files& files, const Path& root, const RecoveryPoint
   RETURN_IF_ERROR(files.CreatePrivateDirectory(live));
   for (const StoredFile& file : point.rocksdb_files) {
     const Path from = point.RocksDbIn(root) / file.name;
-    // A table file never changes, and RocksDB checks each of its blocks when it reads them.
+    // An .sst file never changes, so a link is safe. RocksDB checksums each block as it reads it,
+    // so checking the size is enough.
     if (file.name.ends_with(".sst")) {
       RETURN_IF_ERROR(CheckSize(files, from, file));
       RETURN_IF_ERROR(files.LinkOrCopy(from, live / file.name));
@@ -126,18 +129,18 @@ Status RestoreVariables(const Files& files, const Path& root, const RecoveryPoin
   DiskTier& disk = *state.tiers().disk();
   state.tiers().SkipIdsBelow(disk.FirstUnusedId());
   std::vector<TableId> spilled;
-  for (const RecoveryPoint::Member& member : point.members) {
-    if (!member.spilled) continue;
-    spilled.push_back(member.table);
-    state.tiers().SkipIdsBelow(member.table + 1);
+  for (const RecoveryPoint::Entry& entry : point.variables) {
+    if (!entry.spilled) continue;
+    spilled.push_back(entry.table);
+    state.tiers().SkipIdsBelow(entry.table + 1);
     if (point.version == 1)
-      RETURN_IF_ERROR(disk.DropPurgedRowsUnder(member.table, [&] { progress(0).IgnoreError(); }));
+      RETURN_IF_ERROR(disk.DropPurgedRowsUnder(entry.table, [&] { progress(0).IgnoreError(); }));
   }
   // The checkpoint may also have rows of variables that were half loaded or just dropped.
   disk.PurgeAllBut(spilled);
   const PartSource parts = PartSource::In(files, point.DirectoryIn(root), progress);
-  for (const RecoveryPoint::Member& member : point.members)
-    RETURN_IF_ERROR(RestoreMember(parts, member, state));
+  for (const RecoveryPoint::Entry& entry : point.variables)
+    RETURN_IF_ERROR(RestoreVariable(parts, entry, state));
   if (point.ledger.empty()) return OkStatus();
   const Status imported = CatchBadJson([&] {
     state.commit_order().ledger().Import(Json::parse(point.ledger));

@@ -1,5 +1,6 @@
-// A store at one position of its log: the dirty rows as part files, and a checkpoint of the disk
-// tier. See docs/formats/data-directory.md.
+// Writes and restores recovery points. A recovery point is the store as it was at one log position:
+// the dirty rows as parts, and a RocksDB checkpoint of the spilled rows. See
+// docs/formats/data-directory.md.
 #pragma once
 
 #include "engine/save/manifest.h"
@@ -13,7 +14,7 @@ inline constexpr std::string_view kPointPrefix = "point-";
 inline constexpr std::string_view kLogDirectory = "log";
 
 struct RecoveryPoint {
-  struct Member {
+  struct Entry {
     std::string name;
     SavedVariable saved;
     TableId table = 0;
@@ -23,12 +24,12 @@ struct RecoveryPoint {
 
   uint32_t server_index = 0;
   uint32_t server_count = 1;
-  uint64_t number = 0;  // 0 is the empty store, which has no directory.
+  uint64_t number = 0;  // Number 0 stands for a new, empty store, and has no directory.
   uint64_t position = 0;
-  std::string ledger;  // JSON, or empty.
-  std::vector<Member> members;
+  std::string ledger;  // RetryLedger::Export as text, or empty.
+  std::vector<Entry> variables;
   std::vector<StoredFile> rocksdb_files;
-  uint32_t version = 0;  // Of the format. Set by ReadRecoveryPoint.
+  uint32_t version = 0;  // The format's version. Set by ReadRecoveryPoint.
 
   Path DirectoryIn(const Path& root) const {
     return root / fmt::format("{}{}", kPointPrefix, number);
@@ -37,15 +38,16 @@ struct RecoveryPoint {
 };
 
 StatusOr<RecoveryPoint> ReadRecoveryPoint(const Files& files, const Path& root);
-// Makes `point` the current one. After an error it may or may not be.
+// Makes `point` the one that the next opening restores. After an error, it may or may not be.
 Status CommitRecoveryPoint(const Files& files, const Path& root, const RecoveryPoint& point);
 
-// Writes and syncs the files of the point with this number while the store goes on, and fills in
-// the rest of `point`. `log` gets a segment that ends at its position.
+// Writes and syncs a recovery point's files while writes go on. The caller sets the point's server
+// and number, and this fills in the other fields. It ends the log's segment at the cut.
 Status WriteRecoveryPoint(const Files& files, const Path& root, StoreState& state, Log& log,
                           RecoveryPoint& point);
 
-// The two halves of opening: before the disk tier is opened on `live`, and after.
+// Restoring takes two calls. RestoreDiskTier puts the checkpoint's files in the directory `live`.
+// The caller then opens the disk tier there, and calls RestoreVariables.
 Status RestoreDiskTier(const Files& files, const Path& root, const RecoveryPoint& point,
                        const Path& live);
 Status RestoreVariables(const Files& files, const Path& root, const RecoveryPoint& point,

@@ -1,4 +1,4 @@
-// How far the opening of a data directory has come.
+// Reports the progress of recovering a data directory.
 #pragma once
 
 #include <chrono>
@@ -10,7 +10,8 @@ namespace sparsekv {
 struct RecoveryProgress {
   // Rises whenever any work is done, and so tells a slow recovery from a stuck one.
   uint64_t advances = 0;
-  // Of the bytes to read, from 0 to 1. It stands still while a configure or a load is replayed.
+  // The fraction of the bytes that have been read. It stalls while a configure or a load is
+  // replayed.
   double share_done = 0;
 };
 

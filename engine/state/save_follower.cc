@@ -11,8 +11,8 @@ namespace {
 constexpr std::chrono::milliseconds kPollInterval{50};
 constexpr std::chrono::seconds kRetryInterval{5};
 constexpr std::chrono::seconds kLongestMergeWait{1};
-// A manifest begins with its checksum.
-constexpr size_t kStampBytes = 32;
+// A manifest begins with its checksum, so this many bytes identify it.
+constexpr size_t kFingerprintBytes = 32;
 
 Status Stopping() { return Aborted("the store is closing"); }
 
@@ -23,11 +23,11 @@ StatusOr<std::unique_ptr<SaveFollower>> SaveFollower::Start(StoreState& state,
                                                             const LargeScaleKV::Source& source) {
   auto follower = std::make_unique<SaveFollower>(state, std::move(directory));
   SaveFollower& self = *follower;
-  // A save that replaces the one being read takes its parts away.
+  // A new save deletes the parts of the one being read. So retry a failure if the manifest changed.
   do {
     self.Poll(source.on_follow);
-  } while (!self.outcome_.ok() && self.stamp_ != self.Stamp());
-  if (self.stamp_ != "") RETURN_IF_ERROR(self.outcome_);
+  } while (!self.outcome_.ok() && self.fingerprint_ != self.Fingerprint());
+  if (self.fingerprint_ != "") RETURN_IF_ERROR(self.outcome_);
   self.started_ = true;
   self.poller_ = std::make_unique<Periodic>(
       kPollInterval, [&self, report = source.on_follow] { self.Poll(report); });
@@ -58,7 +58,8 @@ Status SaveFollower::Read(std::span<const ReadOp> ops) const {
 
 void SaveFollower::AwaitMerge() const {
   MutexLock lock(mutex_);
-  merged_.wait_for(lock, kLongestMergeWait, [&] { return !merging_; });
+  merged_.wait_for(lock, kLongestMergeWait,
+                   [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return !merging_; });
 }
 
 void SaveFollower::Publish(View view, bool merging) {
@@ -70,31 +71,32 @@ void SaveFollower::Publish(View view, bool merging) {
   merged_.notify_all();
 }
 
-// Empty if there is no manifest.
-std::string SaveFollower::Stamp() const {
+// The first bytes of the manifest, or an empty string if there is none.
+std::string SaveFollower::Fingerprint() const {
   const auto file = directory_.files().Open(directory_.path() / kManifestFile);
   if (!file.ok()) return "";
-  std::string stamp(kStampBytes, ' ');
-  (*file)->Read(0, std::as_writable_bytes(std::span(stamp))).IgnoreError();
-  return stamp;
+  std::string fingerprint(kFingerprintBytes, ' ');
+  (*file)->Read(0, std::as_writable_bytes(std::span(fingerprint))).IgnoreError();
+  return fingerprint;
 }
 
 void SaveFollower::Poll(const std::function<void(const Status&)>& report) {
-  const std::string stamp = Stamp();
-  const bool news = stamp_ != stamp;
-  if (!news && (outcome_.ok() || std::chrono::steady_clock::now() < tried_ + kRetryInterval))
+  const std::string fingerprint = Fingerprint();
+  const bool changed = fingerprint_ != fingerprint;
+  if (!changed && (outcome_.ok() || std::chrono::steady_clock::now() < tried_ + kRetryInterval))
     return;
-  stamp_ = stamp;
+  fingerprint_ = fingerprint;
   const Status before = std::exchange(outcome_, CatchBadJson([&] { return CatchUp(); }));
   tried_ = std::chrono::steady_clock::now();
-  // A save need not exist yet, and a failure before the follower has started goes to its caller.
-  if (started_ && !stopping_ && (!stamp.empty() || !Current()->empty()))
+  // Two failures are not background errors: a save that does not exist yet, and a failure during
+  // Start, which returns it.
+  if (started_ && !stopping_ && (!fingerprint.empty() || !Current()->empty()))
     state_.tiers().errors().Note(BackgroundTask::kFollow, outcome_);
-  if (report && !stopping_ && (news || outcome_ != before)) report(outcome_);
+  if (report && !stopping_ && (changed || outcome_ != before)) report(outcome_);
 }
 
 Status SaveFollower::CatchUp() {
-  // One that failed has left its patches in the view.
+  // An earlier call that failed may have left patches unmerged.
   RETURN_IF_ERROR(Merge());
   ASSIGN_OR_RETURN(const Manifest manifest, directory_.Read());
   View next;
@@ -107,9 +109,10 @@ Status SaveFollower::CatchUp() {
     for (const VariablePtr& variable : replaced) {
       if (!next.contains(variable->name)) std::ignore = state_.catalog().Remove(variable->name);
     }
-    for (const auto& [name, member] : next) std::ignore = state_.catalog().Put(member.variable);
+    for (const auto& [name, followed] : next) std::ignore = state_.catalog().Put(followed.variable);
   });
-  // The replaced variables outlive the pulls on them, so that no pull has to free a table.
+  // Merge waits for the reads of older views. `replaced` keeps the old variables alive until then,
+  // so that this thread frees their tables, and no pull has to.
   RETURN_IF_ERROR(Merge());
   if (state_.tiers().routes().range().size() != kPartitions) return OkStatus();
   for (const auto& [name, saved] : manifest.variables)
@@ -117,26 +120,29 @@ Status SaveFollower::CatchUp() {
   return OkStatus();
 }
 
-StatusOr<SaveFollower::Member> SaveFollower::Load(const std::string& name,
-                                                  const SavedVariable& saved, const View& old) {
+// If the save only adds layers to what `old` shows, loads them as a patch. Otherwise loads the
+// whole variable again.
+StatusOr<SaveFollower::FollowedVariable> SaveFollower::Load(const std::string& name,
+                                                            const SavedVariable& saved,
+                                                            const View& old) {
   PartSource source{directory_.files(),
                     [&](const std::string& file) { return directory_.Locate(file); },
                     [&](uint64_t) { return stopping_ ? Stopping() : OkStatus(); }};
-  Member member{.layers = saved.layers.size(), .last_layer = saved.layers.back().id};
+  FollowedVariable followed{.layers = saved.layers.size(), .last_layer = saved.layers.back().id};
   const auto found = old.find(name);
-  const Member* base = found == old.end() ? nullptr : &found->second;
-  if (base == nullptr || base->layers > member.layers ||
+  const FollowedVariable* base = found == old.end() ? nullptr : &found->second;
+  if (base == nullptr || base->layers > followed.layers ||
       saved.layers[base->layers - 1].id != base->last_layer ||
       !KeepsRows(base->variable->accessor.spec(), saved.spec)) {
-    ASSIGN_OR_RETURN(member.variable,
+    ASSIGN_OR_RETURN(followed.variable,
                      BuildFromParts(state_.tiers(), source, LoadPlan::Whole(name, saved)));
-    return member;
+    return followed;
   }
 
-  member.variable = std::make_shared<Variable>(name, saved.spec, saved.stored_seed);
-  member.variable->table = base->variable->table;
-  member.variable->SetCounters(saved.counters);
-  if (base->layers == member.layers) return member;
+  followed.variable = std::make_shared<Variable>(name, saved.spec, saved.stored_seed);
+  followed.variable->table = base->variable->table;
+  followed.variable->SetCounters(saved.counters);
+  if (base->layers == followed.layers) return followed;
   SavedVariable increments{saved.spec, saved.stored_seed, saved.counters};
   increments.rows_exact = false;
   increments.layers.assign(saved.layers.begin() + static_cast<ptrdiff_t>(base->layers),
@@ -147,20 +153,21 @@ StatusOr<SaveFollower::Member> SaveFollower::Load(const std::string& name,
   source.erasures = erased.get();
   ASSIGN_OR_RETURN(const VariablePtr changed,
                    BuildFromParts(state_.tiers(), source, LoadPlan::Whole(name, increments)));
-  member.patch = {erased, changed->table};
-  return member;
+  followed.patch = {erased, changed->table};
+  return followed;
 }
 
 Status SaveFollower::Merge() {
+  // A read of an older view lacks the patches, and would see a table that is half merged.
   while (!std::ranges::all_of(old_views_, [](const auto& view) { return view.expired(); }))
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   old_views_.clear();
 
   View view = *Current();
-  for (auto& [name, member] : view) {
-    const std::optional<Patch> patch = std::exchange(member.patch, std::nullopt);
+  for (auto& [name, followed] : view) {
+    const std::optional<Patch> patch = std::exchange(followed.patch, std::nullopt);
     if (!patch) continue;
-    Table& table = *member.variable->table;
+    Table& table = *followed.variable->table;
     for (Table* from : {patch->erased.get(), patch->changed.get()}) {
       for (ScanCursor cursor; !cursor.done;) {
         if (stopping_) return Stopping();

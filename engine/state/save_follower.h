@@ -1,7 +1,9 @@
-// Keeps a read-only store equal to a save that is being written to.
+// Keeps a read-only store up to date with a save directory that a trainer keeps saving to.
 //
-// New layers are loaded beside a variable as a patch, and one new view shows all variables' patches
-// at once. When no read uses the old view any more, the patches are merged in behind the new one.
+// Each read sees all variables as of one save, through an immutable View. A variable's new layers
+// are first loaded into separate tables, called a patch. One new view then shows all the patches at
+// once. When no read uses an older view any more, each patch is merged into its variable's table,
+// which changes nothing that reads see.
 #pragma once
 
 #include "base/mutex.h"
@@ -13,7 +15,7 @@
 
 namespace sparsekv {
 
-// Thread-safe. Nothing else may change the core, which must outlive it.
+// Thread-safe. The store state must outlive the follower, and nothing else may change it.
 class SaveFollower {
  public:
   // Loads the save first, if there is one.
@@ -24,25 +26,28 @@ class SaveFollower {
   ~SaveFollower();
 
   Status Read(std::span<const ReadOp> ops) const;
-  // Gives the core's sizes and scans a moment to catch up with reads.
+  // Waits up to a second for the patches to be merged. Sizes and scans ignore patches, so until
+  // then they lag behind Read.
   void AwaitMerge() const;
 
  private:
-  struct Member {
+  struct FollowedVariable {
     VariablePtr variable;
+    // How many of the save's layers are loaded, and the id of the last.
     size_t layers = 0;
     uint64_t last_layer = 0;
     std::optional<Patch> patch = std::nullopt;
   };
-  using View = std::map<std::string, Member, std::less<>>;
+  using View = std::map<std::string, FollowedVariable, std::less<>>;
 
   std::shared_ptr<const View> Current() const;
   void Publish(View view, bool merging);
-  // The rest run on one thread at a time.
+  // The methods below run only in Start, and after that on poller_'s thread.
   void Poll(const std::function<void(const Status&)>& report);
-  std::string Stamp() const;
+  std::string Fingerprint() const;
   Status CatchUp();
-  StatusOr<Member> Load(const std::string& name, const SavedVariable& saved, const View& old);
+  StatusOr<FollowedVariable> Load(const std::string& name, const SavedVariable& saved,
+                                  const View& old);
   Status Merge();
 
   StoreState& state_;
@@ -51,11 +56,12 @@ class SaveFollower {
 
   mutable Mutex mutex_;
   mutable std::condition_variable merged_;
-  std::shared_ptr<const View> view_ = std::make_shared<View>();  // Guarded by mutex_.
-  bool merging_ = false;                                         // Guarded by mutex_.
+  std::shared_ptr<const View> view_ ABSL_GUARDED_BY(mutex_) = std::make_shared<View>();
+  bool merging_ ABSL_GUARDED_BY(mutex_) = false;
 
+  // Used only in Start, and after that on poller_'s thread.
   std::vector<std::weak_ptr<const View>> old_views_;
-  std::optional<std::string> stamp_;  // Of the manifest that was tried last.
+  std::optional<std::string> fingerprint_;  // Identifies the manifest that was tried last.
   Status outcome_;
   bool started_ = false;
   std::chrono::steady_clock::time_point tried_;

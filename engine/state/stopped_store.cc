@@ -11,7 +11,7 @@
 namespace sparsekv {
 namespace {
 
-// The two kinds of directory, in one shape.
+// A save or a data directory, described in the same way. Only a data directory has a `point`.
 struct Contents {
   std::unique_ptr<FileLock> lock;
   Manifest manifest;
@@ -31,8 +31,8 @@ StatusOr<Contents> ReadContents(const Files& files, const Path& directory) {
   contents.lock = std::move(stopped.lock);
   RecoveryPoint& point = stopped.point;
   contents.parts_directory = point.DirectoryIn(directory);
-  for (const RecoveryPoint::Member& member : point.members)
-    contents.manifest.variables[member.name] = member.saved;
+  for (const RecoveryPoint::Entry& entry : point.variables)
+    contents.manifest.variables[entry.name] = entry.saved;
   contents.point = std::move(point);
   return contents;
 }
@@ -50,9 +50,9 @@ StatusOr<LogContents> CheckLog(const Files& files, const Path& directory,
   return ReadLog(files, directory / kLogDirectory, point.position, visit);
 }
 
-// Finds out how many rows a save's layers add up to, by applying their keys to a table that has no
-// payloads and spills to the temporary directory.
-class KeyTally {
+// Counts the rows that a save's layers add up to. It applies their keys, without values, to a table
+// that spills to the temporary directory.
+class RowCounter {
  public:
   Status Apply(const Part& part, std::span<const Key> keys) {
     if (!table_) {
@@ -122,26 +122,27 @@ StatusOr<Verification> Verify(const Files& files, const Path& directory,
     progress(result.bytes += bytes);
   };
   PartReader reader;
+  // A damaged part goes into `result`. Only `counter`, if there is one, can make this fail.
   const auto check_parts = [&](const Path& folder, const SavedVariable& saved,
-                               const PartLoading& how, PartitionRange range) {
+                               const PartLoading& how, PartitionRange range,
+                               RowCounter* counter) -> Status {
     const Layout layout(saved.spec);
-    for (const Part* part : PartsToLoad(saved, how, range))
-      note(reader.Read(files, folder / part->file.name, *part, layout), part->file.bytes);
+    for (const Part* part : PartsToLoad(saved, how, range)) {
+      const Status read = reader.Read(files, folder / part->file.name, *part, layout);
+      note(read, part->file.bytes);
+      if (read.ok() && counter != nullptr) RETURN_IF_ERROR(counter->Apply(*part, reader.keys()));
+    }
+    return OkStatus();
   };
 
   if (!contents.point) {
     for (const auto& [name, saved] : contents.manifest.variables) {
-      const Layout layout(saved.spec);
       const bool has_increments = saved.layers.size() > 1;
       const size_t problems_before = result.problems.size();
-      KeyTally tally;
-      for (const Part* part : PartsToLoad(saved, {}, {})) {
-        const Status read = reader.Read(files, directory / part->file.name, *part, layout);
-        note(read, part->file.bytes);
-        if (read.ok() && has_increments) RETURN_IF_ERROR(tally.Apply(*part, reader.keys()));
-      }
+      RowCounter counter;
+      RETURN_IF_ERROR(check_parts(directory, saved, {}, {}, has_increments ? &counter : nullptr));
       const Status counted =
-          saved.CheckCount(has_increments ? tally.keys() : saved.layers[0].keys());
+          saved.CheckCount(has_increments ? counter.keys() : saved.layers[0].keys());
       if (!counted.ok() && result.problems.size() == problems_before) {
         result.problems.push_back(
             WithContext(InVariable(counted, name), (directory / kManifestFile).native()));
@@ -152,7 +153,7 @@ StatusOr<Verification> Verify(const Files& files, const Path& directory,
     return result;
   }
   for (const auto& [name, saved] : contents.manifest.variables)
-    check_parts(contents.parts_directory, saved, {}, {});
+    RETURN_IF_ERROR(check_parts(contents.parts_directory, saved, {}, {}, nullptr));
   for (const StoredFile& file : contents.point->rocksdb_files) {
     note(CheckContents(files, contents.point->RocksDbIn(directory) / file.name, file), file.bytes);
   }
@@ -162,7 +163,8 @@ StatusOr<Verification> Verify(const Files& files, const Path& directory,
       PartitionRange().Piece(contents.point->server_index, contents.point->server_count);
   for (const LoggedLoad& load : loads) {
     for (const LoadPlan& plan : load.plans)
-      check_parts(directory / load.directory, plan.saved, plan.how, share);
+      RETURN_IF_ERROR(
+          check_parts(directory / load.directory, plan.saved, plan.how, share, nullptr));
   }
   note(log.status(), 0);
   for (const LogSegment& segment : log.value_or(LogContents()).segments)

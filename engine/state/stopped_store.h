@@ -1,4 +1,4 @@
-// Looks at a save, or at the data directory of a stopped store, and changes neither.
+// Inspects and verifies a save, or the data directory of a stopped store, without changing it.
 #pragma once
 
 #include "engine/state/recovery_point.h"
@@ -7,7 +7,7 @@ namespace sparsekv {
 
 bool IsDataDirectory(const Files& files, const Path& directory);
 
-// No store can open the directory while this lives.
+// A locked data directory. No store can open it while this object lives.
 struct StoppedStore {
   Path root;
   std::unique_ptr<FileLock> lock;
@@ -22,7 +22,7 @@ struct DirectorySummary {
   SavedVariables variables;
   uint64_t bytes = 0;
   std::optional<uint64_t> attachment_bytes;
-  // The writes after that point, which only a store that did not close leaves.
+  // The number of writes logged after the recovery point. It is 0 after a clean close.
   uint64_t log_records = 0;
 };
 
@@ -34,7 +34,8 @@ struct Verification {
   std::vector<Status> problems;  // Each names its file.
 };
 
-// Reads every byte that a load or an opening could need, and counts a save's rows.
+// Reads and checks every byte that loading the save, or opening the store, could need. For a save,
+// it also checks the number of rows.
 StatusOr<Verification> Verify(const Files& files, const Path& directory,
                               absl::FunctionRef<void(uint64_t bytes)> progress);
 

@@ -11,9 +11,9 @@
 namespace sparsekv {
 namespace {
 
-// Each retry means that a load, drop or configure overtook the write.
+// A write starts over when a load, drop or configure replaces its variable before it commits.
 constexpr int kMaxWriteAttempts = 100;
-// A record is replayed by the rules under which it was written.
+// Shrinks spared fewer rows when the log had version 1. Replay must follow the rules of that time.
 constexpr Leniency kLeniencyOfLogVersion1{.least_expired_age = 1, .grace_periods = 0};
 
 Status CheckCurrent(const Variable& variable) {
@@ -58,17 +58,18 @@ StatusOr<size_t> StoreState::Shrink(const WriteOp& erase, Shrinkage shrinkage, c
   return WriteUntilCurrent({.ops = {&erase, 1}, .shrinkage = shrinkage, .table = table});
 }
 
-StatusOr<size_t> StoreState::WriteUntilCurrent(const Writing& writing) {
+StatusOr<size_t> StoreState::WriteUntilCurrent(const WriteArguments& arguments) {
   for (int attempt = 1;; ++attempt) {
     bool stale = false;
-    StatusOr<size_t> erased = TryWrite(writing, stale);
+    StatusOr<size_t> erased = TryWrite(arguments, stale);
     if (!stale || attempt == kMaxWriteAttempts) return erased;
   }
 }
 
-StatusOr<size_t> StoreState::TryWrite(const Writing& writing, bool& stale) {
-  const auto& [origin, ops, values, shrinkage, table] = writing;
-  // Asked again under the lock. Asking first spares a retry the work, and the failures, below.
+StatusOr<size_t> StoreState::TryWrite(const WriteArguments& arguments, bool& stale) {
+  const auto& [origin, ops, values, shrinkage, table] = arguments;
+  // Commit checks this again under the commit lock. Checking early saves a retry from the work
+  // below, and from any errors in it.
   ASSIGN_OR_RETURN(const bool applied, commit_order_.ledger().Applied(origin));
   if (applied) {
     AwaitEarlierWrites(ops);

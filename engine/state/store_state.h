@@ -1,5 +1,5 @@
-// A store's state, and the logged changes to it. Replay goes through the same functions as the
-// calls that it repeats, and so gives the same bits.
+// A store's variables and tables, and every logged change to them. Replay calls the same functions
+// as the original calls did, so its results are bit-identical.
 #pragma once
 
 #include "engine/log/commit_order.h"
@@ -9,7 +9,7 @@
 
 namespace sparsekv {
 
-// Thread-safe. After a change succeeds, journal().Acknowledge() makes it durable.
+// Thread-safe. After a change succeeds, commit_order().Acknowledge() makes it durable.
 class StoreState {
  public:
   explicit StoreState(std::unique_ptr<Tiers> tiers) : tiers_(std::move(tiers)) {}
@@ -20,23 +20,25 @@ class StoreState {
   Status Create(const Origin& origin, std::string_view name, const VariableSpec& spec,
                 const WriteOp* first_rows);
   Status Drop(const Origin& origin, std::string_view name);
-  // One batch of a shrink, which returns once the writes before it are applied. Fails if `table`
-  // is not null, and no longer the variable's. Returns how many rows went.
+  // One batch of a shrink: moves the clock, and erases the op's keys whose rows have expired. It
+  // waits for earlier writes, even with no keys. If `table` is not null, it fails once the variable
+  // has another table. Returns how many rows it erased.
   StatusOr<size_t> Shrink(const WriteOp& erase, Shrinkage shrinkage, const Table* table);
-  // Changes a spec in a way that keeps its rows.
+  // Gives the variable a new spec, under which its rows need no rewriting. See KeepsRows.
   Status Respecify(const VariablePtr& variable, const VariableSpec& spec);
   // Puts `rewritten` in the place of `old`, which the caller has frozen.
   Status InstallRewritten(const VariablePtr& rewritten, const Variable& old);
-  // Gives the variables that `load` built their names, all at once.
+  // Puts the variables that `load` built into the catalog, in one commit.
   Status InstallLoaded(std::span<const VariablePtr> built, const LoggedLoad& load);
 
   Status RecordGroup(const std::string& name, const std::string& json);
 
-  // Returns once the writes before it are applied. Later ones wait for Catalog::Thaw.
+  // Makes new writes to the variable wait for Catalog::Thaw, and waits for earlier ones to be
+  // applied.
   Status Freeze(const VariablePtr& variable);
 
-  // `root` is the data directory, which has the parts of logged loads. Nothing else may use the
-  // core meanwhile. `progress` hears from the records that take long.
+  // Applies one log record. Nothing else may use the store state meanwhile. `root` is the data
+  // directory, which has the parts of logged loads. Loads and configures call `progress`.
   Status Replay(Receipt place, const LogRecord& record, const Files& files, const Path& root,
                 const RowProgress& progress);
 
@@ -44,11 +46,11 @@ class StoreState {
   Catalog& catalog() { return catalog_; }
   CommitOrder& commit_order() { return commit_order_; }
 
-  // When this store last committed a save, or the clock's epoch.
+  // When this store last committed a save. Zero if it never has.
   std::atomic<std::chrono::steady_clock::time_point> last_save;
 
  private:
-  struct Writing {
+  struct WriteArguments {
     Origin origin;
     std::span<const WriteOp> ops;
     MergedWrite::Values values = MergedWrite::Values::kMustBeFinite;
@@ -56,11 +58,12 @@ class StoreState {
     const Table* table = nullptr;
   };
 
-  // Both return how many rows were erased.
-  StatusOr<size_t> WriteUntilCurrent(const Writing& writing);
-  // Aborted with `stale` set if a variable was replaced or frozen meanwhile.
-  StatusOr<size_t> TryWrite(const Writing& writing, bool& stale);
-  // Waits until the writes that are already in order have been applied.
+  // Calls TryWrite until the write is not stale. Both return how many rows were erased.
+  StatusOr<size_t> WriteUntilCurrent(const WriteArguments& arguments);
+  // Fails and sets `stale` if a variable was replaced or frozen before the write could commit.
+  StatusOr<size_t> TryWrite(const WriteArguments& arguments, bool& stale);
+  // Waits until all committed writes to the ops' variables are applied. A retry needs this, since
+  // its first try may be committed but still being applied.
   void AwaitEarlierWrites(std::span<const WriteOp> ops);
   Status Install(std::span<const VariablePtr> built, const std::string& change,
                  const Variable* frozen);
@@ -70,7 +73,7 @@ class StoreState {
   std::unique_ptr<Tiers> tiers_;
   Catalog catalog_;
   CommitOrder commit_order_;
-  Leniency leniency_;  // Changes only while an old record is replayed.
+  Leniency leniency_;  // The default, except while a log record of format version 1 is replayed.
 };
 
 }  // namespace sparsekv

@@ -5,14 +5,14 @@
 namespace sparsekv {
 namespace {
 
-// Keeps each write small against the smallest budget, and its rows in the CPU's cache.
+// Small enough to fit the smallest memory budget, and to keep a write's rows in the CPU's cache.
 constexpr size_t kWriteBytes = 1 * kMiB;
 constexpr size_t kIngestBytes = 32 * kMiB;
 constexpr size_t kScanBytes = 8 * kMiB;
 
-class Filling final : public RowEditor {
+class FillingEditor final : public RowEditor {
  public:
-  Filling(Entries entries, size_t first, const RowFiller* fill)
+  FillingEditor(Entries entries, size_t first, const RowFiller* fill)
       : entries_(entries), first_(first), fill_(fill) {}
 
   RowKind Edit(size_t entry, Key /*key*/, RowKind /*row_kind*/, std::byte* payload) const override {
@@ -28,14 +28,15 @@ class Filling final : public RowEditor {
 // Without `fill`, erases the keys.
 Status WriteInSlices(Table& table, std::span<const Key> keys, const RowFiller* fill,
                      bool over_disk_rows) {
-  const size_t step = DivideRoundingUp(kWriteBytes, table.record_bytes());
-  for (size_t first = 0; first < keys.size(); first += step) {
-    const std::span<const Key> slice = keys.subspan(first, std::min(step, keys.size() - first));
+  const size_t slice_keys = DivideRoundingUp(kWriteBytes, table.record_bytes());
+  for (size_t first = 0; first < keys.size(); first += slice_keys) {
+    const std::span<const Key> slice =
+        keys.subspan(first, std::min(slice_keys, keys.size() - first));
     ASSIGN_OR_RETURN(KeyBatch batch, KeyBatch::Group(slice, table.tiers().routes()));
     batch.MergeRepeats();
     RETURN_IF_ERROR(table.tiers().WaitForRoom());
-    const Filling filling(batch.entries(), first, fill);
-    TableWrite write(table, batch, fill != nullptr ? RowAction(&filling) : Eraser());
+    const FillingEditor editor(batch.entries(), first, fill);
+    TableWrite write(table, batch, fill != nullptr ? RowAction(&editor) : Eraser());
     RETURN_IF_ERROR(write.Prepare(over_disk_rows));
     write.Apply(table.TakeTurn());
   }

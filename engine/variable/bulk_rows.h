@@ -1,5 +1,5 @@
-// Whole rows in and out of a table, past the accessor and the log. Only one thread may be writing
-// to the table.
+// Copies whole rows into and out of a table, bypassing the accessor and the log. Only one thread
+// may be writing to the table.
 #pragma once
 
 #include "sparsekv/operations.h"
@@ -7,18 +7,20 @@
 
 namespace sparsekv {
 
-// Sets every byte of the payload of keys[position], and returns its form. That may be absent only
-// for a key that has no row.
+// Sets every byte of the payload of keys[position], and returns its row kind. It may return kAbsent
+// only for a key that has no row.
 using RowFiller = absl::FunctionRef<RowKind(size_t position, std::byte* payload)>;
 
-// For `over_disk_rows`, see TableWrite::Prepare.
+// `over_disk_rows` is TableWrite::Prepare's `overwrite_disk_rows`.
 Status PutRows(Table& table, std::span<const Key> keys, RowFiller fill,
                bool over_disk_rows = false);
 Status EraseRows(Table& table, std::span<const Key> keys, bool over_disk_rows = false);
-// The faster way for rows that will not stay in memory. See Table::Ingest.
+// Like PutRows, but writes straight to disk, which is faster for rows that will not fit in memory.
+// See Table::Ingest.
 Status IngestRows(Table& table, std::span<const Key> keys, RowFiller fill);
 
-// The next few megabytes of rows, waiting ones included. See Store::Scan.
+// Returns the next few megabytes of rows, waiting keys included, and advances `cursor`. See
+// Store::Scan.
 StatusOr<Records> NextRows(Table& table, ScanCursor& cursor);
 std::vector<Key> KeysOf(const Records& rows);
 

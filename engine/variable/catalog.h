@@ -11,15 +11,15 @@
 
 namespace sparsekv {
 
-// A save that an incremental one can build on.
+// An earlier save of a variable, on which an increment can build.
 struct SaveMark {
   uint64_t id;
   uint32_t epoch;
-  std::string settings;  // What it left out. An increment must leave out the same.
+  std::string settings;  // From ServingExport::Settings, or empty. An increment must have the same.
 };
 
-// A name with one spec and one table. Loading or configuring replaces the whole object, so a call
-// that holds one never sees it change shape.
+// A name, a spec and a table. A load or a configure replaces the whole object, so the spec never
+// changes under a call that holds a pointer to it.
 struct Variable {
   Variable(std::string_view name, const VariableSpec& spec, uint64_t stored_seed)
       : name(name),
@@ -44,15 +44,22 @@ struct Variable {
   const std::shared_ptr<const KnownSchema> known_schema;
   std::shared_ptr<Table> table;  // Set before the variable is shared.
 
-  // These change only under the journal's lock.
+  // Once the variable is shared, the counters change only under the commit lock. Any thread may
+  // read them.
   std::atomic<uint64_t> steps = 0;
   std::atomic<uint64_t> writes = 0;
   std::atomic<int64_t> clock = 0;
   std::atomic<int64_t> clock_origin = 0;
   std::atomic<bool> clock_is_set = false;
-  std::deque<SaveMark> saves;        // The last few.
-  bool retired = false;              // It has left the catalog, and takes no more writes.
-  std::atomic<bool> frozen = false;  // Its rows are being rewritten. Writes wait.
+
+  // Read and write these two only under the commit lock. They cannot be annotated, because that
+  // lock is in CommitOrder, to which a variable has no pointer.
+  std::deque<SaveMark> saves;  // The most recent few, oldest first.
+  bool retired = false;        // Whether it has left the catalog, and so takes no more writes.
+
+  // True while a configure rewrites the rows, which makes writes wait. StoreState::Freeze sets it,
+  // and Catalog::Thaw clears it.
+  std::atomic<bool> frozen = false;
 };
 
 using VariablePtr = std::shared_ptr<Variable>;
@@ -61,31 +68,32 @@ using VariablePtr = std::shared_ptr<Variable>;
 VariablePtr NewVariable(Tiers& tiers, std::string_view name, const VariableSpec& spec,
                         uint64_t stored_seed);
 
-// Thread-safe. Put and Remove are for the holder of the journal's lock.
+// Thread-safe. Once the store is open, call Put and Remove only under the commit lock.
 class Catalog {
  public:
-  // An error lists the names that there are.
+  // If there is no such variable, the error lists those that exist.
   StatusOr<VariablePtr> Get(std::string_view name) const;
   // Null if there is none.
   VariablePtr Find(std::string_view name) const;
   std::vector<VariablePtr> All() const;
   Status CheckRoomFor(size_t more) const;
 
-  // Both retire the variable that had the name. Let it go only outside the journal's lock, since
-  // freeing a table takes time.
+  // Both mark the variable that had the name as retired, and return it. Keep the result until the
+  // commit lock is released, since freeing a table is slow.
   [[nodiscard]] VariablePtr Put(VariablePtr variable);
   [[nodiscard]] VariablePtr Remove(std::string_view name);
 
+  // Undoes StoreState::Freeze, and wakes the writes that wait.
   void Thaw(Variable& variable);
   Status WaitUntilThawed(const Variable& variable) const;
 
  private:
   mutable SharedMutex mutex_;
   mutable std::condition_variable_any thawed_;
-  std::map<std::string, VariablePtr, std::less<>> variables_;  // Guarded by mutex_.
+  std::map<std::string, VariablePtr, std::less<>> variables_ ABSL_GUARDED_BY(mutex_);
 };
 
-// "a", "b" and so on, for an error message. It takes a map's keys.
+// Lists a map's first keys, quoted, for an error message.
 template <typename Map>
 std::string ListNames(const Map& map) {
   constexpr size_t kShown = 20;

@@ -9,9 +9,10 @@ namespace {
 
 using Kind = ColumnSource::Kind;
 
-// For columns that are not stored as they are read, and so pass through a buffer.
+// Columns that need converting pass through a buffer, this many keys at a time.
 constexpr size_t kKeysPerPass = 8192;
 
+// Like Table::Read, with the patch applied on top of the table.
 Status ReadThrough(const Patch& patch, Table& table, std::span<const Key> keys,
                    std::span<const Extract> extracts, std::vector<uint32_t>& unknown) {
   std::vector<uint32_t> not_held;
@@ -19,17 +20,17 @@ Status ReadThrough(const Patch& patch, Table& table, std::span<const Key> keys,
   RETURN_IF_ERROR(table.Read(keys, extracts, not_held));
   RETURN_IF_ERROR(patch.erased->Read(keys, {}, not_erased));
   RETURN_IF_ERROR(patch.changed->Read(keys, extracts, unknown));
-  std::vector<bool> stands(keys.size());
-  for (const uint32_t position : not_erased) stands[position] = true;
-  for (const uint32_t position : not_held) stands[position] = false;
-  std::erase_if(unknown, [&](uint32_t position) { return stands[position]; });
+  std::vector<bool> still_in_table(keys.size());
+  for (const uint32_t position : not_erased) still_in_table[position] = true;
+  for (const uint32_t position : not_held) still_in_table[position] = false;
+  std::erase_if(unknown, [&](uint32_t position) { return still_in_table[position]; });
   return OkStatus();
 }
 
-// One op, in passes over runs of its keys.
-class Reading {
+// Carries out one ReadOp, in one or more passes over slices of its keys.
+class RowRead {
  public:
-  Reading(const Variable& variable, const ReadOp& op, std::span<const ColumnPlace> places,
+  RowRead(const Variable& variable, const ReadOp& op, std::span<const ColumnPlace> places,
           const Patch* patch)
       : variable_(variable),
         layout_(variable.accessor.layout()),
@@ -41,9 +42,9 @@ class Reading {
     const bool direct = std::ranges::all_of(places_, [&](ColumnPlace place) {
       return layout_.sources[place.index].kind == Kind::kBytes;
     });
-    const size_t step = direct ? op_.keys.size() : kKeysPerPass;
-    for (size_t first = 0; first < op_.keys.size(); first += step)
-      RETURN_IF_ERROR(Pass(first, std::min(step, op_.keys.size() - first)));
+    const size_t keys_per_pass = direct ? op_.keys.size() : kKeysPerPass;
+    for (size_t first = 0; first < op_.keys.size(); first += keys_per_pass)
+      RETURN_IF_ERROR(Pass(first, std::min(keys_per_pass, op_.keys.size() - first)));
     return OkStatus();
   }
 
@@ -81,6 +82,7 @@ class Reading {
     return OkStatus();
   }
 
+  // Converts the stored bytes that Pass buffered into the caller's column.
   void Derive(size_t column, const Extract& stored, size_t first, size_t count) const {
     const Accessor& accessor = variable_.accessor;
     const Kind kind = layout_.sources[places_[column].index].kind;
@@ -128,7 +130,7 @@ class Reading {
 
 Status ReadRows(const Variable& variable, const ReadOp& op, RequestSize& size, const Patch* patch) {
   ASSIGN_OR_RETURN(const auto places, CheckRead(op, variable.schema(), size));
-  return InVariable(Reading(variable, op, places, patch).Run(), variable.name);
+  return InVariable(RowRead(variable, op, places, patch).Run(), variable.name);
 }
 
 StatusOr<ScanBatch> ScanRows(const Variable& variable, std::span<const std::string> columns,

@@ -1,11 +1,12 @@
-// Reads of one variable.
+// Reads and scans one variable's rows, as the columns that the caller asks for.
 #pragma once
 
 #include "engine/variable/catalog.h"
 
 namespace sparsekv {
 
-// Changes that lie over a variable's table. The erasures come first.
+// Changes that are not yet merged into a variable's table; see SaveFollower. A key that is in both
+// tables was erased and then written again.
 struct Patch {
   std::shared_ptr<Table> erased;
   std::shared_ptr<Table> changed;
@@ -14,7 +15,7 @@ struct Patch {
 Status ReadRows(const Variable& variable, const ReadOp& op, RequestSize& size,
                 const Patch* patch = nullptr);
 
-// The cursor is done at the end of this store's share of the keys.
+// Sets cursor.done at the end of the keys that this server owns.
 StatusOr<ScanBatch> ScanRows(const Variable& variable, std::span<const std::string> columns,
                              ScanCursor& cursor);
 

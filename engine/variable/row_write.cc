@@ -71,7 +71,8 @@ void RowWrite::EditBatch(size_t first_entry, std::span<std::byte* const> payload
     auto* weights = reinterpret_cast<float*>(payloads[i]);
     rows[i] = {weights, weights + dim, Weights(first_entry + i)};
   }
-  // The gradients lie in the caller's order, so the CPU cannot foresee the next ones.
+  // Prefetch later gradients. They lie in the caller's order, not the batch's, so the CPU cannot
+  // predict their addresses.
   const size_t later = first_entry + 2 * kMaxRows;
   const size_t bytes = std::min<size_t>(dim * sizeof(float), 512);
   for (size_t i = later; i < std::min(later + kMaxRows, merged_.batch().entries().size()); ++i)

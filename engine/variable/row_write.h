@@ -6,24 +6,25 @@
 
 namespace sparsekv {
 
-// Makes an erase part of a shrink: it moves the clock up to `now`, and spares the rows that have
-// not expired.
+// Turns an erase into one batch of a shrink. Such an erase advances the clock to `now`, and spares
+// the keys whose rows have not expired.
 struct Shrinkage {
   int64_t now = 0;
   double min_norm = 0;
-  std::optional<int64_t> clock_origin = std::nullopt;  // For a variable that has none yet.
+  // Ignored if the variable's clock is already set.
+  std::optional<int64_t> clock_origin = std::nullopt;
 };
 
-// Used by one thread, in the order of its methods. It points into the op.
+// Not thread-safe. Call Prepare, Sequence and Apply, in that order. The op must outlive it.
 class RowWrite final : private RowEditor, private BatchEditor {
  public:
   RowWrite(VariablePtr variable, const WriteOp& op, MergedWrite merged, Leniency leniency,
            std::optional<Shrinkage> shrinkage = std::nullopt);
 
-  // All that can fail.
+  // Does all that can fail, so that Sequence and Apply cannot.
   Status Prepare();
-  // Gives the write its place in the variable's order, and its counters. Call it under the
-  // journal's lock if the variable is shared. Apply must follow.
+  // Takes the write's turn in the table, and updates the variable's counters. Call it under the
+  // commit lock if the variable is shared. Apply must follow.
   void Sequence();
   // Returns how many rows it erased.
   size_t Apply() { return table_write_.Apply(turn_); }
