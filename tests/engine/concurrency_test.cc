@@ -1,3 +1,4 @@
+// Writes, reads, saves and configures from several threads at once.
 #include <set>
 
 #include "engine/engine.h"
@@ -22,7 +23,7 @@ TEST_P(Concurrency, EightThreadsLoseNoPush) {
   EXPECT_EQ(stats.disk_lookups > 50'000, GetParam().resident_rows != 0) << stats.disk_lookups;
 }
 
-// Each thread owns some keys, so it knows at every moment what they must hold.
+// Each writing thread has keys of its own, so it always knows what their rows must hold.
 TEST_P(Concurrency, OwnersSeeTheirOwnWritesWhileOthersReadAndSave) {
   constexpr size_t kOwners = 3;
   const SparseVariable emb = Create("emb", PlainSgd(8));
@@ -133,7 +134,8 @@ TEST(Replay, OfOverlappingWritesGivesTheSameBits) {
   EXPECT_EQ(Image(*Must(LargeScaleKV::Open({.dir = dir / "copy"}))), Image(*store));
 }
 
-// An erase pins only headers, which the pushes beside it turn into whole rows.
+// An erase of a spilled row keeps only a placeholder in memory. A concurrent push to the same key
+// turns that into a whole row.
 TEST(Concurrency, ErasesOfSpilledRowsKeepTheCountExact) {
   const TempDir dir;
   const auto store =

@@ -1,4 +1,4 @@
-// What every Store does with keys and batches.
+// The behaviour that every kind of Store must share, for keys, batches and errors.
 #include <sys/mman.h>
 
 #include <cmath>
@@ -35,7 +35,7 @@ TEST_P(Contract, ExtremeKeysAreDistinctRows) {
   const Floats rows{1, 2, 3, 4, 5, 6, 7, 8, 9};
   const SparseVariable emb = Create("emb", PlainSgd(1));
   Must(emb.Assign(keys, rows));
-  // Busier rows push these out to disk.
+  // Make other rows busier, so that a store that spills moves these keys to disk.
   for (int i = 0; i < 20; ++i) Must(emb.Push(KeyRange(100, 500), Floats(500, 1)));
   Must(emb.Erase(KeyRange(100, 500)));
   EXPECT_EQ(Pull(store(), "emb", keys), rows);
@@ -121,7 +121,7 @@ TEST_P(Contract, LargeCallsAreExactAndInOrder) {
 TEST_P(Contract, AReplyAboveTheLimitIsRefused) {
   const SparseVariable emb = Create("emb", PlainSgd(kMaxDim));
   const Keys keys = KeyRange(0, 40'000);
-  // Address space only: a refusal touches none of it.
+  // Reserve address space but no memory. A refused pull must not touch it.
   const size_t count = keys.size() * kMaxDim;
   void* rows = mmap(nullptr, count * sizeof(float), PROT_NONE,
                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);

@@ -1,4 +1,5 @@
-// Admission, expiry, and following a save. tests/python has what each means for one row.
+// Admission, expiry and following a save, under load. tests/python checks their effect on single
+// rows.
 #include "engine/engine.h"
 #include "tests/support/deployment.h"
 
@@ -18,7 +19,8 @@ TEST_P(Lifetime, AShrinkKeepsWhatIsPushedMeanwhile) {
     const SparseVariable emb(store(), "emb");
     Must(emb.Push(keys, Floats(6000, 1)));
     Must(emb.Shrink());
-    // Every row is due now. One that is pushed must survive, whichever comes first.
+    // The next shrink expires every row. A row that is pushed meanwhile must exist afterwards,
+    // whether the push or the shrink reaches it first.
     InThreads(2, [&](size_t thread) {
       if (thread == 0) return void(Must(emb.Shrink()));
       for (Key first = 0; first < 1500; first += 50)
@@ -41,7 +43,7 @@ TEST(EndlessIds, RowsAndDiskStayLevelOnAnEndlessStream) {
       Must(store->CreateSparse("emb", {.dim = 16, .admission = MinCount{2}, .expiry = Idle{3}}));
   std::mt19937_64 random(Seed());
   const size_t ids = Rounds(20'000, 200'000);
-  // The most of each in periods 6 to 20, and in 36 to 50.
+  // The peaks of rows, waiting keys and disk bytes, in periods 6 to 20 and in periods 36 to 50.
   std::array<std::array<uint64_t, 3>, 2> peaks{};
   for (size_t period = 1; period <= 50; ++period) {
     for (int step = 0; step < 10; ++step) {

@@ -17,7 +17,7 @@ StoreImage ImageOf(const ModelVariables& variables) {
 
 class Model : public StoreTest {
  protected:
-  void Step() {
+  void MakeRandomCall() {
     name_ = std::string(1, static_cast<char>('a' + Below(3)));
     if (!variables_.contains(name_)) return CreateVariable();
     const size_t dice = Below(1000);
@@ -229,9 +229,9 @@ class Model : public StoreTest {
 ON_EVERY_TOPOLOGY(Model);
 
 TEST_P(Model, AgreesWithAPlainMap) {
-  for (size_t step = 0; step < Rounds(5000, 60'000) && !HasFailure(); ++step) {
-    SCOPED_TRACE(fmt::format("seed {}, step {}", Seed(), step));
-    Step();
+  for (size_t call = 0; call < Rounds(5000, 60'000) && !HasFailure(); ++call) {
+    SCOPED_TRACE(fmt::format("seed {}, call {}", Seed(), call));
+    MakeRandomCall();
   }
   Compare();
   EXPECT_GT(increments_, 10);

@@ -36,8 +36,8 @@ TEST(Released, KeysKeepTheirFirstValues) {
   }
 }
 
-// Python's tests compare every column. This one also runs where only the C++ is built, with
-// whatever RocksDB that has.
+// The Python tests check every column of this fixture. This test also runs in builds without
+// Python, which may use another version of RocksDB.
 TEST(Released, ADataDirectoryOpens) {
   const TempDir dir;
   std::filesystem::copy(Path(SPARSEKV_SOURCE_DIR) / "tests/fixtures/releases/0.1.0/data",

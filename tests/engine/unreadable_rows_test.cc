@@ -1,4 +1,5 @@
-// Each RocksDB file in turn is damaged, or fails its reads, while something passes over the table.
+// Damages each RocksDB file, or fails its reads, while saves, scans, configures and shrinks read
+// the whole table. None may silently miss rows.
 #include <fstream>
 
 #include "engine/engine.h"
@@ -24,14 +25,14 @@ void FlipBit(const Path& path, uint64_t offset) {
 
 class UnreadableRows : public testing::TestWithParam<Fault> {
  protected:
-  // A load that does not fit in memory leaves one level of many files.
+  // A load that does not fit in memory gives RocksDB many files in one level.
   UnreadableRows() {
     const auto store = Open(dir_ / "sound", UnsyncedFiles());
     const SparseVariable emb = Must(store->CreateSparse("emb", PlainSgd(kDim)));
     Must(emb.Assign(KeyRange(kSmallRows, kRows - kSmallRows),
                     Floats((kRows - kSmallRows) * kDim, 1)));
     Must(emb.Assign(KeyRange(0, kSmallRows), Floats(kSmallRows * kDim, 0)));
-    // The second save reads its rows from the disk, and so has them in order.
+    // Twice, because the second save reads its rows from disk, and so writes them in sorted order.
     for (int pass = 0; pass < 2; ++pass) {
       Must(store->SaveAll(dir_ / "first"));
       Must(store->LoadAll(dir_ / "first"));
@@ -99,8 +100,8 @@ TEST_P(UnreadableRows, GiveAnErrorOrTheWholeResult) {
   ASSERT_GT(files.size(), 10);
   std::mt19937_64 random(Seed());
   size_t errors = 0;
-  for (size_t turn = 0; turn < files.size() * Rounds(1, 3); ++turn) {
-    const Path& file = files[turn % files.size()];
+  for (size_t trial = 0; trial < files.size() * Rounds(1, 3); ++trial) {
+    const Path& file = files[trial % files.size()];
     SCOPED_TRACE(file);
     const TempDir dir;
     std::filesystem::copy(dir_ / "sound", dir / "data", std::filesystem::copy_options::recursive);
@@ -112,8 +113,8 @@ TEST_P(UnreadableRows, GiveAnErrorOrTheWholeResult) {
     const Path path = dir.path() / "data/live" / file;
     if (!exists(path)) continue;  // It had only rows of the table that the load replaced.
     if (GetParam() == Fault::kFlippedBit) {
-      // RocksDB has hidden errors in a file's first block.
-      FlipBit(path, turn < files.size() ? 100 : random() % file_size(path));
+      // Try the first block of every file, since RocksDB is known to hide errors there.
+      FlipBit(path, trial < files.size() ? 100 : random() % file_size(path));
     } else {
       disk.Intercept([&](const FaultyDisk::Call& call) {
         const bool fails = call.name == "read" && call.path.filename() == file;
@@ -132,7 +133,7 @@ TEST_P(UnreadableRows, GiveAnErrorOrTheWholeResult) {
   fmt::print("{} files; {} passes ended in an error\n", files.size(), errors);
 }
 
-// RocksDB itself sees nothing wrong when the rows are simply not there.
+// RocksDB reports no error for rows that are simply missing, so only counting them finds out.
 TEST(MissingRows, FailEveryCopyOfTheTable) {
   const TempDir dir;
   auto tiers =

@@ -8,7 +8,7 @@
 #include "engine/save/part_file.h"
 #include "engine/state/store_state.h"
 #include "formats/examples/examples.h"
-#include "formats/tables/table_file.h"
+#include "formats/file_kinds.h"
 #include "sparsekv/large_scale_kv.h"
 
 namespace sparsekv {
@@ -29,10 +29,10 @@ Path Put(const Path& name, std::string_view data) {
 
 std::string Get(const Path& path) { return Files().ReadAll(path, kMiB).value(); }
 
-// The first byte of most inputs chooses among a target's ways.
-size_t Choose(std::string_view& data, size_t ways) {
+// Takes the first byte off `data`, and uses it to choose one of `variants`, such as a file format.
+size_t Choose(std::string_view& data, size_t variants) {
   if (data.empty()) return 0;
-  return static_cast<unsigned char>(std::exchange(data, data.substr(1))[0]) % ways;
+  return static_cast<unsigned char>(std::exchange(data, data.substr(1))[0]) % variants;
 }
 
 Status ReadTable(const Path& path, FileOptions options) {
@@ -52,29 +52,29 @@ Status ReadTable(const Path& path, FileOptions options) {
 }
 
 Status Text(std::string_view data) {
-  const size_t way = Choose(data, 12);
-  // A second file, where the way needs one, follows a form feed.
+  const size_t variant = Choose(data, 12);
+  // Some variants need two files. A form feed separates them.
   const size_t split = std::min(data.find('\f'), data.size());
   const auto ignore = [](Example&, uint64_t) { return OkStatus(); };
-  if (way < 4)
-    return ReadTable(Put("rows", data), {.kind = way < 2    ? FileKind::kDetect
-                                                 : way == 2 ? FileKind::kCsv
-                                                            : FileKind::kGlove,
-                                         .keys = static_cast<KeyKind>(way % 2)});
-  if (way < 7)
+  if (variant < 4)
+    return ReadTable(Put("rows", data), {.kind = variant < 2    ? FileKind::kDetect
+                                                 : variant == 2 ? FileKind::kCsv
+                                                                : FileKind::kGlove,
+                                         .keys = static_cast<KeyKind>(variant % 2)});
+  if (variant < 7)
     return ReadTable(Put("rows", data),
                      {.kind = std::array{FileKind::kPaddle, FileKind::kPaddleDouble,
-                                         FileKind::kPaddleDense}[way - 4]});
-  if (way == 7)
+                                         FileKind::kPaddleDense}[variant - 4]});
+  if (variant == 7)
     return ReadTable(Put("rows", data),
                      {.kind = FileKind::kPaddle, .rule = PaddleAdam(), .embed_rule = SGD()});
-  if (way == 8) {
+  if (variant == 8) {
     Put("emb.block0.meta", data.substr(0, split));
     return ReadTable(Put("emb.block0.txt", data.substr(std::min(split + 1, data.size()))), {});
   }
-  if (way < 11)
+  if (variant < 11)
     return ForEachExample({.files = {Put("rows", data)},
-                           .format = way == 9 ? DataFormat::kDetect : DataFormat::kMultiSlot},
+                           .format = variant == 9 ? DataFormat::kDetect : DataFormat::kMultiSlot},
                           ignore);
   return ForEachExample({.files = {Put("rows", data.substr(std::min(split + 1, data.size())))},
                          .slots = Put("slots", data.substr(0, split))},
@@ -97,26 +97,26 @@ Seeds TextSeeds() {
       {10, "1 1 2 7 8 0\n1 0 1 9 1 4\n"},
       {11, "slots { name: \"click\" }\nslots { name: \"a\" type: \"float\" }\f1 0 1 0.5\n"}};
   Seeds all;
-  for (const auto& [way, text] : seeds) all.push_back(way + text);
+  for (const auto& [variant, text] : seeds) all.push_back(variant + text);
   return all;
 }
 
 Status Binary(std::string_view data) {
-  const size_t way = Choose(data, 5);
+  const size_t variant = Choose(data, 5);
   const std::array kinds{FileKind::kDetect, FileKind::kWord2VecBinary, FileKind::kNpy,
                          FileKind::kSafetensors, FileKind::kPaddleKv};
-  return ReadTable(Put("rows", data), {.kind = kinds.at(way), .keys = KeyKind::kText});
+  return ReadTable(Put("rows", data), {.kind = kinds.at(variant), .keys = KeyKind::kText});
 }
 
 Seeds BinarySeeds() {
   using std::string_literals::operator""s;
   Seeds seeds{
       "\4\0\0\0\0\1\0\0\0\0\0\0\0\5\0\0\0\0\0\0\0\1\0\0\0\0\0\0\0\0\0\0\0\6\0\0\0\10\5\20\1\20\1\0\0\0>"s};
-  for (char way = 0; const char* name : {"seed.bin", "seed.npy", "seed.safetensors"}) {
+  for (char variant = 0; const char* name : {"seed.bin", "seed.npy", "seed.safetensors"}) {
     const auto writer = OpenWriter(Scratch() / name, {2}, {.scratch = Scratch()}).value();
     if (!writer->Write({{5, 6}, {std::vector<std::byte>(16)}}).ok() || !writer->Finish().ok())
       std::abort();
-    seeds.push_back(++way + Get(Scratch() / name));
+    seeds.push_back(++variant + Get(Scratch() / name));
     seeds.push_back('\0' + Get(Scratch() / name));
   }
   return seeds;
@@ -131,7 +131,7 @@ VariableSpec RichSpec() {
           .accessor = ClickThrough{.embedx_threshold = 0.3, .embed_optimizer = FTRL()}};
 }
 
-// Leaves the save "save", and the log of what led to it in "log".
+// Returns a directory with a sample save in "save", and the log of the same store in "log".
 const Path& Sample() {
   static const Path root = [] {
     Path root = Scratch() / "example";
@@ -153,7 +153,7 @@ const Path& Sample() {
   return root;
 }
 
-// The checksum is made to fit, or no input would get past it.
+// Adds a correct checksum, or no mutated input would get past that check.
 Status ManifestFile(std::string_view data) {
   const std::string rest = fmt::format("\"format\": \"sparsekv-save\", {}", data);
   Put(Sample() / "save" / kManifestFile,
@@ -203,7 +203,7 @@ Seeds PartSeeds() {
   return seeds;
 }
 
-// Makes a segment's checksums fit, as far as its lengths do.
+// Recomputes a segment's checksums, following its log records' lengths as far as they lead.
 void Reseal(std::string& segment) {
   auto* bytes = reinterpret_cast<std::byte*>(segment.data());
   if (segment.size() < sizeof(SegmentHeader)) return;

@@ -1,4 +1,5 @@
-// Each parser as a function of bytes. It may refuse them, and must not crash, hang or hoard memory.
+// The fuzz targets: each parser as a function of bytes. A target may refuse its input, but must not
+// crash, hang or use unbounded memory.
 #pragma once
 
 #include <map>
@@ -9,7 +10,7 @@ namespace sparsekv {
 
 struct FuzzTarget {
   Status (*run)(std::string_view data);
-  // Sound inputs to start from.
+  // Valid inputs for the fuzzer to start from.
   std::vector<std::string> (*seeds)();
 };
 

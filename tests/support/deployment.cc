@@ -6,6 +6,7 @@ namespace sparsekv {
 
 namespace {
 
+// A communicator that flushes after each write, so that it behaves like a plain store.
 class Flushing final : public Store {
  public:
   Flushing(Store& store, Communicator::Mode mode)

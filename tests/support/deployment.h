@@ -7,11 +7,13 @@ namespace sparsekv {
 
 struct Topology {
   std::string name;
-  size_t servers = 0;        // 0 for a store in this process.
-  size_t resident_rows = 0;  // For each server. With 0, a store in this process is memory only.
+  size_t servers = 0;  // 0 for a store in this process.
+  // The most rows that each store keeps in memory. With 0 there is no such limit, and a store in
+  // this process has no data directory.
+  size_t resident_rows = 0;
   uint32_t shards = 0;
   uint64_t memory_bytes = 64 * kMiB;
-  // Puts a communicator in front, which is flushed after each write.
+  // If set, calls go through a communicator in this mode, which is flushed after each write.
   std::optional<Communicator::Mode> mode = std::nullopt;
 };
 
@@ -21,14 +23,14 @@ std::vector<Topology> AllTopologies();
 
 class Deployment {
  public:
-  // Keeps its data, and can save, under `root`.
+  // Data directories and saves go under `root`.
   Deployment(Topology topology, Path root);
   ~Deployment();
 
   Store& store() { return front_ ? *front_ : *store_; }
   // A second client of the servers, or the same store in this process.
   Store& other_store();
-  // Closes and reopens a store that persists. Handles do not survive it.
+  // Closes and reopens the store, unless it is memory only. Take new variable handles afterwards.
   void Restart();
 
  private:

@@ -2,8 +2,7 @@
 
 #include <rocksdb/file_system.h>
 
-#include <mutex>
-
+#include "base/mutex.h"
 #include "tests/support/process.h"
 
 namespace sparsekv {
@@ -16,6 +15,12 @@ using rocksdb::IOOptions;
 using rocksdb::IOStatus;
 using rocksdb::Slice;
 
+// Recursive, because the callback of Intercept runs under the lock and may take an image.
+class ABSL_LOCKABLE RecursiveMutex : public std::recursive_mutex {
+ public:
+  void AssumeHeld() const ABSL_ASSERT_EXCLUSIVE_LOCK() {}
+};
+
 // A file or directory, as it is and as it was last synced.
 struct Node {
   using Entries = std::map<std::string, std::shared_ptr<Node>>;
@@ -27,7 +32,7 @@ struct Node {
   Entries synced_entries;
 };
 
-// Says whether something that was not synced is there all the same.
+// Decides whether one unsynced change survives the crash.
 using Survives = std::function<bool()>;
 
 void Collect(const Node& directory, const Path& path, const Survives& survives, DiskImage& image) {
@@ -57,9 +62,7 @@ void Collect(const Node& directory, const Path& path, const Survives& survives, 
 class FaultyDisk::System : public rocksdb::FileSystemWrapper {
  public:
   explicit System(Path root)
-      : FileSystemWrapper(rocksdb::FileSystem::Default()), root_(std::move(root)) {
-    top.is_directory = true;
-  }
+      : FileSystemWrapper(rocksdb::FileSystem::Default()), root_(std::move(root)) {}
 
   const char* Name() const override { return "FaultyDisk"; }
 
@@ -150,13 +153,17 @@ class FaultyDisk::System : public rocksdb::FileSystemWrapper {
         [&] { Slot(to) = Slot(from); });
   }
 
-  std::recursive_mutex mutex;  // Guards the rest.
-  Node top;
-  std::function<Fault(const Call&)> decide = [](const Call&) { return Fault::kNone; };
-  std::function<bool(const Call&)> skip_sync = [](const Call&) { return false; };
+  RecursiveMutex mutex;
+  Node top ABSL_GUARDED_BY(mutex){.is_directory = true};
+  std::function<Fault(const Call&)> decide ABSL_GUARDED_BY(mutex) = [](const Call&) {
+    return Fault::kNone;
+  };
+  std::function<bool(const Call&)> skip_sync ABSL_GUARDED_BY(mutex) = [](const Call&) {
+    return false;
+  };
 
  private:
-  using Step = absl::FunctionRef<void()>;
+  using Recorder = absl::FunctionRef<void()>;
 
   class Writer : public rocksdb::FSWritableFileOwnerWrapper {
    public:
@@ -167,8 +174,8 @@ class FaultyDisk::System : public rocksdb::FileSystemWrapper {
           node_(system.Slot(path_)) {}
 
     IOStatus Append(const Slice& data, const IOOptions& options, IODebugContext* debug) override {
-      // A disk that fails takes part of the data first.
-      const std::lock_guard lock(system_.mutex);
+      // A failed append still writes half of the data, as a real disk might.
+      const WriterLock lock(system_.mutex);
       IOStatus status = system_.Do("append", path_, true, IOStatus::OK);
       const Slice taken(data.data(), status.ok() ? data.size() : data.size() / 2);
       node_->data.append(taken.data(), taken.size());
@@ -244,10 +251,12 @@ class FaultyDisk::System : public rocksdb::FileSystemWrapper {
     return path.lexically_normal().lexically_relative(root_);
   }
 
+  // Fails as `decide` says, or makes the real `call`. If that succeeds, `record` mirrors its
+  // effect.
   IOStatus Do(
       std::string_view name, const std::string& path, bool takes_space,
-      absl::FunctionRef<IOStatus()> call, Step record = [] {}) {
-    const std::lock_guard lock(mutex);
+      absl::FunctionRef<IOStatus()> call, Recorder record = [] {}) {
+    const WriterLock lock(mutex);
     const Fault fault = decide({name, Relative(path), takes_space});
     if (fault == Fault::kNoSpace) return IOStatus::NoSpace(path, "No space left on device");
     if (fault == Fault::kIoError) return IOStatus::IOError(path, "Input/output error");
@@ -256,13 +265,15 @@ class FaultyDisk::System : public rocksdb::FileSystemWrapper {
     return status;
   }
 
-  IOStatus DoSync(std::string_view name, const std::string& path, Step record) {
+  IOStatus DoSync(std::string_view name, const std::string& path, Recorder record) {
     return Do(name, path, false, IOStatus::OK, [&] {
+      mutex.AssumeHeld();  // Do runs this callback under the lock.
       if (!skip_sync({name, Relative(path), false})) record();
     });
   }
 
   Node& Find(const Path& path) {
+    mutex.AssumeHeld();  // Reached only from the callbacks that Do runs under the lock.
     Node* node = &top;
     for (const Path& name : Relative(path)) {
       if (name.empty() || name == ".") continue;
@@ -290,24 +301,24 @@ FaultyDisk::FaultyDisk(Path root) : system_(std::make_shared<System>(std::move(r
 Files FaultyDisk::files() const { return Files(system_); }
 
 void FaultyDisk::Intercept(std::function<Fault(const Call&)> decide) {
-  const std::lock_guard lock(system_->mutex);
+  const WriterLock lock(system_->mutex);
   system_->decide = std::move(decide);
 }
 
 void FaultyDisk::SkipSyncs(std::function<bool(const Call&)> skip) {
-  const std::lock_guard lock(system_->mutex);
+  const WriterLock lock(system_->mutex);
   system_->skip_sync = std::move(skip);
 }
 
 DiskImage FaultyDisk::AfterProcessCrash() const {
-  const std::lock_guard lock(system_->mutex);
+  const WriterLock lock(system_->mutex);
   DiskImage image;
   Collect(system_->top, "", [] { return true; }, image);
   return image;
 }
 
 DiskImage FaultyDisk::AfterPowerLoss(std::mt19937_64* luck) const {
-  const std::lock_guard lock(system_->mutex);
+  const WriterLock lock(system_->mutex);
   DiskImage image;
   Collect(system_->top, "", [&] { return luck != nullptr && (*luck)() % 2 == 0; }, image);
   return image;

@@ -1,4 +1,4 @@
-// A file layer that fails calls, and that knows what a power loss would leave.
+// A file system for tests, which injects errors and simulates crashes and power loss.
 #pragma once
 
 #include <functional>
@@ -10,13 +10,13 @@
 
 namespace sparsekv {
 
-// Relative paths with their contents. A directory has none.
+// The contents of each file, by relative path. A directory maps to nullopt.
 using DiskImage = std::map<Path, std::optional<std::string>>;
 
 void WriteImage(const DiskImage& image, const Path& root);
 
-// Passes calls below `root`, which must start empty, to the real disk. It records syncs instead
-// of doing them. Thread-safe.
+// Passes calls to the real disk under `root`, and mirrors in memory what they write. Files that
+// were there before are missing from its images. Syncs are only recorded, not done. Thread-safe.
 class FaultyDisk {
  public:
   enum class Fault : uint8_t { kNone, kNoSpace, kIoError };
@@ -30,13 +30,14 @@ class FaultyDisk {
 
   Files files() const;
 
-  // Asked before each call, one call at a time. It may take an image.
+  // `decide` runs before each call to the disk, never on two threads at once, and chooses its
+  // fault. It may call AfterProcessCrash and AfterPowerLoss.
   void Intercept(std::function<Fault(const Call&)> decide);
-  // The syncs that it picks succeed and do nothing, as if the store had left them out.
+  // Syncs for which `skip` returns true succeed but do nothing, as if the store had left them out.
   void SkipSyncs(std::function<bool(const Call&)> skip);
 
   DiskImage AfterProcessCrash() const;
-  // What was synced, and with `luck`, a random part of the rest.
+  // Only what was synced. With `luck`, a random share of the unsynced changes survives too.
   DiskImage AfterPowerLoss(std::mt19937_64* luck = nullptr) const;
 
  private:

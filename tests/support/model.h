@@ -1,4 +1,5 @@
-// A variable as a plain map. It shares the accessor with the engine, and nothing else.
+// A reference model of a variable, kept in a plain map. It shares only the accessor's code with the
+// engine.
 #pragma once
 
 #include "accessor/row_converter.h"
@@ -20,7 +21,7 @@ struct ModelVariable {
 
   const VariableSpec& spec() const { return accessor.spec(); }
 
-  // These take what is valid.
+  // These assume valid arguments.
   void Write(const WriteOp& op);
   std::string Read(Key key, size_t column, Missing missing) const;
   uint64_t Shrink(const ShrinkOptions& options);

@@ -45,7 +45,8 @@ uint64_t TreeBytes(const Path& directory);
 // A field of /proc/PID/status, such as "VmRSS".
 uint64_t MemoryBytes(pid_t pid, const std::string& field);
 
-// It is killed when the object goes, or the thread that started it does.
+// A child process. It is killed when this object is destroyed, or when the thread that started it
+// exits.
 class Process {
  public:
   // Standard error goes to `error_file` if there is one.
@@ -54,7 +55,7 @@ class Process {
   Process& operator=(const Process&) = delete;
   ~Process();
 
-  // Of standard output. Nothing at its end.
+  // The next line of standard output, or nullopt at its end.
   std::optional<std::string> ReadLine() const;
   void Signal(int signal) const;
   // The exit status, or 128 plus the signal.
@@ -80,7 +81,7 @@ class ServerProcess {
   explicit ServerProcess(Arguments flags);
 
   void Start();
-  // Does not wait until it listens.
+  // Like Start, but does not wait until the server listens.
   void Launch();
   void Kill() { process_.reset(); }
   // Sends SIGTERM, and throws unless the server then exits with 0.
@@ -97,7 +98,7 @@ class ServerProcess {
   std::unique_ptr<Process> process_;
 };
 
-// Servers with their data and their save root in one directory.
+// Several servers. `root` holds their data directories, and is the save root of each.
 class ServerGroup {
  public:
   ServerGroup(const Path& root, size_t count, const Arguments& flags);

@@ -1,4 +1,4 @@
-// What most tests need.
+// Helpers that most tests share: checks of errors, sample data, and images of a store's contents.
 #pragma once
 
 #include <gmock/gmock.h>
@@ -29,15 +29,16 @@ testing::AssertionResult Fails(const StatusOr<T>& result, StatusCode code,
 // The call fails with this code, and its message has each of the phrases.
 #define EXPECT_ERROR(call, code, ...) EXPECT_TRUE(Fails(call, StatusCode::code, {__VA_ARGS__}))
 
-// `./dev torture` sets SPARSEKV_TORTURE to its seed.
+// The size and seed of randomized tests. `./dev torture` sets SPARSEKV_TORTURE to a seed, and
+// Rounds then returns `torture` instead of `quick`.
 size_t Rounds(size_t quick, size_t torture);
 uint64_t Seed();
 
-// With it, pushing g subtracts g from a row that starts at 0.
+// A spec in which rows start at 0, and pushing g subtracts g.
 inline VariableSpec PlainSgd(uint32_t dim) { return {dim, SGD{.lr = 1}, Constant{0}}; }
 
-// Half precision, admission by count, expiry and the click-through accessor. No score is too low,
-// so that a shrink to the present clock drops nothing that a finished one left.
+// A spec with half precision, admission by count, expiry and the click-through accessor. It deletes
+// no row for a low score, so repeating a finished shrink drops nothing more.
 inline VariableSpec EveryFeature(uint32_t dim) {
   return {.dim = dim,
           .optimizer = AdamW{0.01},
@@ -53,7 +54,7 @@ Floats RandomFloats(std::mt19937_64& random, size_t count);
 Floats Pull(Store& store, std::string_view name, const Keys& keys,
             Missing missing = Missing::kInit);
 
-// Every column of every row, end to end. Rows are strings so that they compare bit by bit.
+// Each key's columns, concatenated. They are strings so that they compare bit by bit.
 using Rows = std::map<Key, std::string>;
 std::string AsRow(std::span<const float> values);
 
@@ -68,7 +69,8 @@ struct VariableImage {
 using StoreImage = std::map<std::string, VariableImage>;
 void PrintTo(const VariableImage& image, std::ostream* out);
 
-// Also checks that no key appears twice, and that the sizes agree.
+// Reads all that the store holds. Fails if a key appears twice, or if a variable's size differs
+// from the number of rows scanned.
 StatusOr<StoreImage> TryImage(Store& store);
 inline StoreImage Image(Store& store) { return Must(TryImage(store)); }
 StatusOr<StoreImage> TryImageOfSave(const std::string& directory);
@@ -78,7 +80,8 @@ inline StoreImage ImageOfSave(const std::string& directory) {
 
 // Runs body(0) ... body(count - 1) at once, and rethrows what any of them throws.
 void InThreads(size_t count, const std::function<void(size_t)>& body);
-// For what the store does in the background and announces to nobody.
+// Polls `condition` for up to a minute, and returns whether it came true. Use it to wait for
+// background work.
 bool Eventually(const std::function<bool()>& condition);
 
 }  // namespace sparsekv

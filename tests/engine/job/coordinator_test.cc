@@ -1,3 +1,4 @@
+// The coordinator, with servers that misbehave at a chosen moment.
 #include "engine/job/coordinator.h"
 
 #include "engine/engine.h"
@@ -7,8 +8,8 @@
 namespace sparsekv {
 namespace {
 
-// Two engines. Server 1 writes a part just as it is told to end a save, and cannot remove it, as
-// when it is killed there.
+// Two servers. Server 1 writes one more part just as it is told to end a save, and does not remove
+// it, as if it were killed at that moment.
 class WithALatePart final : public Participants {
  public:
   explicit WithALatePart(Path save) : save_(std::move(save)) {

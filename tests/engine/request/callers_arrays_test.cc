@@ -14,7 +14,8 @@ TEST(CallersArrays, MayChangeWhileTheWriteIsLogged) {
   Must(trainer->Start());
   Keys keys = KeyRange(0, 20'480);
   Floats values(keys.size() * 2, 1);
-  // The disk is called on the writing thread, between the record's checksum and its arrays.
+  // This runs on the writing thread, after the log record's checksum is computed and before its
+  // arrays are written.
   disk.Intercept([&](const FaultyDisk::Call& call) {
     if (call.name == "append" && call.path.extension() == ".log") {
       keys.back() += 1;

@@ -1,3 +1,4 @@
+// Saves and loads: full, incremental, cancelled, and across different numbers of servers.
 #include <nlohmann/json.hpp>
 
 #include "engine/save/manifest.h"
@@ -26,7 +27,7 @@ void TrainAdam(Store& store, uint64_t first_step, uint64_t steps) {
   const DenseVariable dense = Must(store.CreateDense("w", {3, 1000}, Floats(3000, 1), Adam{0.1}));
   for (uint64_t step = first_step; step < first_step + steps; ++step) {
     std::mt19937_64 random(step);
-    // One key, so that most servers have no part in some steps.
+    // Every other step pushes one key, so that most servers get no keys in it.
     const size_t count = step % 2 == 0 ? 1 : 300;
     Must(emb.Push(KeyRange(random() % 100, count), RandomFloats(random, 5 * count)));
     Must(dense.Push(RandomFloats(random, 3000)));

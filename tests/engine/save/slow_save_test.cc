@@ -1,4 +1,4 @@
-// Training goes on while a save's disk takes nothing at all.
+// Training must go on while the disk that a save writes to is stalled.
 #include <rocksdb/file_system.h>
 
 #include <future>
@@ -9,7 +9,7 @@
 namespace sparsekv {
 namespace {
 
-// Holds up the parts of saves until it is released.
+// Blocks the creation of a save's parts until Release is called.
 class StalledDisk : public rocksdb::FileSystemWrapper {
  public:
   StalledDisk() : FileSystemWrapper(rocksdb::FileSystem::Default()) {}
@@ -34,7 +34,7 @@ class SlowSave : public testing::Test {
   static constexpr size_t kRows = 40'000;
   static constexpr size_t kBatch = 10'000;
 
-  // Runs `train` during a stalled save, which must afterwards show the instant of its start.
+  // Runs `train` during a stalled save. The save must still show the rows as they were at its cut.
   void Run(const std::string& data, const std::function<void()>& train) {
     const auto disk = std::make_shared<StalledDisk>();
     store_ = Must(
@@ -70,7 +70,7 @@ class SlowSave : public testing::Test {
 
 TEST_F(SlowSave, LeavesOldValuesInTheDataDirectory) {
   Run(dir_ / "data", [&] {
-    // That is more log than writes may leave without a recovery point.
+    // This logs so much that the writes must wait for a recovery point.
     for (int pass = 0; pass < 3; ++pass) PushToAllRows();
     EXPECT_GT(ChunkFiles(), 10);
   });

@@ -1,4 +1,5 @@
-// What fails with no caller to tell is retried, logged and counted.
+// A background task has no caller to report to, so its failures must be logged, counted and
+// retried.
 #include "base/mutex.h"
 #include "engine/engine.h"
 #include "tests/support/faulty_disk.h"
@@ -40,7 +41,7 @@ class FailingInBackground : public testing::Test {
     });
   }
 
-  // The task has been given work that fails. No call prompts its retries.
+  // Call it once `task` has work that fails. The task must retry by itself, with no further write.
   void ExpectReportedAndRetried(std::string_view task, const std::string& activity) {
     ASSERT_TRUE(Eventually([&] { return ErrorOf(task).count >= 2; }));
     EXPECT_TRUE(ErrorOf(task).ongoing);
@@ -52,7 +53,7 @@ class FailingInBackground : public testing::Test {
   }
 
   Mutex mutex_;
-  std::string log_;  // Guarded by mutex_.
+  std::string log_ ABSL_GUARDED_BY(mutex_);
   TempDir dir_;
   FaultyDisk disk_{dir_.path()};
   std::unique_ptr<Engine> store_ = Must(Engine::Open({dir_ / "data", 16 * kMiB}, {disk_.files()}));

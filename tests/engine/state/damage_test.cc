@@ -10,7 +10,8 @@
 namespace sparsekv {
 namespace {
 
-// A save with an increment, and a store that died with spilled rows, a recovery point and a log.
+// Makes the files to damage: a save with an increment, and the data directory of a crashed store
+// that has spilled rows, a recovery point and a log.
 class Damage : public testing::Test {
  protected:
   Damage() {
@@ -56,7 +57,7 @@ class Damage : public testing::Test {
     return result.problems.empty() ? OkStatus() : result.problems[0];
   }
 
-  // Without `contents`, the file is deleted.
+  // Replaces `file` with `contents`, or deletes it, and expects errors that name the file.
   void ExpectReported(const Path& file, const std::optional<std::string>& contents) {
     const TempDir dir;
     DiskImage image = files_;
@@ -65,7 +66,7 @@ class Damage : public testing::Test {
     WriteImage(image, dir.path());
     const Path directory = dir.path() / *file.begin();
     EXPECT_THAT(FirstProblem(directory).ToString(), testing::HasSubstr(file.filename()));
-    // Only RocksDB's table files are read in part.
+    // Only an .sst file has bytes that may never be read, so only there can damage be harmless.
     const StatusOr<StoreImage> opened = Open(directory);
     if (opened.ok() && file.extension() == ".sst") {
       EXPECT_EQ(*opened, synced_);

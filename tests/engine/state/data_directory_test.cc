@@ -1,3 +1,4 @@
+// The data directory: its lock, its size, the replay of loads, and retried writes across restarts.
 #include "engine/engine.h"
 #include "tests/support/faulty_disk.h"
 #include "tests/support/testing.h"
@@ -51,7 +52,7 @@ TEST(DataDirectory, StaysSmallHoweverLongTheRun) {
       {dir.path(), 16 * kMiB}, {.max_resident_rows = 200, .log_bytes_per_point = kLogBytes}));
   const SparseVariable emb = Must(store->CreateSparse("emb", PlainSgd(64)));
   uint64_t largest = 0;
-  // The log alone gets 50 MB.
+  // This logs 50 MB, far more than the directory may hold at any time.
   for (Key round = 0; round < 2000; ++round) {
     Must(emb.Push(KeyRange(round * 37 % 1000, 100), Floats(6400, 1)));
     ASSERT_LT(Must(store->Stats()).log_bytes, 4 * kLogBytes);
@@ -155,7 +156,8 @@ TEST(Retries, AreAppliedOnceAcrossCrashesAndRecoveryPoints) {
   Must(reopened->WriteFrom({8, 1, true}, push));
   EXPECT_EQ(Pull(*reopened, "emb", keys)[0], -201);
   EXPECT_EQ(reopened->CheckReceipt(receipt), OkStatus());
-  // A position that the new run has reached does not vouch for the old one.
+  // The reopened store reaches the same position in a new run. The old run's receipt for that
+  // position must still count as lost.
   Must(reopened->Write(push));
   EXPECT_ERROR(reopened->CheckReceipt(Must(store->WriteFrom({}, push))), kDataLoss, "lost writes");
 }

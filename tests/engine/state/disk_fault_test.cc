@@ -12,23 +12,24 @@ namespace {
 using Fault = FaultyDisk::Fault;
 using Call = FaultyDisk::Call;
 
-struct ScriptStep {
+struct ScriptAction {
   std::function<Status(Engine&, const std::string& save)> run;
-  // The least durability under which all before it survives power loss once it returns.
+  // Once this action returns, it and all earlier ones must survive power loss, if the store has at
+  // least this durability.
   Durability durable_from = Durability::kSync;
   bool saves = false;
   bool atomic = true;
 };
 
-std::vector<ScriptStep> Script() {
+std::vector<ScriptAction> Script() {
   const auto push = [](Key first) {
-    return ScriptStep{[first](Engine& store, const std::string&) {
+    return ScriptAction{[first](Engine& store, const std::string&) {
       std::mt19937_64 random(first);
       return SparseVariable(store, "emb").Push(KeyRange(first, 60), RandomFloats(random, 120));
     }};
   };
   const auto push_counted = [](Key first) {
-    return ScriptStep{[first](Engine& store, const std::string&) {
+    return ScriptAction{[first](Engine& store, const std::string&) {
       std::mt19937_64 random(first);
       Keys keys(150);
       for (Key& key : keys) key = first + random() % 100;
@@ -36,19 +37,19 @@ std::vector<ScriptStep> Script() {
     }};
   };
   const auto shrink = [](int64_t now) {
-    return ScriptStep{
+    return ScriptAction{
         .run = [now](Engine& store, auto&) { return store.Shrink("counted", {now}).status(); },
         .atomic = false};
   };
   const auto save = [](bool incremental) {
-    return ScriptStep{[=](Engine& store, const std::string& path) {
-                        return store.SaveAll(path, {incremental, "attached"}).status();
-                      },
-                      Durability::kSync, true};
+    return ScriptAction{[=](Engine& store, const std::string& path) {
+                          return store.SaveAll(path, {incremental, "attached"}).status();
+                        },
+                        Durability::kSync, true};
   };
-  const ScriptStep point{[](Engine& store, auto&) { return store.MakeRecoveryPoint(); },
-                         Durability::kNone};
-  const ScriptStep erase{
+  const ScriptAction point{[](Engine& store, auto&) { return store.MakeRecoveryPoint(); },
+                           Durability::kNone};
+  const ScriptAction erase{
       [](Engine& store, auto&) { return SparseVariable(store, "emb").Erase(KeyRange(0, 40, 3)); }};
   return {
       {[](Engine& store, auto&) {
@@ -87,14 +88,14 @@ std::vector<ScriptStep> Script() {
       {[](Engine& store, auto&) { return store.Close(); }, Durability::kNone}};
 }
 
-// The store after 0, 1, 2, ... steps.
+// What the store holds after 0, 1, 2, ... of the script's actions.
 const std::vector<StoreImage>& States() {
   static const std::vector<StoreImage> states = [] {
     const TempDir dir;
     const auto store = Must(Engine::Open({}, {}));
     std::vector<StoreImage> images(1);
-    for (const ScriptStep& step : Script()) {
-      Must(step.run(*store, dir / "save"));
+    for (const ScriptAction& action : Script()) {
+      Must(action.run(*store, dir / "save"));
       images.push_back(TryImage(*store).value_or(images.back()));
     }
     return images;
@@ -105,13 +106,13 @@ const std::vector<StoreImage>& States() {
 struct Crash {
   DiskImage disk;
   bool power_loss;
-  size_t done;  // The next step may have been under way.
+  size_t done;  // How many actions had finished. The next may have been under way.
 
   auto operator<=>(const Crash&) const = default;
 };
 
 Status CheckSave(const Crash& crash, const Path& save) {
-  const std::vector<ScriptStep> script = Script();
+  const std::vector<ScriptAction> script = Script();
   std::vector<StoreImage> allowed;
   bool required = false;
   for (size_t i = 0; i <= crash.done && i < script.size(); ++i) {
@@ -142,19 +143,20 @@ Status CheckRecovery(const Crash& crash, Durability durability) {
   };
   const Durability level =
       durability == Durability::kLog && !crash.power_loss ? Durability::kSync : durability;
-  const std::vector<ScriptStep> script = Script();
-  for (size_t steps = std::min(crash.done + 1, script.size());; --steps) {
-    if (image == States()[steps]) return OkStatus();
-    if (steps == 0 ||
-        (steps <= crash.done && strength(level) >= strength(script[steps - 1].durable_from))) {
+  const std::vector<ScriptAction> script = Script();
+  for (size_t actions = std::min(crash.done + 1, script.size());; --actions) {
+    if (image == States()[actions]) return OkStatus();
+    if (actions == 0 ||
+        (actions <= crash.done && strength(level) >= strength(script[actions - 1].durable_from))) {
       return DataLoss(
-          "after {} steps, the store came back in a state that its durability does not allow",
+          "after {} actions, the store came back in a state that its durability does not allow",
           crash.done);
     }
   }
 }
 
-// Runs the script until a step fails. `done` is for the disk's interceptor to read.
+// Runs the script until an action fails. `done` counts the finished actions, for the disk's
+// interceptor to read.
 class ScriptRun {
  public:
   explicit ScriptRun(Durability durability) : durability_(durability) {}
@@ -163,8 +165,8 @@ class ScriptRun {
     ASSIGN_OR_RETURN(store,
                      Engine::Open({dir_ / "data", 64 * kMiB, durability_},
                                   {.files = disk.files(), .shards = 2, .max_resident_rows = 50}));
-    for (const ScriptStep& step : Script()) {
-      RETURN_IF_ERROR(step.run(*store, dir_ / "save"));
+    for (const ScriptAction& action : Script()) {
+      RETURN_IF_ERROR(action.run(*store, dir_ / "save"));
       ++done;
     }
     return OkStatus();
@@ -186,7 +188,7 @@ std::set<Crash> CrashAtEveryCall(Durability durability,
   std::mt19937_64 luck(seed);
   ScriptRun run(durability);
   const auto crash = [&] {
-    // Opening discards the live database, so crashes that differ only there are one.
+    // Opening discards data/live, so crashes that differ only there count as one.
     for (Crash each :
          {Crash{run.disk.AfterPowerLoss(), true}, Crash{run.disk.AfterPowerLoss(&luck), true},
           Crash{run.disk.AfterProcessCrash(), false}}) {
@@ -226,7 +228,7 @@ TEST_P(DiskFaults, ACrashAtAnyCallLeavesAnAllowedState) {
          CrashAtEveryCall(GetParam(), [](const Call&) { return false; }, random())) {
       if (random() % Rounds(4, 1) != 0) continue;
       ASSERT_EQ(CheckRecovery(crash, GetParam()), OkStatus())
-          << "after " << crash.done << " steps, power loss " << crash.power_loss;
+          << "after " << crash.done << " actions, power loss " << crash.power_loss;
       ++checked;
     }
   }
@@ -253,7 +255,7 @@ TEST_P(DiskFaults, FailingAnyCallLeavesAnAllowedState) {
     run.disk.Intercept([](const Call&) { return Fault::kNone; });
     reached = calls > n;
     failures += status.ok() ? 0 : 1;
-    SCOPED_TRACE(fmt::format("call {} ({}), lasting {}, after {} steps: {}", n, failed_call,
+    SCOPED_TRACE(fmt::format("call {} ({}), lasting {}, after {} actions: {}", n, failed_call,
                              lasting, run.done.load(), status.ToString()));
 
     if (const auto live = run.store ? TryImage(*run.store) : status;
@@ -305,7 +307,8 @@ TEST_P(MissingSync, IsCaught) {
 
 class SickDisk : public DiskFaults {
  protected:
-  // Pushes new keys until that fails, checks that reads go on, heals the disk, and pushes again.
+  // Breaks the disk, and pushes new keys until that fails. Checks that reads still work, repairs
+  // the disk, and pushes again.
   void ExpectRecovery(const std::function<Fault(const Call&)>& sickness, std::string_view cause) {
     const TempDir dir;
     FaultyDisk disk(dir.path());
@@ -329,7 +332,7 @@ class SickDisk : public DiskFaults {
       EXPECT_EQ(Must(emb.Size()), rows);
       EXPECT_TRUE(Pull(*store, "emb", KeyRange(0, rows)) == Floats(rows * 256, -1));
       disk.Intercept([](const Call&) { return Fault::kNone; });
-      // A flush that failed just before that may not have reported yet. It can fail one write.
+      // A flush that failed just before the repair may not be reported yet, and can fail one write.
       for (int i = 0, failures = 0; i < 10; ++i) {
         status = push();
         if (status.ok()) continue;
