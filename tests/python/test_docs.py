@@ -13,17 +13,19 @@ from support import COMMAND, ROOT, blocks, editions, isolated, python_command, r
 
 PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
 # Tests of their own run these pages' Python.
-APART = ("README.md", "docs/clusters.md")
+APART = ("README.md", "docs/clusters.md", "docs/tutorial.md")
+FENCES = {"", "python", "sh", "sh setup", "cpp", "mermaid", "text"}
 
 
 def script(page):
-    """A page's commands. Those of getting-started.md use what its Python has stored."""
-    before = blocks(page, "python") if str(page).endswith("getting-started.md") else []
+    """Returns the Python that a page's commands depend on, and the commands."""
+    depends = str(page).endswith(("getting-started.md", "tutorial.md"))
+    before = blocks(page, "python") if depends else []
     return "\n".join(before), "\n".join(blocks(page, "sh"))
 
 
 def pages_with(language, patterns=("README.md", "docs/**/*.md")):
-    """Of today's manual and of each release's. A program that has not changed runs once."""
+    """Lists the pages of today's manual, and each release's pages whose programs differ."""
 
     def program(page):
         return blocks(page, language) and (
@@ -52,23 +54,43 @@ def test_a_pages_python_runs(page, tmp_path):
     assert run_python("\n".join(blocks(page, "python")), cwd=tmp_path).stderr == ""
 
 
-@pytest.mark.parametrize("page", pages_with("sh"))
-def test_a_pages_commands_run(page, users_files):
-    before, commands = script(page)
-    if before:
-        run_python(before, cwd=users_files)
+def run_commands(page, folder):
     path = os.pathsep.join(
         [str(COMMAND.parent), str(Path(sys.executable).parent), os.environ["PATH"]]
     )
-    commands = f"trap 'jobs -p | xargs -r kill; wait' EXIT\n{commands}"
+    stop_jobs = "trap 'jobs -p | xargs -r kill; wait' EXIT"
+    commands = "\n".join([stop_jobs, *blocks(page, "sh")])
     # The pages' ports may be in use here.
-    run(isolated([shutil.which("bash"), "-ec", commands]), cwd=users_files, env={"PATH": path})
+    return run(isolated([shutil.which("bash"), "-ec", commands]), cwd=folder, env={"PATH": path})
+
+
+@pytest.mark.parametrize("page", [p for p in pages_with("sh") if not p.endswith("tutorial.md")])
+def test_a_pages_commands_run(page, users_files):
+    if before := script(page)[0]:
+        run_python(before, cwd=users_files)
+    run_commands(page, users_files)
+
+
+@pytest.mark.parametrize("page", pages_with("sh", ["docs/tutorial.md"]))
+def test_the_tutorial_learns_resumes_and_serves(page, tmp_path):
+    for code in blocks(page, "python"):
+        (tmp_path / re.match(r"# (\w+\.py)\n", code)[1]).write_text(code)
+    output = run_commands(page, tmp_path).stdout
+    epochs = re.findall(r"epoch (\d): accuracy (.*)", output)
+    laptop, servers, cluster = epochs[:3], epochs[3:6], epochs[6:]
+    assert laptop == servers
+    assert [int(epoch) for epoch, _ in cluster] == [0, 1, 2, 3]
+    # Had the resume lost the rows, the accuracy would fall after the second epoch.
+    accuracies = [float(accuracy) for _, accuracy in cluster]
+    assert accuracies == sorted(accuracies)
+    assert min(accuracies[-1], float(laptop[-1][1])) > 0.85
+    assert "likes 5 of them" in output
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_a_pages_links_and_dev_commands_exist(page):
     text = (ROOT / page).read_text()
-    assert set(re.findall(r"^```(.*)", text, re.M)) <= {"", "python", "sh", "sh setup", "cpp"}
+    assert set(re.findall(r"^```(.*)", text, re.M)) <= FENCES
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
         file = (ROOT / page).parent / target if target else ROOT / page
         assert file.exists(), target
@@ -77,6 +99,14 @@ def test_a_pages_links_and_dev_commands_exist(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
     known = re.findall(r"^  (\w+)", run([ROOT / "dev", "help"]).stdout, re.M)
     assert set(re.findall(r"\./dev (\w+)", text)) <= set(known)
+
+
+def test_the_architecture_page_names_real_folders_and_files():
+    text = (ROOT / "docs/architecture.md").read_text()
+    layers = re.search(r"kLayers = .*?;", (ROOT / "tests/layout_test.cc").read_text(), re.DOTALL)[0]
+    assert re.findall(r"^\| `([\w/]+)/` \|", text, re.M) == re.findall(r'"(.*?)"', layers)
+    for path in re.findall(r"(?:\w+/)+\w+\.(?:cc|h|proto|pyi?)\b", text):
+        assert (ROOT / path).exists(), path
 
 
 def check_compiles(code):
