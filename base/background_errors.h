@@ -19,15 +19,15 @@ enum class BackgroundTask : uint8_t {
   kFollow,
 };
 
-// As statistics and metrics call them, in the order above.
+// The tasks' names in statistics and metrics, in the order of BackgroundTask.
 inline constexpr std::array<std::string_view, 6> kBackgroundTaskNames{
     "recovery_point", "eviction", "log_sync", "compaction", "cleanup", "follow"};
 
 // Thread-safe.
 class BackgroundErrors {
  public:
-  // Takes the outcome of every attempt, good ones too. It logs when a task starts to fail and when
-  // it works again, and in between at most once a minute.
+  // Call it after every attempt, successful or not. It logs when a task starts to fail and when it
+  // works again, and in between at most once a minute.
   void Note(BackgroundTask task, const Status& outcome);
 
   // The tasks that have ever failed.
@@ -40,7 +40,7 @@ class BackgroundErrors {
   };
 
   mutable Mutex mutex_;
-  std::array<History, kBackgroundTaskNames.size()> tasks_;  // Guarded by mutex_.
+  std::array<History, kBackgroundTaskNames.size()> tasks_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace sparsekv

@@ -48,9 +48,10 @@ void StoreUnaligned(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
-// For a few cache lines, a call to memcpy costs more than the copying.
+// Like memcpy, but inline for rows of a few cache lines, where the call would cost more than the
+// copying.
 inline void CopyRow(std::byte* to, const std::byte* from, size_t count) {
-  // One register in a caller that is compiled for AVX2, and otherwise two.
+  // A Piece fills one register if the caller is compiled for AVX2, and two otherwise.
   using Piece [[gnu::vector_size(32), gnu::aligned(1), gnu::may_alias]] = char;
   if (count % 64 != 0 || count > 512) {
     std::memcpy(to, from, count);
@@ -59,11 +60,12 @@ inline void CopyRow(std::byte* to, const std::byte* from, size_t count) {
 #pragma GCC unroll 8
   for (size_t offset = 0; offset < count; offset += sizeof(Piece)) {
     *reinterpret_cast<Piece*>(to + offset) = *reinterpret_cast<const Piece*>(from + offset);
-    asm volatile("");  // Keeps GCC from turning the loop back into that call.
+    asm volatile("");  // Keeps GCC from turning the loop back into a call to memcpy.
   }
 }
 
-// Calls body(dim), with a constant for the commonest widths, so that its short loops unroll.
+// Calls body(dim). The commonest widths are passed as compile-time constants, so that the loops in
+// `body` unroll.
 template <typename Body>
 [[gnu::always_inline]] inline void WithCommonDim(size_t dim, const Body& body) {
   switch (dim) {
@@ -82,7 +84,7 @@ template <typename Body>
 
 constexpr size_t DivideRoundingUp(size_t a, size_t b) { return (a + b - 1) / b; }
 
-// A fixed array that, unlike a vector, is not cleared first.
+// An array of fixed size that, unlike a vector, leaves its elements uninitialized.
 template <typename T>
 class Buffer {
  public:

@@ -1,14 +1,14 @@
+// Lets a store close while other threads are calling it.
 #pragma once
 
 #include <atomic>
-#include <mutex>
-#include <shared_mutex>
 
+#include "base/mutex.h"
 #include "base/status.h"
 
 namespace sparsekv {
 
-// Lets a store close while other threads call it. Thread-safe.
+// Thread-safe.
 class CallGate {
  public:
   using Pass = std::shared_lock<std::shared_mutex>;
@@ -23,17 +23,17 @@ class CallGate {
     return FailedPrecondition("the store is closed");
   }
 
-  // Returns once no pass is held.
+  // Refuses new calls, and waits until every pass has been released.
   void Close() {
     closed_ = true;
-    const std::lock_guard wait_for_passes(mutex_);
+    const WriterLock wait_for_passes(mutex_);
   }
 
   bool closed() const { return closed_; }
 
  private:
   std::atomic<bool> closed_ = false;
-  std::shared_mutex mutex_;
+  SharedMutex mutex_;  // Keeps calls apart from Close. Each Pass holds it shared.
 };
 
 }  // namespace sparsekv

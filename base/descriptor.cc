@@ -5,23 +5,26 @@
 
 #include <set>
 #include <utility>
+
 #include "base/mutex.h"
 
 namespace sparsekv {
 namespace {
 
 struct Registry {
-  Mutex mutex;             // Held across a fork, so that the child finds the set whole.
-  std::set<int*> numbers;  // Guarded by mutex.
+  Mutex mutex;  // Held across a fork, so that the child never sees the set half changed.
+  std::set<int*> numbers ABSL_GUARDED_BY(mutex);
 };
 
 Registry& TheRegistry();
 
 void CloseAllInChild() {
-  for (int* number : TheRegistry().numbers) {
+  Registry& registry = TheRegistry();
+  registry.mutex.AssumeHeld();  // The handler that ran before the fork locked it.
+  for (int* number : registry.numbers) {
     if (*number >= 0) close(std::exchange(*number, -1));
   }
-  TheRegistry().mutex.unlock();
+  registry.mutex.unlock();
 }
 
 // Never destroyed, since a store may close while the process exits.

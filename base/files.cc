@@ -5,8 +5,6 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-#include <absl/functional/function_ref.h>
-
 #include <algorithm>
 #include <cctype>
 #include <cerrno>
@@ -17,6 +15,7 @@
 namespace sparsekv {
 namespace {
 
+// Converts `status`, and adds the file's name unless the message already has it.
 Status OnFile(const rocksdb::Status& status, const Path& path) {
   const Status converted = FromRocksDb(status);
   if (converted.ok() || MessageOf(converted).find(path.native()) != std::string_view::npos) {
@@ -48,7 +47,7 @@ Status FromRocksDb(const rocksdb::Status& status) {
 Status CheckLocalPath(std::string_view path) {
   if (path.find('\0') != std::string_view::npos)
     return InvalidArgument("a path cannot hold a null character");
-  // One slash is enough, since Python's pathlib drops the second.
+  // Looks for ":/" and not "://", since Python's pathlib drops the second slash.
   const std::string_view scheme = path.substr(0, path.find(":/"));
   const auto in_scheme = [](unsigned char c) {
     return std::isalnum(c) != 0 || c == '+' || c == '-' || c == '.';
@@ -64,7 +63,8 @@ Status CheckLocalPath(std::string_view path) {
 OutputFile::OutputFile(std::unique_ptr<rocksdb::FSWritableFile> file, Path path)
     : file_(std::move(file)), path_(std::move(path)) {}
 
-// Whoever needs the bytes on disk has called Sync, which reports what Close could.
+// Close's error can be ignored: a caller that needs the bytes on disk has called Sync, which
+// reports the same failures.
 OutputFile::~OutputFile() { file_->Close({}, nullptr).PermitUncheckedError(); }
 
 Status OutputFile::Append(Bytes bytes) {
@@ -74,6 +74,8 @@ Status OutputFile::Append(Bytes bytes) {
 Status OutputFile::Truncate(uint64_t size) {
   return OnFile(file_->Truncate(size, {}, nullptr), path_);
 }
+
+Status OutputFile::Sync() { return OnFile(file_->Sync({}, nullptr), path_); }
 
 void DropFromPageCache(int descriptor) { posix_fadvise(descriptor, 0, 0, POSIX_FADV_DONTNEED); }
 
@@ -90,8 +92,6 @@ void MakePrivate(const Path& path) {
   permissions(path, perms::group_all | perms::others_all, std::filesystem::perm_options::remove,
               ignored);
 }
-
-Status OutputFile::Sync() { return OnFile(file_->Sync({}, nullptr), path_); }
 
 InputFile::InputFile(std::unique_ptr<rocksdb::FSRandomAccessFile> file, Path path, uint64_t size)
     : file_(std::move(file)), path_(std::move(path)), size_(size) {}
@@ -169,7 +169,7 @@ Status Files::Copy(const Path& from, const Path& to) const {
 }
 
 Status Files::Sync(const Path& path) const {
-  // Reopening would create a file that has gone.
+  // ReopenWritableFile would create a missing file, so check first.
   RETURN_IF_ERROR(OnFile(system_->FileExists(path, {}, nullptr), path));
   std::unique_ptr<rocksdb::FSWritableFile> file;
   rocksdb::FileOptions options;
@@ -234,7 +234,8 @@ StatusOr<std::unique_ptr<FileLock>> FileLock::TryAcquire(const Path& path) {
     return IoError("cannot lock {}: {}", path.native(), std::generic_category().message(errno));
   };
   auto lock = std::make_unique<FileLock>([&] {
-    // NFS locks only what is open for writing, which a directory cannot be.
+    // NFS can lock only a file that is open for writing. A directory can only be opened for
+    // reading.
     const int descriptor = open(path.c_str(), O_RDWR | O_CLOEXEC | O_NOFOLLOW);
     return descriptor >= 0 ? descriptor : open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW);
   });
@@ -244,7 +245,8 @@ StatusOr<std::unique_ptr<FileLock>> FileLock::TryAcquire(const Path& path) {
   return failure();
 }
 
-// A child that is just starting still shares the lock, so closing alone might not release it.
+// A newly forked child shares the lock until it closes its descriptor, so closing ours might not
+// release the lock.
 FileLock::~FileLock() { flock(descriptor_.get(), LOCK_UN); }
 
 }  // namespace sparsekv

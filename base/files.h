@@ -1,5 +1,5 @@
-// The one way to the disk. It rests on RocksDB's FileSystem, so that a test which replaces that
-// sees our files and RocksDB's alike.
+// File access for the whole store. It is built on RocksDB's FileSystem, so a test that replaces the
+// FileSystem intercepts both our files and RocksDB's.
 #pragma once
 
 #include <filesystem>
@@ -22,14 +22,15 @@ namespace sparsekv {
 
 using Path = std::filesystem::path;
 
-// A full disk becomes ResourceExhausted, damage DataLoss, and the rest an I/O error.
+// A full disk becomes ResourceExhausted, corruption becomes DataLoss, and any other failure an
+// IoError.
 Status FromRocksDb(const rocksdb::Status& status);
 
-// Refuses a URL, such as gs://bucket/x, which would become a local folder named "gs:". Call it on
-// a user's path as it was given.
+// Refuses a URL, such as gs://bucket/x, which would become a local folder named "gs:". Call it on a
+// user's path before making the path absolute.
 Status CheckLocalPath(std::string_view path);
 
-// Unbuffered: what Append accepts survives the process. Sync may overlap Append.
+// Unbuffered, so appended bytes survive a crash of the process. Sync and Append may run at once.
 class OutputFile {
  public:
   OutputFile(std::unique_ptr<rocksdb::FSWritableFile> file, Path path);
@@ -75,16 +76,16 @@ class Files {
   Status WriteAll(const Path& path, Bytes contents) const;
   // WriteAll to `scratch`, rename it to `path`, and sync the directory.
   Status Replace(const Path& path, const Path& scratch, Bytes contents) const;
-  // A hard link, or a copy where the file system has none.
+  // Makes a hard link, or a copy if linking fails.
   Status LinkOrCopy(const Path& from, const Path& to) const;
   Status Copy(const Path& from, const Path& to) const;
   Status Sync(const Path& path) const;
   Status Remove(const Path& path) const;
 
   StatusOr<bool> Exists(const Path& path) const;
-  // Sorted names.
+  // Returns the names of the directory's entries, sorted.
   StatusOr<std::vector<std::string>> List(const Path& directory) const;
-  // With its parents, durably.
+  // Also creates missing parents, and syncs each new entry to disk.
   Status CreateDirectories(const Path& directory) const;
   Status CreatePrivateDirectory(const Path& directory) const;
   Status SyncDirectory(const Path& directory) const;
@@ -97,18 +98,19 @@ class Files {
   std::shared_ptr<rocksdb::FileSystem> system_;
 };
 
-// Frees a file's clean pages, and starts to write the others. The next writes can then reuse them,
-// where fresh ones would push out other files or, in a virtual machine, fault on the host. It is
-// only advice, so it need not go through Files.
+// Asks the kernel to drop a file's clean pages from its cache, and to start writing the dirty ones.
+// Later writes then reuse that memory. Fresh pages would push other files out of the cache or, in a
+// virtual machine, fault on the host. It is only advice, so it need not go through Files.
 void DropFromPageCache(int descriptor);
 void DropFromPageCache(const Path& path);
 
-// Takes away all rights of the group and of other users. Does nothing to what another user owns, or
-// on a file system that has no such rights.
+// Removes all permissions of the group and of other users. Does nothing to a file that another user
+// owns, or on a file system without permissions.
 void MakePrivate(const Path& path);
 
 // An exclusive flock on an existing file or directory, which also excludes this process's other
-// FileLocks. It ends with the object or the process, and a forked child does not keep it.
+// FileLocks. It is released when the object is destroyed or the process ends. A forked child does
+// not inherit it.
 class FileLock {
  public:
   // Null if someone else holds it.

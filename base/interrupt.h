@@ -14,7 +14,8 @@ namespace sparsekv {
 // Long waits call CheckInterrupt this often.
 inline constexpr std::chrono::milliseconds kInterruptInterval{100};
 
-// While it lives, CheckInterrupt on this thread asks `interrupted`, at most once an interval.
+// While it exists, CheckInterrupt on this thread polls `interrupted`, at most twice in each
+// kInterruptInterval.
 class InterruptScope {
  public:
   explicit InterruptScope(absl::FunctionRef<bool()> interrupted);
@@ -33,7 +34,8 @@ class InterruptScope {
   bool fired_ = false;
 };
 
-// Cancelled once for each interrupt, so that the clean-up that follows can make calls of its own.
+// Returns Cancelled if this thread's InterruptScope reports an interrupt. The error does not stick,
+// so the clean-up that follows can make calls of its own.
 Status CheckInterrupt();
 
 // Waits until `ready`, unless the timeout or an interrupt comes first.

@@ -12,7 +12,7 @@ namespace {
 constexpr int kMaxDepth = 16;
 constexpr size_t kMaxSealedBytes = 256 * kMiB;
 
-// The file's first line, which covers all that follows it.
+// A sealed file's first line, which holds the checksum of all the text after it.
 std::string ChecksumLine(std::string_view rest) {
   return fmt::format("{{\"checksum\": \"{}\",\n", Hex(HashBytes(AsBytes(rest))));
 }
@@ -20,7 +20,7 @@ std::string ChecksumLine(std::string_view rest) {
 }  // namespace
 
 bool IsUtf8(std::string_view text) {
-  // The two agree unless there is something to ignore or replace.
+  // The two error handlers give the same output only if there are no invalid bytes.
   const Json json = text;
   return json.dump(-1, ' ', false, Json::error_handler_t::ignore) ==
          json.dump(-1, ' ', false, Json::error_handler_t::replace);
@@ -90,7 +90,7 @@ Status ReadSealed(const Files& files, const Path& path, FileFormat format,
     ASSIGN_OR_RETURN(const Json json, ParseJson(text));
     if (json.value("format", "") != format.name)
       return DataLoss("its format is not {}", format.name);
-    // A newer version may have another kind of checksum.
+    // The version is checked first, since a newer version may have another kind of checksum.
     too_new = CheckVersion(path, format, json.at("version").get<uint64_t>());
     RETURN_IF_ERROR(too_new);
     const size_t line = std::min(ChecksumLine("").size(), text.size());

@@ -1,4 +1,5 @@
-// JSON that may be damaged, and files of it that carry a checksum and a version.
+// Parses JSON that may be damaged, and reads and writes "sealed" JSON files, which carry a
+// checksum, a format name and a version.
 #pragma once
 
 #include <nlohmann/json_fwd.hpp>
@@ -13,14 +14,15 @@ using Json = nlohmann::json;
 
 bool IsUtf8(std::string_view text);
 
-// A Json converts to anything, which makes StatusOr's own constructors ambiguous.
+// Wraps `json` in a StatusOr. StatusOr's own constructors are ambiguous for a Json, which converts
+// to any type.
 StatusOr<Json> OkJson(Json json);
 
-// Limits the depth, which the library's copying and printing recurse on.
+// Refuses deep nesting, which would overflow the stack when the library copies or prints the value.
 StatusOr<Json> ParseJson(std::string_view text);
 
-// Runs `body`, and turns what it throws over a missing or mistyped field, or one too large for
-// memory, into an error.
+// Runs `body`, and returns an error if it throws because a field is missing or mistyped, or because
+// memory ran out.
 Status CatchBadJson(absl::FunctionRef<Status()> body);
 
 struct FileFormat {
@@ -28,16 +30,18 @@ struct FileFormat {
   uint32_t version;
 };
 
-// The error for a file of `version`, if it is newer than `format`.
+// Fails if the file's `version` is newer than this release can read.
 Status CheckVersion(const Path& path, FileFormat format, uint64_t version);
 
-// An object's text, with "checksum", "format" and "version" added.
+// Returns the text of a sealed file: `object` with "checksum", "format" and "version" added.
 std::string Seal(FileFormat format, Json object);
-// Checks those three, and hands the object to `decode`. Every error names the file.
+// Checks a sealed file's checksum, format and version, and passes the object to `decode`. Every
+// error names the file.
 Status ReadSealed(const Files& files, const Path& path, FileFormat format,
                   absl::FunctionRef<Status(const Json&)> decode);
 
-// 64-bit ids travel as hexadecimal, since many JSON readers round large numbers.
+// Parses what Hex wrote, or throws. 64-bit ids are stored as hexadecimal strings, since many JSON
+// readers round large numbers.
 uint64_t FromHex(const Json& text);
 
 }  // namespace sparsekv

@@ -4,6 +4,7 @@
 
 #include <cstdio>
 #include <memory>
+
 #include "base/mutex.h"
 
 namespace sparsekv {
@@ -11,13 +12,14 @@ namespace {
 
 struct Destination {
   Mutex mutex;
-  LogCallback callback;  // Guarded by mutex, also while it runs.
+  LogCallback callback ABSL_GUARDED_BY(mutex);  // Called with the mutex held.
 };
 
 // Never destroyed, since a store's threads may log while the process exits.
 Destination& TheDestination() {
   static Destination* const destination = [] {
-    // A forked child lacks the thread that may have held the mutex, so it starts with a new one.
+    // Another thread may hold the mutex during a fork, and would never unlock it in the child. So
+    // the child gets a new mutex.
     pthread_atfork(nullptr, nullptr, [] { std::construct_at(&TheDestination().mutex); });
     return new Destination;
   }();

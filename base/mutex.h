@@ -37,6 +37,9 @@ class ABSL_SCOPED_LOCKABLE WriterLock : public std::unique_lock<AnyMutex> {
  public:
   explicit WriterLock(AnyMutex& mutex) ABSL_EXCLUSIVE_LOCK_FUNCTION(mutex)
       : std::unique_lock<AnyMutex>(mutex) {}
+  // Takes over a lock that the caller already holds, as after a successful try_lock.
+  WriterLock(AnyMutex& mutex, std::adopt_lock_t adopt) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex)
+      : std::unique_lock<AnyMutex>(mutex, adopt) {}
   ~WriterLock() ABSL_UNLOCK_FUNCTION() {}
 };
 

@@ -1,15 +1,15 @@
-// Asks for memory ahead of its use.
+// Prefetches memory into the CPU's cache.
 #pragma once
 
 #include <cstddef>
 
 namespace sparsekv {
 
-// The line goes to the second level of cache, which can wait for more lines at once than the
-// first. On a Zen 4, that halves the time of a gather.
+// Prefetches into the L2 cache, which can have more misses in flight than L1. On a Zen 4, that
+// halves the time to read scattered rows.
 inline void PrefetchLine(const void* address) {
   __builtin_prefetch(address, 0, 2);
-  // GCC takes a function that only prefetches for one without effects, and deletes calls to it.
+  // Without this, GCC decides that the function has no effect, and deletes calls to it.
   asm volatile("");
 }
 

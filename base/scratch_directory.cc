@@ -39,7 +39,8 @@ StatusOr<std::unique_ptr<ScratchDirectory>> ScratchDirectory::In(Path parent) {
   RETURN_IF_ERROR(files.CreateDirectories(parent));
   RemoveAbandoned(files, parent);
 
-  // It takes its name once it is locked, so that nobody takes it for abandoned.
+  // The directory gets its final name only after it is locked. Otherwise another process's
+  // RemoveAbandoned could delete it.
   const Path path = parent / fmt::format("{}{}", kPrefix, Hex(RandomId()));
   const Path unlocked = path.native() + ".new";
   const auto failure = [&] {

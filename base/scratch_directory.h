@@ -1,11 +1,12 @@
+// Temporary directories that are cleaned up even after a crash.
 #pragma once
 
 #include "base/files.h"
 
 namespace sparsekv {
 
-// A private directory that goes with this object. If the process dies first, the next one that
-// makes a scratch directory in the same place removes it.
+// A private directory, which the destructor removes. If the process dies first, the directory is
+// removed when any process of this user next makes a scratch directory in the same parent.
 class ScratchDirectory {
  public:
   // An empty `parent` is the system's temporary directory.

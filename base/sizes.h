@@ -1,4 +1,4 @@
-// Sizes as people write them.
+// Parses and formats sizes and counts as people write them.
 #pragma once
 
 #include <cstdint>

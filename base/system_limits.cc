@@ -12,13 +12,13 @@ uint64_t MemoryLimitBytes(const std::filesystem::path& root) {
   uint64_t bytes = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
   const auto apply_limits = [&](const char* mount, const char* file, std::filesystem::path group) {
     for (group = group.relative_path();; group = group.parent_path()) {
-      // A group with no limit has the word "max" there.
+      // A cgroup with no limit has "max" in the file, which does not parse as a number.
       if (uint64_t limit = 0; std::ifstream(root / mount / group / file) >> limit)
         bytes = std::min(bytes, limit);
       if (group.empty()) return;
     }
   };
-  // Each line is ID:CONTROLLERS:PATH. That of cgroup version 2 names no controllers.
+  // Each line is ID:CONTROLLERS:PATH. In cgroup version 2, CONTROLLERS is empty.
   std::ifstream groups(root / "proc/self/cgroup");
   for (std::string id, controllers, group;
        std::getline(std::getline(std::getline(groups, id, ':'), controllers, ':'), group);) {
@@ -39,7 +39,7 @@ void RaiseOpenFileLimit() {
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
   limit.rlim_cur = limit.rlim_max;
-  // If that is refused, everything is sized to the limit that there is.
+  // A failure is harmless, since OpenFileLimit then reports the old limit.
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 

@@ -12,11 +12,12 @@ uint64_t MemoryLimitBytes(const std::filesystem::path& root = "/");
 
 // The soft limit, as `ulimit -n` shows it.
 uint64_t OpenFileLimit();
-// Up to the hard limit. It is for servers: other programs may use select(), which breaks above
-// 1,024.
+// Raises the soft limit to the hard limit. Only servers call it: other programs may use select(),
+// which breaks on descriptors above 1,024.
 void RaiseOpenFileLimit();
 
-// How that limit is shared out. The rest is left for the log, saves and the program itself.
+// The shares of the open-file limit. The last quarter is left for the log, saves and the program
+// itself.
 inline uint64_t MaxConnections() { return OpenFileLimit() / 2; }
 inline uint64_t MaxRocksDbFiles() { return OpenFileLimit() / 4; }
 

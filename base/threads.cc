@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <memory>
-#include "base/mutex.h"
 
 namespace sparsekv {
 
@@ -32,7 +31,8 @@ bool ThreadPool::TrySubmit(std::function<void()> task) {
 void ThreadPool::Work() {
   for (;;) {
     MutexLock lock(mutex_);
-    changed_.wait(lock, [&] { return stopping_ || !queue_.empty(); });
+    changed_.wait(
+        lock, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return stopping_ || !queue_.empty(); });
     if (queue_.empty()) return;
     const std::function<void()> task = std::move(queue_.front());
     queue_.pop_front();
@@ -45,10 +45,11 @@ void ThreadPool::ParallelFor(size_t count, absl::FunctionRef<void(size_t)> body)
   struct Progress {
     Mutex mutex;
     std::condition_variable finished;
-    size_t started = 0;
-    size_t done = 0;
+    size_t started ABSL_GUARDED_BY(mutex) = 0;
+    size_t done ABSL_GUARDED_BY(mutex) = 0;
   };
-  // A helper that starts late finds nothing left, and so never touches `body`.
+  // A worker may start its task after this call has returned. It then finds no item left, and never
+  // calls the dangling `body`.
   const auto progress = std::make_shared<Progress>();
   const auto help = [progress, count, body] {
     MutexLock lock(progress->mutex);
@@ -63,14 +64,18 @@ void ThreadPool::ParallelFor(size_t count, absl::FunctionRef<void(size_t)> body)
   for (size_t i = 1; i < std::min(count, workers_.size() + 1); ++i) TrySubmit(help);
   help();
   MutexLock lock(progress->mutex);
-  progress->finished.wait(lock, [&] { return progress->done == count; });
+  progress->finished.wait(lock, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(progress->mutex) {
+    return progress->done == count;
+  });
 }
 
 Periodic::Periodic(std::chrono::milliseconds interval, std::function<void()> task)
     : thread_([this, interval, task = std::move(task)] {
         MutexLock lock(mutex_);
         for (;;) {
-          changed_.wait_for(lock, interval, [&] { return woken_ || stopping_; });
+          changed_.wait_for(lock, interval, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+            return woken_ || stopping_;
+          });
           if (stopping_) return;
           woken_ = false;
           lock.unlock();

@@ -1,4 +1,4 @@
-// Background threads.
+// A thread pool, and a thread that runs a task periodically.
 #pragma once
 
 #include <absl/functional/function_ref.h>
@@ -9,6 +9,7 @@
 #include <functional>
 #include <thread>
 #include <vector>
+
 #include "base/mutex.h"
 
 namespace sparsekv {
@@ -25,8 +26,8 @@ class ThreadPool {
   // Returns false, and drops the task, if the queue is full.
   bool TrySubmit(std::function<void()> task);
 
-  // Runs body(0) ... body(count - 1) and returns when all have. The caller takes part, so this
-  // finishes even when every worker is busy.
+  // Runs body(0) ... body(count - 1) in parallel, and waits for them. The calling thread takes
+  // part, so this finishes even when every worker is busy.
   void ParallelFor(size_t count, absl::FunctionRef<void(size_t)> body);
 
  private:
@@ -35,8 +36,8 @@ class ThreadPool {
   const size_t queue_limit_;
   Mutex mutex_;
   std::condition_variable changed_;
-  std::deque<std::function<void()>> queue_;  // Guarded by mutex_.
-  bool stopping_ = false;                    // Guarded by mutex_.
+  std::deque<std::function<void()>> queue_ ABSL_GUARDED_BY(mutex_);
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<std::thread> workers_;
 };
 
@@ -51,8 +52,8 @@ class Periodic {
  private:
   Mutex mutex_;
   std::condition_variable changed_;
-  bool woken_ = false;     // Guarded by mutex_.
-  bool stopping_ = false;  // Guarded by mutex_.
+  bool woken_ ABSL_GUARDED_BY(mutex_) = false;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };
 

@@ -1,3 +1,4 @@
+// Parsing and formatting of sizes and counts.
 #include "base/sizes.h"
 
 #include "tests/support/testing.h"

@@ -1,3 +1,4 @@
+// Finding the memory limit in made-up cgroup files.
 #include "base/system_limits.h"
 
 #include "tests/support/testing.h"
