@@ -29,12 +29,12 @@ double Increase(std::byte* tally, double amount) {
   return sum;
 }
 
-// A read may see a row that was written after it looked at the clock.
-int64_t Since(int64_t clock, const std::byte* stamp) {
+// Never negative, although a read may meet a row that was stamped after the read took `clock`.
+int64_t PeriodsSince(int64_t clock, const std::byte* stamp) {
   return clock - std::clamp(LoadUnaligned<int64_t>(stamp), -kMaxClock, clock);
 }
 
-// Without libm, so that it is the same on every machine.
+// Avoids std::pow, whose result differs between machines.
 double Power(double base, uint64_t exponent) {
   double power = 1;
   for (; exponent != 0; exponent /= 2, base *= base) power *= exponent % 2 != 0 ? base : 1;
@@ -92,17 +92,19 @@ void Accessor::ResetState(RowKind row_kind, std::byte* payload) const {
 void Accessor::Extend(Key key, std::byte* payload) const {
   const size_t count = spec_.dim - layout_.short_weights;
   if (spec_.dtype == DType::kFloat32) {
-    FirstWeights(spec_.initializer, stored_seed_, key, {FloatsAt(payload, rest_offset()), count});
+    FirstWeights(spec_.initializer, stored_seed_, key,
+                 {FloatsAt(payload, extension_offset()), count});
   } else {
     Scratch weights(count);
     FirstWeights(spec_.initializer, stored_seed_, key, weights);
-    Narrow(spec_.dtype, weights, payload + rest_offset());
+    Narrow(spec_.dtype, weights, payload + extension_offset());
   }
   updater_.ResetState(FloatsAt(payload, layout_.state));
 }
 
 double Accessor::DecaySince(int64_t clock, const std::byte* payload) const {
-  return Power(spec_.accessor->show_click_decay_rate, Since(clock, payload + layout_.decayed_at));
+  return Power(spec_.accessor->show_click_decay_rate,
+               PeriodsSince(clock, payload + layout_.decayed_at));
 }
 
 void Accessor::Touch(int64_t clock, std::byte* payload) const {
@@ -161,10 +163,11 @@ RowKind Accessor::Push(const Moment& moment, Key key, const float* gradient, Tal
   }
   if (row_kind != RowKind::kFull) {
     Extend(key, payload);
-    // That gradient was for weights that read as zeros.
+    // The gradient was computed while the embedding read as zeros, so it is not applied to the new
+    // weights.
     if (spec_.accessor) return RowKind::kFull;
   }
-  updater_.Push(moment.step, payload + rest_offset(), FloatsAt(payload, layout_.state),
+  updater_.Push(moment.step, payload + extension_offset(), FloatsAt(payload, layout_.state),
                 gradient + layout_.short_weights, show,
                 DitherOf(key, now.writes, layout_.short_weights));
   return RowKind::kFull;
@@ -177,7 +180,8 @@ RowKind Accessor::Add(const Moment& moment, Key key, const float* delta, RowKind
     GrantGrace(moment, payload);
   }
   Touch(moment.counters.clock, payload);
-  // The sum starts from what the row read as.
+  // The delta is added to what a pull would have returned: the initializer's weights, or zeros for
+  // a click-through row's embedding.
   if (row_kind != RowKind::kFull && !spec_.accessor) Extend(key, payload);
   if (row_kind != RowKind::kFull) updater_.ResetState(FloatsAt(payload, layout_.state));
   if (spec_.dtype == DType::kFloat32) {
@@ -199,11 +203,11 @@ RowKind Accessor::Assign(const Moment& moment, Key key, std::span<const ColumnVa
   const int64_t clock = moment.counters.clock;
   const bool has_weights = std::ranges::count(values, 0, &ColumnValue::column) != 0;
   bool full = has_weights || row_kind == RowKind::kFull || !spec_.accessor;
-  bool has_counts = false;
+  bool has_tallies = false;
   for (const auto& [column, value] : values) {
     const Kind kind = layout_.sources[column].kind;
     if (kind == Kind::kExtended) full = LoadUnaligned<int64_t>(value) != 0;
-    if (kind == Kind::kDecayed) has_counts |= LoadUnaligned<double>(value) != 0;
+    if (kind == Kind::kDecayed) has_tallies |= LoadUnaligned<double>(value) != 0;
   }
   if (row_kind == RowKind::kAbsent) Clear(clock, payload);
   Touch(clock, payload);
@@ -220,11 +224,11 @@ RowKind Accessor::Assign(const Moment& moment, Key key, std::span<const ColumnVa
       std::memcpy(payload + offset, value, layout_.columns[column].row_bytes());
     }
   }
-  // A row that is given shows or clicks is judged by them.
-  if (has_counts) StoreUnaligned(payload + layout_.decayed_at, clock);
-  if (has_weights && !has_counts) GrantGrace(moment, payload);
+  // Assigning a nonzero show or click ends the row's grace, so its score counts from now on.
+  if (has_tallies) StoreUnaligned(payload + layout_.decayed_at, clock);
+  if (has_weights && !has_tallies) GrantGrace(moment, payload);
   if (full) return RowKind::kFull;
-  std::memset(payload + rest_offset(), 0, layout_.payload_bytes - rest_offset());
+  std::memset(payload + extension_offset(), 0, layout_.payload_bytes - extension_offset());
   return RowKind::kShort;
 }
 
@@ -239,7 +243,7 @@ void Accessor::Read(size_t column, int64_t clock, RowKind row_kind, const std::b
     case Kind::kDecayed:
       return StoreUnaligned(out, LoadUnaligned<double>(stored) * DecaySince(clock, payload));
     case Kind::kAge:
-      return StoreUnaligned(out, Since(clock, stored));
+      return StoreUnaligned(out, PeriodsSince(clock, stored));
     case Kind::kExtended:
       return StoreUnaligned(out, int64_t{row_kind == RowKind::kFull});
   }
@@ -255,7 +259,7 @@ double Accessor::Score(int64_t clock, const std::byte* payload) const {
 bool Accessor::Expired(const Moment& moment, double min_norm, RowKind row_kind,
                        const std::byte* payload) const {
   const int64_t clock = moment.counters.clock;
-  if (spec_.expiry && static_cast<uint64_t>(Since(clock, payload + layout_.last_write)) >=
+  if (spec_.expiry && static_cast<uint64_t>(PeriodsSince(clock, payload + layout_.last_write)) >=
                           std::max(spec_.expiry->periods, moment.leniency.least_expired_age))
     return true;
   if (spec_.accessor && LoadUnaligned<int64_t>(payload + layout_.decayed_at) <= clock &&

@@ -9,28 +9,30 @@ namespace sparsekv {
 // The seed that a new variable stores, so that two variables of one spec start differently.
 uint64_t StoredSeed(const VariableSpec& spec, std::string_view name);
 
-// Far enough from overflow that an age can be taken from a clock.
+// The largest expiry clock. It is small enough that adding or subtracting an age cannot overflow.
 inline constexpr int64_t kMaxClock = int64_t{1} << 61;
 
-// How far a variable has come.
+// A variable's counts of writes, and its expiry clock.
 struct Counters {
-  uint64_t steps = 0;   // Pushes.
-  uint64_t writes = 0;  // Pushes and adds, if they round at random.
-  int64_t clock = 0;    // Of expiry, as rows are stamped with it.
-  // The first `now` of a shrink sets this and leaves `clock` alone, so that no row gets older.
+  uint64_t steps = 0;   // Optimizer steps: one for each push.
+  uint64_t writes = 0;  // Pushes and adds that round at random. It seeds the rounding.
+  int64_t clock = 0;    // The expiry clock, in periods. Rows are stamped with this value.
+  // Users see clock_origin + clock. The first shrink that passes `now` moves the origin and leaves
+  // `clock` alone, so that a jump to, say, today's date does not age every row.
   int64_t clock_origin = 0;
+  // Whether any shrink has passed `now`.
   bool clock_is_set = false;
 
   int64_t users_clock() const { return clock_origin + clock; }
-  // For a variable that starts afresh in all but its clock.
+  // A copy that keeps the clock, and resets the counts of steps and writes.
   Counters OnlyClock() const { return {0, 0, clock, clock_origin, clock_is_set}; }
 };
 
-// What a shrink spares that the spec alone would have it drop.
+// Exceptions that keep a shrink from dropping rows that the spec alone would expire.
 struct Leniency {
-  // Rows written in the period that has just ended have the age 1, and stay.
+  // No younger row expires. Rows written in the period that has just ended have the age 1.
   uint64_t least_expired_age = 2;
-  // For rows whose weights were given, and not trained, to earn a click-through score.
+  // How long a row whose weights were assigned or loaded has to earn a click-through score.
   int64_t grace_periods = kScoreGracePeriods;
 };
 
@@ -46,7 +48,8 @@ struct TallyColumn {
   double Tallies::* member;
 };
 
-// Those that the variable's rows keep.
+// The tallies that this spec's rows keep: count for MinCount admission, and show and click for a
+// click-through accessor.
 std::span<const TallyColumn> TalliesOf(const VariableSpec& spec);
 
 struct ColumnValue {
@@ -54,13 +57,15 @@ struct ColumnValue {
   const std::byte* value = nullptr;
 };
 
-// Immutable. Every payload here has room for a full row.
+// Reads and changes the payloads of one variable's rows. Immutable. Every `payload` argument must
+// have room for a full row.
 class Accessor {
  public:
-  // What is the same for every row of one write.
+  // The values that all rows of one write share.
   struct Moment {
-    Counters counters;  // With this write.
+    Counters counters;  // They already include this write.
     Updater::Step step;
+    // For the first weight of a click-through row.
     Updater::Step embed_step;
     Leniency leniency;
   };
@@ -72,20 +77,21 @@ class Accessor {
   uint64_t stored_seed() const { return stored_seed_; }
   const Layout& layout() const { return layout_; }
   std::span<const Column> columns() const { return layout_.columns; }
-  // Whether a push is no more than Start for a new row, and then the kernel.
+  // Whether a push needs only Start, for a new row, and then kernel(). If so, callers may skip Push
+  // and run the kernel on many rows at once.
   bool bare() const { return layout_.weights == 0 && !spec_.admission && updater_.bare(); }
   Kernel kernel() const { return updater_.rule().kernel; }
 
-  // `lr` replaces the optimizer's rate.
+  // `lr`, if given, replaces the optimizer's learning rate.
   Moment MomentOfPush(Counters counters, std::optional<double> lr) const;
 
-  // The row of a key that has just been admitted, which is also what a missing key reads as.
+  // Writes a new row's first value, which is also what a missing key reads as.
   RowKind Start(Key key, int64_t clock, std::byte* payload) const;
-  // A short row with nothing in it.
+  // Writes an empty short row: zero tallies and weights, stamped with `clock`.
   void Clear(int64_t clock, std::byte* payload) const;
   void ResetState(RowKind row_kind, std::byte* payload) const;
 
-  // Each takes the row's form, and returns its new one. Only a push may leave a key absent.
+  // Each takes the row's kind, and returns its new kind. Only Push may leave a key absent.
   RowKind Push(const Moment& moment, Key key, const float* gradient, Tallies tallies,
                RowKind row_kind, std::byte* payload) const;
   RowKind Add(const Moment& moment, Key key, const float* delta, RowKind row_kind,
@@ -93,13 +99,14 @@ class Accessor {
   RowKind Assign(const Moment& moment, Key key, std::span<const ColumnValue> values,
                  RowKind row_kind, std::byte* payload) const;
 
-  // But for the weights and their state, it reads no further than layout().weights.
+  // Copies one column to `out`. Only the weights and their optimizer state need the whole payload;
+  // other columns read just its first layout().weights bytes.
   void Read(size_t column, int64_t clock, RowKind row_kind, const std::byte* payload,
             std::byte* out) const;
 
-  // For a variable with a click-through accessor.
+  // The row's click-through score. The variable must have a click-through accessor.
   double Score(int64_t clock, const std::byte* payload) const;
-  // If the row scores too little to outlive a shrink, spares it for some periods.
+  // If the row's score is so low that a shrink would drop it, protects it for the grace periods.
   void GrantGrace(const Moment& moment, std::byte* payload) const;
   // Whether a shrink at this moment drops the row.
   bool Expired(const Moment& moment, double min_norm, RowKind row_kind,
@@ -107,12 +114,14 @@ class Accessor {
 
  private:
   bool Admits(Key key, uint64_t step) const;
-  // Gives a short row the first value of the rest of its weights.
+  // Makes a short row full: initializes the weights that it lacks, and their optimizer state.
   void Extend(Key key, std::byte* payload) const;
+  // Stamps the row as written at `clock`, and applies the decay that its show and click are due.
   void Touch(int64_t clock, std::byte* payload) const;
   double DecaySince(int64_t clock, const std::byte* payload) const;
   Dither DitherOf(Key key, uint64_t writes, uint32_t first_column) const;
-  size_t rest_offset() const {
+  // The offset of the first weight that a short row lacks.
+  size_t extension_offset() const {
     return layout_.weights + layout_.short_weights * SizeOf(spec_.dtype);
   }
 

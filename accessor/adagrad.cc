@@ -1,4 +1,4 @@
-// Adagrad, by weight and by row, as PyTorch and as PaddlePaddle have it.
+// Adagrad with one sum for each weight or for each row, in PyTorch's and PaddlePaddle's variants.
 #include <cmath>
 
 #include "accessor/rule.h"
@@ -39,7 +39,8 @@ void RowwiseAdagradKernel(const Coefficients& coefficients, size_t dim,
   });
 }
 
-// These two step by the sum as it was before the push.
+// The next two kernels scale the step by the sum of squares from before this push, as PaddlePaddle
+// does.
 
 void PaddleAdagradKernel(const Coefficients& coefficients, size_t dim,
                          std::span<const RowUpdate> rows) {

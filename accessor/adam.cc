@@ -25,7 +25,7 @@ struct AdamSettings {
   float square_gain;
 };
 
-// Moves the moments of the weights from `i` on, and steps those weights.
+// Updates the two moments for one vector of weights at index `i`, and then those weights.
 template <typename D>
 HWY_INLINE void AdamStep(D d, const AdamSettings& adam, RowUpdate row, size_t i, hn::Vec<D>& mean,
                          hn::Vec<D>& square) {
@@ -51,9 +51,11 @@ void AdamKernel(const Coefficients& coefficients, size_t dim, std::span<const Ro
   for (const RowUpdate row : rows) AdamRow(adam, dim, row);
 }
 
-// Corrects the rate by a row's own powers of the two betas, and advances those.
+// Applies Adam's bias correction to the rate, using the powers of beta1 and beta2 that the row
+// stores. Then advances the powers by one step.
 HWY_INLINE AdamSettings CorrectedFor(float* powers, AdamSettings adam) {
-  constexpr float kLeastBias = 0x1p-24F;  // For a power that was assigned or rounded to 1.
+  // Keeps 1 - power above zero, should a power be assigned or rounded to 1.
+  constexpr float kLeastBias = 0x1p-24F;
   adam.rate *= std::sqrt(std::max(1 - powers[1], kLeastBias)) / std::max(1 - powers[0], kLeastBias);
   powers[0] *= 1 - adam.mean_gain;
   powers[1] *= 1 - adam.square_gain;
@@ -120,7 +122,7 @@ HWY_EXPORT(PaddleAdamKernel);
 HWY_EXPORT(PaddleSharedAdamKernel);
 HWY_EXPORT(AdamD2SumKernel);
 
-// SparseAdam adds epsilon before the bias correction, and the others after it.
+// PyTorch's SparseAdam adds epsilon before the bias correction. Its Adam and AdamW add it after.
 template <typename Settings>
 Rule AdamRule(const Settings& adam, uint32_t dim, bool eps_after_correction) {
   return {.state = {{"exp_avg", dim}, {"exp_avg_sq", dim}},

@@ -14,7 +14,7 @@ namespace sparsekv {
 // One request must hold the whole array.
 inline constexpr uint64_t kMaxDenseElements = uint64_t{1} << 28;
 
-// Saturates above kMaxDenseElements.
+// Returns kMaxDenseElements + 1 for any larger count, and so never overflows.
 inline uint64_t ElementCount(const Shape& shape) {
   constexpr uint64_t kTooMany = kMaxDenseElements + 1;
   uint64_t count = 1;

@@ -1,3 +1,4 @@
+// The FTRL-Proximal optimizer.
 #include "accessor/rule.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -9,8 +10,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace sparsekv::HWY_NAMESPACE {
 
-// Everything is multiplied through by the rate, so that a small one overflows nothing, and a new
-// one does not rescale the weights.
+// The usual formulas divide by the learning rate. Here they are multiplied through by it, so that a
+// small rate cannot overflow the state, and changing the rate does not rescale the weights.
 void FtrlKernel(const Coefficients& coefficients, size_t dim, std::span<const RowUpdate> rows) {
   const float rate = coefficients[0];
   const float l1 = coefficients[1];

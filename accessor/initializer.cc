@@ -31,7 +31,8 @@ class RowRandom {
   uint64_t state_;
 };
 
-// For normal x > 0, to about 1e-11. With x = m 2^e, ln m = 2 atanh((m - 1) / (m + 1)).
+// The natural logarithm of a positive x that is not subnormal, to about 1e-11. With x = m 2^e, ln m
+// = 2 atanh((m - 1) / (m + 1)).
 double Log(double x) {
   const auto exponent =
       static_cast<int64_t>(std::bit_cast<uint64_t>(x * std::numbers::sqrt2) >> 52) - 1023;

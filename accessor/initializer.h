@@ -1,3 +1,4 @@
+// The weights that a new row starts with.
 #pragma once
 
 #include <span>
@@ -6,8 +7,8 @@
 
 namespace sparsekv {
 
-// The first weights of the row `key`. The same bits on every machine and in every release: saves
-// leave untrained rows out, and rely on that.
+// Fills `out` with the initial weights for `key`. They must have the same bits on every machine and
+// in every release, since saves leave untrained rows out.
 void FirstWeights(const Initializer& initializer, uint64_t seed, Key key, std::span<float> out);
 
 }  // namespace sparsekv

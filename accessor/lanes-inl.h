@@ -1,4 +1,4 @@
-// What the kernels share. Highway includes this once for each vector target.
+// SIMD helpers that the kernels share. Highway includes this file once for each vector target.
 #if defined(SPARSEKV_LANES_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef SPARSEKV_LANES_INL_H
 #undef SPARSEKV_LANES_INL_H
@@ -24,8 +24,8 @@ HWY_INLINE void ForEachVector(size_t count, const Body& body) {
   for (size_t i = whole; i < count; ++i) body(hn::CappedTag<float, 1>(), i);
 }
 
-// How kernels store weights and state. Finite gradients can overflow them, and an infinity would
-// soon turn a row into NaN, so such a value stays as it was.
+// Stores `value` in the lanes where it is finite, and keeps the old value in the others. Even
+// finite gradients can overflow weights or state, and an infinity would soon turn a row into NaN.
 template <typename D>
 HWY_INLINE void StoreIfFinite(D d, hn::Vec<D> value, float* place) {
   hn::StoreU(hn::IfThenElse(hn::IsFinite(value), value, hn::LoadU(d, place)), d, place);
@@ -46,20 +46,20 @@ HWY_INLINE void DescendAll(float rate, const float* steps, float* weights, size_
                            HWY_ATTR { Descend(d, rate, hn::LoadU(d, steps + i), weights + i); });
 }
 
-// NaN becomes `low`.
+// Clamps `value` to [low, high]. NaN becomes `low`.
 template <typename D>
 HWY_INLINE hn::Vec<D> Within(D d, hn::Vec<D> value, float low, float high) {
   return hn::Min(hn::IfThenElse(hn::Ge(value, hn::Set(d, low)), value, hn::Set(d, low)),
                  hn::Set(d, high));
 }
 
-// An infinite square would turn into NaN at the next step.
+// Caps a square at the largest float, since infinity would turn into NaN at the next step.
 template <typename D>
 HWY_INLINE hn::Vec<D> Capped(D d, hn::Vec<D> square) {
   return hn::Min(square, hn::Set(d, hwy::HighestValue<float>()));
 }
 
-// A moving average, moved by the share `gain` of the way to `value`.
+// Updates a moving average: average + gain * (value - average).
 template <typename D>
 HWY_INLINE hn::Vec<D> Approach(D d, hn::Vec<D> average, hn::Vec<D> value, float gain) {
   return hn::MulAdd(hn::Sub(value, average), hn::Set(d, gain), average);

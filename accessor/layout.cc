@@ -10,7 +10,9 @@ namespace {
 
 using Kind = ColumnSource::Kind;
 
-size_t WholeFloats(size_t bytes) { return DivideRoundingUp(bytes, sizeof(float)) * sizeof(float); }
+size_t RoundUpToFloats(size_t bytes) {
+  return DivideRoundingUp(bytes, sizeof(float)) * sizeof(float);
+}
 
 std::string_view TensorType(DType dtype) {
   return dtype == DType::kFloat32 ? "F32" : dtype == DType::kFloat16 ? "F16" : "BF16";
@@ -22,7 +24,7 @@ Layout::Layout(const VariableSpec& spec) : short_weights(spec.accessor ? 1 : 0) 
   const auto add_field = [&](std::string_view name, std::string_view type, uint32_t width,
                              size_t element_bytes) {
     fields.push_back({std::string(name), type, width, payload_bytes, width * element_bytes});
-    return std::exchange(payload_bytes, WholeFloats(payload_bytes + fields.back().bytes));
+    return std::exchange(payload_bytes, RoundUpToFloats(payload_bytes + fields.back().bytes));
   };
   const auto add_column = [&](std::string_view name, ColumnType type, uint32_t width, Kind kind,
                               size_t offset) {
@@ -54,7 +56,7 @@ Layout::Layout(const VariableSpec& spec) : short_weights(spec.accessor ? 1 : 0) 
   weights = add_field(kWeights, TensorType(spec.dtype), spec.dim, SizeOf(spec.dtype));
   state = add_state("", RuleOf(spec.optimizer, ShapeOf(spec)));
   if (count != kNone || spec.accessor)
-    short_bytes = WholeFloats(weights + short_weights * SizeOf(spec.dtype));
+    short_bytes = RoundUpToFloats(weights + short_weights * SizeOf(spec.dtype));
 
   add_column(kWeights, ColumnType::kFloat32, spec.dim,
              spec.dtype == DType::kFloat32 ? Kind::kBytes : Kind::kHalves, weights);

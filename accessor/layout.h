@@ -1,4 +1,4 @@
-// Where a spec's columns lie in a row's payload. What a short row keeps comes first:
+// Where a spec's columns lie in a row's payload. The fields that a short row keeps come first:
 //
 //   count, last_write, show, click, decayed_at, the first weight's state, weights, their state
 #pragma once
@@ -23,9 +23,15 @@ struct Field {
   bool operator==(const Field&) const = default;
 };
 
-// How a column comes from a payload.
+// How to compute a column, as users see it, from a payload.
 struct ColumnSource {
-  enum class Kind : uint8_t { kBytes, kHalves, kDecayed, kAge, kExtended };
+  enum class Kind : uint8_t {
+    kBytes,     // Copied as stored.
+    kHalves,    // Half-precision weights, widened to float32.
+    kDecayed,   // A show or click, with the decay since `decayed_at` applied.
+    kAge,       // The periods since the stored clock.
+    kExtended,  // 1 if the row is full. Nothing is stored.
+  };
 
   Kind kind = Kind::kBytes;
   size_t offset = 0;
@@ -37,12 +43,14 @@ struct Layout {
   // `spec` must be valid.
   explicit Layout(const VariableSpec& spec);
 
-  // The fields that a row of this form has, with the widest types first.
+  // The fields that a row of this kind has, with the widest types first.
   std::vector<Field> FieldsOf(RowKind row_kind) const;
 
-  // Offsets, or kNone. The show and click are as they were at the clock `decayed_at`, so that a
-  // shrink need not rewrite every row. While that lies ahead, the row is in its grace: its counts
-  // do not decay, and its score cannot expire it.
+  // Byte offsets in the payload, or kNone for a field that the spec does not need.
+  //
+  // Show and click are stored as they were at the clock `decayed_at`, and decayed when used, so
+  // that a shrink need not rewrite every row. While `decayed_at` is in the future, the row is in
+  // its grace period: show and click do not decay, and a low score cannot expire the row.
   size_t count = kNone;
   size_t last_write = kNone;
   size_t show = kNone;
@@ -52,28 +60,29 @@ struct Layout {
   size_t weights = 0;
   size_t state = 0;
 
-  uint32_t short_weights = 0;  // Those that a short row has.
+  uint32_t short_weights = 0;  // How many weights a short row has.
   size_t short_bytes = 0;      // 0 if rows are never short.
   size_t payload_bytes = 0;
   std::vector<Field> fields;
 
   std::vector<Column> columns;
-  std::vector<ColumnSource> sources;  // Of each column.
+  std::vector<ColumnSource> sources;  // One for each column.
 };
 
-// A column's place in a list, and its bytes for each key.
+// A column's index in a list of columns, and its size in one row.
 struct ColumnPlace {
   size_t index = 0;
   size_t bytes = 0;
 };
 
-// An error lists the columns that there are.
+// If there is no such column, the error lists the names that exist.
 StatusOr<ColumnPlace> FindColumn(std::span<const Column> columns, std::string_view name);
 
-// The weights that the variable's optimizer has, and the optimizer of the one before those.
+// The weights that the main optimizer trains: all but the first weight of a click-through row.
 inline RuleShape ShapeOf(const VariableSpec& spec) {
   return {spec.dim - (spec.accessor ? 1 : 0), spec.shape.has_value()};
 }
+// The optimizer of a click-through row's first weight, which PaddlePaddle calls "embed".
 inline Optimizer EmbedOptimizerOf(const VariableSpec& spec) {
   return spec.accessor ? spec.accessor->embed_optimizer.value_or(spec.optimizer) : SGD{};
 }

@@ -17,30 +17,30 @@ HWY_INLINE float WeightOf(const Bags& bags, size_t row) {
   return bags.weights.empty() ? 1 : bags.weights[row];
 }
 
-HWY_INLINE float ShareOf(const Bags& bags, size_t bag) {
+HWY_INLINE float ScaleOf(const Bags& bags, size_t bag) {
   const int64_t size = bags.bounds[bag + 1] - bags.bounds[bag];
   return bags.mean && size > 0 ? 1 / static_cast<float>(size) : 1;
 }
 
 void PoolKernel(const Bags& bags, const float* rows, float* pooled) {
   for (size_t bag = 0; bag + 1 < bags.bounds.size(); ++bag, pooled += bags.dim) {
-    const float share = ShareOf(bags, bag);
+    const float scale = ScaleOf(bags, bag);
     ForEachVector(bags.dim, [&](auto d, size_t i) HWY_ATTR {
       auto sum = hn::Zero(d);
       for (int64_t row = bags.bounds[bag]; row < bags.bounds[bag + 1]; ++row) {
         sum = hn::MulAdd(hn::Set(d, WeightOf(bags, row)), hn::LoadU(d, rows + row * bags.dim + i),
                          sum);
       }
-      hn::StoreU(hn::Mul(sum, hn::Set(d, share)), d, pooled + i);
+      hn::StoreU(hn::Mul(sum, hn::Set(d, scale)), d, pooled + i);
     });
   }
 }
 
 void RowGradientsKernel(const Bags& bags, const float* pooled, float* rows) {
   for (size_t bag = 0; bag + 1 < bags.bounds.size(); ++bag, pooled += bags.dim) {
-    const float share = ShareOf(bags, bag);
+    const float scale = ScaleOf(bags, bag);
     for (int64_t row = bags.bounds[bag]; row < bags.bounds[bag + 1]; ++row) {
-      const float factor = share * WeightOf(bags, row);
+      const float factor = scale * WeightOf(bags, row);
       ForEachVector(bags.dim, [&](auto d, size_t i) HWY_ATTR {
         hn::StoreU(hn::Mul(hn::Set(d, factor), hn::LoadU(d, pooled + i)), d,
                    rows + row * bags.dim + i);

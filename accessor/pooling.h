@@ -9,8 +9,8 @@
 namespace sparsekv {
 
 struct Bags {
-  // Bag i has the rows from bounds[i] up to bounds[i + 1]. They start at 0, and end at the last
-  // row.
+  // Bag i has the rows [bounds[i], bounds[i + 1]). The first bound is 0, and the last is the number
+  // of rows.
   std::span<const int64_t> bounds;
   std::span<const float> weights;  // One for each row, or none.
   size_t dim = 0;
@@ -21,7 +21,7 @@ struct Bags {
 Status Pool(const Bags& bags, std::span<const float> rows, std::span<float> pooled);
 Status RowGradients(const Bags& bags, std::span<const float> pooled_gradients,
                     std::span<float> row_gradients);
-// Of a sum. Gives one float for each row.
+// The gradient of each row's weight, one float a row. It ignores `mean`, and so is only for sums.
 Status WeightGradients(const Bags& bags, std::span<const float> rows,
                        std::span<const float> pooled_gradients, std::span<float> weight_gradients);
 

@@ -1,4 +1,5 @@
-// Nothing here fuses or approximates, which is why all vector targets agree.
+// This file uses no fused multiply-add and no approximate instruction, so that all vector targets
+// give the same bits.
 #include <cstring>
 #include <limits>
 
@@ -13,21 +14,22 @@
 HWY_BEFORE_NAMESPACE();
 namespace sparsekv::HWY_NAMESPACE {
 
-// The gap between neighbouring values of Half, from `value` away from zero. Bfloat16's finest gaps
-// are left unused, since arithmetic on subnormal numbers is slow.
+// The spacing of Half's values at the magnitude of `value`. For bfloat16 it never goes below the
+// smallest normal float, since arithmetic on subnormal numbers is slow.
 template <typename Half, typename D>
 HWY_INLINE hn::Vec<D> GapAt(D d, hn::Vec<D> value) {
-  constexpr bool kBrain = std::is_same_v<Half, hwy::bfloat16_t>;
+  constexpr bool kBFloat16 = std::is_same_v<Half, hwy::bfloat16_t>;
   const auto power_of_two = hn::And(value, hn::Set(d, std::numeric_limits<float>::infinity()));
-  return hn::Max(hn::Mul(power_of_two, hn::Set(d, kBrain ? 0x1p-7F : 0x1p-10F)),
-                 hn::Set(d, kBrain ? 0x1p-126F : 0x1p-24F));
+  return hn::Max(hn::Mul(power_of_two, hn::Set(d, kBFloat16 ? 0x1p-7F : 0x1p-10F)),
+                 hn::Set(d, kBFloat16 ? 0x1p-126F : 0x1p-24F));
 }
 
-// `value` must be one that Half holds.
+// Half must represent `value` exactly.
 template <typename Half, typename D>
 HWY_INLINE void StoreExact(D d, hn::Vec<D> value, Half* out) {
   const hn::Rebind<Half, D> half;
-  // Without F16C, Highway 1.0 gets a lone subnormal float16 wrong. This scaling lines up the bits.
+  // Without F16C, Highway 1.0 converts a single subnormal float16 wrongly. So convert by hand:
+  // scaling by 2^-112 gives the float32 the exponent bias of a float16.
   constexpr bool kEmulated = HWY_TARGET == HWY_SSE4 || HWY_TARGET == HWY_SSSE3;
   if constexpr (kEmulated && std::is_same_v<Half, hwy::float16_t>) {
     const hn::RebindToSigned<D> ints;
@@ -41,7 +43,7 @@ HWY_INLINE void StoreExact(D d, hn::Vec<D> value, Half* out) {
   }
 }
 
-// In [0, 1), by MurmurHash3's finalizer.
+// Random numbers in [0, 1) for the weights from index `i`, mixed by MurmurHash3's finalizer.
 template <typename D>
 HWY_INLINE hn::Vec<D> Draw(D d, Dither dither, size_t i) {
   const hn::RebindToUnsigned<D> u;
@@ -83,7 +85,8 @@ void NarrowSumsTo(std::span<const float> values, const float* changes, Dither di
     const auto change = hn::LoadU(d, changes + i);
     const auto unbounded = hn::Add(value, change);
     const auto sum = Within(d, unbounded, low, high);
-    // What float32 lost of a small change. Left out, it would be the same error at every step.
+    // The part of a small change that the float32 sum rounded away. Ignoring it would repeat the
+    // same error at every step.
     const auto lost =
         hn::IfThenElseZero(hn::Eq(sum, unbounded), hn::Sub(change, hn::Sub(sum, value)));
     const auto gap = GapAt<Half>(d, sum);
@@ -91,7 +94,7 @@ void NarrowSumsTo(std::span<const float> values, const float* changes, Dither di
     const auto below = hn::Floor(gaps);
     const auto fraction = hn::Add(hn::Sub(gaps, below), hn::Div(lost, gap));
     const auto chosen = hn::Add(below, hn::Floor(hn::Add(fraction, Draw(d, dither, i))));
-    // Adding zero turns -0 into 0, where the targets' Floor differs.
+    // Vector targets disagree on whether Floor gives -0 or 0. Adding zero turns both into 0.
     StoreExact(d, Within(d, hn::Add(hn::Mul(chosen, gap), hn::Zero(d)), low, high), out + i);
   });
 }

@@ -1,5 +1,5 @@
-// Float32 to and from the types that weights are stored and sent in. The results have the same
-// bits on every CPU, and values beyond a type's range become its largest.
+// Converts between float32 and the types that weights are stored and sent in. The results have the
+// same bits on every CPU. Values beyond a type's range are clamped to it.
 #pragma once
 
 #include <span>
@@ -11,19 +11,21 @@ namespace sparsekv {
 constexpr size_t SizeOf(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
 float LargestValue(DType dtype);
 
-// The bytes of these three are aligned for `dtype`.
+// For Widen, Narrow and NarrowSums, the byte pointer must be aligned for `dtype`.
 void Widen(DType dtype, const std::byte* stored, std::span<float> out);
-// To the nearest value, and ties to even.
+// Rounds to the nearest value, with ties to even.
 void Narrow(DType dtype, std::span<const float> values, std::byte* out);
 
-// The random bits of one row in one write. Each weight draws from them by its place in the row.
+// The seed for rounding one row at random in one write. Each weight's random number comes from
+// `bits` and the weight's index in the row, which starts at `first_column`.
 struct Dither {
   uint64_t bits = 0;
   uint32_t first_column = 0;
 };
 
-// Stores each values[i] + changes[i] as one of its two neighbours in a half-precision `dtype`, with
-// odds that make the mean exact. Then it clamps to `low` and `high`, which `dtype` must hold.
+// Stochastic rounding: stores each values[i] + changes[i] as the half-precision value just below or
+// just above it, with odds that make the mean exact. The result is clamped to `low` and `high`,
+// which `dtype` must represent exactly.
 void NarrowSums(DType dtype, std::span<const float> values, const float* changes, Dither dither,
                 float low, float high, std::byte* out);
 

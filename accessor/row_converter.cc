@@ -12,7 +12,8 @@ bool SameRule(const VariableSpec& from, const VariableSpec& to) {
   return from.optimizer.index() == to.optimizer.index();
 }
 
-// Both rules share the step count, which starts afresh with the main one.
+// Whether the first weight's optimizer state can be kept. It cannot if the main optimizer changes,
+// since that resets the step count that the two share.
 bool SameEmbedRule(const VariableSpec& from, const VariableSpec& to) {
   return SameRule(from, to) && EmbedOptimizerOf(from).index() == EmbedOptimizerOf(to).index();
 }

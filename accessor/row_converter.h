@@ -1,23 +1,25 @@
-// Carries rows from one spec to another of the same width.
+// Converts rows from one spec to another of the same dim.
 #pragma once
 
 #include "accessor/accessor.h"
 
 namespace sparsekv {
 
-// Whether going from one spec to the other leaves every row as it is.
+// Whether changing the spec leaves every row's bytes as they are, so that none needs converting.
 bool KeepsRows(const VariableSpec& from, const VariableSpec& to);
 
-// The spec of a serving export: rows and missing keys read as they did, and nothing else is kept.
+// The spec of a serving export. Rows and missing keys read as they do under `spec`, but there are
+// no tallies and no optimizer state.
 VariableSpec ServingSpec(const VariableSpec& spec);
 
 // Immutable. `to` must outlive it.
 class RowConverter {
  public:
-  // Beside the weights: nothing, or the counters and the state of each rule that stays the same.
+  // kAllThatFits also keeps the tallies and stamps that both specs have, and the state of each
+  // optimizer whose type is unchanged.
   enum class Keep : uint8_t { kWeightsOnly, kAllThatFits };
 
-  // What is not kept starts afresh at `clock`.
+  // Fields that are not kept get the values of a new row at `clock`.
   RowConverter(const VariableSpec& from, const Accessor& to, Keep keep, int64_t clock,
                Leniency leniency = {});
 

@@ -12,7 +12,7 @@
 
 namespace sparsekv {
 
-// What a kernel needs for one step. Each rule names its own coefficients.
+// The numbers that a kernel needs for one step, such as the rate. Each rule decides their meaning.
 using Coefficients = std::array<float, 4>;
 
 template <typename... Numbers>
@@ -22,7 +22,7 @@ Coefficients CoefficientsOf(Numbers... numbers) {
 
 struct RowUpdate {
   float* weights;
-  float* state;  // The rule's columns, end to end.
+  float* state;  // The rule's state columns, one after another.
   const float* gradient;
 };
 
@@ -35,7 +35,7 @@ struct StateColumn {
   float first_value = 0;
 };
 
-// The weights that a rule is made for.
+// How many weights a rule updates in each row, and whether the variable is dense.
 struct RuleShape {
   uint32_t dim = 0;
   bool dense = false;
@@ -49,10 +49,12 @@ struct Rule {
   // `step` counts from 1.
   std::function<Coefficients(uint64_t step, double lr)> coefficients;
   Suits suits = Suits::kAny;
-  // Without it the kernel may only add to the weights, and can be given zeros to show its change.
+  // If false, the kernel must only add to the weights. For half precision, Updater then runs it on
+  // a separate buffer to get the change alone.
   bool reads_weights = false;
   bool divides_by_show = false;
-  // Weight decay then shrinks the weights, and does not join the gradient.
+  // If true, weight decay shrinks the weights directly, as in AdamW. If false, it is added to the
+  // gradient.
   bool decouples_decay = false;
 };
 
@@ -81,5 +83,5 @@ inline Rule RuleOf(const Optimizer& optimizer, RuleShape shape) {
 
 }  // namespace sparsekv
 
-// The version of a kernel for this CPU. HWY_EXPORT(name) must come before it.
+// Wraps a kernel so that each call runs the version for this CPU. HWY_EXPORT(name) must come first.
 #define SPARSEKV_KERNEL(name) [](auto... arguments) { HWY_DYNAMIC_DISPATCH(name)(arguments...); }

@@ -1,10 +1,11 @@
+// Temporary space for one row's floats.
 #pragma once
 
 #include <absl/container/fixed_array.h>
 
 namespace sparsekv {
 
-// Room for one row's floats, not cleared. All but very wide rows fit on the stack.
+// Uninitialized. Up to 256 floats fit on the stack, and wider rows use the heap.
 using Scratch = absl::FixedArray<float, 256>;
 
 }  // namespace sparsekv

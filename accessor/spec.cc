@@ -1,4 +1,4 @@
-// Which specs are valid.
+// Checks that a spec is valid, and names the dtypes.
 #include "sparsekv/spec.h"
 
 #include <cmath>
@@ -34,7 +34,7 @@ Status CheckField(std::string_view name, const std::optional<Bounds>& bounds, Ra
                          bounds->high);
 }
 
-// Validate checks it with the variable's own.
+// Accepts any embed_optimizer, since Validate checks that field separately.
 Status CheckField(std::string_view, const std::optional<Optimizer>&, Range) { return OkStatus(); }
 
 template <typename T>

@@ -1,4 +1,4 @@
-// Specs as JSON. What is not set is left out.
+// Converts specs to and from JSON. Optional fields that are not set are left out.
 #include <nlohmann/json.hpp>
 
 #include "base/status.h"
@@ -14,7 +14,8 @@ constexpr size_t kMaxSpecBytes = 4096;
 template <typename T>
 concept Settings = requires { T::kName; };
 
-// Has one overload for each type that a field may have. A class lets them call each other.
+// Has one overload for each type that a field may have. They are in a class so that they can call
+// each other without forward declarations.
 struct Encoder {
   template <typename T>
   static void Put(Json& object, const char* name, const T& value) {
@@ -39,7 +40,7 @@ struct Encoder {
   }
 };
 
-// The same for reading. Each may also throw the library's error for a wrong type.
+// The reverse of Encoder. Each overload may also throw the JSON library's error for a wrong type.
 struct Decoder {
   template <typename T>
   static Status Get(const Json& json, std::string_view /*name*/, T& value) {

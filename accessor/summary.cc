@@ -1,3 +1,4 @@
+// The Summary optimizer, which keeps a decaying sum: weights = decay * weights + gradient.
 #include "accessor/rule.h"
 #include "accessor/vectors.h"
 

@@ -72,7 +72,8 @@ void Updater::Push(const Step& step, std::byte* weights, float* state, const flo
     if (bounded_) Clamp(values, low_, high_);
     return;
   }
-  // The change stays apart from the weights, since float32 would round a small one away.
+  // Half precision: compute the change separately, since adding a small change to a float32 weight
+  // would round it away.
   Scratch changes(dim_);
   Combine(-step.shrinkage, values.data(), 0, values.data(), changes);
   run(rule_.reads_weights ? values.data() : changes.data());

@@ -1,4 +1,5 @@
-// A rule's kernel, and what goes around every one: weight decay, bounds and half precision.
+// Runs an optimizer's kernel on one row, with what all optimizers share: weight decay, bounds and
+// half precision.
 #pragma once
 
 #include "accessor/precision.h"
@@ -11,14 +12,14 @@ class Updater {
  public:
   struct Step {
     Coefficients coefficients{};
-    float shrinkage = 0;  // The share of each weight that decoupled decay takes.
+    float shrinkage = 0;  // The fraction of each weight that decoupled weight decay removes.
   };
 
   Updater(const Optimizer& optimizer, RuleShape shape, DType dtype);
 
   const Rule& rule() const { return rule_; }
   double lr() const { return lr_; }
-  // Whether the kernel alone does all that Push does with one show.
+  // Whether Push, with a `show` of 1, does nothing but run the kernel.
   bool bare() const { return dtype_ == DType::kFloat32 && decay_ == 0 && !bounded_; }
 
   Step StepAt(uint64_t number, double lr) const;

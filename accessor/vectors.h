@@ -18,7 +18,7 @@ void Combine(float a, const float* x, float b, const float* y, std::span<float> 
 
 void Clamp(std::span<float> values, float low, float high);
 
-// Brings values that have overflowed back to the largest float.
+// Replaces infinities with the largest float of the same sign, and NaN with the lowest float.
 void Saturate(std::span<float> values);
 
 }  // namespace sparsekv

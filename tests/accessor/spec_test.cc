@@ -1,3 +1,4 @@
+// Specs as JSON, their validation, and the initializers' distributions.
 #include <algorithm>
 #include <cmath>
 
@@ -48,7 +49,7 @@ Floats Draw(const Initializer& initializer, uint64_t seed, size_t keys) {
   return values;
 }
 
-// Kolmogorov-Smirnov: a right generator passes this bound 999 times in 1,000.
+// A Kolmogorov-Smirnov test: a correct generator stays within the bound 999 times in 1,000.
 void ExpectDistribution(const Initializer& initializer, const std::function<double(double)>& cdf) {
   Floats values = Draw(initializer, 1, 100'000);
   std::ranges::sort(values);

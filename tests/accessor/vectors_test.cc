@@ -1,4 +1,5 @@
-// The optimizers' kernels are checked against PyTorch and NumPy in tests/python/test_kernels.py.
+// Vector arithmetic and rounding, on every SIMD target. The optimizers' kernels are checked against
+// PyTorch and NumPy in tests/python/test_kernels.py.
 #include <hwy/targets.h>
 
 #include <cmath>
@@ -31,7 +32,7 @@ TEST(Vectors, RoundAtRandomToANeighbourAndAlikeOnEveryTarget) {
         NarrowSums(dtype, Floats(dim, 6), changes.data(), {random()}, 0, 100, stored.data());
         Floats& sums = results.emplace_back(dim);
         Widen(dtype, stored.data(), sums);
-        // The spacing from 4 to 8.
+        // The spacing of the type's values between 4 and 8.
         const double step = dtype == DType::kFloat16 ? 0x1p-8 : 0x1p-5;
         for (size_t i = 0; i < dim; ++i) ASSERT_LT(std::abs(sums[i] - 6.0 - changes[i]), step);
       }
