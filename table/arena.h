@@ -8,10 +8,11 @@
 
 namespace sparsekv {
 
-// Not thread-safe. Only a change of capacity moves records.
+// Not thread-safe. Records move in memory only when the capacity changes.
 class Arena {
  public:
-  // Finds records until the capacity changes. A copy fits in registers.
+  // Maps record numbers to addresses. It is valid until the capacity changes, and small enough to
+  // copy into registers.
   struct View {
     std::byte* const* pages;
     size_t record_bytes;
@@ -43,7 +44,7 @@ class Arena {
     return bytes() / block_bytes_ * per_block_ + bytes() % block_bytes_ / record_bytes_;
   }
 
-  // Both need room, or a record, to be there.
+  // Append needs spare capacity, and RemoveLast needs a record.
   uint32_t Append() { return size_++; }
   void RemoveLast() { --size_; }
 
@@ -54,7 +55,7 @@ class Arena {
   }
 
  private:
-  // Wide records can leave up to half of a standard block empty, so they get blocks cut to fit.
+  // Large records can leave up to half of a standard block empty, so they get blocks sized to fit.
   static size_t BlockBytesFor(size_t record_bytes) {
     const size_t unused = kBlockBytes % record_bytes;
     if (unused <= kBlockBytes / 64) return kBlockBytes;

@@ -12,7 +12,7 @@ Bytes ContentsOf(const Records& rows) {
   return {reinterpret_cast<const std::byte*>(&rows[0]), rows.bytes()};
 }
 
-// The next opening of the store removes what is left.
+// A failure is only logged, since the store removes leftover files when it next opens.
 void RemoveChunkFile(const Files& files, const Path& path) {
   LogIfError(files.RemoveTree(path), "cannot remove a save's scratch file");
 }
@@ -27,7 +27,9 @@ StatusOr<bool> ChunkQueue::Offer(Chunk& chunk, std::chrono::milliseconds patienc
   MutexLock lock(mutex_);
   offered_ = &chunk;
   changed_.notify_all();
-  changed_.wait_for(lock, patience, [&] { return offered_ == nullptr || given_up_; });
+  changed_.wait_for(lock, patience, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return offered_ == nullptr || given_up_;
+  });
   const bool taken = std::exchange(offered_, nullptr) == nullptr;
   if (given_up_) return WriterGaveUp();
   return taken;
@@ -59,7 +61,9 @@ void ChunkQueue::EndCollecting() {
 
 StatusOr<bool> ChunkQueue::Take(Chunk& chunk) {
   MutexLock lock(mutex_);
-  changed_.wait(lock, [&] { return offered_ != nullptr || !in_files_.empty() || !collecting_; });
+  changed_.wait(lock, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return offered_ != nullptr || !in_files_.empty() || !collecting_;
+  });
   if (offered_ != nullptr) {
     std::swap(chunk, *std::exchange(offered_, nullptr));
     changed_.notify_all();

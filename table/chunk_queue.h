@@ -1,7 +1,7 @@
 // Carries a snapshot's rows from the thread that collects them to the thread that writes them.
 //
-// Normally the collector waits until the writer takes each chunk. When that holds up training, it
-// can instead leave chunks in files, from which the writer takes them at its own pace.
+// Normally the collector waits until the writer takes each chunk. When that holds up training, the
+// collector can instead leave chunks in files, which the writer reads at its own pace.
 #pragma once
 
 #include <chrono>
@@ -16,7 +16,7 @@
 namespace sparsekv {
 
 struct Chunk {
-  size_t member = 0;  // Of the snapshot.
+  size_t member = 0;  // The rows' table, as an index into Snapshot::members().
   Records rows{sizeof(Row)};
 };
 
@@ -28,8 +28,9 @@ class ChunkQueue {
   // Removes the files that were not taken.
   ~ChunkQueue();
 
-  // For the collector. Offer returns true once the writer has swapped `chunk` for one that it is
-  // done with, and false if `patience` runs out first. Both fail once the writer has given up.
+  // For the collector. Offer returns true once the writer has taken the rows, leaving a used chunk
+  // in their place, and false if `patience` runs out first. Offer and LeaveInFile fail once the
+  // writer has given up.
   StatusOr<bool> Offer(Chunk& chunk, std::chrono::milliseconds patience);
   Status LeaveInFile(const Chunk& chunk);
   void EndCollecting();
@@ -52,12 +53,12 @@ class ChunkQueue {
   const Files files_;
   const Path directory_;
 
-  Mutex mutex_;  // Guards the rest.
+  Mutex mutex_;
   std::condition_variable changed_;
-  Chunk* offered_ = nullptr;
-  std::deque<ChunkFile> in_files_;
-  bool collecting_ = true;
-  bool given_up_ = false;
+  Chunk* offered_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  std::deque<ChunkFile> in_files_ ABSL_GUARDED_BY(mutex_);
+  bool collecting_ ABSL_GUARDED_BY(mutex_) = true;
+  bool given_up_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace sparsekv

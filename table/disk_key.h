@@ -1,3 +1,4 @@
+// A row's key in RocksDB.
 #pragma once
 
 #include <array>
@@ -7,8 +8,8 @@
 
 namespace sparsekv {
 
-// A row's key in RocksDB: the table's id and the key's hash, big-endian, so that a partition is one
-// range of keys.
+// The table's id and then the key's hash. Both are big-endian, so that each partition of a table is
+// one range of RocksDB's keys.
 class DiskKey {
  public:
   DiskKey(TableId table, uint64_t hash) {

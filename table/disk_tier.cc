@@ -4,7 +4,6 @@
 #include <rocksdb/db.h>
 #include <rocksdb/env.h>
 #include <rocksdb/file_system.h>
-
 #include <rocksdb/sst_file_writer.h>
 #include <rocksdb/utilities/checkpoint.h>
 #include <rocksdb/version.h>
@@ -32,7 +31,7 @@ constexpr size_t kReadThreads = 8;
 constexpr size_t kKeysPerMultiGet = 64;
 constexpr std::chrono::seconds kPurgeRetryInterval{10};
 
-// Each key's hash with its place, in the disk's order.
+// Returns each key's hash and index, sorted by hash, which is the order on disk.
 template <typename KeyAt>
 std::vector<std::pair<uint64_t, size_t>> SortByHash(size_t count, const KeyAt& key_at) {
   std::vector<std::pair<uint64_t, size_t>> order(count);
@@ -52,7 +51,8 @@ Status CopyValue(rocksdb::Slice value, RecordSizes sizes, Row& out) {
   return DataLoss("a row on disk has {} bytes, not {}", value.size(), sizes.BytesOf(out));
 }
 
-// RocksDB 7.8 aborts if looking for its log archive fails. It never has one here.
+// RocksDB 7.8 aborts if the check for its log archive fails with an I/O error. This database never
+// has an archive, so answer without touching the disk.
 class WithoutArchive : public rocksdb::FileSystemWrapper {
  public:
   using FileSystemWrapper::FileSystemWrapper;
@@ -73,7 +73,7 @@ class RocksDbTier final : public DiskTier {
         env_(rocksdb::NewCompositeEnv(std::make_shared<WithoutArchive>(files.system()))),
         errors_(errors),
         writer_(errors) {
-    TuneRocksDb(memory_bytes, load_, options_);
+    TuneRocksDb(memory_bytes, usage_, options_);
     options_.use_direct_reads = direct_reads;
     purged_.Install(options_);
     options_.env = env_.get();
@@ -93,7 +93,7 @@ class RocksDbTier final : public DiskTier {
     const rocksdb::Status status = rocksdb::DB::Open(options_, directory_, &db);
     db_.reset(db);
 #endif
-    if (status.ok()) NoteLoad();
+    if (status.ok()) UpdateUsage();
     return FromRocksDb(status);
   }
 
@@ -119,7 +119,7 @@ class RocksDbTier final : public DiskTier {
                                       ? batch.Put(key.bytes(), ValueOf(records[i], table.sizes))
                                       : batch.Delete(key.bytes())));
     }
-    NoteLoad();
+    UpdateUsage();
     return writer_.Write(*db_, batch);
   }
 
@@ -138,7 +138,7 @@ class RocksDbTier final : public DiskTier {
       const MutexLock lock(ingest_mutex_);
       status = FromRocksDb(db_->IngestExternalFile({path}, options));
     }
-    NoteLoad();
+    UpdateUsage();
     if (!status.ok()) files_.Remove(path).IgnoreError();
     return status;
   }
@@ -157,7 +157,7 @@ class RocksDbTier final : public DiskTier {
     return FromRocksDb(rows->status());
   }
 
-  View FixView() override {
+  View TakeView() override {
     return {db_->GetSnapshot(),
             [this](const rocksdb::Snapshot* view) { db_->ReleaseSnapshot(view); }};
   }
@@ -168,7 +168,7 @@ class RocksDbTier final : public DiskTier {
       const MutexLock lock(purge_mutex_);
       unfinished_purges_.insert(table);
     }
-    janitor_.Wake();
+    purger_.Wake();
   }
 
   void FinishPurges() override {
@@ -213,11 +213,12 @@ class RocksDbTier final : public DiskTier {
         db_->GetPropertiesOfTablesInRange(db_->DefaultColumnFamily(), &range, 1, &files)));
     const auto has_purge = [](const auto& file) { return file.second->num_range_deletions != 0; };
     if (std::ranges::none_of(files, has_purge)) return OkStatus();
-    // Most such deletions are of other tables. Counting costs less than rewriting, and no space.
+    // Most range deletions cover other tables. Counting the keys with and without them shows
+    // whether this table is affected, and unlike rewriting needs no disk space.
     ASSIGN_OR_RETURN(const uint64_t stored, CountKeys(table, /*with_deleted=*/true, advanced));
     ASSIGN_OR_RETURN(const uint64_t live, CountKeys(table, /*with_deleted=*/false, advanced));
     if (stored == live) return OkStatus();
-    // In pieces, so that the recovery is seen to advance.
+    // Compacts in pieces, so as to report progress between them.
     constexpr int kPieceBits = 6;
     constexpr uint64_t kPieceHashes = uint64_t{1} << (64 - kPieceBits);
     for (uint64_t piece = 0; piece < (1 << kPieceBits); ++piece) {
@@ -234,13 +235,15 @@ class RocksDbTier final : public DiskTier {
     rocksdb::Checkpoint* created = nullptr;
     RETURN_IF_ERROR(FromRocksDb(rocksdb::Checkpoint::Create(db_.get(), &created)));
     const std::unique_ptr<rocksdb::Checkpoint> checkpoint(created);
-    // A checkpoint waits for RocksDB's purges, and 7.8 can miss the wake-up after the last. This
-    // pair wakes every waiter. At worst it cuts short a compaction that only frees disk.
+    // A checkpoint waits until RocksDB has deleted its obsolete files, and 7.8 can miss the last
+    // wake-up. This pair of calls wakes every waiter. At worst it cancels a compaction that only
+    // frees disk space.
     const Periodic nudge(std::chrono::seconds(2), [this] {
       db_->DisableManualCompaction();
       db_->EnableManualCompaction();
     });
-    // It must not flush again: that waits for compactions, which on a full disk never succeed.
+    // The size argument keeps the checkpoint from flushing again. A flush waits for compactions,
+    // which on a full disk never succeed.
     RETURN_IF_ERROR(
         FromRocksDb(checkpoint->CreateCheckpoint(directory, /*log_size_for_flush=*/UINT64_MAX)));
     return Inventory(directory);
@@ -255,9 +258,9 @@ class RocksDbTier final : public DiskTier {
   }
 
  private:
-  // Every iterator comes from here. One that heeds range deletions can, before RocksDB 8.7, pass
-  // over a file that it cannot read and report nothing. Only version 1 of the data directory
-  // has any; see DropPurgedRowsUnder.
+  // Use this for every iterator that reads rows. Before RocksDB 8.7, an iterator that heeds range
+  // deletions can skip a file that it cannot read, and report no error. So this one ignores them.
+  // Only version 1 of the data directory has any; see DropPurgedRowsUnder.
   std::unique_ptr<rocksdb::Iterator> NewIterator(const View& view, const rocksdb::Slice* end) {
     rocksdb::ReadOptions options;
     options.ignore_range_deletions = true;
@@ -293,13 +296,13 @@ class RocksDbTier final : public DiskTier {
     // Deleting whole files comes first, since it makes room on a full disk.
     const Status deleted = FromRocksDb(
         rocksdb::DeleteFilesInRange(db_.get(), db_->DefaultColumnFamily(), &range[0], &range[1]));
-    // A compaction would flush by itself, and wait for ever if that failed.
+    // Without this, the compaction would flush by itself, and wait for ever if that flush failed.
     RETURN_IF_ERROR(Flush());
     RETURN_IF_ERROR(Compact(table));
     return deleted;
   }
 
-  // Cancelled if a checkpoint or the closing cuts it short.
+  // Returns Cancelled if a checkpoint or the destructor interrupts the compaction.
   Status Compact(TableId table, uint64_t first_hash = 0, uint64_t last_hash = UINT64_MAX) {
     const DiskKey first(table, first_hash);
     const DiskKey last(table, last_hash);
@@ -313,9 +316,9 @@ class RocksDbTier final : public DiskTier {
     return status.IsManualCompactionPaused() ? absl::CancelledError("") : FromRocksDb(status);
   }
 
-  void NoteLoad() {
-    load_.keys = Property(*db_, rocksdb::DB::Properties::kEstimateNumKeys);
-    load_.bytes = file_bytes();
+  void UpdateUsage() {
+    usage_.keys = Property(*db_, rocksdb::DB::Properties::kEstimateNumKeys);
+    usage_.bytes = file_bytes();
   }
 
   Status ReadSorted(DiskTable table, std::span<const std::pair<uint64_t, size_t>> order,
@@ -351,6 +354,7 @@ class RocksDbTier final : public DiskTier {
     return FromRocksDb(writer.Finish());
   }
 
+  // Lists a checkpoint's files. It reads only those whose checksums RocksDB does not already have.
   StatusOr<std::vector<StoredFile>> Inventory(const Path& directory) const {
     std::vector<rocksdb::LiveFileMetaData> live;
     db_->GetLiveFilesMetaData(&live);
@@ -375,19 +379,20 @@ class RocksDbTier final : public DiskTier {
   const std::unique_ptr<rocksdb::Env> env_;
   BackgroundErrors& errors_;
   RocksDbWriter writer_;
-  DiskLoad load_;
+  DiskUsage usage_;
   PurgeFilter purged_;
   rocksdb::Options options_;
   std::unique_ptr<rocksdb::DB> db_;
 
-  Mutex ingest_mutex_;  // Before 7.10, RocksDB cannot ingest beside a manual compaction.
+  // Keeps ingestion apart from manual compaction, which RocksDB cannot overlap before 7.10.
+  Mutex ingest_mutex_;
   std::atomic<uint64_t> ingested_ = 0;
   std::atomic<bool> closing_ = false;
   ThreadPool readers_{kReadThreads, 4 * kReadThreads};
-  Mutex finishing_mutex_;  // Held through FinishPurges.
+  Mutex finishing_mutex_;  // Lets one FinishPurges run at a time.
   Mutex purge_mutex_;
-  std::set<TableId> unfinished_purges_;  // Guarded by purge_mutex_.
-  Periodic janitor_{kPurgeRetryInterval, [this] { FinishPurges(); }};
+  std::set<TableId> unfinished_purges_ ABSL_GUARDED_BY(purge_mutex_);
+  Periodic purger_{kPurgeRetryInterval, [this] { FinishPurges(); }};
 };
 
 }  // namespace

@@ -1,7 +1,6 @@
-// The rows that have left memory, in one RocksDB database. See docs/formats/data-directory.md.
+// The rows that have spilled from memory, in one RocksDB database. See
+// docs/formats/data-directory.md.
 #pragma once
-
-#include <absl/functional/function_ref.h>
 
 #include <absl/functional/function_ref.h>
 
@@ -20,7 +19,8 @@ class Snapshot;
 
 namespace sparsekv {
 
-// Never reused while the disk has any trace of it, so a purged table's rows can linger harmlessly.
+// An id is never reused while the disk has any trace of it, so a purged table's rows can linger
+// harmlessly.
 using TableId = uint32_t;
 
 struct DiskTable {
@@ -34,10 +34,11 @@ struct StoredFile {
   uint64_t checksum = 0;
 };
 
-// Thread-safe. It has no log: only a checkpoint survives the process.
+// Thread-safe. RocksDB's write-ahead log is off, so only what a Checkpoint holds survives a
+// restart.
 class DiskTier {
  public:
-  // The database at one instant. Release it before the tier goes.
+  // The database at one instant. Release it before the tier is destroyed.
   using View = std::shared_ptr<const rocksdb::Snapshot>;
 
   // Memtables, block cache, filters and indexes share `memory_bytes`. `errors` must outlive the
@@ -47,29 +48,31 @@ class DiskTier {
                                                   BackgroundErrors& errors);
   virtual ~DiskTier() = default;
 
-  // Replaces `out` with one full-sized record for each key, which is absent if the disk has none.
-  // The keys must be distinct, here and below.
+  // Replaces `out` with one full-sized record for each key, marked absent if the disk has no row.
+  // Keys must be distinct within a call to Read, Write or Ingest.
   virtual Status Read(DiskTable table, std::span<const Key> keys, Records& out) = 0;
-  // Deletes the keys of absent records.
+  // Stores the present records, and deletes the keys of absent ones.
   virtual Status Write(DiskTable table, const Records& records) = 0;
   // Adds present records as one sorted file, which is faster than Write for megabytes at a time.
   virtual Status Ingest(DiskTable table, const Records& records) = 0;
 
-  // Visits rows in hash order from `first_hash`, until `visit` returns false. `view` may be null.
+  // Visits rows in hash order from `first_hash`, until `visit` returns false. A null `view` reads
+  // the current rows.
   virtual Status Scan(DiskTable table, uint64_t first_hash, const View& view,
                       absl::FunctionRef<bool(const Row&)> visit) = 0;
-  virtual View FixView() = 0;
+  virtual View TakeView() = 0;
 
-  // These free the space of tables that are gone, in the background, and retry until that works.
+  // These delete the rows of tables that no longer exist. They work in the background, and retry
+  // until they succeed.
   virtual void Purge(TableId table) = 0;
   virtual void PurgeAllBut(std::span<const TableId> kept) = 0;
-  // Tries that now, so that a checkpoint need not keep such rows.
+  // Attempts the pending purges now, so that the next checkpoint need not keep their rows.
   virtual void FinishPurges() = 0;
-  // Above the id of every table that the disk has a trace of.
+  // Returns an id above that of every table in the database's files.
   virtual TableId FirstUnusedId() const = 0;
-  // Data directories of version 1 reused ids, so under this table may lie the purged rows of an
-  // earlier one, which Scan would show. If there are any, this rewrites the table's files without
-  // them. It calls `advanced` as it goes.
+  // Data directories of version 1 reused ids, so the files may still hold purged rows of an earlier
+  // table with this id, which Scan would show. If so, this rewrites the table's files without them.
+  // It calls `advanced` now and then to report progress.
   virtual Status DropPurgedRowsUnder(TableId table, absl::FunctionRef<void()> advanced) = 0;
 
   virtual Status Flush() = 0;

@@ -5,12 +5,12 @@
 namespace sparsekv {
 namespace {
 
-// Rows looked at for each one taken.
+// Rows sampled for each row evicted.
 constexpr double kSampleSize = 16;
-// How far a shard with many cold rows may pass its even share.
+// A shard with many cold rows may evict up to this many times its even share.
 constexpr double kQuotaSlack = 2;
 
-// The least heat at or below which lies `share` of the histogram.
+// The heat at the quantile `share` of the histogram.
 uint8_t HeatAt(const HeatHistogram& histogram, double share) {
   const uint64_t wanted = ShareOf(std::reduce(histogram.begin(), histogram.end()), share);
   uint8_t heat = 0;
@@ -23,7 +23,7 @@ StatusOr<size_t> EvictFrom(Table& table, RecordSetId records, DiskTier& disk, do
   size_t taken = 0;
   Records dirty(table.record_bytes(records));
   for (const auto& shard : table.shards()) {
-    const std::lock_guard lock(shard->mutex);
+    const WriterLock lock(shard->mutex);
     taken += shard->Evict(records, share * kSampleSize, heat, share * kQuotaSlack, dirty);
   }
   const Status written = dirty.empty() ? OkStatus() : disk.Write(table.on_disk(), dirty);
@@ -33,7 +33,7 @@ StatusOr<size_t> EvictFrom(Table& table, RecordSetId records, DiskTier& disk, do
   ASSIGN_OR_RETURN(const KeyBatch batch, KeyBatch::Group(keys, table.tiers().routes()));
   for (size_t i = 0; i < batch.groups(); ++i) {
     Shard& shard = *table.shards()[i];
-    const std::lock_guard lock(shard.mutex);
+    const WriterLock lock(shard.mutex);
     shard.FinishWriteBack(batch.group(i), written.ok());
   }
   RETURN_IF_ERROR(written);
@@ -54,13 +54,13 @@ StatusOr<size_t> EvictColdRows(std::span<const std::shared_ptr<Table>> tables, D
   double share = std::min(1.0, static_cast<double>(bytes) / all_bytes);
   if (rows != 0) share = std::min(share, static_cast<double>(rows) / all_rows);
 
-  // One threshold for all tables moves memory to those that are in use.
+  // All tables share one heat threshold, so that memory moves from idle tables to busy ones.
   HeatHistogram all{};
   std::vector<size_t> coldest;
   for (const auto& table : tables) {
     HeatHistogram own{};
     for (const auto& shard : table->shards()) {
-      const std::lock_guard lock(shard->mutex);
+      const WriterLock lock(shard->mutex);
       shard->Trim();
       shard->SampleHeat(share * kSampleSize, own);
     }
@@ -72,7 +72,8 @@ StatusOr<size_t> EvictColdRows(std::span<const std::shared_ptr<Table>> tables, D
 
   size_t taken = 0;
   for (size_t i = 0; i < tables.size(); ++i) {
-    // A table with nothing to give keeps its fast path.
+    // Leave alone a table that has no cold rows and has never spilled, since spilling ends its fast
+    // paths for good.
     if (coldest[i] > heat && !tables[i]->spilled()) continue;
     if (!tables[i]->StartSpilling()) continue;
     for (const RecordSetId records : kRecordSets) {

@@ -1,7 +1,7 @@
+// Chooses the least used rows of all tables, and moves them out of memory.
 #pragma once
 
 #include <cmath>
-
 #include <memory>
 #include <span>
 
@@ -9,13 +9,14 @@
 
 namespace sparsekv {
 
-// Rounded up.
+// The fraction `share` of `count`, rounded up, and at most `count`.
 inline size_t ShareOf(size_t count, double share) {
   return std::min(count, static_cast<size_t>(std::ceil(static_cast<double>(count) * share)));
 }
 
-// One round of eviction: takes the coldest of a sample from all tables, about `bytes` in all, or
-// about `rows` if that is fewer and not zero. Returns how many rows it took. One round at a time.
+// One pass of eviction: samples the rows of all tables, and evicts the coldest. It aims for `bytes`
+// in all, or for `rows` if that is less and not zero. Returns how many rows it evicted. Calls must
+// not overlap.
 StatusOr<size_t> EvictColdRows(std::span<const std::shared_ptr<Table>> tables, DiskTier& disk,
                                size_t bytes, size_t rows);
 

@@ -20,7 +20,7 @@ struct alignas(64) Bucket {
   static constexpr uint32_t kSlots = 12;
 
   uint8_t tags[kSlots];  // 0 marks a free slot.
-  uint32_t passed;       // Entries that found this bucket full. At 0, a search stops here.
+  uint32_t passed;       // How many entries overflowed past this bucket. If 0, a search ends here.
   uint32_t rows[kSlots];
 
   // One bit for each slot that holds `tag`.
@@ -35,12 +35,13 @@ struct alignas(64) Bucket {
     return slots;
 #endif
   }
-  // kSlots if it is not here.
+  // Returns kSlots if this bucket does not have the entry.
   uint32_t SlotOf(uint8_t tag, uint32_t row) const;
 };
 
-// An index's buckets, until it is rebuilt. A copy fits in registers, where the compiler need not
-// reload it after each write to a row. `hash` is always the low half of HashKey.
+// A view of an index's buckets, valid until the index is rebuilt. A local copy fits in registers,
+// so the compiler need not reload it after each write to a row. `hash` is always the low 32 bits of
+// HashKey.
 class Buckets {
  public:
   static constexpr size_t kPerBlock = kBlockBytes / sizeof(Bucket);
@@ -50,7 +51,7 @@ class Buckets {
 
   uint32_t count() const { return count_; }
 
-  // The rest need count() > 0.
+  // The methods below need count() > 0.
 
   // Where a search starts, and the tag that it looks for.
   const Bucket& HomeOf(uint32_t hash) const { return At(Home(hash)); }
@@ -102,8 +103,8 @@ class Buckets {
 // Owns the buckets, and sizes them. Not thread-safe.
 class Index {
  public:
-  // Indexes with different `stagger`, from 0 to 1, grow at different sizes, so that no batch
-  // rebuilds them all.
+  // `stagger`, from 0 to 1, shifts the sizes at which the index grows. Each shard has its own, so
+  // that one batch does not make all shards rebuild at once.
   Index(MemoryPool& pool, double stagger) : pool_(pool), pages_(pool), stagger_(stagger) {}
 
   Buckets buckets() const { return buckets_; }

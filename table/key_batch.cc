@@ -27,7 +27,7 @@ StatusOr<KeyBatch> KeyBatch::Group(std::span<const Key> keys, const Routes& rout
     return batch;
   }
 
-  // Each holds the owner above the hash's low half.
+  // For each key: its owner in the high 32 bits, and the low half of its hash in the low 32.
   const Buffer<uint64_t> routed(keys.size());
   std::vector<uint32_t> next(owners + 1);
   for (size_t i = 0; i < keys.size(); ++i) {
@@ -53,17 +53,19 @@ StatusOr<KeyBatch> KeyBatch::Group(std::span<const Key> keys, const Routes& rout
 void KeyBatch::MergeRepeats() {
   size_t largest = 0;
   for (size_t g = 0; g < groups(); ++g) largest = std::max(largest, group(g).size());
-  // Few collisions mean few mispredicted branches, which is worth a sparse table while it is small.
+  // Repeats are found with a temporary hash table. While that is small, it is kept sparse, since
+  // collisions cost mispredicted branches.
   const size_t mask =
       std::bit_ceil(std::max(largest * 2, std::min<size_t>(largest * 16, 16384))) - 1;
-  // A slot holds 1 + the number of a kept entry. Those of earlier groups count as empty.
+  // A slot holds 1 + the index of a kept entry. Slots filled by earlier groups count as empty, so
+  // the table never needs clearing.
   std::vector<uint32_t> slots(mask + 1);
   Entry* entries = entries_.data();
   uint32_t kept = 0;
   for (size_t g = 0; g < groups(); ++g) {
-    const Entries members = group(g);
+    const Entries unmerged = group(g);
     const uint32_t first = starts_[g] = kept;
-    for (const Entry entry : members) {
+    for (const Entry entry : unmerged) {
       size_t slot = entry.hash & mask;
       while (slots[slot] > first && entries[slots[slot] - 1].key != entry.key) {
         slot = (slot + 1) & mask;

@@ -18,7 +18,7 @@ class Routes {
 
   PartitionRange range() const { return range_; }
   uint32_t owners() const { return owners_; }
-  // owners() for a hash outside the range.
+  // Returns owners() for a hash outside the range.
   uint32_t OwnerOf(uint64_t hash) const { return owner_[PartitionOfHash(hash)]; }
 
  private:
@@ -29,8 +29,8 @@ class Routes {
 
 struct Entry {
   Key key;
-  uint32_t hash;      // The low half, which is independent of the partition.
-  uint32_t position;  // Of the key in the caller's array.
+  uint32_t hash;      // The low 32 bits of HashKey, which are independent of the partition.
+  uint32_t position;  // The key's index in the caller's array.
 };
 
 using Entries = std::span<const Entry>;
@@ -41,6 +41,7 @@ struct Repeat {
   uint32_t position;
 };
 
+// A call's keys, in one group for each owner.
 class KeyBatch {
  public:
   // Fails on a key that no owner has. Within a group, keys keep their order.
@@ -55,7 +56,7 @@ class KeyBatch {
   Entries group(size_t group) const {
     return entries_.span().subspan(starts_[group], starts_[group + 1] - starts_[group]);
   }
-  // Those of one key are in order of appearance.
+  // The repeats of any one key are in order of appearance.
   std::span<const Repeat> repeats() const { return repeats_; }
 
  private:

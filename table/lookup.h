@@ -1,4 +1,4 @@
-// Finds many keys at once, without waiting for memory on any one of them.
+// Finds many keys at once, with prefetches that overlap their cache misses.
 #pragma once
 
 #include <array>
@@ -10,7 +10,7 @@ namespace sparsekv {
 
 // What a lookup needs of a shard. Valid under its lock, until its capacity changes.
 struct ShardView {
-  Buckets buckets;  // Not empty.
+  Buckets buckets;  // Must have at least one bucket.
   Arena::View records;
 };
 
@@ -19,10 +19,13 @@ struct Probe {
   uint32_t hash;
 };
 
-// A run of up to kMaxKeys, in two passes: one over buckets, and one over rows. A core can wait for
-// only so many cache lines at once, and two short loops keep it at that limit, where one long loop
-// does not. `keys` has key(i), probe(i), ViewOf(probe), which lets one shard's view stay in
-// registers, and Holds(number).
+// Looks up at most kMaxKeys keys in two passes. The constructor reads buckets and guesses each
+// key's row. Run reads the rows, and checks the guesses. A core can have only so many cache misses
+// in flight; two short loops keep it at that limit, and one long loop does not.
+//
+// `Keys` provides key(i), probe(i), ViewOf(probe) and Holds(number). ViewOf returns the probe's
+// shard view, and lets a lookup within one shard keep that view in registers. Holds says whether a
+// guessed record number is still valid.
 template <typename Keys>
 class Lookup {
  public:
@@ -30,8 +33,8 @@ class Lookup {
 
   Lookup(Keys keys, size_t count) : keys_(keys), count_(count) { GuessRows(); }
 
-  // Calls visit(i, number, row) for each key in order, with `row` null if its view does not have
-  // it. The first `bytes` of each record are prefetched. `visit` may insert and remove rows.
+  // Calls visit(i, number, row) for each key in order, with `row` null if the key is not found. The
+  // first `bytes` of each record are prefetched. `visit` may insert and remove rows.
   template <typename Visitor>
   void Run(size_t bytes, Visitor visit) {
     bytes = std::min(bytes, kMaxPrefetchedBytes);
@@ -50,12 +53,12 @@ class Lookup {
   }
 
  private:
-  // Past that, the CPU's own prefetcher has caught on.
+  // Beyond this many bytes of a record, the CPU's own prefetcher takes over.
   static constexpr size_t kMaxPrefetchedBytes = 512;
   static constexpr size_t kRowsAhead = 32;
   static constexpr size_t kBucketsAhead = 64;
-  // A prefetch that misses the TLB holds up the instructions behind it, so those of a group of
-  // buckets go back to back, and overlap.
+  // A prefetch that misses the TLB holds up the instructions behind it. So buckets are prefetched
+  // this many at a time, back to back, and their TLB misses overlap.
   static constexpr size_t kBucketGroup = 16;
 
   [[gnu::noinline]] static std::pair<uint32_t, Row*> Search(Key key, Probe probe) {
@@ -65,9 +68,11 @@ class Lookup {
     return {number, number == kNoRow ? nullptr : &records[number]};
   }
 
-  // By tags alone, so that it touches no row. One guess in fifty is wrong.
+  // Guesses each key's row from the buckets' tags. It reads a row only to choose between two
+  // matching tags. About one guess in fifty is wrong.
   [[gnu::noinline, gnu::flatten]] void GuessRows() {
-    struct Rival {
+    // Another record in the same bucket whose tag matches key `place`.
+    struct SecondMatch {
       uint32_t place;
       uint32_t number;
       Row* row;
@@ -76,10 +81,11 @@ class Lookup {
     std::array<const ShardView*, kRing> views;
     std::array<const Bucket*, kRing> buckets{};
     std::array<uint32_t, kRing> hashes;
+    // Keys that may have overflowed from their first bucket.
     std::array<uint16_t, kMaxKeys> displaced;
-    std::array<Rival, kMaxKeys> rivals;
+    std::array<SecondMatch, kMaxKeys> second_matches;
     size_t displaced_count = 0;
-    size_t rival_count = 0;
+    size_t second_match_count = 0;
     const size_t count = count_;
     const Keys keys = keys_;
 
@@ -95,7 +101,7 @@ class Lookup {
       const ShardView& view = keys.ViewOf(probe);
       const uint32_t slots = bucket->Match(Buckets::Tag(probe.hash));
       if (slots == 0) [[unlikely]] {
-        rows_[i] = &nowhere_.header;
+        rows_[i] = &dummy_.header;
         numbers_[i] = kNoRow;
         if (bucket->passed == 0) return;
         view.buckets.PrefetchSecond(probe.hash);
@@ -105,11 +111,11 @@ class Lookup {
       rows_[i] = &view.records[numbers_[i] = bucket->rows[std::countr_zero(slots)]];
       if (const uint32_t others = slots & (slots - 1); others != 0) [[unlikely]] {
         const uint32_t number = bucket->rows[std::countr_zero(others)];
-        rivals[rival_count++] = {i, number, &view.records[number]};
+        second_matches[second_match_count++] = {i, number, &view.records[number]};
         PrefetchLine(&view.records[number]);
       }
     };
-    std::fill_n(&rows_[count], kRowsAhead, &nowhere_.header);
+    std::fill_n(&rows_[count], kRowsAhead, &dummy_.header);
     for (size_t first = 0; first < count + kBucketsAhead; first += kBucketGroup) {
       if (first < count) {
         for (size_t i = first; i < std::min(first + kBucketGroup, count); ++i) start(i);
@@ -127,7 +133,7 @@ class Lookup {
       numbers_[i] = view->buckets.Find(hash, [](uint32_t) { return true; });
       if (numbers_[i] != kNoRow) rows_[i] = &view->records[numbers_[i]];
     }
-    for (const auto& [i, number, row] : std::span(rivals).first(rival_count)) {
+    for (const auto& [i, number, row] : std::span(second_matches).first(second_match_count)) {
       const bool right = row->key == keys.key(i);
       rows_[i] = right ? row : rows_[i];
       numbers_[i] = right ? number : numbers_[i];
@@ -136,11 +142,11 @@ class Lookup {
 
   const Keys keys_;
   const size_t count_;
-  // What a key without a guess points to, so that prefetching needs no test.
+  // The guess for a key with no matching tag, so that prefetching needs no check for null.
   struct {
     Row header{};
     std::array<std::byte, kMaxPrefetchedBytes> rest;
-  } nowhere_;
+  } dummy_;
   std::array<Row*, kMaxKeys + kRowsAhead> rows_;
   std::array<uint32_t, kMaxKeys> numbers_;
 };

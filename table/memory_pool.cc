@@ -8,7 +8,8 @@
 namespace sparsekv {
 namespace {
 
-// For operator new. conda-forge's jemalloc replaces free but not aligned_alloc.
+// Small sizes use the aligned operator new and not aligned_alloc, since conda-forge's jemalloc
+// replaces free but not aligned_alloc.
 constexpr std::align_val_t kCacheLine{kCacheLineBytes};
 constexpr size_t kHugePageBytes = 2 * kMiB;
 constexpr size_t kRegionBytes = 64 * kMiB;
@@ -37,7 +38,7 @@ void MemoryPool::Free(std::byte* memory, size_t bytes) {
     operator delete(memory, kCacheLine);
     return;
   }
-  // Giving a block back splits its huge page, so keep those that growth or eviction will soon
+  // Returning a block to the system splits its huge page, so keep a few free blocks resident for
   // reuse.
   const MutexLock lock(mutex_);
   if (warm_blocks_.size() * kBlockBytes < std::min(used / 4, 16 * kMiB + used / 128)) {
@@ -62,7 +63,8 @@ bool MemoryPool::MapRegion() {
       mmap(nullptr, kMappedBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) return false;
   regions_.push_back(start);
-  // A forked child cannot use the store, and sharing the rows would make each write copy a page.
+  // Keep the rows out of forked children, which cannot use the store. Sharing them would make each
+  // of our writes copy a page.
   madvise(start, kMappedBytes, MADV_DONTFORK);
   size_t space = kMappedBytes;
   std::align(kHugePageBytes, kRegionBytes, start, space);

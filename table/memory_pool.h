@@ -17,20 +17,21 @@ inline constexpr size_t kCacheLineBytes = 64;
 // Thread-safe. Blocks are cut from huge pages, and smaller sizes come from the heap.
 class MemoryPool {
  public:
-  // A strict pool refuses to pass its limit. Otherwise the limit is the evictor's to keep.
+  // A strict pool refuses allocations beyond its limit. Any other pool allows them, and relies on
+  // eviction to get back under the limit.
   MemoryPool(size_t limit_bytes, bool strict) : limit_(limit_bytes), strict_(strict) {}
   ~MemoryPool();
 
-  // `bytes` is at most kBlockBytes. The result starts a cache line, or is null if refused.
+  // `bytes` is at most kBlockBytes. The result is aligned to a cache line, or null if refused.
   std::byte* Allocate(size_t bytes);
   void Free(std::byte* memory, size_t bytes);
 
-  // Counts memory that is held elsewhere. Never refused.
+  // Counts memory that was allocated elsewhere against the limit. Never refused.
   void Charge(size_t bytes) { used_ += bytes; }
   void Refund(size_t bytes) { used_ -= bytes; }
 
-  // Counts the lists of erased keys that incremental saves need. False while they have more than
-  // their share of the limit.
+  // Counts the lists of erased keys that incremental saves need. Returns false while those lists
+  // take more than 1/32 of the limit.
   bool CountErasureBytes(int64_t change) {
     used_ += change;
     return (erasure_bytes_ += change) <= limit_ / 32;
@@ -41,17 +42,18 @@ class MemoryPool {
 
  private:
   std::byte* TakeBlock();
-  bool MapRegion();
+  bool MapRegion() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const size_t limit_;
   const bool strict_;
   std::atomic<size_t> used_ = 0;
   std::atomic<size_t> erasure_bytes_ = 0;
 
-  Mutex mutex_;  // Guards the rest.
-  std::vector<void*> regions_;
-  std::vector<std::byte*> warm_blocks_;  // Free, and still resident.
-  std::vector<std::byte*> cold_blocks_;  // Free, and never touched or given back to the system.
+  Mutex mutex_;
+  std::vector<void*> regions_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::byte*> warm_blocks_ ABSL_GUARDED_BY(mutex_);  // Free, and still resident.
+  std::vector<std::byte*> cold_blocks_
+      ABSL_GUARDED_BY(mutex_);  // Free, and never touched or given back to the system.
 };
 
 // A resizable run of memory: one small allocation, or any number of blocks.
@@ -64,8 +66,8 @@ class Pages {
   Pages& operator=(const Pages&) = delete;
   ~Pages() { Resize(0); }
 
-  // Rounds a size above one block up to whole blocks, and keeps what fits of the contents.
-  // Changes nothing if the pool refuses.
+  // Rounds a size above one block up to whole blocks, and keeps as much of the contents as fits.
+  // Returns false, and changes nothing, if the pool refuses.
   bool Resize(size_t bytes);
   void Swap(Pages& other);
 

@@ -29,7 +29,8 @@ struct PartitionRange {
   uint64_t first_hash() const { return uint64_t{begin} << kPartitionShift; }
   uint64_t last_hash() const { return (uint64_t{end} << kPartitionShift) - 1; }
 
-  // The index-th of `count` near-equal pieces. `count` must not exceed size().
+  // Splits the range into `count` near-equal pieces, and returns piece `index`. `count` must not
+  // exceed size().
   PartitionRange Piece(uint32_t index, uint32_t count) const {
     return {begin + size() * index / count, begin + size() * (index + 1) / count};
   }

@@ -30,7 +30,8 @@ class Filter final : public rocksdb::CompactionFilter {
 
  private:
   const PurgeFilter& purged_;
-  mutable std::optional<TableId> last_kept_;  // Spares the lock for all but a table's first key.
+  // Avoids taking the lock for every key of a live table.
+  mutable std::optional<TableId> last_kept_;
 };
 
 class Factory final : public rocksdb::CompactionFilterFactory {

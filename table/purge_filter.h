@@ -23,7 +23,7 @@ class PurgeFilter {
 
  private:
   mutable Mutex mutex_;
-  std::set<TableId> purged_;  // Guarded by mutex_.
+  std::set<TableId> purged_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace sparsekv

@@ -3,7 +3,8 @@
 namespace sparsekv {
 namespace {
 
-// The index takes its tag and its bucket from the same 32 bits, and they must not overlap much.
+// The index takes a key's tag from the low bits of a 32-bit hash, and its bucket from the high
+// bits. With more records, the two would share so many bits that tags no longer told keys apart.
 constexpr size_t kMaxRecords = size_t{1} << 30;
 
 }  // namespace

@@ -46,12 +46,13 @@ class FileChecksumFactory : public rocksdb::FileChecksumGenFactory {
   const char* Name() const override { return "SparsekvFileChecksums"; }
 };
 
-// Reading a filter that the cache has dropped costs as much as the read that it might spare. So the
-// last level, which has most of the keys, goes without once the filters have outgrown the cache.
+// Bloom filters, except on the last level once the filters and indexes outgrow the cache. That
+// level has most of the keys, and reading its filter from disk costs as much as the read that the
+// filter might save.
 class FiltersThatFit : public rocksdb::FilterPolicy {
  public:
-  FiltersThatFit(size_t cache_bytes, const DiskLoad& load)
-      : cache_bytes_(cache_bytes), load_(load) {}
+  FiltersThatFit(size_t cache_bytes, const DiskUsage& usage)
+      : cache_bytes_(cache_bytes), usage_(usage) {}
 
   const char* Name() const override { return bloom_->Name(); }
   const char* CompatibilityName() const override { return bloom_->CompatibilityName(); }
@@ -60,7 +61,7 @@ class FiltersThatFit : public rocksdb::FilterPolicy {
   }
   rocksdb::FilterBitsBuilder* GetBuilderWithContext(
       const rocksdb::FilterBuildingContext& context) const override {
-    const uint64_t wanted = load_.keys * kBitsPerKey / 8 + load_.bytes / kDataBytesPerIndexByte;
+    const uint64_t wanted = usage_.keys * kBitsPerKey / 8 + usage_.bytes / kDataBytesPerIndexByte;
     return context.is_bottommost && wanted > cache_bytes_ ? nullptr
                                                           : bloom_->GetBuilderWithContext(context);
   }
@@ -71,14 +72,14 @@ class FiltersThatFit : public rocksdb::FilterPolicy {
 
   const std::unique_ptr<const FilterPolicy> bloom_{rocksdb::NewBloomFilterPolicy(kBitsPerKey)};
   const size_t cache_bytes_;
-  const DiskLoad& load_;
+  const DiskUsage& usage_;
 };
 
-rocksdb::BlockBasedTableOptions TableOptions(size_t cache_bytes, const DiskLoad& load) {
+rocksdb::BlockBasedTableOptions TableOptions(size_t cache_bytes, const DiskUsage& usage) {
   rocksdb::LRUCacheOptions cache;
   cache.capacity = cache_bytes;
   cache.num_shard_bits = 2;
-  // Rows are cached by the memory tier, so this one is for filters and indexes.
+  // The memory tier caches rows, so this cache is mostly for filters and indexes.
   cache.high_pri_pool_ratio = 0.95;
 
   rocksdb::BlockBasedTableOptions table;
@@ -86,7 +87,7 @@ rocksdb::BlockBasedTableOptions TableOptions(size_t cache_bytes, const DiskLoad&
   table.format_version = 5;
   table.checksum = rocksdb::kXXH3;
   table.block_size = 4 * kKiB;
-  table.filter_policy = std::make_shared<FiltersThatFit>(cache_bytes, load);
+  table.filter_policy = std::make_shared<FiltersThatFit>(cache_bytes, usage);
   table.optimize_filters_for_memory = false;
   table.index_type = rocksdb::BlockBasedTableOptions::kTwoLevelIndexSearch;
   table.partition_filters = true;
@@ -94,22 +95,23 @@ rocksdb::BlockBasedTableOptions TableOptions(size_t cache_bytes, const DiskLoad&
   table.cache_index_and_filter_blocks = true;
   table.cache_index_and_filter_blocks_with_high_priority = true;
   table.pin_top_level_index_and_filter = true;
-  // Every read asks these few small files.
+  // Pins the filters and indexes of the few small files at level 0, which every read consults.
   table.metadata_cache_options.partition_pinning = rocksdb::PinningTier::kFlushedAndSimilar;
   return table;
 }
 
 }  // namespace
 
-void TuneRocksDb(size_t memory_bytes, const DiskLoad& load, rocksdb::Options& options) {
+void TuneRocksDb(size_t memory_bytes, const DiskUsage& usage, rocksdb::Options& options) {
   const size_t memtable_bytes = std::min(memory_bytes / 5, 128 * kMiB);
   options.write_buffer_size = memtable_bytes;
-  // RocksDbWriter keeps to two. At its own limit, RocksDB would refuse to retry a failed flush.
+  // RocksDbWriter limits the memtables to two. RocksDB's own limit is set higher, since at that
+  // limit it would refuse to retry a failed flush.
   options.max_write_buffer_number = 16;
   options.memtable_whole_key_filtering = true;
   options.memtable_prefix_bloom_size_ratio = 0.02;
   options.table_factory.reset(
-      rocksdb::NewBlockBasedTableFactory(TableOptions(memory_bytes - 2 * memtable_bytes, load)));
+      rocksdb::NewBlockBasedTableFactory(TableOptions(memory_bytes - 2 * memtable_bytes, usage)));
 
   options.compression = rocksdb::kNoCompression;
   options.level_compaction_dynamic_level_bytes = true;
@@ -122,14 +124,15 @@ void TuneRocksDb(size_t memory_bytes, const DiskLoad& load, rocksdb::Options& op
   options.max_background_flushes = 1;
   options.max_manifest_file_size = 16 * kMiB;
   options.max_open_files = static_cast<int>(std::min<uint64_t>(MaxRocksDbFiles(), 1 << 20));
-  // Each shard of that cache keeps at least one file open.
+  // Each shard of RocksDB's table cache keeps at least one file open, so a low limit needs few
+  // shards.
   options.table_cache_numshardbits = options.max_open_files >= 1024 ? 6 : 2;
 
   options.create_if_missing = true;
   options.paranoid_checks = true;
   options.avoid_flush_during_shutdown = true;
   options.allow_fallocate = false;
-  options.db_host_id.clear();  // Or each file would name the machine.
+  options.db_host_id.clear();  // Otherwise each file would record the host's name.
   options.stats_dump_period_sec = 0;
   options.stats_persist_period_sec = 0;
   options.info_log = std::make_shared<SilentLogger>();

@@ -1,3 +1,4 @@
+// How RocksDB is configured for spilled rows.
 #pragma once
 
 #include <atomic>
@@ -10,14 +11,15 @@ struct Options;
 
 namespace sparsekv {
 
-// Roughly what the database holds. Its owner keeps it up to date, and it outlives the options.
-struct DiskLoad {
+// An estimate of what the database holds. The disk tier updates it, and it must outlive the
+// options.
+struct DiskUsage {
   std::atomic<uint64_t> keys = 0;
   std::atomic<uint64_t> bytes = 0;
 };
 
 // Tunes RocksDB for point reads of incompressible rows within `memory_bytes`. Every option whose
 // default differs between releases is set.
-void TuneRocksDb(size_t memory_bytes, const DiskLoad& load, rocksdb::Options& options);
+void TuneRocksDb(size_t memory_bytes, const DiskUsage& usage, rocksdb::Options& options);
 
 }  // namespace sparsekv

@@ -5,7 +5,6 @@
 #include <rocksdb/version.h>
 
 #include "base/files.h"
-#include "base/mutex.h"
 #include "base/threads.h"
 
 namespace sparsekv {
@@ -14,7 +13,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using Reason = rocksdb::BackgroundErrorReason;
 
-// Not every change that we wait for has an event.
+// RocksDB sends no event for some of the changes that we wait for, so waits also poll.
 constexpr std::chrono::milliseconds kRecheckInterval{5};
 
 }  // namespace
@@ -54,13 +53,15 @@ class RocksDbWriter::Events : public rocksdb::EventListener {
     return errors_;
   }
 
-  // RocksDB stops deleting files once for each failed write to its manifest.
+  // RocksDB disables file deletion once for each failed write to its manifest. Returns how many
+  // times the caller must enable it again.
   uint64_t TakeDeletionHolds() {
     const MutexLock lock(mutex_);
     return std::exchange(deletion_holds_, 0);
   }
 
-  // Fails if there have been more than `known_errors`, or after `deadline`.
+  // Waits for an event, or for kRecheckInterval. Fails if there have been more errors than
+  // `known_errors`, or after `deadline`.
   Status WaitAMoment(uint64_t known_errors, Clock::time_point deadline) {
     MutexLock lock(mutex_);
     if (errors_ > known_errors) return last_error_;
@@ -72,12 +73,13 @@ class RocksDbWriter::Events : public rocksdb::EventListener {
 
  private:
   BackgroundErrors& report_;
-  Mutex mutex_;  // Guards the rest. RocksDB is never called under it.
+  Mutex mutex_;  // Never call RocksDB while holding it.
   std::condition_variable changed_;
-  uint64_t errors_ = 0;
-  uint64_t deletion_holds_ = 0;
-  Status last_error_;
-  bool compaction_fails_ = false;  // A flush that works does not end that.
+  uint64_t errors_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t deletion_holds_ ABSL_GUARDED_BY(mutex_) = 0;
+  Status last_error_ ABSL_GUARDED_BY(mutex_);
+  // Only a successful compaction clears it, and not a flush.
+  bool compaction_fails_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 uint64_t Property(rocksdb::DB& db, const std::string& name) {

@@ -1,4 +1,4 @@
-// A record: this header, then a payload whose meaning the table does not know.
+// A record is a Row header, followed by a payload whose meaning only the accessor knows.
 #pragma once
 
 #include <algorithm>
@@ -17,16 +17,17 @@ struct Row {
   static constexpr uint8_t kDirty = 1;
   // The key has no row. With kDirty this is a tombstone, whose delete has yet to reach the disk.
   static constexpr auto kAbsent = static_cast<uint8_t>(RowKind::kAbsent);
-  // A pinned placeholder: the disk has the answer, and someone is reading it.
+  // A pinned placeholder for a row that some call is reading from disk.
   static constexpr uint8_t kLoading = 4;
-  // This version is on its way to the disk. Any change clears the flag.
+  // Eviction is writing this version to disk. Any change to the row clears the flag.
   static constexpr uint8_t kWriting = 8;
+  // The bits that mark a short or a waiting row.
   static constexpr auto kShortKinds = static_cast<uint8_t>(RowKind::kWaiting);
 
   Key key;
-  uint32_t epoch;  // Of the last change. Each snapshot starts a new one.
-  uint16_t pins;   // Calls that need the row to stay in memory.
-  uint8_t heat;    // Recent uses. Only eviction looks at it.
+  uint32_t epoch;  // When the row last changed. Each snapshot starts a new epoch.
+  uint16_t pins;   // How many calls need the row to stay in memory.
+  uint8_t heat;    // A count of recent uses, for eviction.
   uint8_t flags;
 
   bool present() const { return (flags & (kAbsent | kLoading)) == 0; }
@@ -34,7 +35,7 @@ struct Row {
     return present() ? static_cast<RowKind>(flags & kShortKinds) : RowKind::kAbsent;
   }
   bool full() const { return (flags & (kAbsent | kLoading | kShortKinds)) == 0; }
-  // Whether reads and sizes show it.
+  // Whether reads and sizes include the row. They leave out absent and waiting keys.
   bool visible() const { return full() || row_kind() == RowKind::kShort; }
   bool dirty() const { return (flags & kDirty) != 0; }
   bool loading() const { return (flags & kLoading) != 0; }
@@ -47,19 +48,19 @@ struct Row {
 
 static_assert(sizeof(Row) == 16);
 
-// The two sizes of a table's records. Any row fits the full one.
+// The two sizes of a table's records. A row of any kind fits in `full_bytes`.
 struct RecordSizes {
   size_t full_bytes = sizeof(Row);
   size_t short_bytes = sizeof(Row);
 
-  static RecordSizes OfPayloads(size_t full, size_t brief) {
-    return {sizeof(Row) + full, sizeof(Row) + brief};
+  static RecordSizes OfPayloads(size_t full_payload, size_t short_payload) {
+    return {sizeof(Row) + full_payload, sizeof(Row) + short_payload};
   }
   bool has_short_rows() const { return short_bytes != sizeof(Row); }
   size_t BytesOf(const Row& row) const { return row.full() ? full_bytes : short_bytes; }
 };
 
-// Keys that are admitted, and keys that wait.
+// Counts admitted rows, and keys that are waiting for admission.
 struct KeyCount {
   int64_t rows = 0;
   int64_t waiting = 0;
@@ -67,7 +68,6 @@ struct KeyCount {
   void Add(RowKind row_kind, int64_t count) {
     if (row_kind != RowKind::kAbsent) (row_kind == RowKind::kWaiting ? waiting : rows) += count;
   }
-  bool operator==(const KeyCount&) const = default;
   KeyCount& operator+=(KeyCount other) {
     rows += other.rows;
     waiting += other.waiting;
@@ -75,7 +75,7 @@ struct KeyCount {
   }
 };
 
-// Fills with zeros what `from` lacks.
+// Copies a record to one of another size, cutting it short or padding it with zeros.
 inline void CopyRecord(Row& to, size_t to_bytes, const void* from, size_t from_bytes) {
   auto* bytes = reinterpret_cast<std::byte*>(&to);
   std::memcpy(bytes, from, std::min(to_bytes, from_bytes));

@@ -12,15 +12,17 @@ namespace sparsekv {
 class RowEditor {
  public:
   virtual ~RowEditor() = default;
-  // Changes the row of the batch's entry `entry`, and returns its new form. `payload` has room for
-  // a full row. Only an absent row may end absent.
+  // Changes the row of the batch's entry `entry`, and returns its new kind. `payload` has room for
+  // a full row. It may return kAbsent only if the row was absent.
   virtual RowKind Edit(size_t entry, Key key, RowKind row_kind, std::byte* payload) const = 0;
 };
 
-// The faster way, for a table whose rows are all full.
+// Edits several rows in each call, which is faster than RowEditor. Only for a table whose rows are
+// all full.
 class BatchEditor {
  public:
-  // For each call of EditBatch: few enough that its work overlaps the prefetches.
+  // The most rows in one call of EditBatch. It is small, so that editing overlaps the prefetching
+  // of later rows.
   static constexpr size_t kMaxRows = 8;
 
   virtual ~BatchEditor() = default;
@@ -30,11 +32,11 @@ class BatchEditor {
   virtual void EditBatch(size_t first_entry, std::span<std::byte* const> payloads) const = 0;
 };
 
-// It sees present rows, and of a short one only the short length.
+// Called only on present rows. For a short or waiting row it must not read past the short payload.
 using RowTest = std::function<bool(const Row&)>;
 
 struct Eraser {
-  RowTest only_if;  // May be empty.
+  RowTest only_if;  // If empty, every row of the batch is erased.
 };
 
 using RowAction = std::variant<const RowEditor*, const BatchEditor*, Eraser>;

@@ -1,4 +1,4 @@
-// A shard's memory, and the changes that calls make to its rows.
+// A shard's reservations, pins, edits and erases.
 #include "table/shard.h"
 
 namespace sparsekv {
@@ -26,7 +26,7 @@ void Shard::Trim() {
   narrow().Shrink(narrow().size());
 }
 
-uint32_t Shard::Bring(const Entry& entry, uint8_t flags) {
+uint32_t Shard::BringToWide(const Entry& entry, uint8_t flags) {
   if (const uint32_t found = narrow().Find(entry); found != kNoRow)
     return Move(kNarrow, found, kWide, entry.hash);
   const uint32_t number = wide().Insert(entry.hash);
@@ -37,7 +37,8 @@ uint32_t Shard::Bring(const Entry& entry, uint8_t flags) {
 
 uint32_t Shard::Move(RecordSetId from, uint32_t number, RecordSetId to, uint32_t hash) {
   Row& row = record_sets_[from][number];
-  // The snapshot could miss it in the other lane, or meet it again there.
+  // A snapshot walks the two sets at different times, and could miss a row that moves or see it
+  // twice. So hand the row over now, and end its capture by giving it the current epoch.
   if (record_sets_[from].Captures(row)) {
     record_sets_[from].HandOverIfCaptured(number);
     row.epoch = epoch_;
@@ -56,8 +57,9 @@ void Shard::Remove(RecordSetId id, uint32_t number) {
   if (id == kWide) Release(1);
 }
 
-// Once a table has spilled, a clean absent row spares the next call a trip to the disk.
-void Shard::Settle(RecordSetId id, uint32_t number, uint32_t hash, bool spilled) {
+// Once a table has spilled, absent records are kept. A dirty one is a tombstone, and a clean one
+// saves the next call a read from disk.
+void Shard::RemoveOrNarrow(RecordSetId id, uint32_t number, uint32_t hash, bool spilled) {
   const Row& row = record_sets_[id][number];
   if (row.full() || row.pins != 0) return;
   if (row.loading() || (!row.present() && !spilled)) {
@@ -67,7 +69,7 @@ void Shard::Settle(RecordSetId id, uint32_t number, uint32_t hash, bool spilled)
   }
 }
 
-void Shard::Mark(Row& row, RowKind row_kind, bool dirty) {
+void Shard::NoteWrite(Row& row, RowKind row_kind, bool dirty) {
   rows_in_memory_ -= row.visible() ? 1 : 0;
   keys_.Add(row.row_kind(), -1);
   row.flags = static_cast<uint8_t>(row_kind) | (dirty ? Row::kDirty : 0);
@@ -76,25 +78,26 @@ void Shard::Mark(Row& row, RowKind row_kind, bool dirty) {
   rows_in_memory_ += row.visible() ? 1 : 0;
 }
 
-// Bring looks there one key at a time, which would wait for memory on each.
-void Shard::WarmShortRecords(Entries entries) {
+// BringToWide searches the narrow set one key at a time, and would miss the cache on each.
+void Shard::PrefetchNarrowRecords(Entries entries) {
   if (narrow().size() != 0) narrow().Visit(entries, narrow().record_bytes(), [](auto...) {});
 }
 
 bool Shard::Pin(Entries entries, uint8_t flags, std::vector<Key>& loading) {
   size_t missing = 0;
-  bool countable = true;
+  bool pins_fit = true;
   wide().Visit(entries, sizeof(Row), [&](size_t, uint32_t, const Row* row) {
     missing += row == nullptr ? 1 : 0;
-    countable &= row == nullptr || row->pins != UINT16_MAX;
+    pins_fit &= row == nullptr || row->pins != UINT16_MAX;
   });
-  if (!countable || !Reserve(missing)) return false;
-  WarmShortRecords(entries);
-  wide().Visit(entries, sizeof(Row), [&](size_t i, uint32_t, Row* row) {
-    if (row == nullptr) row = &wide()[Bring(entries[i], flags)];
+  if (!pins_fit || !Reserve(missing)) return false;
+  PrefetchNarrowRecords(entries);
+  const auto pin = [&](size_t i, uint32_t, Row* row) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    if (row == nullptr) row = &wide()[BringToWide(entries[i], flags)];
     ++row->pins;
     if (row->loading()) loading.push_back(entries[i].key);
-  });
+  };
+  wide().Visit(entries, sizeof(Row), pin);
   return true;
 }
 
@@ -126,8 +129,8 @@ bool Shard::PinHeaders(Entries entries, size_t first_entry, std::vector<uint32_t
 }
 
 void Shard::Install(Entries entries, const Records& fetched) {
-  wide().Visit(entries, wide().record_bytes(), [&](size_t i, uint32_t, Row* row) {
-    // Someone else may have installed it first, and even changed it since.
+  const auto install = [&](size_t i, uint32_t, Row* row) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    // Another call may have installed the row first, and even changed it since.
     if (!row->loading()) return;
     const Row& stored = fetched[entries[i].position];
     row->flags = stored.flags;
@@ -137,23 +140,27 @@ void Shard::Install(Entries entries, const Records& fetched) {
     row->Warm();
     std::memcpy(row->payload(), stored.payload(), wide().record_bytes() - sizeof(Row));
     if (row->visible()) ++rows_in_memory_;
-  });
+  };
+  wide().Visit(entries, wide().record_bytes(), install);
 }
 
 void Shard::Unpin(Entries entries, bool spilled) {
-  // The narrow lane comes first, or a row that settles there would be met twice.
+  // The narrow set comes first. Otherwise a row that moves there from the wide set would be
+  // unpinned twice.
   for (const RecordSetId id : {kNarrow, kWide}) {
     if (record_sets_[id].size() == 0) continue;
-    record_sets_[id].Visit(entries, sizeof(Row), [&](size_t i, uint32_t number, Row* row) {
+    auto unpin = [&](size_t i, uint32_t number, Row* row) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
       if (row == nullptr) return;
       --row->pins;
-      Settle(id, number, entries[i].hash, spilled);
-    });
+      RemoveOrNarrow(id, number, entries[i].hash, spilled);
+    };
+    record_sets_[id].Visit(entries, sizeof(Row), unpin);
   }
 }
 
-[[gnu::noinline]] Row& Shard::Open(const Entry& entry, uint32_t number, const BatchEditor& editor) {
-  if (number == kNoRow) number = Bring(entry, Row::kAbsent);
+[[gnu::noinline]] Row& Shard::PrepareForBatchEdit(const Entry& entry, uint32_t number,
+                                                  const BatchEditor& editor) {
+  if (number == kNoRow) number = BringToWide(entry, Row::kAbsent);
   wide().HandOverIfCaptured(number);
   Row& row = wide()[number];
   if (!row.present()) {
@@ -169,17 +176,19 @@ void Shard::Edit(Entries entries, size_t first_entry, const BatchEditor& editor,
   std::array<std::byte*, kRows> payloads{};
   const size_t size_before = wide().size();
   const auto visit = [=, this, &editor, &payloads, capturing = wide().capturing(), epoch = epoch_,
-                      unpins = uint16_t{pinned}](size_t i, uint32_t number, Row* row) {
-    if (row == nullptr || capturing || !row->present()) [[unlikely]] {
-      row = &Open(entries[i], number, editor);
-    }
-    row->epoch = epoch;
-    row->pins -= unpins;
-    row->flags = Row::kDirty;
-    row->Warm();
-    payloads[i % kRows] = row->payload();
-    if (i % kRows == kRows - 1) editor.EditBatch(first_entry + i + 1 - kRows, payloads);
-  };
+                      unpins = uint16_t{pinned}](size_t i, uint32_t number, Row* row)
+                         ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+                           if (row == nullptr || capturing || !row->present()) [[unlikely]] {
+                             row = &PrepareForBatchEdit(entries[i], number, editor);
+                           }
+                           row->epoch = epoch;
+                           row->pins -= unpins;
+                           row->flags = Row::kDirty;
+                           row->Warm();
+                           payloads[i % kRows] = row->payload();
+                           if (i % kRows == kRows - 1)
+                             editor.EditBatch(first_entry + i + 1 - kRows, payloads);
+                         };
   wide().Visit(entries, wide().record_bytes(), visit);
   if (const size_t rest = entries.size() % kRows; rest != 0)
     editor.EditBatch(first_entry + entries.size() - rest, std::span(payloads).first(rest));
@@ -189,25 +198,27 @@ void Shard::Edit(Entries entries, size_t first_entry, const BatchEditor& editor,
 void Shard::Edit(Entries entries, size_t first_entry, const RowEditor& editor, bool pinned,
                  bool spilled) {
   size_t inserted = 0;
-  if (!pinned) WarmShortRecords(entries);
-  wide().Visit(entries, wide().record_bytes(), [&](size_t i, uint32_t number, Row* row) {
+  if (!pinned) PrefetchNarrowRecords(entries);
+  const auto edit = [&](size_t i, uint32_t number, Row* row) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     if (row == nullptr) {
-      number = Bring(entries[i], Row::kAbsent);
+      number = BringToWide(entries[i], Row::kAbsent);
       row = &wide()[number];
       ++inserted;
     }
-    // An absent row may stay as it is, and has no payload to spoil.
+    // A present row is handed over before the edit changes its payload. An absent row has no
+    // payload, and may stay absent, so it is handed over only if the edit creates it.
     if (row->present()) wide().HandOverIfCaptured(number);
     const RowKind row_kind =
         editor.Edit(first_entry + i, row->key, row->row_kind(), row->payload());
     if (row_kind != RowKind::kAbsent) {
       if (!row->present()) wide().HandOverIfCaptured(number);
-      Mark(*row, row_kind, /*dirty=*/true);
+      NoteWrite(*row, row_kind, /*dirty=*/true);
       row->Warm();
     }
     row->pins -= pinned ? 1 : 0;
-    Settle(kWide, number, entries[i].hash, spilled);
-  });
+    RemoveOrNarrow(kWide, number, entries[i].hash, spilled);
+  };
+  wide().Visit(entries, wide().record_bytes(), edit);
   if (!pinned) Release(entries.size() - inserted);
 }
 
@@ -216,10 +227,10 @@ size_t Shard::Erase(Entries entries, const RowTest& only_if, std::span<const Row
   const int64_t rows_before = keys_.rows;
   for (const RecordSetId id : {kNarrow, kWide}) {
     if (record_sets_[id].size() == 0) continue;
-    record_sets_[id].Visit(entries, sizeof(Row), [&](size_t i, uint32_t number, Row* row) {
+    auto erase = [&](size_t i, uint32_t number, Row* row) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
       if (row == nullptr) return;
       row->pins -= pinned ? 1 : 0;
-      // The disk's row cannot have changed while this placeholder stood for it.
+      // `on_disk` is still accurate: a write to this key would have filled the placeholder first.
       if (row->loading() && !on_disk.empty()) {
         row->flags = static_cast<uint8_t>(on_disk[i]);
         rows_in_memory_ += row->visible() ? 1 : 0;
@@ -227,11 +238,12 @@ size_t Shard::Erase(Entries entries, const RowTest& only_if, std::span<const Row
       if (row->present() && (!only_if || only_if(*row))) {
         record_sets_[id].HandOverIfCaptured(number);
         NoteErasure(row->key);
-        Mark(*row, RowKind::kAbsent, /*dirty=*/spilled);
+        NoteWrite(*row, RowKind::kAbsent, /*dirty=*/spilled);
         row->heat = 0;
       }
-      Settle(id, number, entries[i].hash, spilled);
-    });
+      RemoveOrNarrow(id, number, entries[i].hash, spilled);
+    };
+    record_sets_[id].Visit(entries, sizeof(Row), erase);
   }
   Trim();
   return rows_before - keys_.rows;

@@ -1,8 +1,9 @@
 // The rows in memory of one range of partitions, under one lock.
 //
-// The wide lane has room for any row, and every write but an erase works there. A row that is not
-// full, such as a tombstone, moves to the narrow lane when nothing pins it, if there is memory for
-// that.
+// A shard has two record sets, and a key is in at most one. Wide records have room for a full row,
+// and every write except an erase works on them. Narrow records save memory for rows that are not
+// full: short rows, waiting keys and absent keys. Such a row moves to the narrow set once nothing
+// pins it, if that set can grow.
 #pragma once
 
 #include <array>
@@ -20,14 +21,15 @@ inline constexpr std::array kRecordSets{kWide, kNarrow};
 // Bytes of rows, by heat.
 using HeatHistogram = std::array<uint64_t, UINT8_MAX + 1>;
 
-// What a shard says of the instant at which a snapshot cut it.
+// A shard's state at a snapshot's cut.
 struct ShardCut {
   uint32_t epoch = 0;
   KeyCount keys;
+  // Whether the shard still knew every key erased since the requested epoch.
   bool knows_erasures = false;
 };
 
-// Hold `mutex` for every call that does not say otherwise.
+// Callers take `mutex` themselves. In all methods, `spilled` is the value of Table::spilled().
 class alignas(64) Shard {
  public:
   Shard(MemoryPool& pool, RecordSizes sizes, double stagger, uint32_t epoch)
@@ -40,60 +42,74 @@ class alignas(64) Shard {
   SpinningMutex mutex;
   Turnstile turnstile;  // Orders writes and snapshots. Enter it before locking.
 
-  // For lookups, for which a shared lock is enough, and for snapshots. A key is in one lane at
-  // most.
-  RecordSet& records(RecordSetId id) { return record_sets_[id]; }
+  // For lookups and snapshots. Only Table::ReadInOrder calls it with the lock shared, and changes
+  // nothing.
+  RecordSet& records(RecordSetId id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    return record_sets_[id];
+  }
 
-  // Room in the wide lane, set aside so that inserting rows cannot fail. TryReserve and Release
-  // need no lock.
+  // Reservations set aside wide records, so that inserting rows later cannot fail. TryReserve only
+  // takes spare capacity, and Reserve also grows the set.
   bool TryReserve(size_t rows);
-  bool Reserve(size_t rows);
+  bool Reserve(size_t rows) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
   void Release(size_t rows) { spare_ += static_cast<int64_t>(rows); }
-  // Returns memory that neither rows nor reservations need.
-  void Trim();
+  // Gives the pool back the memory that neither rows nor reservations need.
+  void Trim() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
 
-  // Keeps the entries' rows in the wide lane, inserting a placeholder with `flags` for each one
-  // that is not in memory. Adds the keys that are still loading to `loading`. False, with no
-  // effect, without memory.
-  bool Pin(Entries entries, uint8_t flags, std::vector<Key>& loading);
-  // The same for an erase, which needs no payloads: rows stay in their lanes, and placeholders are
-  // narrow. `loading` gets indexes into `entries`, plus `first_entry`.
-  bool PinHeaders(Entries entries, size_t first_entry, std::vector<uint32_t>& loading);
-  // Fills the placeholders still loading from the disk's answers, fetched[entry.position].
-  void Install(Entries entries, const Records& fetched);
-  void Unpin(Entries entries, bool spilled);
+  // Pins the entries' rows in the wide set, and inserts a placeholder with `flags` for each key
+  // that is not in memory. Appends the keys that must be read from disk to `loading`. Returns
+  // false, and pins nothing, if memory runs out or a pin count would overflow.
+  bool Pin(Entries entries, uint8_t flags, std::vector<Key>& loading)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+  // Like Pin, for an erase, which needs no payloads: rows stay in their record sets, and
+  // placeholders are narrow. `loading` gets indexes into the whole batch, in which entries[0] has
+  // the index `first_entry`.
+  bool PinHeaders(Entries entries, size_t first_entry, std::vector<uint32_t>& loading)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+  // Fills each placeholder that is still loading with its row from disk, fetched[entry.position].
+  void Install(Entries entries, const Records& fetched) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+  void Unpin(Entries entries, bool spilled) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
 
-  // All end the caller's pins if `pinned`. Otherwise an edit uses up a reservation for each entry.
-  void Edit(Entries entries, size_t first_entry, const BatchEditor& editor, bool pinned);
-  void Edit(Entries entries, size_t first_entry, const RowEditor& editor, bool pinned,
-            bool spilled);
-  // Returns how many visible rows went. After PinHeaders, `on_disk` has a form for each entry, and
-  // stands in for the rows that are still loading. Otherwise it is empty.
+  // If `pinned`, Edit and Erase release the caller's pins. Otherwise Edit uses up one reservation
+  // for each entry.
+  void Edit(Entries entries, size_t first_entry, const BatchEditor& editor, bool pinned)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+  void Edit(Entries entries, size_t first_entry, const RowEditor& editor, bool pinned, bool spilled)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+  // Returns how many visible rows it erased. `on_disk` is empty unless PinHeaders came first. Then
+  // on_disk[i] is the row kind on disk of entries[i], and is used if that row is still loading.
   size_t Erase(Entries entries, const RowTest& only_if, std::span<const RowKind> on_disk,
-               bool pinned, bool spilled);
+               bool pinned, bool spilled) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
 
-  // Eviction looks at the share `window` of a lane's rows, after its hand.
-  void SampleHeat(double window, HeatHistogram& histogram) const;
-  // Takes up to the share `quota`, of rows no hotter than `heat`: clean ones leave at once, and
-  // dirty ones are copied to `dirty`. Returns how many it took.
-  size_t Evict(RecordSetId id, double window, uint8_t heat, double quota, Records& dirty);
-  // Removes the rows that are unchanged since Evict copied them, if the disk took them.
-  void FinishWriteBack(Entries entries, bool written);
+  // Adds a sample to `histogram`: the fraction `window` of each record set, starting at its hand.
+  // Pinned rows are left out.
+  void SampleHeat(double window, HeatHistogram& histogram) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+  // Moves the hand over at most the fraction `window` of the set, and evicts rows no hotter than
+  // `heat`, up to the fraction `quota` of the set. Clean rows are removed at once. Dirty rows are
+  // copied to `dirty`, and stay until FinishWriteBack. Returns how many rows it chose.
+  size_t Evict(RecordSetId id, double window, uint8_t heat, double quota, Records& dirty)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+  // Call it after trying to write Evict's dirty rows to disk. If `written`, the rows that have not
+  // changed since become clean, and are removed unless pinned.
+  void FinishWriteBack(Entries entries, bool written) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
 
-  // Starts a new epoch, and has the lanes capture the rows changed in epoch `capture_since` or
-  // later. With `erased`, also lists the keys erased in epoch `since` or later, and keeps track of
-  // erasures from now on.
+  // Starts a new epoch, and starts capturing the dirty rows that changed in epoch `capture_since`
+  // or later. If `erased` is not null, appends the keys erased in epoch `since` or later, provided
+  // that all are known, and tracks erasures from now on.
   ShardCut Cut(uint32_t since, uint32_t capture_since, std::atomic<size_t>& backlog_bytes,
-               std::vector<Key>* erased);
+               std::vector<Key>* erased) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
 
-  // Appends, in hash order, up to `limit` rows whose hash is `first_hash` or more, absent ones
-  // included and loading ones not.
-  void CopyLowestHashes(uint64_t first_hash, size_t limit, Records& out) const;
+  // Appends the `limit` records with the lowest hashes from `first_hash` up, in hash order. It
+  // includes absent keys, but not placeholders that are loading.
+  void CopyLowestHashes(uint64_t first_hash, size_t limit, Records& out) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
 
-  // Keys created here less keys erased here, in either tier.
-  KeyCount keys() const { return keys_; }
-  void AddKeys(KeyCount count) { keys_ += count; }
-  size_t rows_in_memory() const { return rows_in_memory_; }
+  // Keys created minus keys erased, whether in memory or on disk. Only the sum over a table's
+  // shards is meaningful, since Table adds the keys that it puts straight on disk to shard 0.
+  KeyCount keys() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) { return keys_; }
+  void AddKeys(KeyCount count) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) { keys_ += count; }
+  size_t rows_in_memory() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) { return rows_in_memory_; }
 
  private:
   struct Erasure {
@@ -101,33 +117,40 @@ class alignas(64) Shard {
     uint32_t epoch;
   };
 
-  RecordSet& wide() { return record_sets_[kWide]; }
-  RecordSet& narrow() { return record_sets_[kNarrow]; }
-  // In either lane, or null.
-  Row* Find(const Entry& entry);
-  // Puts the key in the wide lane, from the narrow one or else with `flags`. Uses up a reservation.
-  uint32_t Bring(const Entry& entry, uint8_t flags);
-  // Readies a row for a BatchEditor: creates it if need be, and serves the snapshot.
-  Row& Open(const Entry& entry, uint32_t number, const BatchEditor& editor);
+  RecordSet& wide() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) { return record_sets_[kWide]; }
+  RecordSet& narrow() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) { return record_sets_[kNarrow]; }
+  // Looks in both record sets. Null if the key is in neither.
+  Row* Find(const Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+  // Moves the key's narrow record to the wide set, or else inserts a wide record with `flags`. Uses
+  // up a reservation, and returns the record's number.
+  uint32_t BringToWide(const Entry& entry, uint8_t flags) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+  // The slow path of a batch edit: hands the old value to a snapshot that needs it, and creates the
+  // row if it is missing.
+  Row& PrepareForBatchEdit(const Entry& entry, uint32_t number, const BatchEditor& editor)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
   // Needs room in `to`. Returns the row's new number.
-  uint32_t Move(RecordSetId from, uint32_t number, RecordSetId to, uint32_t hash);
-  void Remove(RecordSetId id, uint32_t number);
-  // Removes or narrows a row that nothing pins, as it deserves.
-  void Settle(RecordSetId id, uint32_t number, uint32_t hash, bool spilled);
-  // Records a write's change.
-  void Mark(Row& row, RowKind row_kind, bool dirty);
-  void WarmShortRecords(Entries entries);
-  void NoteErasure(Key key);
+  uint32_t Move(RecordSetId from, uint32_t number, RecordSetId to, uint32_t hash)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+  void Remove(RecordSetId id, uint32_t number) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+  // Acts only on an unpinned row that is not full. Removes it if it holds nothing worth keeping,
+  // and otherwise tries to move it to the narrow set.
+  void RemoveOrNarrow(RecordSetId id, uint32_t number, uint32_t hash, bool spilled)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+  // Sets a written row's flags and epoch, and updates the shard's counts.
+  void NoteWrite(Row& row, RowKind row_kind, bool dirty) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+  void PrefetchNarrowRecords(Entries entries) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+  void NoteErasure(Key key) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
 
   MemoryPool& pool_;
-  std::array<RecordSet, 2> record_sets_;
-  uint32_t epoch_;
-  KeyCount keys_;
-  size_t rows_in_memory_ = 0;
-  std::atomic<int64_t> spare_ = 0;  // The wide lane's capacity, less rows and reservations.
+  std::array<RecordSet, 2> record_sets_ ABSL_GUARDED_BY(mutex);
+  uint32_t epoch_ ABSL_GUARDED_BY(mutex);
+  KeyCount keys_ ABSL_GUARDED_BY(mutex);
+  size_t rows_in_memory_ ABSL_GUARDED_BY(mutex) = 0;
+  std::atomic<int64_t> spare_ = 0;  // The wide set's capacity, minus its records and reservations.
 
-  std::vector<Erasure> erasures_;
-  uint32_t erasures_known_since_ = UINT32_MAX;
+  // Erased keys, for incremental saves. The list is complete from the epoch erasures_known_since_.
+  std::vector<Erasure> erasures_ ABSL_GUARDED_BY(mutex);
+  uint32_t erasures_known_since_ ABSL_GUARDED_BY(mutex) = UINT32_MAX;
 };
 
 }  // namespace sparsekv

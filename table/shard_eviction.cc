@@ -5,7 +5,8 @@
 namespace sparsekv {
 namespace {
 
-// Heat halves once in this many laps of the hand, so that rows which were once busy can leave.
+// Heat halves once in this many laps of the hand, so that rows that are no longer busy can be
+// evicted.
 constexpr uint32_t kLapsPerHalving = 64;
 constexpr uint32_t kHeadersAhead = 32;
 
@@ -42,7 +43,8 @@ size_t Shard::Evict(RecordSetId id, double window, uint8_t heat, double quota, R
       dirty.Append(&row);
       row.flags |= Row::kWriting;
     } else {
-      // The newest row lands just behind the hand, and so has a whole lap to be used again.
+      // Remove moves the last record, usually the newest, into this place. The hand then passes it,
+      // so it has a whole lap in which to be used again.
       Remove(id, records.hand);
     }
   }
@@ -52,14 +54,15 @@ size_t Shard::Evict(RecordSetId id, double window, uint8_t heat, double quota, R
 void Shard::FinishWriteBack(Entries entries, bool written) {
   for (const RecordSetId id : kRecordSets) {
     if (record_sets_[id].size() == 0) continue;
-    record_sets_[id].Visit(entries, sizeof(Row), [&](size_t, uint32_t number, Row* row) {
+    auto finish = [&](size_t, uint32_t number, Row* row) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
       if (row == nullptr || (row->flags & Row::kWriting) == 0) return;
       row->flags &= ~Row::kWriting;
       if (!written) return;
       record_sets_[id].HandOverIfCaptured(number);
       row->flags &= ~Row::kDirty;
       if (row->pins == 0) Remove(id, number);
-    });
+    };
+    record_sets_[id].Visit(entries, sizeof(Row), finish);
   }
   Trim();
 }

@@ -22,6 +22,7 @@ void Shard::NoteErasure(Key key) {
   if (epoch_ < erasures_known_since_) return;
   erasures_.push_back({key, epoch_});
   if (pool_.CountErasureBytes(sizeof(Erasure))) return;
+  // The lists take too much memory, so forget at least the older half of this one.
   const uint32_t forgotten = erasures_[erasures_.size() / 2].epoch;
   const size_t dropped =
       std::erase_if(erasures_, [&](const Erasure& erasure) { return erasure.epoch <= forgotten; });

@@ -12,21 +12,22 @@
 namespace sparsekv {
 namespace {
 
-// What one hold of a shard's lock walks.
+// How many bytes of records the collector walks each time that it takes a shard's lock.
 constexpr size_t kWalkBytes = 64 * kKiB;
-// The most that one call of a sink gets from the disk.
+// The largest chunk of rows from disk that a sink gets in one call.
 constexpr size_t kMaxDiskChunkBytes = 16 * kMiB;
 
-// A sink is slow if it keeps a chunk waiting for longer than this, plus its time at 100 MB/s.
+// A sink counts as slow if a chunk waits for longer than this, plus the time to write the chunk at
+// 100 MB/s.
 constexpr std::chrono::milliseconds kSinkPatience{20};
 constexpr size_t kSinkBytesPerMillisecond = 100'000;
-// How long a recovery point or another save waits before this one hurries to get out of its way.
+// Once another snapshot has waited this long, a save puts its remaining dirty rows in files, so
+// that the other can begin sooner.
 constexpr std::chrono::seconds kSuccessorPatience{2};
 
-// Writes are only slowed, so behind a stalled sink the backlog would in the end fill the machine.
-size_t UnbearableBacklogBytes(size_t budget_bytes) {
-  return std::max(budget_bytes / 4, 256 * kMiB);
-}
+// A backlog slows writes but never stops them, so behind a stalled sink it would grow until memory
+// ran out. A snapshot fails if its backlog stays above this limit.
+size_t MaxBacklogBytes(size_t budget_bytes) { return std::max(budget_bytes / 4, 256 * kMiB); }
 
 }  // namespace
 
@@ -44,17 +45,20 @@ std::unique_ptr<Snapshot> Snapshot::Begin(Tiers& tiers, Use use,
   MutexLock lock(tiers.mutex_);
   if (tiers.has_snapshot_ && !tiers.snapshot_wanted_since_)
     tiers.snapshot_wanted_since_ = Clock::now();
-  if (!tiers.changed_.wait_until(lock, deadline, [&] { return !tiers.has_snapshot_; }))
-    return nullptr;
-  tiers.has_snapshot_ = tiers.eviction_held_ = true;
-  const bool still = tiers.changed_.wait_until(lock, deadline, [&] { return !tiers.evicting_; });
+  const auto no_snapshot = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(tiers.mutex_) {
+    return !tiers.has_snapshot_;
+  };
+  if (!tiers.changed_.wait_until(lock, deadline, no_snapshot)) return nullptr;
+  tiers.has_snapshot_ = tiers.eviction_paused_ = true;
+  const auto idle = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(tiers.mutex_) { return !tiers.evicting_; };
+  const bool eviction_paused = tiers.changed_.wait_until(lock, deadline, idle);
   lock.unlock();
   auto snapshot = std::make_unique<Snapshot>(tiers, use);
-  return still ? std::move(snapshot) : nullptr;
+  return eviction_paused ? std::move(snapshot) : nullptr;
 }
 
 Snapshot::~Snapshot() {
-  LeaveMemory();
+  EndCapture();
   tiers_.pool().Refund(charged_bytes_);
 }
 
@@ -66,12 +70,13 @@ void Snapshot::Add(std::shared_ptr<Table> table, uint32_t since) {
 void Snapshot::Cut() {
   for (Member& member : members_) {
     member.spilled = member.table->spilled();
-    // To count the rows on disk, an increment must know all those that memory has a newer one of.
+    // If the table has spilled, even an incremental save captures every dirty row. It counts the
+    // rows on disk, and must know which of them have a newer version in memory.
     const uint32_t capture_since = member.spilled ? 0 : member.since;
     for (const auto& shard : member.table->shards()) {
       shard->turnstile.Enter(member.turn);
       {
-        const std::lock_guard lock(shard->mutex);
+        const WriterLock lock(shard->mutex);
         const ShardCut cut = shard->Cut(member.since, capture_since, tiers_.backlog_bytes_,
                                         use_ == Use::kSave ? &member.erased : nullptr);
         member.epoch = cut.epoch;
@@ -81,19 +86,20 @@ void Snapshot::Cut() {
       shard->turnstile.Leave();
     }
   }
-  if (use_ == Use::kSave && tiers_.disk() != nullptr) view_ = tiers_.disk()->FixView();
+  if (use_ == Use::kSave && tiers_.disk() != nullptr) view_ = tiers_.disk()->TakeView();
 }
 
 Status Snapshot::ReadDirtyRows(Sink sink) {
   ResumeEviction();
   std::future<Status> collected = std::async(std::launch::async, [this] {
     const absl::Cleanup at_end = [this] {
-      LeaveMemory();
+      EndCapture();
       queue_.EndCollecting();
     };
     return CollectDirtyRows();
   });
-  // It runs before the future's destructor, which waits for the collector.
+  // Declared after the future, so that on an early return it stops the collector before the
+  // future's destructor waits for it.
   const absl::Cleanup stop_collector = [this] { queue_.GiveUp(); };
   for (Chunk chunk;;) {
     ASSIGN_OR_RETURN(const bool more, queue_.Take(chunk));
@@ -129,20 +135,22 @@ Status Snapshot::CollectRecordSet(size_t member, RecordSetId records, Chunk& chu
     for (bool more = true; more;) {
       shard->mutex.GiveWay();
       {
-        const std::lock_guard lock(shard->mutex);
+        const WriterLock lock(shard->mutex);
         more = shard->records(records).Walk(std::min(RoomIn(chunk), rows_per_hold), chunk.rows);
       }
       if (RoomIn(chunk) == 0) RETURN_IF_ERROR(Emit(chunk));
       RETURN_IF_ERROR(RelieveBacklog());
     }
-    // A part of a save is best read by few servers, so let a large one end with its shard.
+    // Chunks become a save's parts, and a part that covers few partitions is loaded by few servers.
+    // So end the chunk at the shard's boundary, unless it is still small.
     if (chunk.rows.bytes() > tiers_.snapshot_chunk_bytes() / 4) RETURN_IF_ERROR(Emit(chunk));
   }
   RETURN_IF_ERROR(CollectHandedOver(records, chunk));
   return Emit(chunk);
 }
 
-// Empties the lane that holds most, while the backlog is large enough to fill a chunk.
+// While the backlog exceeds half a chunk, collects the handed-over rows of the table and record set
+// that has the most.
 Status Snapshot::RelieveBacklog() {
   while (tiers_.backlog_bytes_ > tiers_.snapshot_chunk_bytes() / 2) {
     std::tuple<size_t, size_t, RecordSetId> largest;
@@ -150,16 +158,16 @@ Status Snapshot::RelieveBacklog() {
       for (const RecordSetId records : kRecordSets) {
         size_t bytes = 0;
         for (const auto& shard : members_[member].table->shards()) {
-          const std::lock_guard lock(shard->mutex);
+          const WriterLock lock(shard->mutex);
           bytes += shard->records(records).handed_over_bytes();
         }
         largest = std::max(largest, {bytes, member, records});
       }
     }
     const auto [bytes, member, records] = largest;
-    StartChunk(member, records, backlog_);
-    RETURN_IF_ERROR(CollectHandedOver(records, backlog_));
-    RETURN_IF_ERROR(Emit(backlog_));
+    StartChunk(member, records, backlog_chunk_);
+    RETURN_IF_ERROR(CollectHandedOver(records, backlog_chunk_));
+    RETURN_IF_ERROR(Emit(backlog_chunk_));
   }
   return OkStatus();
 }
@@ -170,7 +178,7 @@ Status Snapshot::CollectHandedOver(RecordSetId records, Chunk& chunk) {
   for (const auto& shard : shards) {
     for (;;) {
       {
-        const std::lock_guard lock(shard->mutex);
+        const WriterLock lock(shard->mutex);
         shard->records(records).TakeHandedOver(RoomIn(chunk), kept_bytes, chunk.rows);
       }
       if (RoomIn(chunk) != 0) break;
@@ -185,7 +193,7 @@ Status Snapshot::CollectHandedOver(RecordSetId records, Chunk& chunk) {
 Status Snapshot::Emit(Chunk& chunk) {
   const size_t member = chunk.member;
   const size_t record_bytes = chunk.rows.record_bytes();
-  Sift(chunk);
+  FilterChunk(chunk);
   if (!chunk.rows.empty()) RETURN_IF_ERROR(PassToSink(chunk));
   chunk.member = member;
   chunk.rows.Reset(record_bytes);
@@ -193,8 +201,9 @@ Status Snapshot::Emit(Chunk& chunk) {
   return OkStatus();
 }
 
-// Counts the rows, notes their keys, and leaves those that the sink should get.
-void Snapshot::Sift(Chunk& chunk) {
+// Counts the rows, and notes masked keys and tombstones. Then drops the rows that the sink does not
+// want: absent ones, and those older than `since`.
+void Snapshot::FilterChunk(Chunk& chunk) {
   Member& source = members_[chunk.member];
   Records& rows = chunk.rows;
   const size_t keys_before = source.masked.capacity() + source.tombstones.capacity();
@@ -219,7 +228,8 @@ void Snapshot::Charge(size_t bytes) {
 
 Status Snapshot::PassToSink(Chunk& chunk) {
   for (const Clock::time_point start = Clock::now();;) {
-    // Once is enough: all the remaining rows then go to files, and memory is soon free of us.
+    // After holding others up once, the snapshot puts all its remaining dirty rows in files. It
+    // then finishes collecting at the speed of the local disk, however slow the sink is.
     using_files_ = using_files_ || HoldsOthersUp(Clock::now() - start, chunk.rows.bytes());
     if (using_files_ && may_use_files_) {
       const Status left = queue_.LeaveInFile(chunk);
@@ -242,13 +252,12 @@ bool Snapshot::HoldsOthersUp(Clock::duration waited, size_t chunk_bytes) const {
 }
 
 Status Snapshot::CheckBacklog() {
-  const size_t limit = UnbearableBacklogBytes(tiers_.budget_bytes());
-  if (tiers_.backlog_bytes_ <= limit) backlog_bearable_at_ = Clock::now();
-  if (Clock::now() < backlog_bearable_at_ + kLongestWait) return OkStatus();
+  const size_t limit = MaxBacklogBytes(tiers_.budget_bytes());
+  if (tiers_.backlog_bytes_ <= limit) backlog_last_within_limit_ = Clock::now();
+  if (Clock::now() < backlog_last_within_limit_ + kLongestWait) return OkStatus();
   return ResourceExhausted(
       "its disk is so slow that over {} of rows have waited for it in memory for {} s; use a "
-      "faster "
-      "disk, or give the store a directory with room for them",
+      "faster disk, or give the store a directory with room for them",
       FormatSize(limit), kLongestWait.count());
 }
 
@@ -261,13 +270,15 @@ Status Snapshot::ReadCleanRows(Sink sink) {
 
 Status Snapshot::ReadDisk(size_t member, Sink sink) {
   Member& source = members_[member];
-  // In the disk's order, so that one pass over both finds the matches.
+  // Turn the masked keys into sorted hashes, the disk's order, so that the scan can skip them in
+  // one pass.
   std::vector<uint64_t>& masked = source.masked;
   std::transform(masked.begin(), masked.end(), masked.begin(), HashKey);
   std::sort(masked.begin(), masked.end());
   size_t next = 0;
 
-  // The next snapshot may by now have the share of the budget that is set aside for buffers.
+  // The budget sets memory aside for one snapshot's buffers, but the next snapshot may have begun
+  // and be using it. So these buffers are charged to the rows' pool.
   const size_t chunk_bytes = std::min(4 * tiers_.snapshot_chunk_bytes(), kMaxDiskChunkBytes);
   const size_t buffer_bytes =
       chunk_bytes * (source.table->on_disk().sizes.has_short_rows() ? 2 : 1);
@@ -277,7 +288,7 @@ Status Snapshot::ReadDisk(size_t member, Sink sink) {
 
   std::array chunks{Records(source.table->record_bytes(kWide)),
                     Records(source.table->record_bytes(kNarrow))};
-  Status sunk;
+  Status sink_status;
   RETURN_IF_ERROR(tiers_.disk()->Scan(source.table->on_disk(), 0, view_, [&](const Row& row) {
     const uint64_t hash = HashKey(row.key);
     while (next < masked.size() && masked[next] < hash) ++next;
@@ -288,11 +299,11 @@ Status Snapshot::ReadDisk(size_t member, Sink sink) {
     if (rows.empty()) rows.Reserve(chunk_bytes / rows.record_bytes());
     rows.Append(&row);
     if (rows.bytes() + rows.record_bytes() <= chunk_bytes) return true;
-    sunk = sink(member, rows);
+    sink_status = sink(member, rows);
     rows.Resize(0);
-    return sunk.ok();
+    return sink_status.ok();
   }));
-  RETURN_IF_ERROR(sunk);
+  RETURN_IF_ERROR(sink_status);
   for (const Records& rows : chunks) {
     if (!rows.empty()) RETURN_IF_ERROR(sink(member, rows));
   }
@@ -301,28 +312,29 @@ Status Snapshot::ReadDisk(size_t member, Sink sink) {
 
 Status Snapshot::CheckCount(size_t member) const {
   const Member& source = members_[member];
-  // A recovery point leaves the disk unread, and an increment passes over old rows in memory.
+  // Two cases read only some rows: a recovery point does not read the disk, and an incremental save
+  // of a table that never spilled skips its old rows.
   const bool met_all = source.spilled ? use_ == Use::kSave : source.since == 0;
   return met_all ? CheckRowCount(source.seen, source.keys) : OkStatus();
 }
 
 void Snapshot::ResumeEviction() {
   const MutexLock lock(tiers_.mutex_);
-  tiers_.eviction_held_ = false;
+  tiers_.eviction_paused_ = false;
   tiers_.changed_.notify_all();
 }
 
-void Snapshot::LeaveMemory() {
-  if (!std::exchange(in_memory_, false)) return;
-  backlog_ = {};
+void Snapshot::EndCapture() {
+  if (!std::exchange(capturing_, false)) return;
+  backlog_chunk_ = {};
   for (const Member& member : members_) {
     for (const auto& shard : member.table->shards()) {
-      const std::lock_guard lock(shard->mutex);
+      const WriterLock lock(shard->mutex);
       for (const RecordSetId records : kRecordSets) shard->records(records).EndCapture();
     }
   }
   const MutexLock lock(tiers_.mutex_);
-  tiers_.has_snapshot_ = tiers_.eviction_held_ = false;
+  tiers_.has_snapshot_ = tiers_.eviction_paused_ = false;
   tiers_.snapshot_wanted_since_.reset();
   tiers_.changed_.notify_all();
 }

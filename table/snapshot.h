@@ -1,6 +1,6 @@
-// Tables as they were at one instant, read while writes go on. There is no fork and no second
-// copy: writers hand over the old value of each row that they reach first. Those values are the
-// snapshot's backlog, until it has collected them.
+// Reads tables as they were at one instant, the cut, while writes go on. There is no fork and no
+// second copy. A write that reaches a row before the snapshot does hands over the row's old value.
+// The old values that the snapshot has yet to collect are its backlog.
 #pragma once
 
 #include <absl/functional/function_ref.h>
@@ -12,26 +12,27 @@
 
 namespace sparsekv {
 
-// Used by one thread, in the order of its methods. A store has one at a time until it has read
-// the rows in memory.
+// Used by one thread, which calls the methods in the order below. A store's next snapshot can begin
+// only when this one has collected the rows in memory.
 class Snapshot {
  public:
+  // One table of the snapshot.
   struct Member {
     std::shared_ptr<Table> table;
     uint32_t since = 0;  // Only rows changed in this epoch or later are read.
     uint64_t turn = 0;
 
     // Set by Cut.
-    uint32_t epoch = 0;  // The last that the snapshot includes.
+    uint32_t epoch = 0;  // The last epoch that the snapshot includes.
     KeyCount keys;
     bool spilled = false;
     bool knows_erasures = true;  // Whether `erased` is complete.
-    std::vector<Key> erased;     // Keys erased in `since` or later, if it is not 0. May repeat.
+    std::vector<Key> erased;     // Keys erased in epoch `since` or later, if not 0. May repeat.
 
     // Set by ReadDirtyRows.
-    std::vector<Key> tombstones;
-    std::vector<Key> masked;  // For a save: keys whose rows on disk are out of date.
-    KeyCount seen;            // Rows met so far, also those too old for the sink.
+    std::vector<Key> tombstones;  // For a recovery point: erased keys that may still be on disk.
+    std::vector<Key> masked;      // For a save: keys whose rows on disk are out of date.
+    KeyCount seen;                // Rows read so far, including those older than `since`.
   };
 
   enum class Use : uint8_t {
@@ -39,22 +40,27 @@ class Snapshot {
     kRecoveryPoint,  // The dirty rows, to go with a checkpoint of the disk.
   };
 
-  // Takes some present rows of one member, in records of either size. An error ends the reading.
+  // Receives a chunk of present rows of the table members()[member], in wide or narrow records. An
+  // error ends the reading.
   using Sink = absl::FunctionRef<Status(size_t member, const Records& rows)>;
 
-  // Holds eviction. Null if another snapshot is in the way for all of `patience`.
+  // Pauses eviction. Returns null if another snapshot, or a pass of eviction, has not finished
+  // within `patience`.
   static std::unique_ptr<Snapshot> Begin(Tiers& tiers, Use use, std::chrono::milliseconds patience);
   Snapshot(Tiers& tiers, Use use) : tiers_(tiers), use_(use) {}
   ~Snapshot();
 
-  // Takes a turn, so call it as you would Table::TakeTurn. Cut must follow.
+  // Takes a turn in the table, so the rules of Table::TakeTurn apply. Cut must follow.
   void Add(std::shared_ptr<Table> table, uint32_t since = 0);
-  // Waits for the writes with earlier turns, and fixes the instant.
+  // Waits for the writes with earlier turns, and makes the cut.
   void Cut();
-  // The disk stays as it was at the cut until this. It lets eviction go on.
+  // Resumes eviction, and reads the rows that were dirty at the cut. Until this call, the disk's
+  // rows stay as they were at the cut.
   Status ReadDirtyRows(Sink sink);
+  // For a save: reads all other rows, from the disk as it was at the cut.
   Status ReadCleanRows(Sink sink);
-  // After the reading. Fails if it should have met each of the member's rows, and has not.
+  // Call it after reading. If the snapshot had to read all of the table's rows, fails unless their
+  // number matches the table's count.
   Status CheckCount(size_t member) const;
 
   std::span<const Member> members() const { return members_; }
@@ -62,44 +68,47 @@ class Snapshot {
  private:
   using Clock = std::chrono::steady_clock;
 
-  // These run on a thread of their own during ReadDirtyRows, so that a slow sink need not stop
-  // them.
+  // These run on the collector, a thread that ReadDirtyRows starts so that collecting can go on
+  // while the sink is busy.
   Status CollectDirtyRows();
   Status CollectRecordSet(size_t member, RecordSetId records, Chunk& chunk);
   Status RelieveBacklog();
   Status CollectHandedOver(RecordSetId records, Chunk& chunk);
   void StartChunk(size_t member, RecordSetId records, Chunk& chunk) const;
   size_t RoomIn(const Chunk& chunk) const;
-  // Passes on the rows that the sink should get, and empties the chunk.
+  // Filters the chunk, passes it to the sink, and empties it.
   Status Emit(Chunk& chunk);
-  void Sift(Chunk& chunk);
+  void FilterChunk(Chunk& chunk);
   Status PassToSink(Chunk& chunk);
+  // Whether a slow sink is delaying writes, or another snapshot has waited too long for this one.
   bool HoldsOthersUp(Clock::duration waited, size_t chunk_bytes) const;
+  // Fails once the backlog has stayed above its limit for kLongestWait.
   Status CheckBacklog();
 
   Status ReadDisk(size_t member, Sink sink);
-  // Counts memory against the budget until the snapshot goes.
+  // Counts memory against the budget until the snapshot is destroyed.
   void Charge(size_t bytes);
   void ResumeEviction();
-  void LeaveMemory();
+  // Stops the shards from handing rows over, and lets the next snapshot begin.
+  void EndCapture();
 
   Tiers& tiers_;
   const Use use_;
-  bool in_memory_ = true;
+  bool capturing_ = true;
   size_t charged_bytes_ = 0;
   std::vector<Member> members_;
   DiskTier::View view_;
   ChunkQueue queue_{tiers_.files_, tiers_.directory_};
 
-  // The collecting thread's own.
-  Chunk backlog_;  // RelieveBacklog's buffer.
-  // A recovery point goes to the same disk as the queue's files, and so gains nothing by them.
+  // Only the collector uses the fields below.
+  Chunk backlog_chunk_;  // RelieveBacklog's buffer.
+  // Files would not speed up a recovery point, which is written to the same disk.
   bool may_use_files_ = use_ == Use::kSave && tiers_.disk() != nullptr;
   bool using_files_ = false;
-  Clock::time_point backlog_bearable_at_ = Clock::now();
+  Clock::time_point backlog_last_within_limit_ = Clock::now();
 };
 
-// Fails unless a copy of a table has found as many rows as the table has.
+// Fails unless a pass over a whole table, such as a save, found the expected numbers of keys.
 Status CheckRowCount(KeyCount found, KeyCount expected);
 
 }  // namespace sparsekv

@@ -3,7 +3,8 @@
 namespace sparsekv {
 namespace {
 
-// A writer waits for at most this many.
+// The most keys that ReadInOrder reads before it releases the shards' locks, which bounds a
+// writer's wait.
 constexpr size_t kKeysPerSharedHold = 2048;
 
 inline void CopyOut(const Row& row, uint32_t position, std::span<const Extract> extracts) {
@@ -24,7 +25,8 @@ void CopyOutNarrow(const Row& row, size_t record_bytes, uint32_t position,
   }
 }
 
-// Keys in the caller's order, whose shards do not change meanwhile.
+// Lookup's `Keys` for ReadInOrder: keys of any shard, in the caller's order. The shards must not
+// change meanwhile.
 struct UngroupedKeys {
   const Key* keys;
   const Routes* routes;
@@ -70,8 +72,8 @@ struct UngroupedKeys {
 }
 #endif
 
-// With half as many stores waiting for memory, a core works on more rows at once.
-void CopyRunWidely(auto&&... arguments) {
+// AVX2 copies a row with half as many store instructions, so a core can have more rows in flight.
+void CopyRunForThisCpu(auto&&... arguments) {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx2")) return CopyRunWithAvx2(arguments...);
 #endif
@@ -98,27 +100,29 @@ void Table::ForEachGroup(const KeyBatch& batch, const Work& work) {
   std::vector<size_t> busy;
   for (size_t i = 0; i < batch.groups(); ++i) {
     if (batch.group(i).empty()) continue;
-    if (const std::unique_lock lock(shards_[i]->mutex, std::try_to_lock); lock) {
+    if (shards_[i]->mutex.try_lock()) {
+      const WriterLock lock(shards_[i]->mutex, std::adopt_lock);
       work(*shards_[i], batch.group(i));
     } else {
       busy.push_back(i);
     }
   }
   for (const size_t i : busy) {
-    const std::lock_guard lock(shards_[i]->mutex);
+    const WriterLock lock(shards_[i]->mutex);
     work(*shards_[i], batch.group(i));
   }
 }
 
-// Grouping by shard scatters the answers over the caller's array, which is slow for wide
-// rows. So while nothing is on disk and no shard is being changed, a read shares all the
-// locks, a little at a time, and goes in the caller's order.
+// Grouping by shard scatters the answers over the caller's array, which is slow for large rows. So
+// while nothing is on disk and no shard is being changed, a read takes all the shards' locks in
+// shared mode and goes in the caller's order. It releases them every so often, to let writers in.
 size_t Table::ReadInOrder(std::span<const Key> keys, size_t row_bytes,
                           std::span<const Extract> extracts, std::vector<uint32_t>& unknown) {
   if (keys.size() < kKeysPerSharedHold / 8 || sizes_.has_short_rows()) return 0;
   const Routes& routes = tiers_.routes();
   const size_t keys_per_hold = std::clamp<size_t>(kMiB / row_bytes, 1, kKeysPerSharedHold);
-  // The last is for keys of other servers, which no shard has.
+  // The extra view is for keys that belong to other servers. They are not found there, and are left
+  // for Read to refuse.
   std::vector<ShardView> views(shards_.size() + 1);
   std::vector<std::shared_lock<SpinningMutex>> locks;
   locks.reserve(shards_.size());
@@ -134,10 +138,10 @@ size_t Table::ReadInOrder(std::span<const Key> keys, size_t row_bytes,
     if (spilled()) break;
     for (const size_t end = std::min(done + keys_per_hold, keys.size()); done < end;) {
       const size_t count = std::min(end - done, Lookup<UngroupedKeys>::kMaxKeys);
-      const size_t known_before = unknown.size();
+      const size_t unknown_before = unknown.size();
       const UngroupedKeys run{&keys[done], &routes, views.data()};
-      CopyRunWidely(run, count, done, row_bytes, extracts, unknown);
-      for (size_t i = known_before; i < unknown.size(); ++i) {
+      CopyRunForThisCpu(run, count, done, row_bytes, extracts, unknown);
+      for (size_t i = unknown_before; i < unknown.size(); ++i) {
         if (routes.OwnerOf(HashKey(keys[unknown[i]])) == routes.owners()) return done;
       }
       done += count;
@@ -157,13 +161,14 @@ Status Table::Read(std::span<const Key> keys, std::span<const Extract> extracts,
   ASSIGN_OR_RETURN(const KeyBatch batch, KeyBatch::Group(keys.subspan(first), tiers_.routes()));
   std::vector<Entry> cold;
   std::vector<Entry> not_wide;
-  ForEachGroup(batch, [&](Shard& shard, Entries entries) {
+  const auto read = [&](Shard& shard, Entries entries) ABSL_EXCLUSIVE_LOCKS_REQUIRED(shard.mutex) {
     const bool on_disk = spilled();
-    // Whether the row is there to be copied.
+    // Returns whether the row can be copied now. If not, adds the entry to `cold`, to be read from
+    // disk, or to `unknown`.
     const auto triage = [=, &cold, &unknown](Entry entry, Row* row) {
       entry.position += first;
       if (row != nullptr && row->visible()) [[likely]] {
-        // Writing the header costs memory bandwidth, so a table that fits does without.
+        // Updating the heat costs memory bandwidth, so skip it until the table has spilled.
         if (on_disk) row->Warm();
         return true;
       }
@@ -187,7 +192,8 @@ Status Table::Read(std::span<const Key> keys, std::span<const Extract> extracts,
         CopyOutNarrow(*row, narrow.record_bytes(), first + not_wide[i].position, extracts);
     });
     not_wide.clear();
-  });
+  };
+  ForEachGroup(batch, read);
   for (size_t done = 0; done < cold.size(); done += keys_per_fetch()) {
     const size_t count = std::min(keys_per_fetch(), cold.size() - done);
     RETURN_IF_ERROR(ReadFromDisk(std::span(cold).subspan(done, count), extracts, unknown));
@@ -195,7 +201,8 @@ Status Table::Read(std::span<const Key> keys, std::span<const Extract> extracts,
   return OkStatus();
 }
 
-// These keys were not in memory a moment ago, so the disk has that version of each, or a later one.
+// These keys were not in memory a moment ago. So the disk has the version that each row had then,
+// or a later one, and either is a valid answer.
 Status Table::ReadFromDisk(Entries wanted, std::span<const Extract> extracts,
                            std::vector<uint32_t>& unknown) {
   std::vector<Key> keys(wanted.size());
@@ -228,24 +235,24 @@ Status Table::ReadFromDisk(Entries wanted, std::span<const Extract> extracts,
 }
 
 Status Table::Pin(const KeyBatch& batch, bool overwrite_disk_rows, std::vector<Key>& loading) {
-  return PinGroups(batch, [&](Shard& shard, size_t group) {
-    const uint8_t flags = !spilled() ? Row::kAbsent : overwrite_disk_rows ? 0 : Row::kLoading;
-    return shard.Pin(batch.group(group), flags, loading);
-  });
+  return PinGroups(
+      batch, [&](Shard& shard, size_t group) ABSL_EXCLUSIVE_LOCKS_REQUIRED(shard.mutex) {
+        const uint8_t flags = !spilled() ? Row::kAbsent : overwrite_disk_rows ? 0 : Row::kLoading;
+        return shard.Pin(batch.group(group), flags, loading);
+      });
 }
 
 Status Table::PinHeaders(const KeyBatch& batch, std::vector<uint32_t>& loading) {
-  return PinGroups(batch, [&](Shard& shard, size_t group) {
-    return shard.PinHeaders(batch.group(group), batch.start(group), loading);
-  });
+  return PinGroups(batch,
+                   [&](Shard& shard, size_t group) ABSL_EXCLUSIVE_LOCKS_REQUIRED(shard.mutex) {
+                     return shard.PinHeaders(batch.group(group), batch.start(group), loading);
+                   });
 }
 
 Status Table::PinGroups(const KeyBatch& batch, absl::FunctionRef<bool(Shard&, size_t)> pin) {
   for (size_t i = 0; i < batch.groups(); ++i) {
     if (batch.group(i).empty()) continue;
-    std::unique_lock lock(shards_[i]->mutex);
-    if (pin(*shards_[i], i)) continue;
-    lock.unlock();
+    if (const WriterLock lock(shards_[i]->mutex); pin(*shards_[i], i)) continue;
     Unpin(batch, i);
     if (tiers_.disk() != nullptr)
       return ResourceExhausted(
@@ -260,7 +267,7 @@ Status Table::PinGroups(const KeyBatch& batch, absl::FunctionRef<bool(Shard&, si
 
 void Table::Unpin(const KeyBatch& batch, size_t groups) {
   for (size_t i = 0; i < groups; ++i) {
-    const std::lock_guard lock(shards_[i]->mutex);
+    const WriterLock lock(shards_[i]->mutex);
     shards_[i]->Unpin(batch.group(i), spilled());
     shards_[i]->Trim();
   }
@@ -271,7 +278,8 @@ Status Table::Fetch(std::span<const Key> keys, bool pinned, Records& out) {
   RETURN_IF_ERROR(tiers_.disk()->Read(on_disk(), keys, out));
   if (!pinned) return OkStatus();
   ASSIGN_OR_RETURN(const KeyBatch batch, KeyBatch::Group(keys, tiers_.routes()));
-  ForEachGroup(batch, [&](Shard& shard, Entries entries) { shard.Install(entries, out); });
+  ForEachGroup(batch, [&](Shard& shard, Entries entries) ABSL_EXCLUSIVE_LOCKS_REQUIRED(
+                          shard.mutex) { shard.Install(entries, out); });
   return OkStatus();
 }
 
@@ -280,7 +288,7 @@ Status Table::Ingest(const Records& records) {
   RETURN_IF_ERROR(tiers_.disk()->Ingest(on_disk(), records));
   KeyCount added;
   for (size_t i = 0; i < records.size(); ++i) added.Add(records[i].row_kind(), 1);
-  const std::lock_guard lock(shards_[0]->mutex);
+  const WriterLock lock(shards_[0]->mutex);
   shards_[0]->AddKeys(added);
   return OkStatus();
 }
@@ -288,9 +296,10 @@ Status Table::Ingest(const Records& records) {
 void Table::ExpectRows(uint64_t rows) {
   const PartitionRange range = tiers_.routes().range();
   for (uint32_t i = 0; i < shards_.size(); ++i) {
-    // A little less than its share, so that no shard holds memory that another needs.
+    // Reserve a little less than the shard's expected share, so that no shard holds memory that
+    // another needs.
     const size_t share = rows / range.size() * range.Piece(i, shards_.size()).size() / 100 * 98;
-    const std::lock_guard lock(shards_[i]->mutex);
+    const WriterLock lock(shards_[i]->mutex);
     if (!shards_[i]->Reserve(share)) return shards_[i]->Trim();
     shards_[i]->Release(share);
   }
@@ -298,7 +307,7 @@ void Table::ExpectRows(uint64_t rows) {
 
 void Table::SetKeyCount(KeyCount count) {
   const KeyCount counted = stats().keys;
-  const std::lock_guard lock(shards_[0]->mutex);
+  const WriterLock lock(shards_[0]->mutex);
   shards_[0]->AddKeys({count.rows - counted.rows, count.waiting - counted.waiting});
 }
 
@@ -309,7 +318,8 @@ void Table::PassTurn(uint64_t turn) {
   }
 }
 
-// TableWrite does the same two things in the other order, so one of us sees the other.
+// This sets spilled_ and then reads unpinned_writes_. TableWrite::Reserve increments
+// unpinned_writes_ and then reads spilled_. So at least one of the two sees the other's change.
 bool Table::StartSpilling() {
   spilled_ = true;
   return unpinned_writes_ == 0;
@@ -318,7 +328,7 @@ bool Table::StartSpilling() {
 TableStats Table::stats() const {
   TableStats stats{.disk_lookups = disk_lookups_};
   for (const auto& shard : shards_) {
-    const std::lock_guard lock(shard->mutex);
+    const WriterLock lock(shard->mutex);
     stats.keys += shard->keys();
     stats.rows_in_memory += shard->rows_in_memory();
     for (const RecordSetId id : kRecordSets) {

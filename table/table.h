@@ -1,4 +1,4 @@
-// One variable's rows, across both tiers.
+// One variable's rows, in memory and on disk.
 #pragma once
 
 #include <atomic>
@@ -11,7 +11,8 @@
 
 namespace sparsekv {
 
-// Copies `bytes` at `offset` of the record for keys[i] to out + i * bytes.
+// One output of Table::Read: it copies `bytes` bytes at `offset` in the record of keys[i] to out +
+// i * bytes.
 struct Extract {
   size_t offset;
   size_t bytes;
@@ -21,8 +22,8 @@ struct Extract {
 struct TableStats {
   KeyCount keys;
   uint64_t rows_in_memory = 0;
-  uint64_t records = 0;       // In memory, with placeholders and tombstones.
-  uint64_t record_bytes = 0;  // Of those.
+  uint64_t records = 0;       // Records in memory, including placeholders and tombstones.
+  uint64_t record_bytes = 0;  // The size of those records.
   uint64_t memory_bytes = 0;
   uint64_t disk_lookups = 0;
 };
@@ -33,8 +34,9 @@ class Table {
   Table(Tiers& tiers, TableId id, RecordSizes sizes, uint32_t epoch);
   ~Table();
 
-  // Adds the position of each key that has no visible row to `unknown`, in any order. Never waits
-  // for memory: rows from disk stay in memory only if there is room.
+  // Copies the `extracts` of each key's row. Appends the position of each key that has no visible
+  // row to `unknown`, in any order. Never waits for memory: rows from disk stay in memory only if
+  // there is room.
   Status Read(std::span<const Key> keys, std::span<const Extract> extracts,
               std::vector<uint32_t>& unknown);
 
@@ -42,28 +44,31 @@ class Table {
   // store's range. Returns the hash to go on from, or nothing after the last possible one.
   StatusOr<std::optional<uint64_t>> Scan(uint64_t first_hash, size_t limit, Records& out);
 
-  // Gives `found` the keys of the rows that pass `test`, in small batches that may be empty. It may
-  // write to the table. A row that nobody writes meanwhile is found; a key may also come twice, or
-  // for an old version of its row.
+  // Calls `found` with the keys of the rows that pass `test`, in small batches that may be empty.
+  // `found` may write to the table. No row is missed unless it is written during the search. A key
+  // may be reported twice, or because an old version of its row passed.
   using FoundKeys = absl::FunctionRef<Status(std::span<const Key>)>;
   Status FindKeys(const RowTest& test, FoundKeys found);
 
   // Puts rows straight on disk. Their keys must be new, and nothing else may use the table yet.
   Status Ingest(const Records& records);
-  // Makes room for about this many full rows, if it can, so that the index need not grow in steps.
+  // Makes room for about this many full rows, if it can, so that the index is not rebuilt again and
+  // again.
   void ExpectRows(uint64_t rows);
-  // For a table that is being restored over its rows on disk.
+  // Sets the count of keys, for a table that is being restored and already has rows on disk.
   void SetKeyCount(KeyCount count);
 
-  // Writes and snapshots pass through the shards in the order of their turns. The caller keeps
-  // these calls apart, and must use each turn.
+  // Writes and snapshots pass through the shards in the order of their turns. TakeTurn is not
+  // thread-safe: hold the commit lock, or be the table's only user. Every turn must be used, or
+  // later ones wait for ever.
   uint64_t TakeTurn() { return next_turn_++; }
-  // Uses a turn only to wait for the earlier ones.
+  // Uses up a turn without changing anything, which waits for all earlier turns.
   void PassTurn(uint64_t turn);
 
   // Whether the disk may have rows. It never goes back to false.
   bool spilled() const { return spilled_; }
-  // Sets spilled(). False while writes that rely on its old value are in flight.
+  // Sets spilled(). Returns false while writes that assumed an empty disk are still in flight; no
+  // row may be evicted until it returns true.
   bool StartSpilling();
 
   TableStats stats() const;
@@ -82,13 +87,16 @@ class Table {
   template <typename Work>
   void ForEachGroup(const KeyBatch& batch, const Work& work);
 
-  // Returns how many of the first keys it got through.
+  // The fast path of Read. Returns how many keys it read, from the first on; Read does the others.
+  // It holds all the shards' locks in a vector, which clang cannot follow.
   size_t ReadInOrder(std::span<const Key> keys, size_t row_bytes, std::span<const Extract> extracts,
-                     std::vector<uint32_t>& unknown);
+                     std::vector<uint32_t>& unknown) ABSL_NO_THREAD_SAFETY_ANALYSIS;
 
-  // Pins every key of a merged batch, or none. Lists those that the caller must fetch.
+  // Pins every key of a merged batch, or none. Appends the keys that the caller must fetch to
+  // `loading`.
   Status Pin(const KeyBatch& batch, bool overwrite_disk_rows, std::vector<Key>& loading);
-  // The same for an erase from a table that has spilled. Lists entries of the batch.
+  // Like Pin, for an erase from a table that has spilled. `loading` gets indexes into
+  // batch.entries().
   Status PinHeaders(const KeyBatch& batch, std::vector<uint32_t>& loading);
   Status PinGroups(const KeyBatch& batch, absl::FunctionRef<bool(Shard&, size_t group)> pin);
   void Unpin(const KeyBatch& batch, size_t groups);
@@ -104,6 +112,7 @@ class Table {
   std::vector<std::unique_ptr<Shard>> shards_;
   uint64_t next_turn_ = 0;
   std::atomic<bool> spilled_ = false;
+  // Writes in flight that hold reservations instead of pins; see TableWrite::Reserve.
   std::atomic<uint32_t> unpinned_writes_ = 0;
   std::atomic<uint64_t> disk_lookups_ = 0;
 };

@@ -1,11 +1,12 @@
-// Passes over all of a table's rows, while writes go on.
+// Scans and searches of a table's rows, which run while writes go on.
 #include "table/table.h"
 
 namespace sparsekv {
 namespace {
 
 constexpr size_t kRowsPerHold = 1024;
-// So that the caller hears from a search that finds nothing.
+// FindKeys calls `found` after at most this many rows, so that the caller regains control even when
+// nothing matches.
 constexpr size_t kMaxRowsPerBatch = 1 << 18;
 
 }  // namespace
@@ -16,10 +17,11 @@ StatusOr<std::optional<uint64_t>> Table::Scan(uint64_t first_hash, size_t limit,
   if (owner == routes.owners()) return InvalidArgument("the scan's cursor is not this server's");
   Records resident(record_bytes());
   {
-    const std::lock_guard lock(shards_[owner]->mutex);
+    const WriterLock lock(shards_[owner]->mutex);
     shards_[owner]->CopyLowestHashes(first_hash, limit, resident);
   }
-  // Memory has told all that it knows up to here. It masks the disk.
+  // `resident` has every record in memory from first_hash to last_hash. Where a key is also on
+  // disk, the record in memory wins.
   uint64_t last_hash = resident.size() == limit
                            ? HashKey(resident[limit - 1].key)
                            : routes.range().Piece(owner, routes.owners()).last_hash();
@@ -58,25 +60,27 @@ Status Table::FindKeys(const RowTest& test, FoundKeys found) {
     return found(std::exchange(keys, {}));
   };
 
-  // Backwards, since a removal moves a row only from the end to a hole.
+  // Walk backwards. A removal moves only the last record, into a hole, so no unvisited record can
+  // move behind the walk.
   for (const auto& shard : shards_) {
     for (const RecordSetId id : kRecordSets) {
       for (size_t next = SIZE_MAX; next != 0;) {
         shard->mutex.GiveWay();
-        std::unique_lock lock(shard->mutex);
-        const RecordSet& records = shard->records(id);
-        next = std::min<size_t>(next, records.size());
         bool room = true;
-        for (size_t left = kRowsPerHold; room && left > 0 && next > 0; --left)
-          room = look_at(records[--next]);
-        lock.unlock();
+        {
+          const WriterLock lock(shard->mutex);
+          const RecordSet& records = shard->records(id);
+          next = std::min<size_t>(next, records.size());
+          for (size_t left = kRowsPerHold; room && left > 0 && next > 0; --left)
+            room = look_at(records[--next]);
+        }
         if (!room) RETURN_IF_ERROR(deliver());
       }
     }
   }
   RETURN_IF_ERROR(deliver());
 
-  // A row that left memory before its turn is on the disk by now.
+  // A row that was evicted before the walk reached it is on disk by now.
   for (std::optional<uint64_t> next = 0; next && spilled();) {
     const uint64_t first_hash = *std::exchange(next, std::nullopt);
     RETURN_IF_ERROR(tiers_.disk()->Scan(on_disk(), first_hash, nullptr, [&](const Row& row) {

@@ -3,7 +3,8 @@
 namespace sparsekv {
 namespace {
 
-// A larger write counts its new rows first, so as not to reserve much that it will not use.
+// A write of up to this size reserves room as if every key were new. A larger one pins its rows
+// instead, which allocates only for the keys that are new.
 constexpr size_t kMaxBlindReservationBytes = 16 * kMiB;
 
 }  // namespace
@@ -50,8 +51,8 @@ Status TableWrite::PrepareErase(bool overwrite_disk_rows) {
   return OkStatus();
 }
 
-// The fast path. While nothing is on disk, room for every key to be new is all that a write needs,
-// and it then visits each row once.
+// The fast path. While nothing is on disk, a write needs no pins. It reserves room as if every key
+// were new, and then visits each row only once, in Apply.
 bool TableWrite::Reserve() {
   const size_t bytes = erases() ? 0 : batch_.entries().size() * table_.record_bytes();
   if (table_.spilled() || bytes > kMaxBlindReservationBytes) return false;
@@ -63,9 +64,7 @@ bool TableWrite::Reserve() {
   for (size_t i = 0; i < batch_.groups(); ++i) {
     Shard& shard = *table_.shards()[i];
     if (shard.TryReserve(RoomFor(i))) continue;
-    std::unique_lock lock(shard.mutex);
-    if (shard.Reserve(RoomFor(i))) continue;
-    lock.unlock();
+    if (const WriterLock lock(shard.mutex); shard.Reserve(RoomFor(i))) continue;
     EndReservations(i);
     return false;
   }
@@ -75,7 +74,7 @@ bool TableWrite::Reserve() {
 void TableWrite::EndReservations(size_t groups) {
   for (size_t i = 0; i < groups; ++i) {
     Shard& shard = *table_.shards()[i];
-    const std::lock_guard lock(shard.mutex);
+    const WriterLock lock(shard.mutex);
     shard.Release(RoomFor(i));
     shard.Trim();
   }
@@ -90,7 +89,7 @@ size_t TableWrite::Apply(uint64_t turn) noexcept {
     const Entries entries = batch_.group(i);
     shard.turnstile.Enter(turn);
     if (!entries.empty()) {
-      const std::lock_guard lock(shard.mutex);
+      const WriterLock lock(shard.mutex);
       if (const auto* batched = std::get_if<const BatchEditor*>(&action_)) {
         shard.Edit(entries, batch_.start(i), **batched, pinned);
       } else if (const auto* editor = std::get_if<const RowEditor*>(&action_)) {

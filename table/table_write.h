@@ -5,18 +5,21 @@
 
 namespace sparsekv {
 
-// Used by one thread. A write that is prepared and not applied undoes itself.
+// Used by one thread. If the write was prepared but not applied, the destructor releases its pins
+// or reservations.
 class TableWrite {
  public:
-  // `batch` is merged and grouped by the table's routes. All must outlive the write.
+  // `batch` must be merged, and grouped by the table's routes. The table, the batch and the
+  // action's editor must outlive the write.
   TableWrite(Table& table, const KeyBatch& batch, RowAction action)
       : table_(table), batch_(batch), action_(std::move(action)) {}
   TableWrite(const TableWrite&) = delete;
   TableWrite& operator=(const TableWrite&) = delete;
   ~TableWrite();
 
-  // Sets memory aside, and brings the rows in from disk. With `overwrite_disk_rows` it takes every
-  // key to be on disk, and reads none: the write must erase them or set every byte.
+  // Sets memory aside, and brings the rows in from disk. With `overwrite_disk_rows` it assumes that
+  // every key is on disk, and reads none: the write must then erase the rows or set their every
+  // byte.
   Status Prepare(bool overwrite_disk_rows = false);
 
   // `turn` is from Table::TakeTurn. Returns how many visible rows it erased.
@@ -37,7 +40,8 @@ class TableWrite {
   const KeyBatch& batch_;
   const RowAction action_;
   Holds holds_ = Holds::kNothing;
-  std::vector<RowKind> on_disk_;  // Set by PrepareErase, for each entry that was not in memory.
+  // Set by PrepareErase: the row kind on disk of each entry that was not in memory.
+  std::vector<RowKind> on_disk_;
 };
 
 }  // namespace sparsekv

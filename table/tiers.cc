@@ -10,11 +10,12 @@
 namespace sparsekv {
 namespace {
 
-// Eviction starts at this share of the limit. Writers use the rest while it works or is held.
+// Eviction starts at this fraction of the limit. Writers use the remaining memory while eviction
+// runs or is paused.
 constexpr double kEvictionStart = 0.92;
-// A retry after a failed round, or after one that found every row pinned.
-constexpr std::chrono::milliseconds kFailedRoundPause{500};
-constexpr std::chrono::milliseconds kIdleRoundPause{1};
+// The pause after a pass of eviction that failed, and after one that found nothing to evict.
+constexpr std::chrono::milliseconds kFailedPassPause{500};
+constexpr std::chrono::milliseconds kIdlePassPause{1};
 
 size_t DiskShare(size_t budget_bytes) { return budget_bytes / 6; }
 
@@ -23,8 +24,9 @@ constexpr std::chrono::seconds kLongestSnapshotDelay{1};
 
 size_t SnapshotChunkBytes(size_t budget_bytes) { return std::min(budget_bytes / 128, 16 * kMiB); }
 
-// A snapshot has three buffers of a chunk each, and the writer of its parts needs up to one more.
-// Its backlog of two chunks lies in arrays that may be half empty.
+// The memory set aside for a snapshot, in chunks. It has three buffers of one chunk each, and the
+// writer of its parts needs up to one more. Its backlog counts double, since the arrays that hold
+// it may be half empty.
 constexpr size_t kBacklogChunks = 2;
 constexpr size_t kSnapshotChunks = 3 + 1 + 2 * kBacklogChunks;
 
@@ -99,7 +101,7 @@ std::vector<std::shared_ptr<Table>> Tiers::LiveTables() {
   return live;
 }
 
-bool Tiers::Over(double share) {
+bool Tiers::UsageExceeds(double share) {
   if (!disk_) return false;
   if (static_cast<double>(pool_.used()) > share * static_cast<double>(pool_.limit())) return true;
   if (max_resident_rows_ == 0) return false;
@@ -120,7 +122,7 @@ void Tiers::NotifyAll() {
 }
 
 void Tiers::NoteGrowth() {
-  if (Over(kEvictionStart)) NotifyAll();
+  if (UsageExceeds(kEvictionStart)) NotifyAll();
 }
 
 Status Tiers::WaitForRoom() {
@@ -128,12 +130,12 @@ Status Tiers::WaitForRoom() {
   MutexLock lock(mutex_);
   changed_.wait_for(lock, kLongestSnapshotDelay, [&] { return !SnapshotLags(); });
   const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
-  // Only a round that starts from now on can tell whether the disk still fails.
-  const uint64_t stale_rounds = rounds_ + (evicting_ ? 1 : 0);
+  // Only a pass of eviction that starts from now on can tell whether the disk still fails.
+  const uint64_t stale_passes = eviction_passes_ + (evicting_ ? 1 : 0);
   while (!HasRoom()) {
-    if (recovering_ && absl::IsResourceExhausted(last_round_) && !Over(2)) break;
-    if (rounds_ > stale_rounds && !last_round_.ok()) {
-      return WithContext(last_round_, "memory is full, and rows cannot spill to disk");
+    if (recovering_ && absl::IsResourceExhausted(last_pass_) && !UsageExceeds(2)) break;
+    if (eviction_passes_ > stale_passes && !last_pass_.ok()) {
+      return WithContext(last_pass_, "memory is full, and rows cannot spill to disk");
     }
     if (std::chrono::steady_clock::now() > deadline) {
       return Unavailable("waited {} s for the disk to catch up", kLongestWait.count());
@@ -147,30 +149,35 @@ Status Tiers::WaitForRoom() {
 void Tiers::EvictUntilStopped() {
   MutexLock lock(mutex_);
   for (;;) {
-    changed_.wait(lock, [&] {
-      // Evicting adds to a snapshot's backlog, so while that lags it is only for writes that wait.
-      return stopping_ ||
-             (!eviction_held_ && (!SnapshotLags() || writer_waiting_) && Over(kEvictionStart));
+    changed_.wait(lock, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      // Evicting adds to a snapshot's backlog. So while a snapshot lags, evict only if a write is
+      // waiting for memory.
+      return stopping_ || (!eviction_paused_ && (!SnapshotLags() || writer_waiting_) &&
+                           UsageExceeds(kEvictionStart));
     });
     if (stopping_) return;
     evicting_ = true;
     writer_waiting_ = false;
     lock.unlock();
-    const size_t round_bytes = std::min(pool_.limit() / 32, 4 * kMiB);
+    const size_t pass_bytes = std::min(pool_.limit() / 32, 4 * kMiB);
     const StatusOr<size_t> evicted =
-        EvictColdRows(LiveTables(), *disk_, round_bytes, max_resident_rows_ / 4);
+        EvictColdRows(LiveTables(), *disk_, pass_bytes, max_resident_rows_ / 4);
     errors_.Note(BackgroundTask::kEviction, evicted.status());
     lock.lock();
     evicting_ = false;
-    ++rounds_;
-    last_round_ = evicted.status();
+    ++eviction_passes_;
+    last_pass_ = evicted.status();
     changed_.notify_all();
     if (!evicted.ok()) {
-      changed_.wait_for(lock, kFailedRoundPause, [&] { return stopping_ || writer_waiting_; });
-      // A drop or a shrink may have left nothing to retry.
-      if (!Over(kEvictionStart)) errors_.Note(BackgroundTask::kEviction, OkStatus());
+      changed_.wait_for(lock, kFailedPassPause, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+        return stopping_ || writer_waiting_;
+      });
+      // A drop or a shrink may have freed enough memory. No retry will then come to clear the
+      // error, so clear it here.
+      if (!UsageExceeds(kEvictionStart)) errors_.Note(BackgroundTask::kEviction, OkStatus());
     } else if (*evicted == 0) {
-      changed_.wait_for(lock, kIdleRoundPause, [&] { return stopping_; });
+      changed_.wait_for(lock, kIdlePassPause,
+                        [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return stopping_; });
     }
   }
 }

@@ -1,5 +1,5 @@
-// What the tables of one store share: the memory budget, the disk, and the thread that moves rows
-// from the one to the other.
+// What the tables of one store share: the memory budget, the disk, and the thread that evicts rows
+// from memory to disk.
 #pragma once
 
 #include <atomic>
@@ -21,11 +21,12 @@ class Table;
 struct TierOptions {
   PartitionRange range;
   size_t memory_bytes = 0;  // For rows, indexes, RocksDB and a snapshot together.
-  Path directory;           // Of the database. Empty for memory only.
+  Path directory;           // Where RocksDB keeps its files. Empty for memory only.
   Files files;
-  uint32_t shards = 0;           // 0 chooses by the budget.
-  size_t max_resident_rows = 0;  // A second limit, which lets tests spill small tables. 0 is none.
-  bool direct_reads = false;     // Bypasses the page cache, for measuring the disk itself.
+  uint32_t shards = 0;  // 0 chooses by the budget.
+  // A limit on records in memory, so that tests can spill small tables. 0 means no limit.
+  size_t max_resident_rows = 0;
+  bool direct_reads = false;  // Bypasses the page cache, for measuring the disk itself.
 };
 
 // Thread-safe. It must outlive its tables.
@@ -38,19 +39,19 @@ class Tiers {
   std::shared_ptr<Table> NewTable(RecordSizes sizes, std::optional<TableId> id = std::nullopt,
                                   uint32_t epoch = 0);
 
-  // Later tables get ids from this one up.
+  // Makes sure that later tables get ids of at least `id`.
   void SkipIdsBelow(TableId id);
 
-  // A write waits here first, holding nothing, while eviction or a snapshot lags. It then takes
-  // the memory that it needs, so the budget is passed by at most the rows of the calls in flight.
-  // A snapshot only slows it down, and never makes it fail.
+  // Call it before a write, with no locks or pins held. It waits while eviction or a snapshot lags.
+  // The write then takes whatever memory it needs, so the budget is exceeded by at most the rows of
+  // the calls in flight. A lagging snapshot delays the write, but never fails it.
   Status WaitForRoom();
-  bool HasRoom() { return !Over(1); }
+  bool HasRoom() { return !UsageExceeds(1); }
   // Call after taking memory, so that eviction can start ahead of need.
   void NoteGrowth();
 
-  // While a store recovers, a full disk lets rows take up to twice their share of the budget. The
-  // store could otherwise not open, and so nobody could drop a variable to make room.
+  // While a store recovers on a full disk, rows may take up to twice their share of the budget.
+  // Otherwise the store could not open, and nobody could drop a variable to make room.
   void SetRecovering(bool recovering) { recovering_ = recovering; }
 
   BackgroundErrors& errors() { return errors_; }
@@ -60,7 +61,7 @@ class Tiers {
   const Routes& routes() const { return routes_; }
   size_t budget_bytes() const { return budget_bytes_; }
 
-  // Keeps the rows that the disk has for tables as they go. For closing.
+  // From now on, destroying a table leaves its rows on disk. Call it when closing the store.
   void StopPurging() { purging_ = false; }
   bool purging() const { return purging_; }
 
@@ -70,9 +71,10 @@ class Tiers {
   explicit Tiers(const TierOptions& options);
 
   std::vector<std::shared_ptr<Table>> LiveTables();
-  // Whether rows take more than `share` of either limit.
-  bool Over(double share);
-  // A snapshot's buffers and backlog are all measured in these.
+  // Whether rows take more than the fraction `share` of the pool's limit or of max_resident_rows.
+  // Always false without a disk.
+  bool UsageExceeds(double share);
+  // The size of a snapshot's chunk. Its buffers and the limit on its backlog are multiples of this.
   size_t snapshot_chunk_bytes() const;
   bool SnapshotLags() const;
   void EvictUntilStopped();
@@ -91,21 +93,23 @@ class Tiers {
   std::atomic<size_t> backlog_bytes_ = 0;  // Old values that the snapshot has yet to collect.
 
   Mutex tables_mutex_;
-  std::vector<std::weak_ptr<Table>> tables_;  // Guarded by tables_mutex_.
-  TableId next_id_ = 0;                       // Guarded by tables_mutex_.
+  std::vector<std::weak_ptr<Table>> tables_ ABSL_GUARDED_BY(tables_mutex_);
+  TableId next_id_ ABSL_GUARDED_BY(tables_mutex_) = 0;
 
-  Mutex mutex_;  // Guards the rest.
+  Mutex mutex_;
   std::condition_variable changed_;
-  bool stopping_ = false;
-  bool has_snapshot_ = false;
-  // Since when another snapshot has been waiting for this one.
-  std::optional<std::chrono::steady_clock::time_point> snapshot_wanted_since_;
-  bool eviction_held_ = false;
-  bool evicting_ = false;
-  bool writer_waiting_ = false;
-  uint64_t rounds_ = 0;
-  Status last_round_;
-  std::thread evictor_;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  bool has_snapshot_ ABSL_GUARDED_BY(mutex_) = false;
+  // When another snapshot began to wait for the current one.
+  std::optional<std::chrono::steady_clock::time_point> snapshot_wanted_since_
+      ABSL_GUARDED_BY(mutex_);
+  bool eviction_paused_ ABSL_GUARDED_BY(mutex_) = false;
+  bool evicting_ ABSL_GUARDED_BY(mutex_) = false;
+  bool writer_waiting_ ABSL_GUARDED_BY(mutex_) = false;
+  uint64_t eviction_passes_ ABSL_GUARDED_BY(mutex_) = 0;
+  Status last_pass_ ABSL_GUARDED_BY(mutex_);
+
+  std::thread evictor_;  // Started by Open, if there is a disk.
 };
 
 }  // namespace sparsekv

@@ -1,13 +1,15 @@
-// Waits that suit holds of a few microseconds, for which sleeping would cost more than the hold.
+// A mutex and a turnstile that spin before they sleep. They are held for a few microseconds, which
+// is less than it costs to sleep and wake.
 #pragma once
 
 #include <atomic>
 #include <condition_variable>
+
 #include "base/mutex.h"
 
 namespace sparsekv {
 
-// Polls `done` for some tens of microseconds.
+// Polls `done` for some tens of microseconds, and returns whether it became true.
 template <typename Done>
 bool SpinUntil(const Done& done) {
   for (int spins = 0; spins < 1000; ++spins) {
@@ -19,33 +21,37 @@ bool SpinUntil(const Done& done) {
   return false;
 }
 
-class SpinningMutex {
+// A shard's lock. Take it with WriterLock. A shared lock can only be tried, and never waits.
+class ABSL_LOCKABLE SpinningMutex {
  public:
-  void lock() {
-    if (try_lock()) return;
+  void lock() ABSL_EXCLUSIVE_LOCK_FUNCTION() {
+    if (mutex_.try_lock()) return;
     ++waiters_;
-    if (!SpinUntil([&] { return try_lock(); })) mutex_.lock();
+    if (!SpinUntil([&] { return mutex_.try_lock(); })) mutex_.lock();
     --waiters_;
   }
-  bool try_lock() { return mutex_.try_lock(); }
-  void unlock() { mutex_.unlock(); }
+  bool try_lock() ABSL_EXCLUSIVE_TRYLOCK_FUNCTION(true) { return mutex_.try_lock(); }
+  void unlock() ABSL_UNLOCK_FUNCTION() { mutex_.unlock(); }
 
-  // For a thread that locks again and again, and would otherwise starve those who wait.
+  // Spins briefly until no thread is waiting. A thread that locks in a loop calls it before each
+  // lock, so as not to starve the others.
   void GiveWay() const {
     SpinUntil([&] { return waiters_ == 0; });
   }
 
-  // Gives way to those who wait, whom overlapping readers would otherwise starve.
-  bool try_lock_shared() { return waiters_ == 0 && mutex_.try_lock_shared(); }
-  void unlock_shared() { mutex_.unlock_shared(); }
+  // Fails while a thread waits in lock(), since overlapping readers would otherwise starve it.
+  bool try_lock_shared() ABSL_SHARED_TRYLOCK_FUNCTION(true) {
+    return waiters_ == 0 && mutex_.try_lock_shared();
+  }
+  void unlock_shared() ABSL_UNLOCK_FUNCTION() { mutex_.unlock_shared(); }
 
  private:
   std::shared_mutex mutex_;
   std::atomic<uint32_t> waiters_ = 0;
 };
 
-// Lets the holders of turns 0, 1, 2, ... through in that order. Every turn must be used, and its
-// holder must not block on the way, which is what bounds the wait.
+// Lets the holders of turns 0, 1, 2, ... through in that order. Enter has no timeout, so every turn
+// must be used, and its holder must not wait for anything slow before it leaves.
 class Turnstile {
  public:
   void Enter(uint64_t turn) {
@@ -67,7 +73,7 @@ class Turnstile {
  private:
   std::atomic<uint64_t> serving_ = 0;
   std::atomic<uint32_t> sleepers_ = 0;
-  Mutex mutex_;
+  Mutex mutex_;  // Keeps Leave from notifying between a sleeper's check and its wait.
   std::condition_variable changed_;
 };
 

@@ -1,4 +1,4 @@
-// The two tiers under one budget, seen through a store.
+// How memory and disk share rows under one memory budget, tested through a whole store.
 #include "engine/engine.h"
 #include "tests/support/testing.h"
 
@@ -100,7 +100,7 @@ TEST_F(Budget, MemoryMovesToTheVariableInUse) {
 TEST_F(Budget, PrefetchBringsRowsIn) {
   Open(16 * kMiB);
   Fill(Must(store_->CreateSparse("emb", PlainSgd(128))), 128, 40'000);
-  // Rows too many for memory are loaded straight to disk.
+  // A load that does not fit in memory goes straight to disk.
   Must(store_->SaveAll(dir_ / "save"));
   Must(store_->LoadAll(dir_ / "save"));
   ASSERT_EQ(StatsOf("emb").rows_in_memory, 0);

@@ -1,3 +1,4 @@
+// The RocksDB tier on its own: damaged files, purges and ingestion.
 #include "table/disk_tier.h"
 
 #include <rocksdb/db.h>
@@ -45,7 +46,8 @@ TEST(DiskTier, ACompactionThatMeetsDamageDropsNothing) {
   const std::string sound = ReadFile(second);
   WriteFile(second, std::string(sound).replace(100, 4, "flip"));
 
-  // Four files at level 0 start a compaction, and these span all three below.
+  // Four files at level 0 start a compaction. Each holds the first and the last key, so the
+  // compaction reads all three ingested files.
   for (int file = 0; file < 4; ++file) {
     Must(disk->Write(kTable, ZeroRows(Keys{keys.front(), keys.back()})));
     disk->Flush().IgnoreError();
@@ -64,7 +66,7 @@ TEST(DiskTier, RowsPurgedUnderAnIdThatWasUsedAgainStayGone) {
   };
   Must(open()->Ingest(kTable, ZeroRows(KeyRange(0, 100))));
   {
-    // A purge that no compaction has followed yet.
+    // Purges the table as version 1 did, with a range deletion that no compaction has applied yet.
     std::unique_ptr<rocksdb::DB> db;
 #if ROCKSDB_MAJOR >= 10
     Must(FromRocksDb(rocksdb::DB::Open({}, dir.path(), &db)));
@@ -99,7 +101,8 @@ TEST(DiskTier, IngestedFilesWaitForCompaction) {
 
   for (size_t file = 0; file < kFiles; ++file) {
     Must(disk->Ingest(kTable, ZeroRows(KeyRange(file * kRows, kRows))));
-    // 20 at level 0, a few below, and those that a compaction has yet to delete.
+    // Allows for 20 files at level 0, a few at lower levels, and inputs that a compaction has yet
+    // to delete.
     ASSERT_LE(count_files(), 64);
   }
 

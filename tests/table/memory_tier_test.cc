@@ -1,3 +1,4 @@
+// The pieces of the memory tier: routes, key batches, the index, the arena and the pool.
 #include <set>
 
 #include "table/shard.h"
@@ -39,7 +40,7 @@ TEST(KeyBatch, MergingAccountsForEveryPosition) {
   EXPECT_EQ(found, expected);
 }
 
-// Compares the work of a lookup, and not its time: the records that it has to look at.
+// Measures a lookup's cost by the records that it looks at, and not by time.
 TEST(Index, RegularKeysSpreadAndCostAsLittleAsRandomOnes) {
   constexpr size_t kCount = 1'000'000;
   std::mt19937_64 random(1);
