@@ -48,7 +48,8 @@ Status ChunkQueue::LeaveInFile(const Chunk& chunk) {
     return written;
   }
   const MutexLock lock(mutex_);
-  in_files_.push_back({path, chunk.member, chunk.rows.record_bytes(), chunk.rows.size(), checksum});
+  in_files_.push_back(
+      {path, chunk.source_index, chunk.rows.record_bytes(), chunk.rows.size(), checksum});
   changed_.notify_all();
   return given_up_ ? WriterGaveUp() : OkStatus();
 }
@@ -80,7 +81,7 @@ StatusOr<bool> ChunkQueue::Take(Chunk& chunk) {
 }
 
 Status ChunkQueue::ReadBack(const ChunkFile& file, Chunk& chunk) const {
-  chunk.member = file.member;
+  chunk.source_index = file.source_index;
   chunk.rows.Reset(file.record_bytes);
   chunk.rows.Resize(file.records);
   ASSIGN_OR_RETURN(const auto input, files_.Open(file.path));

@@ -16,7 +16,7 @@
 namespace sparsekv {
 
 struct Chunk {
-  size_t member = 0;  // The rows' table, as an index into Snapshot::members().
+  size_t source_index = 0;  // The rows' table, as an index into Snapshot::sources().
   Records rows{sizeof(Row)};
 };
 
@@ -42,7 +42,7 @@ class ChunkQueue {
  private:
   struct ChunkFile {
     Path path;
-    size_t member;
+    size_t source_index;
     size_t record_bytes;
     size_t records;
     uint64_t checksum;

@@ -64,24 +64,24 @@ Snapshot::~Snapshot() {
 
 void Snapshot::Add(std::shared_ptr<Table> table, uint32_t since) {
   const uint64_t turn = table->TakeTurn();
-  members_.push_back({.table = std::move(table), .since = since, .turn = turn});
+  sources_.push_back({.table = std::move(table), .since = since, .turn = turn});
 }
 
 void Snapshot::Cut() {
-  for (Member& member : members_) {
-    member.spilled = member.table->spilled();
+  for (Source& source : sources_) {
+    source.spilled = source.table->spilled();
     // If the table has spilled, even an incremental save captures every dirty row. It counts the
     // rows on disk, and must know which of them have a newer version in memory.
-    const uint32_t capture_since = member.spilled ? 0 : member.since;
-    for (const auto& shard : member.table->shards()) {
-      shard->turnstile.Enter(member.turn);
+    const uint32_t capture_since = source.spilled ? 0 : source.since;
+    for (const auto& shard : source.table->shards()) {
+      shard->turnstile.Enter(source.turn);
       {
         const WriterLock lock(shard->mutex);
-        const ShardCut cut = shard->Cut(member.since, capture_since, tiers_.backlog_bytes_,
-                                        use_ == Use::kSave ? &member.erased : nullptr);
-        member.epoch = cut.epoch;
-        member.keys += cut.keys;
-        member.knows_erasures &= cut.knows_erasures;
+        const ShardCut cut = shard->Cut(source.since, capture_since, tiers_.backlog_bytes_,
+                                        use_ == Use::kSave ? &source.erased : nullptr);
+        source.epoch = cut.epoch;
+        source.keys += cut.keys;
+        source.knows_erasures &= cut.knows_erasures;
       }
       shard->turnstile.Leave();
     }
@@ -104,22 +104,22 @@ Status Snapshot::ReadDirtyRows(Sink sink) {
   for (Chunk chunk;;) {
     ASSIGN_OR_RETURN(const bool more, queue_.Take(chunk));
     if (!more) return collected.get();
-    RETURN_IF_ERROR(sink(chunk.member, chunk.rows));
+    RETURN_IF_ERROR(sink(chunk.source_index, chunk.rows));
   }
 }
 
 Status Snapshot::CollectDirtyRows() {
   Chunk chunk;
-  for (size_t member = 0; member < members_.size(); ++member) {
+  for (size_t source_index = 0; source_index < sources_.size(); ++source_index) {
     for (const RecordSetId records : kRecordSets)
-      RETURN_IF_ERROR(CollectRecordSet(member, records, chunk));
+      RETURN_IF_ERROR(CollectRecordSet(source_index, records, chunk));
   }
   return OkStatus();
 }
 
-void Snapshot::StartChunk(size_t member, RecordSetId records, Chunk& chunk) const {
-  chunk.member = member;
-  chunk.rows.Reset(members_[member].table->record_bytes(records));
+void Snapshot::StartChunk(size_t source_index, RecordSetId records, Chunk& chunk) const {
+  chunk.source_index = source_index;
+  chunk.rows.Reset(sources_[source_index].table->record_bytes(records));
   chunk.rows.Reserve(RoomIn(chunk));
 }
 
@@ -128,10 +128,10 @@ size_t Snapshot::RoomIn(const Chunk& chunk) const {
          chunk.rows.size();
 }
 
-Status Snapshot::CollectRecordSet(size_t member, RecordSetId records, Chunk& chunk) {
-  StartChunk(member, records, chunk);
+Status Snapshot::CollectRecordSet(size_t source_index, RecordSetId records, Chunk& chunk) {
+  StartChunk(source_index, records, chunk);
   const size_t rows_per_hold = kWalkBytes / chunk.rows.record_bytes() + 1;
-  for (const auto& shard : members_[member].table->shards()) {
+  for (const auto& shard : sources_[source_index].table->shards()) {
     for (bool more = true; more;) {
       shard->mutex.GiveWay();
       {
@@ -154,18 +154,18 @@ Status Snapshot::CollectRecordSet(size_t member, RecordSetId records, Chunk& chu
 Status Snapshot::RelieveBacklog() {
   while (tiers_.backlog_bytes_ > tiers_.snapshot_chunk_bytes() / 2) {
     std::tuple<size_t, size_t, RecordSetId> largest;
-    for (size_t member = 0; member < members_.size(); ++member) {
+    for (size_t source_index = 0; source_index < sources_.size(); ++source_index) {
       for (const RecordSetId records : kRecordSets) {
         size_t bytes = 0;
-        for (const auto& shard : members_[member].table->shards()) {
+        for (const auto& shard : sources_[source_index].table->shards()) {
           const WriterLock lock(shard->mutex);
           bytes += shard->records(records).handed_over_bytes();
         }
-        largest = std::max(largest, {bytes, member, records});
+        largest = std::max(largest, {bytes, source_index, records});
       }
     }
-    const auto [bytes, member, records] = largest;
-    StartChunk(member, records, backlog_chunk_);
+    const auto [bytes, source_index, records] = largest;
+    StartChunk(source_index, records, backlog_chunk_);
     RETURN_IF_ERROR(CollectHandedOver(records, backlog_chunk_));
     RETURN_IF_ERROR(Emit(backlog_chunk_));
   }
@@ -173,8 +173,8 @@ Status Snapshot::RelieveBacklog() {
 }
 
 Status Snapshot::CollectHandedOver(RecordSetId records, Chunk& chunk) {
-  const auto shards = members_[chunk.member].table->shards();
-  const size_t kept_bytes = 2 * tiers_.snapshot_chunk_bytes() / members_.size() / shards.size();
+  const auto shards = sources_[chunk.source_index].table->shards();
+  const size_t kept_bytes = 2 * tiers_.snapshot_chunk_bytes() / sources_.size() / shards.size();
   for (const auto& shard : shards) {
     for (;;) {
       {
@@ -191,11 +191,11 @@ Status Snapshot::CollectHandedOver(RecordSetId records, Chunk& chunk) {
 }
 
 Status Snapshot::Emit(Chunk& chunk) {
-  const size_t member = chunk.member;
+  const size_t source_index = chunk.source_index;
   const size_t record_bytes = chunk.rows.record_bytes();
   FilterChunk(chunk);
   if (!chunk.rows.empty()) RETURN_IF_ERROR(PassToSink(chunk));
-  chunk.member = member;
+  chunk.source_index = source_index;
   chunk.rows.Reset(record_bytes);
   chunk.rows.Reserve(RoomIn(chunk));
   return OkStatus();
@@ -204,7 +204,7 @@ Status Snapshot::Emit(Chunk& chunk) {
 // Counts the rows, and notes masked keys and tombstones. Then drops the rows that the sink does not
 // want: absent ones, and those older than `since`.
 void Snapshot::FilterChunk(Chunk& chunk) {
-  Member& source = members_[chunk.member];
+  Source& source = sources_[chunk.source_index];
   Records& rows = chunk.rows;
   const size_t keys_before = source.masked.capacity() + source.tombstones.capacity();
   size_t kept = 0;
@@ -262,14 +262,14 @@ Status Snapshot::CheckBacklog() {
 }
 
 Status Snapshot::ReadCleanRows(Sink sink) {
-  for (size_t member = 0; member < members_.size(); ++member) {
-    if (members_[member].spilled) RETURN_IF_ERROR(ReadDisk(member, sink));
+  for (size_t source_index = 0; source_index < sources_.size(); ++source_index) {
+    if (sources_[source_index].spilled) RETURN_IF_ERROR(ReadDisk(source_index, sink));
   }
   return OkStatus();
 }
 
-Status Snapshot::ReadDisk(size_t member, Sink sink) {
-  Member& source = members_[member];
+Status Snapshot::ReadDisk(size_t source_index, Sink sink) {
+  Source& source = sources_[source_index];
   // Turn the masked keys into sorted hashes, the disk's order, so that the scan can skip them in
   // one pass.
   std::vector<uint64_t>& masked = source.masked;
@@ -299,19 +299,19 @@ Status Snapshot::ReadDisk(size_t member, Sink sink) {
     if (rows.empty()) rows.Reserve(chunk_bytes / rows.record_bytes());
     rows.Append(&row);
     if (rows.bytes() + rows.record_bytes() <= chunk_bytes) return true;
-    sink_status = sink(member, rows);
+    sink_status = sink(source_index, rows);
     rows.Resize(0);
     return sink_status.ok();
   }));
   RETURN_IF_ERROR(sink_status);
   for (const Records& rows : chunks) {
-    if (!rows.empty()) RETURN_IF_ERROR(sink(member, rows));
+    if (!rows.empty()) RETURN_IF_ERROR(sink(source_index, rows));
   }
   return OkStatus();
 }
 
-Status Snapshot::CheckCount(size_t member) const {
-  const Member& source = members_[member];
+Status Snapshot::CheckCount(size_t source_index) const {
+  const Source& source = sources_[source_index];
   // Two cases read only some rows: a recovery point does not read the disk, and an incremental save
   // of a table that never spilled skips its old rows.
   const bool met_all = source.spilled ? use_ == Use::kSave : source.since == 0;
@@ -327,8 +327,8 @@ void Snapshot::ResumeEviction() {
 void Snapshot::EndCapture() {
   if (!std::exchange(capturing_, false)) return;
   backlog_chunk_ = {};
-  for (const Member& member : members_) {
-    for (const auto& shard : member.table->shards()) {
+  for (const Source& source : sources_) {
+    for (const auto& shard : source.table->shards()) {
       const WriterLock lock(shard->mutex);
       for (const RecordSetId records : kRecordSets) shard->records(records).EndCapture();
     }

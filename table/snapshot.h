@@ -17,7 +17,7 @@ namespace sparsekv {
 class Snapshot {
  public:
   // One table of the snapshot.
-  struct Member {
+  struct Source {
     std::shared_ptr<Table> table;
     uint32_t since = 0;  // Only rows changed in this epoch or later are read.
     uint64_t turn = 0;
@@ -40,9 +40,9 @@ class Snapshot {
     kRecoveryPoint,  // The dirty rows, to go with a checkpoint of the disk.
   };
 
-  // Receives a chunk of present rows of the table members()[member], in wide or narrow records. An
-  // error ends the reading.
-  using Sink = absl::FunctionRef<Status(size_t member, const Records& rows)>;
+  // Receives a chunk of present rows of the table sources()[source_index], in wide or narrow
+  // records. An error ends the reading.
+  using Sink = absl::FunctionRef<Status(size_t source_index, const Records& rows)>;
 
   // Pauses eviction. Returns null if another snapshot, or a pass of eviction, has not finished
   // within `patience`.
@@ -61,9 +61,9 @@ class Snapshot {
   Status ReadCleanRows(Sink sink);
   // Call it after reading. If the snapshot had to read all of the table's rows, fails unless their
   // number matches the table's count.
-  Status CheckCount(size_t member) const;
+  Status CheckCount(size_t source_index) const;
 
-  std::span<const Member> members() const { return members_; }
+  std::span<const Source> sources() const { return sources_; }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -71,10 +71,10 @@ class Snapshot {
   // These run on the collector, a thread that ReadDirtyRows starts so that collecting can go on
   // while the sink is busy.
   Status CollectDirtyRows();
-  Status CollectRecordSet(size_t member, RecordSetId records, Chunk& chunk);
+  Status CollectRecordSet(size_t source_index, RecordSetId records, Chunk& chunk);
   Status RelieveBacklog();
   Status CollectHandedOver(RecordSetId records, Chunk& chunk);
-  void StartChunk(size_t member, RecordSetId records, Chunk& chunk) const;
+  void StartChunk(size_t source_index, RecordSetId records, Chunk& chunk) const;
   size_t RoomIn(const Chunk& chunk) const;
   // Filters the chunk, passes it to the sink, and empties it.
   Status Emit(Chunk& chunk);
@@ -85,7 +85,7 @@ class Snapshot {
   // Fails once the backlog has stayed above its limit for kLongestWait.
   Status CheckBacklog();
 
-  Status ReadDisk(size_t member, Sink sink);
+  Status ReadDisk(size_t source_index, Sink sink);
   // Counts memory against the budget until the snapshot is destroyed.
   void Charge(size_t bytes);
   void ResumeEviction();
@@ -96,7 +96,7 @@ class Snapshot {
   const Use use_;
   bool capturing_ = true;
   size_t charged_bytes_ = 0;
-  std::vector<Member> members_;
+  std::vector<Source> sources_;
   DiskTier::View view_;
   ChunkQueue queue_{tiers_.files_, tiers_.directory_};
 

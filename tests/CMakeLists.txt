@@ -1,7 +1,7 @@
 include(GoogleTest)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
-list(FILTER sources EXCLUDE REGEX "/(support/process|tsan/.*|fuzz/main)\\.cc$")
+list(FILTER sources EXCLUDE REGEX "/(support/process|tsan/.*|fuzz/main|fixtures/.*)\\.cc$")
 add_executable(sparsekv_tests ${sources})
 target_link_libraries(sparsekv_tests PRIVATE
   ${runtime} sparsekv::tools sparsekv_process sparsekv_proto GTest::gmock_main hwy::hwy

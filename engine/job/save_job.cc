@@ -83,8 +83,8 @@ StatusOr<CutResult> Cut(StoreState& state, const Json& request, const Bases& bas
   snapshot.Cut();
   RETURN_IF_ERROR(chosen.status());
   for (size_t i = 0; i < chosen->size(); ++i) {
-    const Snapshot::Member& member = snapshot.members()[i];
-    if (member.since != 0 && !member.knows_erasures)
+    const Snapshot::Source& source = snapshot.sources()[i];
+    if (source.since != 0 && !source.knows_erasures)
       cut.refused[(*chosen)[i]->name] = "too many keys were erased since the last save";
   }
   return cut;
@@ -98,8 +98,8 @@ void RememberSave(StoreState& state, const VariableSnapshot& snapshot, const Cut
     VariablePtr current;
     state.commit_order().WithCommitsPaused([&] {
       current = state.catalog().Find(snapshot.variables()[i]->name);
-      if (!current || current->table != snapshot.members()[i].table) return;
-      current->saves.push_back({id, snapshot.members()[i].epoch, cut.settings[i]});
+      if (!current || current->table != snapshot.sources()[i].table) return;
+      current->saves.push_back({id, snapshot.sources()[i].epoch, cut.settings[i]});
       if (current->saves.size() > kRememberedSaves) current->saves.pop_front();
     });
   }

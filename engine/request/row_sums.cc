@@ -132,7 +132,7 @@ void GradientSums::Add(const WriteOp& push) {
     return;
   }
   held_.Append(push);
-  if (size() >= 2 * summed_keys_) SumNow();
+  if (size() >= 4 * summed_keys_) SumNow();
 }
 
 void GradientSums::SumNow() {

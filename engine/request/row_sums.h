@@ -43,7 +43,7 @@ struct Gradients {
 };
 
 // Sums a series of pushes by key, with the same result as one push of them all. It appends each
-// push, and sums only when the number of keys held has doubled. That keeps the total work
+// push, and sums only when the number of keys held has grown fourfold. That keeps the total work
 // proportional to the number of keys added.
 class GradientSums {
  public:

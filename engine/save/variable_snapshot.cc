@@ -31,41 +31,42 @@ void VariableSnapshot::Add(VariablePtr variable, uint32_t since,
   exports_.push_back(std::move(serving));
 }
 
-Status VariableSnapshot::WriteRows(size_t member, const Records& rows, PartWriter& writer) {
-  Layer& layer = saved_[member].layers[0];
-  const ServingExport* serving = exports_[member].get();
-  if (serving == nullptr) return writer.Write(variables_[member]->accessor.layout(), rows, layer);
+Status VariableSnapshot::WriteRows(size_t source_index, const Records& rows, PartWriter& writer) {
+  Layer& layer = saved_[source_index].layers[0];
+  const ServingExport* serving = exports_[source_index].get();
+  if (serving == nullptr)
+    return writer.Write(variables_[source_index]->accessor.layout(), rows, layer);
   const size_t slice_rows = std::max(rows.bytes(), kLeastExportBytes) /
                             (sizeof(Row) + serving->accessor().layout().payload_bytes);
   std::vector<Key> left_out;
   for (size_t first = 0; first < rows.size(); first += slice_rows) {
     const Records served =
         serving->Convert(rows, first, std::min(first + slice_rows, rows.size()), left_out);
-    saved_[member].rows += served.size();
+    saved_[source_index].rows += served.size();
     RETURN_IF_ERROR(writer.Write(serving->accessor().layout(), served, layer));
   }
   // An increment must erase the rows that now score too low, since earlier layers may have them.
-  return members()[member].since == 0 ? OkStatus() : writer.WriteErased(left_out, layer);
+  return sources()[source_index].since == 0 ? OkStatus() : writer.WriteErased(left_out, layer);
 }
 
 StatusOr<std::vector<SavedVariable>> VariableSnapshot::Write(PartWriter& writer, uint64_t layer_id,
                                                              Progress progress) {
   for (SavedVariable& saved : saved_) saved.layers.push_back({.id = layer_id});
-  const auto write = [&](size_t member, const Records& rows) -> Status {
-    RETURN_IF_ERROR(WriteRows(member, rows, writer));
+  const auto write = [&](size_t source_index, const Records& rows) -> Status {
+    RETURN_IF_ERROR(WriteRows(source_index, rows, writer));
     return progress(rows.size());
   };
   RETURN_IF_ERROR(snapshot_->ReadDirtyRows(write));
   if (use_ == Snapshot::Use::kSave) RETURN_IF_ERROR(snapshot_->ReadCleanRows(write));
   for (size_t i = 0; i < saved_.size(); ++i) {
-    const Snapshot::Member& member = members()[i];
+    const Snapshot::Source& source = sources()[i];
     RETURN_IF_ERROR(InVariable(snapshot_->CheckCount(i), variables_[i]->name));
     const bool filtered = exports_[i] && exports_[i]->filters();
-    if (!filtered || member.since != 0) saved_[i].rows = member.keys.rows;
-    saved_[i].rows_exact = !filtered || member.since == 0;
-    saved_[i].waiting_keys = exports_[i] ? 0 : member.keys.waiting;
+    if (!filtered || source.since != 0) saved_[i].rows = source.keys.rows;
+    saved_[i].rows_exact = !filtered || source.since == 0;
+    saved_[i].waiting_keys = exports_[i] ? 0 : source.keys.waiting;
     RETURN_IF_ERROR(writer.WriteErased(
-        use_ == Snapshot::Use::kSave ? member.erased : member.tombstones, saved_[i].layers[0]));
+        use_ == Snapshot::Use::kSave ? source.erased : source.tombstones, saved_[i].layers[0]));
   }
   RETURN_IF_ERROR(writer.Finish());
   return std::move(saved_);

@@ -29,13 +29,13 @@ class VariableSnapshot {
 
   // Both are in the order of the calls to Add.
   std::span<const VariablePtr> variables() const { return variables_; }
-  std::span<const Snapshot::Member> members() const { return snapshot_->members(); }
+  std::span<const Snapshot::Source> sources() const { return snapshot_->sources(); }
 
  private:
   VariableSnapshot(std::unique_ptr<Snapshot> snapshot, Snapshot::Use use)
       : snapshot_(std::move(snapshot)), use_(use) {}
 
-  Status WriteRows(size_t member, const Records& rows, PartWriter& writer);
+  Status WriteRows(size_t source_index, const Records& rows, PartWriter& writer);
 
   std::unique_ptr<Snapshot> snapshot_;
   Snapshot::Use use_;

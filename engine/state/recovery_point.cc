@@ -90,7 +90,7 @@ Status WriteRecoveryPoint(const Files& files, const Path& root, StoreState& stat
     log.EndSegment();
   });
   snapshot.Cut();
-  if (std::ranges::any_of(snapshot.members(), &Snapshot::Member::spilled)) {
+  if (std::ranges::any_of(snapshot.sources(), &Snapshot::Source::spilled)) {
     ASSIGN_OR_RETURN(point.rocksdb_files, disk.Checkpoint(point.RocksDbIn(root)));
   }
 
@@ -98,9 +98,9 @@ Status WriteRecoveryPoint(const Files& files, const Path& root, StoreState& stat
   ASSIGN_OR_RETURN(std::vector<SavedVariable> saved,
                    snapshot.Write(writer, point.number, IgnoreProgress));
   for (size_t i = 0; i < saved.size(); ++i) {
-    const Snapshot::Member& member = snapshot.members()[i];
+    const Snapshot::Source& source = snapshot.sources()[i];
     point.variables.push_back({snapshot.variables()[i]->name, std::move(saved[i]),
-                               member.table->id(), member.epoch, member.spilled});
+                               source.table->id(), source.epoch, source.spilled});
   }
   return OkStatus();
 }

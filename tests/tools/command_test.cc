@@ -118,10 +118,12 @@ TEST_F(Command, WrongUsageExitsWithTwoAndFailureWithOne) {
   ExpectFailure({"serve", "--listen", server.address()}, 1, "port is in use");
 }
 
-// MovieLens may not be redistributed. Point SPARSEKV_MOVIELENS at ml-latest-small's ratings.csv.
+// MovieLens may not be redistributed.
 TEST_F(Command, ReachesTheReferenceAucOnMovieLens) {
-  const char* ratings = std::getenv("SPARSEKV_MOVIELENS");
-  if (ratings == nullptr) GTEST_SKIP() << "SPARSEKV_MOVIELENS is not set";
+  const char* data = std::getenv("SPARSEKV_TEST_DATA");
+  const std::string ratings = Path(data != nullptr ? data : "") / "movielens/ratings.csv";
+  if (data == nullptr || !std::filesystem::exists(ratings))
+    GTEST_SKIP() << "set SPARSEKV_TEST_DATA to a folder that has movielens/ratings.csv";
   const Arguments train{"train",    ratings,     "--label",  "rating", "--positive-from", "4",
                         "--ignore", "timestamp", "--model",  "fm",     "--dim",           "8",
                         "--lr",     "0.1",       "--epochs", "3",      "--batch",         "256"};

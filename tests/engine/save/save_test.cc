@@ -195,7 +195,7 @@ TEST_P(Saves, NeverDeleteOtherPeoplesFiles) {
   Must(store().SaveAll(save_));
   const std::string part = ManifestOf(save_).Contents().at(0).name;
   const std::vector<std::string> theirs{"notes.txt", "part-00000.safetensors", part + ".bak",
-                                        "part-0123456789abcdef-0-00000.safetensors"};
+                                        "part-0123456789abcdef-mine.safetensors"};
   for (const std::string& name : theirs) WriteFile(Path(save_) / name, "mine");
   Must(store().SaveAll(save_));
   EXPECT_FALSE(std::filesystem::exists(Path(save_) / part));
