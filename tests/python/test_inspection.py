@@ -11,6 +11,7 @@ from support import PLAIN_SGD, cli, tree
 
 def fill(store):
     emb = store.create_sparse("emb", 2, expiry=skv.Idle(9), **PLAIN_SGD)
+    emb.shrink(now=0)  # Sets the clock, so that the next `now` ages the rows.
     emb.assign(range(100), [[3, 4]] * 100)
     emb.shrink(now=3)
     emb.push([-5, 2**63], [[-6, -8], [0.1, 0]])

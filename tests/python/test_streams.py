@@ -229,7 +229,8 @@ def test_train_takes_every_feature(tmp_path):
         assert stats.clock == stats.steps // 30
         assert 0 < len(served["features"]) < stats.rows
         assert contents(served["features"]).items() <= contents(trained["features"]).items()
-    shrunk = run([COMMAND, "shrink", tmp_path / "data", "--now", 100]).stdout
+    run([COMMAND, "shrink", tmp_path / "data", "--now", 100])  # This only sets the clock.
+    shrunk = run([COMMAND, "shrink", tmp_path / "data", "--now", 200]).stdout
     assert shrunk.startswith(f"features: dropped {stats.rows:,} of")
     assert "cannot change" in run([COMMAND, "train", *flags, "--dtype", "float16"], status=1).stderr
     assert (
