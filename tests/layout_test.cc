@@ -28,7 +28,8 @@ void ForEachLine(std::string_view folder,
                  absl::FunctionRef<void(const Path&, const std::string&)> visit) {
   const Path root = SPARSEKV_SOURCE_DIR;
   size_t files = 0;
-  for (const Path file : std::filesystem::recursive_directory_iterator(root / folder)) {
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(root / folder)) {
+    const Path& file = entry.path();
     if (file.extension() != ".h" && file.extension() != ".cc") continue;
     ++files;
     std::istringstream lines(ReadFile(file));
