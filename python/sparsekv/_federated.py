@@ -70,9 +70,8 @@ class FLCommunicator:
         """Joins the job. A client that has died may do so again."""
         if self._group is None:
             rank = self.clients if self.client_id is None else self.client_id
-            # One rank more than the clients and the coordinator need, so that the group never
-            # fills. A client that rejoins then takes its old rank, where it would replace a full
-            # group.
+            # One spare rank keeps the group from ever filling. Joining a full group would replace
+            # it, but this way a client that rejoins only takes its old rank back.
             size = self.clients + 2
             self._group = join_group(
                 self._store, "federation", self._job, rank, size, _GROUP_TIMEOUT

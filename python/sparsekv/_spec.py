@@ -68,9 +68,8 @@ class Probability(Admission, kind="probability"):
 class Idle(Settings, kind="idle"):
     """Expiry: `shrink` drops the keys that have not been written for `periods` periods.
 
-    The column "age" counts the periods since a key's last write.
-
-    A key written in the period that has just ended is always kept, so periods=1 acts as periods=2.
+    The column "age" counts the periods since a key's last write. A key written in the period that
+    has just ended is always kept, so periods=1 acts as periods=2.
     """
 
     periods: int = 1

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import sparsekv as skv
-from support import ROOT, cli, contents, isolated, run, saved
+from support import PLAIN_SGD, ROOT, cli, contents, isolated, run, saved
 
 FIXTURES = ROOT / "tests" / "fixtures" / "paddle"
 # Flags that load needs, and the state after the first weight and after the embedding.
@@ -167,3 +167,34 @@ def test_train_reads_multislot_lines(tmp_path):
         assert result["auc"] > 0.99
     data.write_text("".join(["1 1 1 0 1 5\n", *lines]))
     assert "line 1: it has 3 slots, and 4 are expected" in cli("train", data, status=1).stderr
+
+
+def test_train_reads_a_real_multislot_file(paddle_data):
+    data = paddle_data / "multislot_part-0000"
+    ids = set()
+    for line in data.read_text().splitlines():
+        fields = iter(line.split())
+        slots = [[next(fields) for _ in range(int(count))] for count in fields]
+        # The first two slots are the show and the click.
+        ids.update(*slots[2:])
+    # Without the slots' names, the show, which is always 1, counts as one more id.
+    named = ["--slots", paddle_data / "multislot_data_feed.prototxt"]
+    for flags, rows in [(named, len(ids)), ([], len(ids) + 1)]:
+        result = json.loads(cli("train", data, "--json", *flags).stdout)
+        assert (result["examples"], result["rows"]) == (100, rows)
+
+
+def test_real_feature_keys_are_summed_and_survive_paddles_format(store, paddle_data, tmp_path):
+    keys = np.array([*map(int, (paddle_data / "feasign_keys.txt").read_text().split())], np.uint64)
+    distinct, counts = np.unique(keys, return_counts=True)
+    assert len(distinct) < len(keys) and distinct.max() >= 2**63
+    emb = store.create_sparse("emb", 3, **PLAIN_SGD)
+    emb.push(keys, np.ones((len(keys), 3)))
+    expected = {
+        int(key): [-count] * 3 for key, count in zip(distinct.view(np.int64), counts, strict=True)
+    }
+    assert contents(emb) == expected
+    emb.dump(tmp_path / "000", format="paddle", shards=4)
+    assert lines_of(tmp_path / "000").keys() == set(distinct.tolist())
+    cli("load", tmp_path / "save", "emb", tmp_path / "000", "--optimizer", "paddle_adagrad")
+    assert saved(tmp_path / "save") == expected

@@ -82,8 +82,7 @@ class Gradients:
 
     def __init__(self, variable: SparseVariable) -> None:
         self.variable = variable
-        # A dummy input of every lookup, without which autograd would not call the lookup's
-        # backward.
+        # A dummy input of every lookup. Without it, autograd would not call the lookup's backward.
         self.anchor = torch.empty(0, device="cpu", requires_grad=True)
         self.cached: CachedRows | None = None  # Set during a PassCache's pass.
         self._optimizers: list[weakref.ref[Any]] = []

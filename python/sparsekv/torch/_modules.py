@@ -146,9 +146,8 @@ class Embedding(_OneTable):
         if (cached := self._cached(self.variable)) is not None:
             return self._place(cached.lookup(input, *self._lookup_options(self.variable)), input)
         name, keys = self.variable.name, as_keys(input)
-        tallies = (
-            tallies_of(keys.shape, show, click) if self._tallied_variables(show, click) else {}
-        )
+        tallied = self._tallied_variables(show, click)
+        tallies = tallies_of(keys.shape, show, click) if tallied else {}
         reads = [Read(name, keys, missing=self.missing)]
         if self.padding_idx is not None:
             reads.append(Read(name, as_keys(self.padding_idx), missing="zeros"))
@@ -200,10 +199,8 @@ class EmbeddingBag(_OneTable):
         `show` and `click`, one for each bag, go with the gradients to a click-through variable.
         """
         if (cached := self._cached(self.variable)) is not None:
-            arguments, options = (
-                (input, offsets, per_sample_weights),
-                self._lookup_options(self.variable),
-            )
+            arguments = (input, offsets, per_sample_weights)
+            options = self._lookup_options(self.variable)
             return self._place(
                 cached.pool(arguments, self.mode, self.include_last_offset, *options), input
             )
