@@ -103,8 +103,8 @@ Status Engine::Create(std::string_view name, const VariableSpec& spec, const Wri
   return CreateFrom({}, name, spec, CopyOf({first_rows, 1}).ops().data()).status();
 }
 
-Status Engine::Write(std::span<const WriteOp> ops) {
-  return WriteFrom({}, CopyOf(ops).ops()).status();
+Status Engine::WriteOnce(WriteId id, std::span<const WriteOp> ops) {
+  return WriteFrom({id.writer, id.sequence}, CopyOf(ops).ops()).status();
 }
 
 StatusOr<Receipt> Engine::CreateFrom(const Origin& origin, std::string_view name,

@@ -35,7 +35,8 @@ class Engine final : public LargeScaleKV, private Participants {
   Status Create(std::string_view name, const VariableSpec& spec,
                 const WriteOp* first_rows) override;
   Status Drop(std::string_view name) override { return DropFrom({}, name).status(); }
-  Status Write(std::span<const WriteOp> ops) override;
+  Status Write(std::span<const WriteOp> ops) override { return WriteOnce({}, ops); }
+  Status WriteOnce(WriteId id, std::span<const WriteOp> ops) override;
   Status Configure(std::string_view name, const SpecChanges& changes) override;
   StatusOr<uint64_t> Shrink(std::string_view name, const ShrinkOptions& options) override {
     return coordinator_.Shrink(name, options);

@@ -20,8 +20,8 @@ Status ExportDense(Store& store, const std::string& name, const std::string& pat
   return WriteDenseNpy(path, variable.shape(), values);
 }
 
-// Returns the next batch of rows, or nullopt at the end. The columns wanted are given both by name
-// and by place.
+// Returns the next batch of rows, or nullopt at the end. Both arguments list the same columns: a
+// store's Scan needs their names, and a save's parts need their indexes and sizes.
 using NextBatch = absl::FunctionRef<StatusOr<std::optional<ScanBatch>>(
     std::span<const std::string>, std::span<const ColumnPlace>)>;
 

@@ -94,8 +94,14 @@ ReaderOr OpenReader(const std::string& path, const FileOptions& options) {
       return ReadWord2VecBinary(std::move(input), chosen);
     case FileKind::kPaddleKv:
       return ReadPaddle(path, chosen);
-    default:
+    case FileKind::kDetect:  // Text, whose layout ReadText works out.
+    case FileKind::kCsv:
+    case FileKind::kTsv:
+    case FileKind::kWord2Vec:
+    case FileKind::kGlove:
       return ReadText(std::move(input), chosen);
+    default:
+      return InvalidArgument("that format can only be written");
   }
 }
 
@@ -114,8 +120,14 @@ WriterOr OpenWriter(const std::string& path, const VariableSpec& spec, const Fil
       return WriteSafetensors(path, spec.dim, chosen);
     case FileKind::kPaddle:
       return WritePaddle(path, spec, chosen);
-    default:
+    case FileKind::kCsv:
+    case FileKind::kTsv:
+    case FileKind::kWord2Vec:
+    case FileKind::kGlove:
+    case FileKind::kWord2VecBinary:
       return WriteText(path, spec.dim, chosen);
+    default:
+      return InvalidArgument("that format can only be read");
   }
 }
 

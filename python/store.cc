@@ -83,12 +83,15 @@ void ReadAll(const StoreHandle& self, const std::vector<Read>& reads) {
   self.With([&](Store& store) { return store.Read(ops); });
 }
 
-void WriteAll(const StoreHandle& self, const std::vector<Write>& writes) {
+void WriteAll(const StoreHandle& self, const std::vector<Write>& writes,
+              std::optional<std::pair<uint64_t, uint64_t>> id) {
   std::vector<WriteOp> ops;
   ops.reserve(writes.size());
   for (const auto& [kind, name, keys, columns, lr] : writes)
     ops.push_back({kind, name, ViewKeys(keys), ViewColumns(columns), lr});
-  self.With([&](Store& store) { return store.Write(ops); });
+  self.With([&](Store& store) {
+    return id ? store.WriteOnce({id->first, id->second}, ops) : store.Write(ops);
+  });
 }
 
 nb::tuple Scan(const StoreHandle& self, const std::string& name,
@@ -215,7 +218,7 @@ nb::class_<StoreHandle> BindStore(nb::module_& module) {
       .def("configure", Configure)
       .def("shrink", Shrink, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("read", ReadAll)
-      .def("write", WriteAll)
+      .def("write", WriteAll, nb::arg(), nb::arg().none())
       .def("scan", Scan)
       .def("known_spec", KnownSpec)
       .def("stats", Stats, nb::arg().none())

@@ -204,7 +204,7 @@ class RocksDbTier final : public DiskTier {
     return unused;
   }
 
-  Status DropPurgedRowsUnder(TableId table, absl::FunctionRef<void()> advanced) override {
+  Status DropPurgedRowsUnder(TableId table, absl::FunctionRef<Status()> advanced) override {
     const DiskKey first(table, 0);
     const DiskKey last(table, UINT64_MAX);
     const rocksdb::Range range(first.bytes(), last.bytes());
@@ -218,12 +218,13 @@ class RocksDbTier final : public DiskTier {
     ASSIGN_OR_RETURN(const uint64_t stored, CountKeys(table, /*with_deleted=*/true, advanced));
     ASSIGN_OR_RETURN(const uint64_t live, CountKeys(table, /*with_deleted=*/false, advanced));
     if (stored == live) return OkStatus();
-    // Compacts in pieces, so as to report progress between them.
-    constexpr int kPieceBits = 6;
-    constexpr uint64_t kPieceHashes = uint64_t{1} << (64 - kPieceBits);
-    for (uint64_t piece = 0; piece < (1 << kPieceBits); ++piece) {
-      RETURN_IF_ERROR(Compact(table, piece * kPieceHashes, (piece + 1) * kPieceHashes - 1));
-      advanced();
+    // Compacts a few files at a time, so as to report progress between them.
+    const uint64_t pieces = files.size() / 8 + 1;
+    const uint64_t hashes_per_piece = UINT64_MAX / pieces;
+    for (uint64_t i = 1; i <= pieces; ++i) {
+      RETURN_IF_ERROR(Compact(table, (i - 1) * hashes_per_piece,
+                              i == pieces ? UINT64_MAX : i * hashes_per_piece));
+      RETURN_IF_ERROR(advanced());
     }
     return OkStatus();
   }
@@ -273,7 +274,7 @@ class RocksDbTier final : public DiskTier {
   // `with_deleted` includes the keys that a range deletion covers. Without it, RocksDB may pass
   // over a file that it cannot read, so the count may be too low.
   StatusOr<uint64_t> CountKeys(TableId table, bool with_deleted,
-                               absl::FunctionRef<void()> advanced) {
+                               absl::FunctionRef<Status()> advanced) {
     const DiskKey end_key(table + 1, 0);
     const rocksdb::Slice end = end_key.bytes();
     rocksdb::ReadOptions options;
@@ -283,7 +284,7 @@ class RocksDbTier final : public DiskTier {
     const std::unique_ptr<rocksdb::Iterator> rows(db_->NewIterator(options));
     uint64_t count = 0;
     for (rows->Seek(DiskKey(table, 0).bytes()); rows->Valid(); rows->Next()) {
-      if (++count % 4096 == 0) advanced();
+      if (++count % 4096 == 0) RETURN_IF_ERROR(advanced());
     }
     RETURN_IF_ERROR(FromRocksDb(rows->status()));
     return count;

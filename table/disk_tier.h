@@ -73,7 +73,7 @@ class DiskTier {
   // Data directories of version 1 reused ids, so the files may still hold purged rows of an earlier
   // table with this id, which Scan would show. If so, this rewrites the table's files without them.
   // It calls `advanced` now and then to report progress.
-  virtual Status DropPurgedRowsUnder(TableId table, absl::FunctionRef<void()> advanced) = 0;
+  virtual Status DropPurgedRowsUnder(TableId table, absl::FunctionRef<Status()> advanced) = 0;
 
   virtual Status Flush() = 0;
   // Creates `directory` as a synced copy, mostly of hard links. Nothing may Write meanwhile.

@@ -27,7 +27,8 @@ class Snapshot {
     KeyCount keys;
     bool spilled = false;
     bool knows_erasures = true;  // Whether `erased` is complete.
-    std::vector<Key> erased;     // Keys erased in epoch `since` or later, if not 0. May repeat.
+    // For an incremental save: the keys erased in epoch `since` or later. A key may appear twice.
+    std::vector<Key> erased;
 
     // Set by ReadDirtyRows.
     std::vector<Key> tombstones;  // For a recovery point: erased keys that may still be on disk.

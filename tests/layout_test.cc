@@ -52,7 +52,7 @@ std::vector<std::pair<Path, std::string>> Includes(std::string_view folder) {
 constexpr auto kTopFolders = std::to_array<std::string_view>(
     {"base", "accessor", "table", "engine", "formats", "rpc", "tools", "python"});
 
-TEST(Layout, FoldersIncludeOnlyThoseBelowThem) {
+TEST(Layout, FoldersIncludeOnlyEarlierOnes) {
   for (const std::string_view top : kTopFolders) {
     for (const auto& [file, included] : Includes(top)) {
       ASSERT_NE(LayerOf(file), kLayers.size()) << "add the folder of " << file << " to kLayers";

@@ -45,8 +45,8 @@ Status Log::Append(Receipt place, const EncodedRecord& record) {
     current_bytes_ = 0;
   }
   if (Status status = WriteRecord(*current_, place, record, first); !status.ok()) {
-    // If truncating fails too, readers still skip the partial log record, because the next segment
-    // starts at its position.
+    // A failed truncation is harmless. The next log record starts a new segment at this same log
+    // position, and readers leave a segment where the next one starts.
     current_->Truncate(current_bytes_).IgnoreError();
     EndSegment();
     return status;

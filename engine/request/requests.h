@@ -75,17 +75,12 @@ Status CheckWrite(const WriteOp& op, Schema schema, RequestSize& size);
 // the variable.
 Status CheckValues(const WriteOp& op, Schema schema);
 
-// Runs `check`, which validates `ops` against the schemas from store.FindSchema. Those may be out
-// of date if another client has replaced a variable. So after an InvalidArgument, this fetches them
-// afresh and runs `check` once more.
-template <typename Op>
-Status CheckWithFreshSchemas(Store& store, std::span<const Op> ops,
-                             absl::FunctionRef<Status()> check) {
-  const Status status = check();
-  if (!absl::IsInvalidArgument(status)) return status;
-  for (const Op& op : ops)
-    RETURN_IF_ERROR(store.FindSchema(op.variable, Store::Lookup::kFresh).status());
-  return check();
+// Runs `check`, which validates a call against the schemas that Store::FindSchema gives for this
+// Lookup. Cached ones may be out of date, if another client has replaced a variable. So after an
+// InvalidArgument, it runs `check` once more with fresh ones.
+inline Status CheckWithFreshSchemas(absl::FunctionRef<Status(Store::Lookup)> check) {
+  const Status status = check(Store::Lookup::kCacheFirst);
+  return absl::IsInvalidArgument(status) ? check(Store::Lookup::kFresh) : status;
 }
 
 // A validated write in which each key appears once. It points into the op's arrays, which must

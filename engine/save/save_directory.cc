@@ -139,16 +139,15 @@ Status CheckNotEmptying(const DraftSave::Contents& contents, const Manifest& old
       sparse += variable.spec.shape ? 0 : variable.rows;
     }
   };
-  // An increment builds on this store's own last save, so any missing rows were really erased.
-  // `bases` also lists saved variables that the store lacks, and those are not increments.
-  for (const auto& [name, base] : contents.bases) {
-    if (contents.variables.contains(name)) return OkStatus();
-  }
   Rows saved;
   Rows replaced;
   for (const auto& [name, variable] : contents.variables) saved.Add(variable);
   for (const auto& [name, variable] : old.variables) {
-    if (contents.replaces_all || contents.variables.contains(name)) replaced.Add(variable);
+    const bool saved_again = contents.variables.contains(name);
+    // An increment builds on this store's own last save, so any missing rows were really erased.
+    // `bases` also lists saved variables that the store lacks, and those are not increments.
+    if (saved_again && contents.bases.contains(name)) continue;
+    if (saved_again || contents.replaces_all) replaced.Add(variable);
   }
   if ((saved.all != 0 || replaced.all == 0) && (saved.sparse != 0 || replaced.sparse == 0))
     return OkStatus();

@@ -134,7 +134,7 @@ Status RestoreVariables(const Files& files, const Path& root, const RecoveryPoin
     spilled.push_back(entry.table);
     state.tiers().SkipIdsBelow(entry.table + 1);
     if (point.version == 1)
-      RETURN_IF_ERROR(disk.DropPurgedRowsUnder(entry.table, [&] { progress(0).IgnoreError(); }));
+      RETURN_IF_ERROR(disk.DropPurgedRowsUnder(entry.table, [&] { return progress(0); }));
   }
   // The checkpoint may also have rows of variables that were half loaded or just dropped.
   disk.PurgeAllBut(spilled);

@@ -146,12 +146,23 @@ class Store {
   // For the library's own use: a variable's spec and columns, against which a call is checked. A
   // client keeps them in a cache, which Stats also brings up to date.
   enum class Lookup : uint8_t {
-    kCacheOnly,   // Never waits, and returns null if the cache lacks the variable.
-    kCacheFirst,  // Asks a server if the cache lacks the variable.
+    kCacheOnly,   // Never waits. Returns even an old entry, or null if there is none.
+    kCacheFirst,  // Asks a server if the cache has no recent entry.
     kFresh,       // Always asks a server, and updates the cache.
   };
   virtual absl::StatusOr<std::shared_ptr<const KnownSchema>> FindSchema(std::string_view name,
                                                                         Lookup lookup) = 0;
+
+  // For the library's own use: a Write that the caller may repeat after any error, since each
+  // server skips it if it has applied this or a later sequence number of the writer. A Communicator
+  // holds and merges writes, and so does not support it.
+  struct WriteId {
+    uint64_t writer;  // Random, and not 0.
+    uint64_t sequence;
+  };
+  virtual absl::Status WriteOnce(WriteId /*id*/, std::span<const WriteOp> /*ops*/) {
+    return absl::UnimplementedError("this store cannot repeat a write");
+  }
 };
 
 // The key for a piece of text: XXH3-64 of its bytes.

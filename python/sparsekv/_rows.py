@@ -113,8 +113,11 @@ class Rows:
         """Returns each read's columns."""
         return self._call_with_schemas(reads, self._read)
 
-    def write(self, writes: Sequence[Write]) -> None:
-        self._call_with_schemas(writes, self._write)
+    def write(self, writes: Sequence[Write], once_as: tuple[int, int] | None = None) -> None:
+        """With `once_as`, a writer and a sequence number, the call is safe to repeat."""
+        self._call_with_schemas(
+            writes, lambda _, schemas: self._native.write(self._write_ops(writes, schemas), once_as)
+        )
 
     def scan(
         self, name: str, columns: Sequence[str]
@@ -164,10 +167,11 @@ class Rows:
         self._native.read(ops)
         return results
 
-    def _write(self, writes: Sequence[Write], schemas: Sequence[Schema]) -> None:
+    @staticmethod
+    def _write_ops(writes: Sequence[Write], schemas: Sequence[Schema]) -> "list[_native.WriteOp]":
         ops: list[_native.WriteOp] = []
         for (kind, name, given_keys, columns, lr), variable in zip(writes, schemas, strict=True):
             keys = _keys_for(variable, given_keys)
             rows = [(c, _rows_for(variable, keys, c, given)) for c, given in columns.items()]
             ops.append((kind, name, keys, rows, None if lr is None else as_number(lr, "lr")))
-        self._native.write(ops)
+        return ops

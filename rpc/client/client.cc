@@ -147,14 +147,16 @@ class GrpcClient final : public Client, public GroupLink {
   StatusOr<std::shared_ptr<const KnownSchema>> FindSchema(std::string_view name,
                                                           Lookup lookup) override {
     ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-    if (lookup == Lookup::kFresh) schemas_.Forget(name);
-    return schemas_.Get(name, /*may_fetch=*/lookup != Lookup::kCacheOnly);
+    return schemas_.Get(name, lookup);
   }
 
   Status Read(std::span<const ReadOp> ops) override {
     return CheckAndSend<CheckedRead>(ops, SendReads);
   }
   Status Write(std::span<const WriteOp> ops) override { return WriteWith(nullptr, ops); }
+  Status WriteOnce(WriteId id, std::span<const WriteOp> ops) override {
+    return WriteWith(nullptr, ops, id);
+  }
   Status WriteAs(const v1::Membership& who, std::span<const WriteOp> ops) override {
     return WriteWith(&who, ops);
   }
@@ -312,28 +314,28 @@ class GrpcClient final : public Client, public GroupLink {
 
   template <typename Checked, typename Op, typename Send>
   Status CheckAndSend(std::span<const Op> ops, const Send& send) {
+    ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
     std::vector<Checked> checked;
-    RETURN_IF_ERROR(CheckWithFreshSchemas(*this, ops, [&]() -> Status {
-      ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+    RETURN_IF_ERROR(CheckWithFreshSchemas([&](Lookup lookup) -> Status {
       checked.clear();
       RequestSize size;
       for (const Op& op : ops) {
-        ASSIGN_OR_RETURN(const auto schema, schemas_.Get(op.variable));
+        ASSIGN_OR_RETURN(const auto schema, schemas_.Get(op.variable, lookup));
         ASSIGN_OR_RETURN(checked.emplace_back(), Check(op, schema->view(), size));
       }
       return OkStatus();
     }));
-    ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
     const Status status = send(*cluster_, checked);
-    // | | The server refused what our check passed, so the cached specs may be out of date.
+    // The server refused what our check passed, so the cached specs may be out of date.
     if (absl::IsInvalidArgument(status) || absl::IsNotFound(status)) schemas_.Forget();
     return status;
   }
 
-  Status WriteWith(const v1::Membership* who, std::span<const WriteOp> ops) {
+  Status WriteWith(const v1::Membership* who, std::span<const WriteOp> ops,
+                   std::optional<WriteId> id = std::nullopt) {
     return CheckAndSend<CheckedWrite>(ops,
                                       [&](Cluster& cluster, std::span<const CheckedWrite> writes) {
-                                        return SendWrites(cluster, writes, who);
+                                        return SendWrites(cluster, writes, who, id);
                                       });
   }
 

@@ -29,9 +29,10 @@ struct CheckedWrite {
 };
 
 Status SendReads(Cluster& cluster, std::span<const CheckedRead> reads);
-// `who` is the member of a group that writes, or null for an ordinary write.
-Status SendWrites(Cluster& cluster, std::span<const CheckedWrite> writes,
-                  const v1::Membership* who);
+// `who` is the member of a group that writes, or null for an ordinary write. For `id`, see
+// Cluster::RunChanges.
+Status SendWrites(Cluster& cluster, std::span<const CheckedWrite> writes, const v1::Membership* who,
+                  std::optional<Store::WriteId> id);
 Status SendCreate(Cluster& cluster, std::string_view name, const VariableSpec& spec,
                   const CheckedWrite* first_rows);
 

@@ -113,8 +113,8 @@ Outgoing PackKeys(std::span<const Entries> runs) {
   return keys;
 }
 
-Status SendWrites(Cluster& cluster, std::span<const CheckedWrite> writes,
-                  const v1::Membership* who) {
+Status SendWrites(Cluster& cluster, std::span<const CheckedWrite> writes, const v1::Membership* who,
+                  std::optional<Store::WriteId> id) {
   std::vector<Cluster::Change> changes;
   for (size_t server = 0; server < cluster.count(); ++server) {
     Share share(server, kPieceBytes);
@@ -138,7 +138,7 @@ Status SendWrites(Cluster& cluster, std::span<const CheckedWrite> writes,
     };
     changes.push_back({server, pieces == 1 ? "Write" : "WriteStream", message, pieces});
   }
-  return cluster.RunChanges(changes);
+  return cluster.RunChanges(changes, id);
 }
 
 Status SendCreate(Cluster& cluster, std::string_view name, const VariableSpec& spec,

@@ -103,8 +103,8 @@ Cluster::Writer Cluster::TakeWriter() {
   return writer;
 }
 
-Status Cluster::RunChanges(std::span<const Change> changes) {
-  const Writer writer = TakeWriter();
+Status Cluster::RunChanges(std::span<const Change> changes, std::optional<Store::WriteId> id) {
+  const Writer writer = id ? *id : TakeWriter();
   std::vector<Call> calls;
   for (const Change& change : changes) {
     Connection& connection = server(change.server);
@@ -112,7 +112,7 @@ Status Cluster::RunChanges(std::span<const Change> changes) {
                              size_t index, bool retry) {
       v1::Session session;
       connection.FillSession(session);
-      session.set_writer(writer.id);
+      session.set_writer(writer.writer);
       session.set_sequence(writer.sequence);
       session.set_retry(retry);
       session.set_known_position(known);
@@ -134,7 +134,7 @@ Status Cluster::RunChanges(std::span<const Change> changes) {
                         calls.size() > 1 ? "reached only some servers" : "been applied")};
   }
   const MutexLock lock(mutex_);
-  idle_writers_.push_back({writer.id, writer.sequence + 1});
+  if (!id) idle_writers_.push_back({writer.writer, writer.sequence + 1});
   return status;
 }
 

@@ -39,8 +39,9 @@ class Cluster final : public Participants {
 
   Status Run(std::span<Call> calls) const { return RunCalls(calls, timeout_); }
   // Sends the changes so that each is applied once, even if it is retried. At most one may go to
-  // each server.
-  Status RunChanges(std::span<const Change> changes);
+  // each server. A caller that passes `id` may itself repeat the changes under that id.
+  Status RunChanges(std::span<const Change> changes,
+                    std::optional<Store::WriteId> id = std::nullopt);
   StatusOr<std::vector<PhaseReply>> RunPhase(std::vector<PhaseRequest> requests,
                                              bool accept_loss) override;
 
@@ -65,10 +66,7 @@ class Cluster final : public Participants {
 
  private:
   // The identity by which servers recognize a retried write. Each write in progress has its own.
-  struct Writer {
-    uint64_t id;
-    uint64_t sequence;
-  };
+  using Writer = Store::WriteId;
 
   Writer TakeWriter();
   Status GreetAll(std::chrono::milliseconds timeout, IfRecovering if_recovering) const;

@@ -16,19 +16,24 @@ class SchemaCache {
 
   explicit SchemaCache(Fetch fetch) : fetch_(std::move(fetch)) {}
 
-  // If the spec is not cached, fetches it, or returns null if `may_fetch` is false.
-  StatusOr<std::shared_ptr<const KnownSchema>> Get(std::string_view name, bool may_fetch = true) {
+  StatusOr<std::shared_ptr<const KnownSchema>> Get(std::string_view name, Store::Lookup lookup) {
     MutexLock lock(mutex_);
-    if (Clock::now() - emptied_ > kLifetime || known_.size() >= kMaxVariables) Clear();
-    if (const auto known = known_.find(name); known != known_.end()) return known->second;
-    if (!may_fetch) return nullptr;
+    const auto known = known_.find(name);
+    if (lookup == Store::Lookup::kCacheOnly)
+      return known == known_.end() ? nullptr : known->second.schema;
+    if (lookup == Store::Lookup::kCacheFirst && known != known_.end() &&
+        Clock::now() - known->second.fetched_at <= kLifetime)
+      return known->second.schema;
+
     const uint64_t generation = generation_;
     lock.unlock();
-    ASSIGN_OR_RETURN(const VariableSpec spec, fetch_(name));
-    auto schema = std::make_shared<const KnownSchema>(spec);
+    const StatusOr<VariableSpec> spec = fetch_(name);
     lock.lock();
-    // If anything was forgotten meanwhile, this spec may be from before the change that caused it.
-    if (generation == generation_) known_[std::string(name)] = schema;
+    if (absl::IsNotFound(spec.status()) || known_.size() >= kMaxVariables) Clear();
+    RETURN_IF_ERROR(spec.status());
+    auto schema = std::make_shared<const KnownSchema>(*spec);
+    // If the cache was emptied meanwhile, this spec may be from before the change that caused it.
+    if (generation == generation_) known_[std::string(name)] = {schema, Clock::now()};
     return schema;
   }
 
@@ -37,38 +42,35 @@ class SchemaCache {
     Clear();
   }
 
-  void Forget(std::string_view name) {
-    const MutexLock lock(mutex_);
-    known_.erase(std::string(name));
-    ++generation_;
-  }
-
   // Call it with any spec that a server reports.
   void ForgetIfChanged(std::string_view name, const VariableSpec& present) {
     const MutexLock lock(mutex_);
     const auto known = known_.find(name);
-    if (known != known_.end() && known->second->spec != present) Clear();
+    if (known != known_.end() && known->second.schema->spec != present) Clear();
   }
 
  private:
   using Clock = std::chrono::steady_clock;
 
-  // The cache is emptied this often. A stale spec does not always cause an error: if another client
-  // turns admission on, servers still accept this client's pushes, which lack the counts.
+  struct CachedSchema {
+    std::shared_ptr<const KnownSchema> schema;
+    Clock::time_point fetched_at;
+  };
+
+  // An entry is fetched again once it is this old. A stale spec does not always cause an error: if
+  // another client turns admission on, servers still accept this client's pushes, which lack the
+  // counts.
   static constexpr std::chrono::seconds kLifetime{10};
 
   void Clear() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     known_.clear();
-    emptied_ = Clock::now();
     ++generation_;
   }
 
   const Fetch fetch_;
   Mutex mutex_;
-  Clock::time_point emptied_ ABSL_GUARDED_BY(mutex_) = Clock::now();
   uint64_t generation_ ABSL_GUARDED_BY(mutex_) = 0;
-  std::map<std::string, std::shared_ptr<const KnownSchema>, std::less<>> known_
-      ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, CachedSchema, std::less<>> known_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace sparsekv

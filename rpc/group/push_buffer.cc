@@ -61,35 +61,37 @@ Status PushBuffer::Add(std::span<const WriteOp> ops) {
   const auto fits = [&] { return bytes_ + BytesOfPushes(ops) <= kMaxRequestBytes; };
   // Keys that were added since the last sum may repeat, so summing them may make room.
   if (!fits()) {
-    for (Run& run : runs_) Change(run, [&] { run.sums.SumNow(); });
+    for (Series& series : series_) Change(series, [&] { series.sums.SumNow(); });
   }
-  if (!fits() || runs_.size() + ops.size() > kMaxOps)
+  if (!fits() || series_.size() + ops.size() > kMaxOps)
     return ResourceExhausted("more pushes are waiting than one write can carry; end a step sooner");
   for (const WriteOp& op : ops) {
     const size_t row_bytes = op.keys.empty() ? 0 : op.columns[0].bytes.size() / op.keys.size();
     Latest& latest = latest_[std::string(op.variable)];
-    Run* run = latest.pushes++ == 0 || runs_[latest.run].lr != op.lr ? nullptr : &runs_[latest.run];
-    // A push without keys has no row width, so it can share a run with pushes of any width.
-    if (run != nullptr && run->row_bytes == 0) run->row_bytes = row_bytes;
-    if (run == nullptr || (row_bytes != 0 && run->row_bytes != row_bytes)) {
-      latest.run = runs_.size();
-      run = &runs_.emplace_back(Run{std::string(op.variable), op.lr, row_bytes});
+    Series* series = latest.pushes++ == 0 || series_[latest.series].lr != op.lr
+                         ? nullptr
+                         : &series_[latest.series];
+    // A push without keys has no row width, so it can share a series with pushes of any width.
+    if (series != nullptr && series->row_bytes == 0) series->row_bytes = row_bytes;
+    if (series == nullptr || (row_bytes != 0 && series->row_bytes != row_bytes)) {
+      latest.series = series_.size();
+      series = &series_.emplace_back(Series{std::string(op.variable), op.lr, row_bytes});
     }
-    Change(*run, [&] { run->sums.Add(op); });
+    Change(*series, [&] { series->sums.Add(op); });
   }
   return OkStatus();
 }
 
-void PushBuffer::Change(Run& run, absl::FunctionRef<void()> change) {
-  bytes_ -= run.sums.size() * (kBytesBesideRow + run.row_bytes);
+void PushBuffer::Change(Series& series, absl::FunctionRef<void()> change) {
+  bytes_ -= series.sums.size() * (kBytesBesideRow + series.row_bytes);
   change();
-  bytes_ += run.sums.size() * (kBytesBesideRow + run.row_bytes);
+  bytes_ += series.sums.size() * (kBytesBesideRow + series.row_bytes);
 }
 
 std::vector<HeldPush> PushBuffer::Take() {
   std::vector<HeldPush> pushes;
-  for (Run& run : std::exchange(*this, {}).runs_) {
-    pushes.push_back({std::move(run.variable), run.lr, std::move(run.sums).Release()});
+  for (Series& series : std::exchange(*this, {}).series_) {
+    pushes.push_back({std::move(series.variable), series.lr, std::move(series.sums).Release()});
   }
   return pushes;
 }

@@ -40,27 +40,27 @@ class PushBuffer {
   // Returns the sums, and empties the buffer.
   std::vector<HeldPush> Take();
 
-  bool empty() const { return runs_.empty(); }
+  bool empty() const { return series_.empty(); }
   size_t bytes() const { return bytes_; }
   size_t PushesTo(std::string_view variable) const;
 
  private:
   // Consecutive pushes to one variable, with one learning rate and one width.
-  struct Run {
+  struct Series {
     std::string variable;
     std::optional<double> lr;
     size_t row_bytes = 0;
     GradientSums sums;
   };
   struct Latest {
-    size_t run = 0;     // The index in runs_ of the variable's latest run.
-    size_t pushes = 0;  // To the variable, since the last Take.
+    size_t series = 0;  // The index in series_ of the variable's latest series.
+    size_t pushes = 0;  // How many pushes the variable has had since the last Take.
   };
 
-  // Calls `change`, which may grow or shrink the run's sums, and updates bytes_ to match.
-  void Change(Run& run, absl::FunctionRef<void()> change);
+  // Calls `change`, which may grow or shrink the sums of `series`, and updates bytes_ to match.
+  void Change(Series& series, absl::FunctionRef<void()> change);
 
-  std::vector<Run> runs_;
+  std::vector<Series> series_;
   std::map<std::string, Latest, std::less<>> latest_;
   size_t bytes_ = 0;
 };

@@ -51,7 +51,7 @@ class Service final : public grpc::Service {
             &Service::WriteStream, this));
   }
 
-  // Call it before the server is ready. `metrics` must outlive the calls.
+  // Must be called before the server is ready. `metrics` must outlive every RPC.
   void ReportTo(ServerMetrics& metrics) { metrics_ = &metrics; }
 
   // Tells new calls to retry, and waits for those in progress. gRPC's own draining would also wait

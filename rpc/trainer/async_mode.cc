@@ -70,12 +70,12 @@ class AsyncMode final : public TrainingMode {
         return finished_ || !buffer_.empty();
       });
       if (buffer_.empty()) return;
-      const std::vector<HeldPush> pushes = buffer_.Take();
+      PushBuffer taken = std::exchange(buffer_, {});
       ++taken_;
       changed_.notify_all();
       lock.unlock();
       Member& member = context_.member;
-      const Status sent = Catching([&] { return member.Write(OpsOf(pushes)); });
+      const Status sent = Catching([&] { return member.Write(OpsOf(taken.Take())); });
       // The member keeps the error for the trainer's next call.
       member.Fail(WithContext(sent, "a push in the background failed")).IgnoreError();
       lock.lock();

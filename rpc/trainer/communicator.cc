@@ -106,7 +106,11 @@ class TrainerStore final : public Communicator {
   Status Read(std::span<const ReadOp> ops) override {
     return WithRun([&](Run* run) {
       if (run == nullptr || options_.mode != Mode::kGeo) return store_.Read(ops);
-      return CheckWithFreshSchemas(store_, ops, [&] { return run->mode->Read(ops); });
+      return CheckWithFreshSchemas([&](Lookup lookup) -> Status {
+        for (const ReadOp& op : ops)
+          RETURN_IF_ERROR(store_.FindSchema(op.variable, lookup).status());
+        return run->mode->Read(ops);
+      });
     });
   }
 
@@ -115,7 +119,8 @@ class TrainerStore final : public Communicator {
     return WithRun([&](Run* run) -> Status {
       if (run == nullptr) return pushes == 0 ? store_.Write(ops) : NotRunning();
       if (pushes == ops.size()) {
-        RETURN_IF_ERROR(CheckWithFreshSchemas(store_, ops, [&] { return CheckPushes(ops); }));
+        RETURN_IF_ERROR(
+            CheckWithFreshSchemas([&](Lookup lookup) { return CheckPushes(ops, lookup); }));
         return run->mode->Push(ops);
       }
       if (pushes != 0 && options_.mode == Mode::kSync)
@@ -217,11 +222,17 @@ class TrainerStore final : public Communicator {
 
   // Checks pushes before they are buffered. Once they are summed with others, one bad push would
   // make the store refuse them all.
-  Status CheckPushes(std::span<const WriteOp> ops) {
+  Status CheckPushes(std::span<const WriteOp> ops, Lookup lookup) {
+    // A push that is only queued must not wait for a server, so an old schema will do. In geo mode
+    // the push is applied here.
+    const bool old_will_do = lookup == Lookup::kCacheFirst && options_.mode != Mode::kGeo;
     RequestSize size;
     for (const WriteOp& op : ops) {
-      ASSIGN_OR_RETURN(const auto schema,
-                       store_.FindSchema(op.variable, Store::Lookup::kCacheFirst));
+      ASSIGN_OR_RETURN(auto schema,
+                       store_.FindSchema(op.variable, old_will_do ? Lookup::kCacheOnly : lookup));
+      if (!schema) {
+        ASSIGN_OR_RETURN(schema, store_.FindSchema(op.variable, lookup));
+      }
       RETURN_IF_ERROR(CheckWrite(op, schema->view(), size));
     }
     return OkStatus();

@@ -109,9 +109,10 @@ class SyncMode final : public TrainingMode {
   // checks only the callers.
   Status Send(MutexLock& lock)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) ABSL_NO_THREAD_SAFETY_ANALYSIS {
-    const std::vector<HeldPush> pushes = buffer_.Take();
+    PushBuffer taken = std::exchange(buffer_, {});
     sending_ = true;
     lock.unlock();
+    const std::vector<HeldPush> pushes = taken.Take();
     Member& member = context_.member;
     const Status status = sync_            ? member.Step(OpsOf(pushes))
                           : pushes.empty() ? OkStatus()

@@ -88,7 +88,12 @@ def test_a_restarted_server_does_not_replace_its_checkpoint_with_nothing(tmp_pat
             ):
                 with pytest.raises(skv.Error, match=r"10,000.*ckpt"):
                     save()
-        assert tree(tmp_path / "ckpt") == good
+            assert tree(tmp_path / "ckpt") == good
+
+            # An increment of the dense variable does not excuse the empty table.
+            kv.save("w", "ckpt")
+            with pytest.raises(skv.Error, match=r"10,000.*ckpt"):
+                kv.save_all("ckpt", incremental=True)
     finally:
         server.kill()
 

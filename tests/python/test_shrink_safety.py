@@ -86,7 +86,7 @@ def test_a_log_of_version_1_replays_its_shrinks_as_they_were_written(tmp_path):
                 "loaded": (1, []),
             }
     with skv.LargeScaleKV(data, memory="16MiB") as kv:
-        # Version 1 does not say whether a clock was ever set, so the next `now` counts as the first.
+        # Version 1 does not say whether a clock was set, so the next `now` counts as the first.
         assert kv["days"].shrink(now=20_030) == 0
         assert kv["days"].shrink(now=20_060) == 1
 

@@ -10,6 +10,8 @@ import torch
 import sparsekv as skv
 import sparsekv.torch as skt
 from sparsekv import fleet
+from sparsekv._native import WriteKind
+from sparsekv._rows import Write
 from support import PLAIN_SGD, Servers, contents, run_python, saved
 
 
@@ -46,32 +48,35 @@ def test_a_row_that_expires_during_a_pass_has_its_trained_value(store):
 @pytest.mark.parametrize("cut_short", [KeyboardInterrupt, skv.UnavailableError, None])
 @pytest.mark.parametrize("nth_write", [1, 2])
 def test_a_write_back_that_is_cut_short_is_applied_once(
-    kv, monkeypatch, applied, cut_short, nth_write
+    store, monkeypatch, applied, cut_short, nth_write
 ):
     """With cut_short=None, a signal handler interrupts the write, writes back and returns."""
-    training = Training(kv)
+    training = Training(store)
     cache = skt.PassCache(training.module)
-    write, writes = kv._rows.write, []
+    write, attempts = store._rows.write, []
 
-    def interrupted_write(ops):
-        writes.append(ops)
-        if len(writes) != nth_write:
-            return write(ops)
+    def interrupted_write(ops, once_as):
+        attempts.append(lambda: write(ops, once_as))
+        if len(attempts) != nth_write:
+            return write(ops, once_as)
         if applied:
-            write(ops)
+            write(ops, once_as)
+        # Another trainer changes the same rows, so their values cannot tell what was applied.
+        write([Write(WriteKind.add, "emb", np.array([1, 2]), {"weights": [[-0.75], [0.75]]})])
         if cut_short:
             raise cut_short()
         cache.flush()
-        assert contents(training.emb) == both(-1)
-        return None if applied else write(ops)
+        return write(ops, once_as)
 
-    monkeypatch.setattr(kv._rows, "write", interrupted_write)
+    monkeypatch.setattr(store._rows, "write", interrupted_write)
     for _ in cache.passes([0], lambda _: [1, 2]):
         training.step()
         with pytest.raises(cut_short) if cut_short else contextlib.nullcontext():
             cache.flush()
-    assert contents(training.emb) == both(-1)
-    assert kv.stats().variables["emb"].steps == 1
+        training.step()
+    attempts[nth_write - 1]()  # The abandoned write reaches the store late.
+    assert contents(training.emb) == {1: [-2.75], 2: [-1.25]}
+    assert store.stats().variables["emb"].steps == 2
 
 
 def test_a_signal_handler_that_writes_back_during_the_copy_doubles_nothing(kv, monkeypatch):
@@ -93,17 +98,17 @@ def test_a_signal_handler_that_writes_back_during_the_copy_doubles_nothing(kv, m
     assert contents(training.emb) == both(-1)
 
 
-def test_a_drop_ends_the_doubt_about_a_failed_write_of_steps(kv, monkeypatch):
+def test_a_drop_discards_a_write_back_that_failed(kv, monkeypatch):
     training = Training(kv)
     write = kv._rows.write
 
-    def refuse_steps(ops):
+    def refuse_steps(ops, once_as):
         if not ops[0].keys.size:
             raise skv.UnavailableError
-        write(ops)
+        write(ops, once_as)
 
     monkeypatch.setattr(kv._rows, "write", refuse_steps)
-    # Leaving the loop must not ask the store for the steps of a variable that is gone.
+    # Leaving the loop must not send the steps of a variable that is gone.
     for _ in training.passes():
         training.step()
         kv.drop("emb")

@@ -83,7 +83,7 @@ TEST(DiskTier, RowsPurgedUnderAnIdThatWasUsedAgainStayGone) {
   EXPECT_GT(disk->FirstUnusedId(), kTable.id);
   Must(disk->Ingest(kTable, ZeroRows(KeyRange(90, 20))));
   ASSERT_EQ(CountRows(*disk), 110);
-  Must(disk->DropPurgedRowsUnder(kTable.id, [] {}));
+  Must(disk->DropPurgedRowsUnder(kTable.id, [] { return OkStatus(); }));
   EXPECT_EQ(CountRows(*disk), 20);
 }
 

@@ -1,4 +1,5 @@
-// What `train --dump-fields` writes: a CSV line for each example in the sample.
+// Writes the CSV file of `train --dump-fields`: each example's id, label and prediction. With
+// --dump-interval N, it keeps one id in N.
 #pragma once
 
 #include "formats/examples/examples.h"

@@ -1,6 +1,7 @@
 """One pass's rows of a variable, held on a device and trained there with the same optimizer."""
 
 import math
+import secrets
 import threading
 from typing import Any, NamedTuple
 
@@ -62,12 +63,14 @@ def _finite_or(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
     return torch.where(new.isfinite(), new, old)
 
 
-class _SentPiece(NamedTuple):
-    """Rows whose changes have been handed to the store, which may or may not have applied them."""
+class _Piece(NamedTuple):
+    """One write of a write-back, and what the store holds once it is applied."""
 
+    sequence: int
+    writes: list[Write]
     places: Keys  # Positions in CachedRows.keys.
-    weights: Floats  # The trained weights.
-    changes: Floats  # The array that the write sends, not a copy of it.
+    weights: Floats  # The trained weights at those positions.
+    step: int
 
 
 class CachedRows:
@@ -98,9 +101,9 @@ class CachedRows:
         self._changed = torch.zeros_like(self._absent)  # Trained since the last write-back.
         self.written = np.zeros(keys.size, bool)  # Written back at least once.
         self._written_step = self._step = 0
-        # What a write-back that was cut short leaves for _settle_doubts.
-        self._unconfirmed: _SentPiece | None = None
-        self._steps_in_doubt = False
+        # The store applies each of this writer's numbered pieces once, however often it is sent.
+        self._writer, self._last_sequence = secrets.randbits(63) + 1, 0
+        self._unconfirmed: _Piece | None = None  # Its write was cut short, or has not returned.
         self._stale = False  # A load has replaced the store's rows since they were fetched.
         # Guards the rows, their changes and the step counts. It is reentrant, since a signal
         # handler may save the store while this thread holds it.
@@ -131,8 +134,9 @@ class CachedRows:
         """Forgets any changes, and fetches the rows again before their next use."""
         with self.lock:
             self._changed.zero_()
-            self._drop_unconfirmed()
-            self._written_step, self._steps_in_doubt, self._stale = self._step, False, True
+            if self._unconfirmed is not None:
+                self._last_sequence, self._unconfirmed = self._unconfirmed.sequence, None
+            self._written_step, self._stale = self._step, True
 
     def _catch_up(self) -> None:
         """After a load, takes the loaded rows, optimizer and step count."""
@@ -250,66 +254,51 @@ class CachedRows:
 
         The changes are added to the store's weights, so other trainers' changes are kept.
         """
+        # An error or Ctrl-C may stop this anywhere, and a signal handler may run it again from
+        # anywhere. So each piece takes its number before it reads what to send: if a handler then
+        # sends those changes, it uses up that number, and the store skips the piece.
         with self.lock:
-            self._settle_doubts()
+            if self._unconfirmed is not None:
+                self._send(self._unconfirmed)
             for index in self._changed.nonzero().flatten().split(self._rows_per_piece):
-                # A signal handler may have saved meanwhile, which writes these rows back.
+                sequence = self._last_sequence + 1
                 if len(index := index[self._changed[index]]):
-                    self._write_rows(index)
-            # Only a push advances the store's step count, so send an empty push for each step.
-            empty = Write(WriteKind.push, self.name, self.keys[:0], {WEIGHTS: self._fetched[:0]})
-            while count := min(_STEPS_PER_WRITE, self.unwritten_steps):
-                self._written_step += count
-                try:
-                    self.store._rows.write([empty] * count)
-                except BaseException:
-                    self._written_step -= count
-                    self._steps_in_doubt = True
-                    raise
+                    self._send(self._piece_of_rows(sequence, index))
+                    self._changed[index] = False
+            while self.unwritten_steps:
+                self._send(self._piece_of_steps(self._last_sequence + 1))
 
-    def _write_rows(self, index: torch.Tensor) -> None:
-        name, some = self.name, index.cpu().numpy()
-        keys, fetched = self.keys[some], self._fetched[some]
+    def _piece_of_rows(self, sequence: int, index: torch.Tensor) -> _Piece:
+        name, places = self.name, index.cpu().numpy()
+        keys, fetched = self.keys[places], self._fetched[places]
         weights = self.weights.detach()[index].cpu().numpy()
-        piece = _SentPiece(some, weights, weights - fetched)
         largest = torch.finfo(getattr(torch, self._spec.dtype)).max
         writes = [
             # A shrink may have dropped a row since its fetch. Restore it before adding the change.
             Write(WriteKind.insert, name, keys, {WEIGHTS: fetched.clip(-largest, largest)}),
-            Write(WriteKind.add, name, keys, {WEIGHTS: piece.changes}),
+            Write(WriteKind.add, name, keys, {WEIGHTS: weights - fetched}),
         ]
         if state := {column: values[index] for column, values in self._state.items()}:
             writes.append(Write(WriteKind.assign, name, keys, state))
-        self.written[some], self._unconfirmed = True, piece
-        # A signal handler may have written these rows back while the arrays were being copied.
-        if self._changed[index].any():
-            self.store._rows.write(writes)
-        # If the piece is gone, a signal handler has saved or loaded, and has dealt with it.
+        return _Piece(sequence, writes, places, weights, self._written_step)
+
+    def _piece_of_steps(self, sequence: int) -> _Piece:
+        """Only a push advances the store's step count, so this has an empty push for each step."""
+        keys, weights = self.keys[:0], self._fetched[:0]
+        written = self._written_step
+        count = min(_STEPS_PER_WRITE, self._step - written)
+        writes = [Write(WriteKind.push, self.name, keys, {WEIGHTS: weights})] * count
+        return _Piece(sequence, writes, keys, weights, written + count)
+
+    def _send(self, piece: _Piece) -> None:
+        """Safe to repeat, from any point."""
+        if piece.sequence <= self._last_sequence or not piece.writes:
+            return  # A signal handler has sent these changes.
+        self._unconfirmed = piece
+        self.written[piece.places] = True
+        self.store._rows.write(piece.writes, once_as=(self._writer, piece.sequence))
         if self._unconfirmed is piece:
-            self._fetched[some], self._unconfirmed = weights, None
-            self._changed[index] = False
-
-    def _drop_unconfirmed(self) -> None:
-        if self._unconfirmed is not None:
-            # If a signal handler called us, the interrupted write may not have started yet. It will
-            # resume later, and must then add nothing.
-            self._unconfirmed.changes.fill(0)
-        self._unconfirmed = None
-
-    def _settle_doubts(self) -> None:
-        """Finds out what became of a write-back that an error, Ctrl-C or a signal cut short.
-
-        Sending it again blindly could double its changes, and leaving it could lose them. A row
-        that is nearer to its trained value than to its old one has had its change.
-        """
-        if (piece := self._unconfirmed) is not None:
-            stored = self.variable.pull(self.keys[piece.places]).astype(np.float64)
-            to_trained = np.abs(stored - piece.weights).sum(axis=1)
-            applied = to_trained < np.abs(stored - self._fetched[piece.places]).sum(axis=1)
-            if self._unconfirmed is piece:
-                self._fetched[piece.places[applied]] = piece.weights[applied]
-                self._drop_unconfirmed()
-        if self._steps_in_doubt:
-            stored_step = self.store._rows.fetch(self.name).steps
-            self._written_step = max(self._written_step, min(self._step, stored_step))
-            self._steps_in_doubt = False
+            self._fetched[piece.places] = piece.weights
+            self._written_step = max(self._written_step, piece.step)
+            self._last_sequence = max(self._last_sequence, piece.sequence)
+            self._unconfirmed = None
