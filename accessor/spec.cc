@@ -1,4 +1,4 @@
-// Which specs are valid.
+// Checks that a spec is valid, and names the dtypes.
 #include "sparsekv/spec.h"
 
 #include <cmath>
@@ -34,7 +34,7 @@ Status CheckField(std::string_view name, const std::optional<Bounds>& bounds, Ra
                          bounds->high);
 }
 
-// Validate checks it with the variable's own.
+// Accepts any embed_optimizer, since Validate checks that field separately.
 Status CheckField(std::string_view, const std::optional<Optimizer>&, Range) { return OkStatus(); }
 
 template <typename T>
@@ -71,9 +71,9 @@ Status CheckDense(const VariableSpec& spec, const Shape& shape) {
     return InvalidArgument("a dense variable may have {} elements in {} dimensions at most",
                            kMaxDenseElements, kMaxDimensions);
   }
-  if (spec.dim != DenseBlockElements(ElementCount(shape))) {
+  if (spec.dim != DenseBlocks(shape).dim) {
     return InvalidArgument("a dense variable of this shape has dim {}, not {}",
-                           DenseBlockElements(ElementCount(shape)), spec.dim);
+                           DenseBlocks(shape).dim, spec.dim);
   }
   if (spec.dtype != DType::kFloat32 || spec.admission || spec.expiry || spec.accessor)
     return InvalidArgument("a dense variable has no dtype, admission, expiry or accessor");

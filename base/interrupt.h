@@ -6,6 +6,7 @@
 #include <chrono>
 #include <condition_variable>
 
+#include "base/mutex.h"
 #include "base/status.h"
 
 namespace sparsekv {
@@ -13,7 +14,8 @@ namespace sparsekv {
 // Long waits call CheckInterrupt this often.
 inline constexpr std::chrono::milliseconds kInterruptInterval{100};
 
-// While it lives, CheckInterrupt on this thread asks `interrupted`, at most once an interval.
+// While it exists, CheckInterrupt on this thread polls `interrupted`, at most twice in each
+// kInterruptInterval.
 class InterruptScope {
  public:
   explicit InterruptScope(absl::FunctionRef<bool()> interrupted);
@@ -32,11 +34,12 @@ class InterruptScope {
   bool fired_ = false;
 };
 
-// Cancelled once for each interrupt, so that the clean-up that follows can make calls of its own.
+// Returns Cancelled if this thread's InterruptScope reports an interrupt. The error does not stick,
+// so the clean-up that follows can make calls of its own.
 Status CheckInterrupt();
 
 // Waits until `ready`, unless the timeout or an interrupt comes first.
-Status WaitFor(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
-               std::chrono::milliseconds timeout, absl::FunctionRef<bool()> ready);
+Status WaitFor(std::condition_variable& changed, MutexLock& lock, std::chrono::milliseconds timeout,
+               absl::FunctionRef<bool()> ready);
 
 }  // namespace sparsekv

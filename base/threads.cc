@@ -11,7 +11,7 @@ ThreadPool::ThreadPool(size_t threads, size_t queue_limit) : queue_limit_(queue_
 
 ThreadPool::~ThreadPool() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     stopping_ = true;
   }
   changed_.notify_all();
@@ -20,7 +20,7 @@ ThreadPool::~ThreadPool() {
 
 bool ThreadPool::TrySubmit(std::function<void()> task) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (queue_.size() >= queue_limit_) return false;
     queue_.push_back(std::move(task));
   }
@@ -30,8 +30,9 @@ bool ThreadPool::TrySubmit(std::function<void()> task) {
 
 void ThreadPool::Work() {
   for (;;) {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return stopping_ || !queue_.empty(); });
+    MutexLock lock(mutex_);
+    changed_.wait(
+        lock, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return stopping_ || !queue_.empty(); });
     if (queue_.empty()) return;
     const std::function<void()> task = std::move(queue_.front());
     queue_.pop_front();
@@ -42,15 +43,16 @@ void ThreadPool::Work() {
 
 void ThreadPool::ParallelFor(size_t count, absl::FunctionRef<void(size_t)> body) {
   struct Progress {
-    std::mutex mutex;
+    Mutex mutex;
     std::condition_variable finished;
-    size_t started = 0;
-    size_t done = 0;
+    size_t started ABSL_GUARDED_BY(mutex) = 0;
+    size_t done ABSL_GUARDED_BY(mutex) = 0;
   };
-  // A helper that starts late finds nothing left, and so never touches `body`.
+  // A worker may start its task after this call has returned. It then finds no item left, and never
+  // calls the dangling `body`.
   const auto progress = std::make_shared<Progress>();
   const auto help = [progress, count, body] {
-    std::unique_lock lock(progress->mutex);
+    MutexLock lock(progress->mutex);
     while (progress->started < count) {
       const size_t item = progress->started++;
       lock.unlock();
@@ -61,15 +63,19 @@ void ThreadPool::ParallelFor(size_t count, absl::FunctionRef<void(size_t)> body)
   };
   for (size_t i = 1; i < std::min(count, workers_.size() + 1); ++i) TrySubmit(help);
   help();
-  std::unique_lock lock(progress->mutex);
-  progress->finished.wait(lock, [&] { return progress->done == count; });
+  MutexLock lock(progress->mutex);
+  progress->finished.wait(lock, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(progress->mutex) {
+    return progress->done == count;
+  });
 }
 
 Periodic::Periodic(std::chrono::milliseconds interval, std::function<void()> task)
     : thread_([this, interval, task = std::move(task)] {
-        std::unique_lock lock(mutex_);
+        MutexLock lock(mutex_);
         for (;;) {
-          changed_.wait_for(lock, interval, [&] { return woken_ || stopping_; });
+          changed_.wait_for(lock, interval, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+            return woken_ || stopping_;
+          });
           if (stopping_) return;
           woken_ = false;
           lock.unlock();
@@ -80,7 +86,7 @@ Periodic::Periodic(std::chrono::milliseconds interval, std::function<void()> tas
 
 Periodic::~Periodic() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     stopping_ = true;
   }
   changed_.notify_one();
@@ -89,7 +95,7 @@ Periodic::~Periodic() {
 
 void Periodic::Wake() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     woken_ = true;
   }
   changed_.notify_one();

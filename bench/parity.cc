@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "engine/row_sums.h"
+#include "engine/request/row_sums.h"
 
 namespace sparsekv {
 
@@ -33,7 +33,7 @@ void CopyRows(Store& store, uint32_t dim, const NamedPeers& peers) {
 
 void RequireParity(const SparseVariable& emb, uint32_t dim, const NamedPeers& peers) {
   constexpr int kSteps = 10;
-  // A step moves a weight by a thousand times as much.
+  // One step moves a weight about a thousand times as far, so a wrong update cannot pass.
   constexpr float kTolerance = 1e-6;
   Traffic traffic(kRows, kZipf, /*seed=*/7);
   const Floats gradients = BatchGradients(dim);
@@ -44,9 +44,8 @@ void RequireParity(const SparseVariable& emb, uint32_t dim, const NamedPeers& pe
     for (Key& key : keys) key = traffic.NextKey();
     Must(emb.Push(keys, gradients));
     Must(emb.Pull(keys, ours));
-    RowSums sums(dim);
-    sums.Add({.keys = keys, .columns = {{"weights", std::as_bytes(std::span(gradients))}}});
-    const auto merged = std::move(sums).Release();
+    const Gradients merged = Gradients::Sum(
+        {.keys = keys, .columns = {{"weights", std::as_bytes(std::span(gradients))}}});
     for (const auto& [name, peer] : peers) {
       peer->Push(merged.keys, merged.rows.data());
       peer->Pull(keys, theirs.data());

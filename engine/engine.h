@@ -2,16 +2,20 @@
 #pragma once
 
 #include "base/call_gate.h"
-#include "engine/backing.h"
-#include "engine/coordinator.h"
-#include "engine/recovery_progress.h"
-#include "engine/write_copy.h"
+#include "base/mutex.h"
+#include "engine/job/coordinator.h"
+#include "engine/open_source.h"
+#include "engine/request/write_copy.h"
+#include "engine/state/recovery_progress.h"
 
 namespace sparsekv {
 
-// Settings that are not public. None of them changes a result.
+class GroupHost;
+
+// Settings for servers, tests and benchmarks. They affect speed and memory, never a result.
 struct Tuning {
   Files files = Files();
+  // For each of the next three, 0 leaves the choice to the store.
   uint32_t shards = 0;
   size_t max_resident_rows = 0;
   uint64_t log_bytes_per_point = 0;
@@ -24,14 +28,15 @@ struct Tuning {
 class Engine final : public LargeScaleKV, private Participants {
  public:
   static StatusOr<std::unique_ptr<Engine>> Open(Options options, const Tuning& tuning);
-  Engine(Options options, Files files, Backing backing);
+  Engine(Options options, Files files, Storage storage);
   ~Engine() override;
 
   using Store::Stats;
   Status Create(std::string_view name, const VariableSpec& spec,
                 const WriteOp* first_rows) override;
   Status Drop(std::string_view name) override { return DropFrom({}, name).status(); }
-  Status Write(std::span<const WriteOp> ops) override;
+  Status Write(std::span<const WriteOp> ops) override { return WriteOnce({}, ops); }
+  Status WriteOnce(WriteId id, std::span<const WriteOp> ops) override;
   Status Configure(std::string_view name, const SpecChanges& changes) override;
   StatusOr<uint64_t> Shrink(std::string_view name, const ShrinkOptions& options) override {
     return coordinator_.Shrink(name, options);
@@ -39,7 +44,8 @@ class Engine final : public LargeScaleKV, private Participants {
   StatusOr<StoreStats> Stats(std::optional<std::string_view> name) override {
     return Describe(name, /*exact=*/true);
   }
-  // A follower's counts are exact only once it has merged the last save.
+  // Like Stats. A store that follows a save has exact counts only once it has merged the latest
+  // save. With `exact`, this waits briefly for that merge.
   StatusOr<StoreStats> Describe(std::optional<std::string_view> name, bool exact);
   Status Read(std::span<const ReadOp> ops) override;
   Status Prefetch(std::string_view name, std::span<const Key> keys) override;
@@ -52,53 +58,61 @@ class Engine final : public LargeScaleKV, private Participants {
                                                 const std::string& directory,
                                                 const LoadOptions& options) override;
   Status Close() override;
+  StatusOr<std::shared_ptr<const KnownSchema>> FindSchema(std::string_view name,
+                                                          Lookup lookup) override;
 
-  // The same changes, applied once however often `origin` sends them. Nothing may change their
-  // arrays meanwhile; CopyOf sees to that.
+  // Create, Drop and Write for callers that retry: each is applied once, however often `origin`
+  // sends it. The ops' arrays must not change during the call. If they might, pass CopyOf(ops).
   StatusOr<Receipt> CreateFrom(const Origin& origin, std::string_view name,
                                const VariableSpec& spec, const WriteOp* first_rows);
   StatusOr<Receipt> DropFrom(const Origin& origin, std::string_view name);
   StatusOr<Receipt> WriteFrom(const Origin& origin, std::span<const WriteOp> ops);
   WriteCopy CopyOf(std::span<const WriteOp> ops) const;
 
-  Status Honours(Receipt receipt);
+  // Fails if the store has lost the write that `receipt` acknowledged.
+  Status CheckReceipt(Receipt receipt);
   StatusOr<Receipt> LatestReceipt();
-  StatusOr<std::vector<Column>> Columns(std::string_view name);
-  // Jobs for a remote coordinator, confined to `save_root`. Close waits for them.
+  // Returns a runner for the jobs that clients start. Their paths must lie under `save_root`, if it
+  // is given. Close waits for the jobs that are running.
   std::unique_ptr<Jobs> NewJobs(const std::optional<Path>& save_root);
   Status MakeRecoveryPoint();
   std::optional<std::chrono::duration<double>> AgeOfLastSave();
 
-  // What groups of trainers keep in the log. See Ledger.
+  // The state of groups of trainers that must survive a restart. See RetryLedger.
   Status RecordGroup(const std::string& name, const std::string& json);
-  StatusOr<Ledger::Groups> Groups();
+  StatusOr<RetryLedger::Groups> Groups();
   StatusOr<uint64_t> LastSequence(uint64_t writer);
-  // The one object that a higher layer keeps with this store, which `make` makes on first use.
-  StatusOr<std::shared_ptr<void>> Extension(
-      absl::FunctionRef<StatusOr<std::shared_ptr<void>>()> make);
+  // Returns the object in which this store's groups meet. It lives as long as the store, so that a
+  // message outlasts its sender. GroupHost belongs to a higher layer, so the first caller builds it
+  // with `make`.
+  StatusOr<std::shared_ptr<GroupHost>> SharedGroupHost(
+      absl::FunctionRef<StatusOr<std::shared_ptr<GroupHost>>()> make);
 
   const Options& options() const { return options_; }
 
  private:
+  // Participants: the engine is the only server of its own coordinator.
   size_t count() const override { return 1; }
-  StatusOr<std::vector<StepReply>> Step(std::vector<StepRequest> requests,
-                                        bool accept_loss) override;
+  StatusOr<std::vector<PhaseReply>> RunPhase(std::vector<PhaseRequest> requests,
+                                             bool accept_loss) override;
+  // Runs `change` once the log has room, and waits until it is as durable as the options promise.
   StatusOr<Receipt> Change(absl::FunctionRef<Status()> change);
 
   const Options options_;
   const Files files_;
-  // These three are valid while the gate is open.
-  Backing backing_;
+  // Close destroys the storage, so use these three only while holding a pass from gate_.
+  Storage storage_;
   DataDirectory* const directory_;
-  Core& core_;
+  StoreState& state_;
 
   CallGate gate_;
-  std::mutex close_mutex_;
+  // Makes a second call of Close wait until the first has finished.
+  Mutex close_mutex_;
   std::unique_ptr<ThreadPool> prefetchers_;  // Null in a store that is memory only.
   const std::unique_ptr<Jobs> jobs_;
   Coordinator coordinator_{*this};
-  std::mutex extension_mutex_;
-  std::shared_ptr<void> extension_;  // Guarded by extension_mutex_.
+  Mutex group_host_mutex_;
+  std::shared_ptr<GroupHost> group_host_ ABSL_GUARDED_BY(group_host_mutex_);
 };
 
 }  // namespace sparsekv

@@ -1,9 +1,10 @@
+// Exports a variable to a user's file, from a store or straight from a save.
 #include "accessor/dense.h"
 #include "base/interrupt.h"
 #include "base/scratch_directory.h"
 #include "engine/engine.h"
-#include "engine/part_file.h"
-#include "engine/save_directory.h"
+#include "engine/save/part_file.h"
+#include "engine/save/save_directory.h"
 #include "formats/transfer.h"
 
 namespace sparsekv {
@@ -19,11 +20,13 @@ Status ExportDense(Store& store, const std::string& name, const std::string& pat
   return WriteDenseNpy(path, variable.shape(), values);
 }
 
-// Gives these columns of the next rows, or nothing at the end.
+// Returns the next batch of rows, or nullopt at the end. Both arguments list the same columns: a
+// store's Scan needs their names, and a save's parts need their indexes and sizes.
 using NextBatch = absl::FunctionRef<StatusOr<std::optional<ScanBatch>>(
     std::span<const std::string>, std::span<const ColumnPlace>)>;
 
-// With `exact`, nothing can change the rows meanwhile, and any other number of them is an error.
+// Pass `exact` if the source cannot change during the export. Finding other than `expected_rows`
+// rows is then an error.
 StatusOr<Transfer> WriteRows(const VariableSpec& spec, uint64_t expected_rows, bool exact,
                              NextBatch next, const std::string& path,
                              const TransferOptions& options) {
@@ -63,9 +66,9 @@ ScanBatch ColumnsOfPart(const PartReader& part, const Accessor& accessor, int64_
     batch.columns.emplace_back(batch.keys.size() * place.bytes);
   std::vector<std::byte> payload(accessor.layout().payload_bytes);
   for (size_t row = 0; row < batch.keys.size(); ++row) {
-    const Form form = part.Fill(row, payload.data());
+    const RowKind row_kind = part.Fill(row, payload.data());
     for (size_t i = 0; i < places.size(); ++i)
-      accessor.Read(places[i].index, clock, form, payload.data(),
+      accessor.Read(places[i].index, clock, row_kind, payload.data(),
                     &batch.columns[i][row * places[i].bytes]);
   }
   return batch;
@@ -101,8 +104,9 @@ StatusOr<std::optional<Transfer>> ExportFromParts(const std::string& save, const
   if (!manifest.variables.contains(name)) return NoSuchVariable(name, manifest.variables);
   SavedVariable& saved = manifest.variables[name];
   if (saved.layers.size() != 1 || saved.spec.shape) return std::nullopt;
-  std::erase_if(saved.layers[0].parts,
-                [](const Part& part) { return part.erased() || part.form == Form::kWaiting; });
+  std::erase_if(saved.layers[0].parts, [](const Part& part) {
+    return part.erased() || part.row_kind == RowKind::kWaiting;
+  });
   std::span<const Part> parts = saved.layers[0].parts;
   const Accessor accessor(saved.spec, saved.stored_seed);
   PartReader reader;

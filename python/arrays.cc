@@ -1,16 +1,17 @@
-// Work on arrays that needs no store: hashing, pooling and merging.
+// Binds the work on arrays that needs no store: hashing, pooling, summing and reducing.
 #include <hwy/targets.h>
 
 #include "accessor/pooling.h"
-#include "engine/row_sums.h"
+#include "engine/request/row_sums.h"
 #include "python/bindings.h"
+#include "rpc/group/reduce.h"
 
 namespace sparsekv::python {
 namespace {
 
 using In = Array<const float>;
 using Out = Array<float>;
-// The fields of Bags.
+// The fields of Bags, as Python passes them: bounds, weights, dim and mean.
 using BagFields = std::tuple<Array<const int64_t>, std::optional<In>, size_t, bool>;
 
 Bags ToBags(const BagFields& fields) {
@@ -18,7 +19,7 @@ Bags ToBags(const BagFields& fields) {
   return {View(bounds), weights ? View(*weights) : std::span<const float>(), dim, mean};
 }
 
-// Each item is bytes, or a str without surrogates.
+// Fills `keys`. Each text must be bytes, or a str that can be encoded as UTF-8.
 void HashKeys(const nb::list& texts, const Array<int64_t>& keys) {
   if (texts.size() != keys.size()) throw nb::value_error("there must be a key for each text");
   int64_t* key = keys.data();
@@ -36,11 +37,13 @@ void HashKeys(const nb::list& texts, const Array<int64_t>& keys) {
   }
 }
 
-nb::tuple SumRepeats(const std::vector<std::pair<Array<const int64_t>, ColumnsIn>>& parts,
+// Sums several pushes by key. Returns the distinct keys, and a dict of their columns.
+nb::tuple SumRepeats(const std::vector<std::pair<Array<const int64_t>, ColumnsIn>>& pushes,
                      size_t dim) {
-  RowSums sums(dim);
+  Gradients merged;
   Call([&]() -> Status {
-    for (const auto& [keys, columns] : parts) {
+    GradientSums sums;
+    for (const auto& [keys, columns] : pushes) {
       const WriteOp push{.keys = ViewKeys(keys), .columns = ViewColumns(columns)};
       for (const ColumnIn& column : push.columns) {
         const size_t bytes = column.name == kWeights ? dim * sizeof(float) : sizeof(double);
@@ -50,9 +53,9 @@ nb::tuple SumRepeats(const std::vector<std::pair<Array<const int64_t>, ColumnsIn
       }
       sums.Add(push);
     }
+    merged = std::move(sums).Release();
     return OkStatus();
   });
-  Gradients merged = std::move(sums).Release();
   nb::dict columns;
   columns["weights"] = ToArray<float>(std::move(merged.rows));
   columns["count"] = ToArray<double>(std::move(merged.counts));
@@ -63,12 +66,27 @@ nb::tuple SumRepeats(const std::vector<std::pair<Array<const int64_t>, ColumnsIn
   return nb::make_tuple(ToArray<int64_t>(std::move(merged.keys)), columns);
 }
 
+template <typename Number>
+auto ReduceArrays(const std::vector<Array<const Number>>& arrays, Reduction reduction) {
+  std::vector<Bytes> members;
+  members.reserve(arrays.size());
+  for (const Array<const Number>& array : arrays) members.push_back(std::as_bytes(View(array)));
+  return ToArray<Number>(Reduce<Number>(members, reduction));
+}
+
 }  // namespace
 
 void BindArrays(nb::module_& module) {
+  nb::enum_<Reduction>(module, "Reduction")
+      .value("sum", Reduction::kSum)
+      .value("min", Reduction::kMin)
+      .value("max", Reduction::kMax);
+  module.def("reduce", ReduceArrays<double>)
+      .def("reduce", ReduceArrays<int64_t>)
+      .def("reduce", ReduceArrays<uint64_t>);
   module.def("hash_keys", HashKeys);
   module.def("sum_repeats", SumRepeats);
-  // For tests. 0 goes back to the best target.
+  // For tests: chooses the SIMD instruction set. 0 goes back to the best one.
   module.def("use_vector_target", [](int64_t target) { hwy::SetSupportedTargetsForTest(target); });
   module.def("vector_targets", [] {
     nb::dict targets;

@@ -3,9 +3,9 @@
 #include <pthread.h>
 
 #include <condition_variable>
-#include <mutex>
 
 #include "base/logging.h"
+#include "base/mutex.h"
 #include "python/bindings.h"
 
 namespace sparsekv::python {
@@ -23,7 +23,7 @@ class LogQueue {
   };
 
   void Put(LogLevel level, std::string_view message) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (contents_.messages.size() < kMaxMessages) {
       contents_.messages.emplace_back(level, message.substr(0, kMaxMessageBytes));
     } else {
@@ -33,23 +33,24 @@ class LogQueue {
   }
 
   void WaitForMessage() {
-    std::unique_lock lock(mutex_);
-    filled_.wait(lock, [&] { return !contents_.messages.empty(); });
+    MutexLock lock(mutex_);
+    filled_.wait(
+        lock, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return !contents_.messages.empty(); });
   }
 
   Contents Take() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return std::exchange(contents_, {});
   }
 
  private:
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable filled_;
-  Contents contents_;  // Guarded by mutex_.
+  Contents contents_ ABSL_GUARDED_BY(mutex_);
 };
 
-// Never destroyed, since a thread still waits on it at exit. A forked child gets a new one: the
-// parent's messages are not its own, and the parent's lock may have been held.
+// The queue is never destroyed, since a thread still waits on it at exit. A forked child gets a new
+// queue, since the old one has the parent's messages and its lock may have been held.
 LogQueue& TheQueue() {
   static auto* queue = new LogQueue;
   [[maybe_unused]] static const int registered =

@@ -1,7 +1,8 @@
-// Opening a store, and the calls on its variables.
+// Binds the opening of a store, and the calls on its variables.
 #include "accessor/dense.h"
 #include "base/files.h"
 #include "base/sizes.h"
+#include "engine/request/requests.h"
 #include "python/bindings.h"
 
 namespace sparsekv::python {
@@ -35,7 +36,7 @@ void CreateSparse(const StoreHandle& self, const std::string& name, const std::s
   });
 }
 
-// A small variable with these `fields`, so that the library checks them.
+// Parses JSON `fields` as those of a dummy spec, since only whole specs can be parsed.
 StatusOr<VariableSpec> SpecWith(std::string_view fields, bool dense) {
   return SpecFromJson(
       fmt::format(R"({{"dim": 1, {}{}}})", dense ? R"("shape": [1], )" : "", fields));
@@ -82,12 +83,15 @@ void ReadAll(const StoreHandle& self, const std::vector<Read>& reads) {
   self.With([&](Store& store) { return store.Read(ops); });
 }
 
-void WriteAll(const StoreHandle& self, const std::vector<Write>& writes) {
+void WriteAll(const StoreHandle& self, const std::vector<Write>& writes,
+              std::optional<std::pair<uint64_t, uint64_t>> id) {
   std::vector<WriteOp> ops;
   ops.reserve(writes.size());
   for (const auto& [kind, name, keys, columns, lr] : writes)
     ops.push_back({kind, name, ViewKeys(keys), ViewColumns(columns), lr});
-  self.With([&](Store& store) { return store.Write(ops); });
+  self.With([&](Store& store) {
+    return id ? store.WriteOnce({id->first, id->second}, ops) : store.Write(ops);
+  });
 }
 
 nb::tuple Scan(const StoreHandle& self, const std::string& name,
@@ -101,13 +105,29 @@ nb::tuple Scan(const StoreHandle& self, const std::string& name,
                         cursor.done ? std::nullopt : std::optional(cursor.position));
 }
 
-nb::dict Describe(const VariableStats& variable) {
+// Returns a variable's spec as JSON. It keeps the GIL if the spec is cached, since taking the GIL
+// back can cost milliseconds.
+nb::str KnownSpec(const StoreHandle& self, const std::string& name) {
+  std::shared_ptr<const KnownSchema> schema;
+  if (!self.inherited())
+    schema = self.shared()->FindSchema(name, Store::Lookup::kCacheOnly).value_or(nullptr);
+  if (!schema)
+    schema =
+        self.With([&](Store& store) { return store.FindSchema(name, Store::Lookup::kCacheFirst); });
+  return nb::str(schema->json.data(), schema->json.size());
+}
+
+nb::dict ColumnWidths(const VariableSpec& spec) {
   nb::dict widths;
-  for (const Column& column : ColumnsOf(variable.spec)) widths[column.name.c_str()] = column.width;
+  for (const Column& column : ColumnsOf(spec)) widths[column.name.c_str()] = column.width;
+  return widths;
+}
+
+nb::dict Describe(const VariableStats& variable) {
   nb::dict fields;
   fields["name"] = variable.name;
   fields["spec"] = ToJson(variable.spec);
-  fields["columns"] = widths;
+  fields["columns"] = ColumnWidths(variable.spec);
   fields["steps"] = variable.steps;
   fields["rows"] = variable.rows;
   fields["rows_in_memory"] = variable.rows_in_memory;
@@ -135,6 +155,7 @@ nb::dict Stats(const StoreHandle& self, const std::optional<std::string>& name) 
   return fields;
 }
 
+// The JSON "type" of each alternative of the variant.
 template <typename... Settings>
 std::vector<std::string> TypesOf(const std::variant<Settings...>& /*choice*/) {
   return {std::string(Settings::kName)...};
@@ -184,8 +205,12 @@ nb::class_<StoreHandle> BindStore(nb::module_& module) {
   module.attr("initializer_types") = TypesOf(Initializer());
   module.def("open", Open);
   module.def("connect", Connect);
-  module.def("first_block_key",
-             [](const std::string& name) { return static_cast<int64_t>(FirstBlockKey(name)); });
+  module.def("column_widths", [](const std::string& json) {
+    return ColumnWidths(Call([&] { return SpecFromJson(json); }));
+  });
+  module.def("block_keys", [](const std::string& name, const Shape& shape) {
+    return ToArray<int64_t>(DenseBlocks(shape).KeysOf(name));
+  });
 
   nb::class_<StoreHandle> store(module, "Store");
   store.def("create_sparse", CreateSparse)
@@ -193,8 +218,9 @@ nb::class_<StoreHandle> BindStore(nb::module_& module) {
       .def("configure", Configure)
       .def("shrink", Shrink, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("read", ReadAll)
-      .def("write", WriteAll)
+      .def("write", WriteAll, nb::arg(), nb::arg().none())
       .def("scan", Scan)
+      .def("known_spec", KnownSpec)
       .def("stats", Stats, nb::arg().none())
       .def("drop",
            [](const StoreHandle& self, const std::string& name) {

@@ -12,7 +12,7 @@ Bytes ContentsOf(const Records& rows) {
   return {reinterpret_cast<const std::byte*>(&rows[0]), rows.bytes()};
 }
 
-// The next opening of the store removes what is left.
+// A failure is only logged, since the store removes leftover files when it next opens.
 void RemoveChunkFile(const Files& files, const Path& path) {
   LogIfError(files.RemoveTree(path), "cannot remove a save's scratch file");
 }
@@ -24,10 +24,12 @@ ChunkQueue::~ChunkQueue() {
 }
 
 StatusOr<bool> ChunkQueue::Offer(Chunk& chunk, std::chrono::milliseconds patience) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   offered_ = &chunk;
   changed_.notify_all();
-  changed_.wait_for(lock, patience, [&] { return offered_ == nullptr || given_up_; });
+  changed_.wait_for(lock, patience, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return offered_ == nullptr || given_up_;
+  });
   const bool taken = std::exchange(offered_, nullptr) == nullptr;
   if (given_up_) return WriterGaveUp();
   return taken;
@@ -45,21 +47,24 @@ Status ChunkQueue::LeaveInFile(const Chunk& chunk) {
     RemoveChunkFile(files_, path);
     return written;
   }
-  const std::lock_guard lock(mutex_);
-  in_files_.push_back({path, chunk.member, chunk.rows.record_bytes(), chunk.rows.size(), checksum});
+  const MutexLock lock(mutex_);
+  in_files_.push_back(
+      {path, chunk.source_index, chunk.rows.record_bytes(), chunk.rows.size(), checksum});
   changed_.notify_all();
   return given_up_ ? WriterGaveUp() : OkStatus();
 }
 
 void ChunkQueue::EndCollecting() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   collecting_ = false;
   changed_.notify_all();
 }
 
 StatusOr<bool> ChunkQueue::Take(Chunk& chunk) {
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return offered_ != nullptr || !in_files_.empty() || !collecting_; });
+  MutexLock lock(mutex_);
+  changed_.wait(lock, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return offered_ != nullptr || !in_files_.empty() || !collecting_;
+  });
   if (offered_ != nullptr) {
     std::swap(chunk, *std::exchange(offered_, nullptr));
     changed_.notify_all();
@@ -76,7 +81,7 @@ StatusOr<bool> ChunkQueue::Take(Chunk& chunk) {
 }
 
 Status ChunkQueue::ReadBack(const ChunkFile& file, Chunk& chunk) const {
-  chunk.member = file.member;
+  chunk.source_index = file.source_index;
   chunk.rows.Reset(file.record_bytes);
   chunk.rows.Resize(file.records);
   ASSIGN_OR_RETURN(const auto input, files_.Open(file.path));
@@ -87,7 +92,7 @@ Status ChunkQueue::ReadBack(const ChunkFile& file, Chunk& chunk) const {
 }
 
 void ChunkQueue::GiveUp() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   given_up_ = true;
   changed_.notify_all();
 }

@@ -30,7 +30,8 @@ class Filter final : public rocksdb::CompactionFilter {
 
  private:
   const PurgeFilter& purged_;
-  mutable std::optional<TableId> last_kept_;  // Spares the lock for all but a table's first key.
+  // Avoids taking the lock for every key of a live table.
+  mutable std::optional<TableId> last_kept_;
 };
 
 class Factory final : public rocksdb::CompactionFilterFactory {
@@ -57,12 +58,12 @@ void PurgeFilter::Install(rocksdb::Options& options) const {
 }
 
 void PurgeFilter::Add(TableId table) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   purged_.insert(table);
 }
 
 bool PurgeFilter::Contains(TableId table) const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return purged_.contains(table);
 }
 

@@ -1,5 +1,6 @@
 """The pass cache beside saves, loads, shrinks and exits. test_strategies.py has its arithmetic."""
 
+import contextlib
 import threading
 
 import numpy as np
@@ -9,11 +10,13 @@ import torch
 import sparsekv as skv
 import sparsekv.torch as skt
 from sparsekv import fleet
+from sparsekv._native import WriteKind
+from sparsekv._rows import Write
 from support import PLAIN_SGD, Servers, contents, run_python, saved
 
 
 class Training:
-    """Each step takes the gradient from the keys 1 and 2."""
+    """A table of dim 1. Each step subtracts its gradient from the rows of keys 1 and 2."""
 
     def __init__(self, store, **spec):
         self.emb = store.create_sparse("emb", 1, **PLAIN_SGD | spec)
@@ -39,6 +42,86 @@ def test_a_row_that_expires_during_a_pass_has_its_trained_value(store):
         training.step()
         assert sum(training.emb.shrink() for _ in range(2)) == 2
     assert contents(training.emb) == both(99)
+
+
+@pytest.mark.parametrize("applied", [False, True])
+@pytest.mark.parametrize("cut_short", [KeyboardInterrupt, skv.UnavailableError, None])
+@pytest.mark.parametrize("nth_write", [1, 2])
+def test_a_write_back_that_is_cut_short_is_applied_once(
+    store, monkeypatch, applied, cut_short, nth_write
+):
+    """With cut_short=None, a signal handler interrupts the write, writes back and returns."""
+    training = Training(store)
+    cache = skt.PassCache(training.module)
+    write, attempts = store._rows.write, []
+
+    def interrupted_write(ops, once_as):
+        attempts.append(lambda: write(ops, once_as))
+        if len(attempts) != nth_write:
+            return write(ops, once_as)
+        if applied:
+            write(ops, once_as)
+        # Another trainer changes the same rows, so their values cannot tell what was applied.
+        write([Write(WriteKind.add, "emb", np.array([1, 2]), {"weights": [[-0.75], [0.75]]})])
+        if cut_short:
+            raise cut_short()
+        cache.flush()
+        return write(ops, once_as)
+
+    monkeypatch.setattr(store._rows, "write", interrupted_write)
+    for _ in cache.passes([0], lambda _: [1, 2]):
+        training.step()
+        with pytest.raises(cut_short) if cut_short else contextlib.nullcontext():
+            cache.flush()
+        training.step()
+    attempts[nth_write - 1]()  # The abandoned write reaches the store late.
+    assert contents(training.emb) == {1: [-2.75], 2: [-1.25]}
+    assert store.stats().variables["emb"].steps == 2
+
+
+def test_a_signal_handler_that_writes_back_during_the_copy_doubles_nothing(kv, monkeypatch):
+    training = Training(kv)
+    cache = skt.PassCache(training.module)
+
+    def signal_arrives(dtype):
+        monkeypatch.undo()
+        cache.flush()
+        assert contents(training.emb) == both(-1)
+        return torch.finfo(dtype)
+
+    for _ in cache.passes([0], lambda _: [1, 2]):
+        training.step()
+        # A write-back calls finfo after it has computed the changes, and before it sends them.
+        monkeypatch.setattr(torch, "finfo", signal_arrives)
+        cache.flush()
+        assert torch.finfo is not signal_arrives
+    assert contents(training.emb) == both(-1)
+
+
+def test_a_drop_discards_a_write_back_that_failed(kv, monkeypatch):
+    training = Training(kv)
+    write = kv._rows.write
+
+    def refuse_steps(ops, once_as):
+        if not ops[0].keys.size:
+            raise skv.UnavailableError
+        write(ops, once_as)
+
+    monkeypatch.setattr(kv._rows, "write", refuse_steps)
+    # Leaving the loop must not send the steps of a variable that is gone.
+    for _ in training.passes():
+        training.step()
+        kv.drop("emb")
+
+
+def test_a_weight_beyond_float16_does_not_block_later_write_backs(kv):
+    training = Training(kv, dtype="float16")
+    cache = skt.PassCache(training.module)
+    for _ in cache.passes([0], lambda _: [1, 2]):
+        training.step(-1e5)
+        cache.flush()
+        training.step(-1e5)
+    assert contents(training.emb) == both(65504)
 
 
 @pytest.mark.parametrize("gradient", [1e20, 3e38])

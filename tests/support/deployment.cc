@@ -6,6 +6,7 @@ namespace sparsekv {
 
 namespace {
 
+// A communicator that flushes after each write, so that it behaves like a plain store.
 class Flushing final : public Store {
  public:
   Flushing(Store& store, Communicator::Mode mode)
@@ -50,6 +51,10 @@ class Flushing final : public Store {
     return inner_->LoadSave(name, directory, options);
   }
   Status Close() override { return inner_->Close(); }
+  StatusOr<std::shared_ptr<const KnownSchema>> FindSchema(std::string_view name,
+                                                          Lookup lookup) override {
+    return inner_->FindSchema(name, lookup);
+  }
 
  private:
   const std::unique_ptr<Communicator> inner_;

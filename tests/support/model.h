@@ -1,4 +1,5 @@
-// A variable as a plain map. It shares the accessor with the engine, and nothing else.
+// A reference model of a variable, kept in a plain map. It shares only the accessor's code with the
+// engine.
 #pragma once
 
 #include "accessor/row_converter.h"
@@ -7,10 +8,10 @@
 namespace sparsekv {
 
 struct ModelRow {
-  Form form = Form::kAbsent;
+  RowKind row_kind = RowKind::kAbsent;
   std::vector<std::byte> payload;
 
-  bool visible() const { return form == Form::kFull || form == Form::kShort; }
+  bool visible() const { return row_kind == RowKind::kFull || row_kind == RowKind::kShort; }
 };
 
 struct ModelVariable {
@@ -20,7 +21,7 @@ struct ModelVariable {
 
   const VariableSpec& spec() const { return accessor.spec(); }
 
-  // These take what is valid.
+  // These assume valid arguments.
   void Write(const WriteOp& op);
   std::string Read(Key key, size_t column, Missing missing) const;
   uint64_t Shrink(const ShrinkOptions& options);

@@ -1,16 +1,17 @@
-"""Some of a variable's rows on a device, with its optimizer."""
+"""One pass's rows of a variable, held on a device and trained there with the same optimizer."""
 
 import math
+import secrets
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.nn import functional
 
 from sparsekv import _caches
-from sparsekv._arrays import Keys, as_keys
-from sparsekv._errors import ArgumentError, Error
+from sparsekv._arrays import Floats, Keys, as_keys
+from sparsekv._errors import ArgumentError
 from sparsekv._native import WriteKind
 from sparsekv._optimizers import SGD, Adagrad, Adam, AdamW, RowwiseAdagrad
 from sparsekv._rows import WEIGHTS, Write, type_of
@@ -34,7 +35,10 @@ def check_cacheable(variable: SparseVariable) -> None:
 def _direction(
     rule: Any, step: int, g: torch.Tensor, state: dict[str, torch.Tensor]
 ) -> torch.Tensor:
-    """What the weights lose, at a rate of one. It changes `state` in place."""
+    """Returns the update to subtract from the weights, before it is multiplied by the rate.
+
+    It changes `state` in place. The formulas must match the store's kernels in accessor/.
+    """
     if isinstance(rule, SGD):
         if not rule.momentum:
             return g
@@ -59,13 +63,27 @@ def _finite_or(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
     return torch.where(new.isfinite(), new, old)
 
 
+class _Piece(NamedTuple):
+    """One write of a write-back, and what the store holds once it is applied."""
+
+    sequence: int
+    writes: list[Write]
+    places: Keys  # Positions in CachedRows.keys.
+    weights: Floats  # The trained weights at those positions.
+    step: int
+
+
 class CachedRows:
-    """One thread at a time trains it. Any thread may save or load its variable meanwhile."""
+    """A copy of some of a variable's rows, with their optimizer state.
+
+    One thread at a time may train the rows. Any thread may save or load the variable meanwhile.
+    """
 
     def __init__(self, variable: SparseVariable, keys: Keys, device: torch.device) -> None:
         """Fetches the rows of `keys`, which are sorted and distinct."""
         check_cacheable(variable)
-        stats = variable.store._rows.fetch(variable.name)
+        self.store, self.name = variable._store, variable.name
+        stats = self.store._rows.fetch(self.name)
         self.variable, self.keys, self._spec = variable, keys, stats.spec
         self._columns = stats.columns
         self._keys = torch.from_numpy(keys).to(device)
@@ -74,15 +92,21 @@ class CachedRows:
             for name, width in stats.columns.items()
             if type_of(name) is np.float32
         }
-        self._piece = _PIECE_BYTES // (8 + 4 * sum(stats.columns.values())) + 1
+        self._rows_per_piece = _PIECE_BYTES // (8 + 4 * sum(stats.columns.values())) + 1
         self.weights = self._state.pop(WEIGHTS).requires_grad_()
+        # The weights as last fetched or written back. A write-back sends the difference from them.
         self._fetched = np.empty(self.weights.shape, np.float32)
+        # Which keys have no row in the store, and have not been trained here.
         self._absent = torch.empty(keys.size, dtype=torch.bool, device=device)
-        self._changed = torch.zeros_like(self._absent)
-        self.written = np.zeros(keys.size, bool)
+        self._changed = torch.zeros_like(self._absent)  # Trained since the last write-back.
+        self.written = np.zeros(keys.size, bool)  # Written back at least once.
         self._written_step = self._step = 0
+        # The store applies each of this writer's numbered pieces once, however often it is sent.
+        self._writer, self._last_sequence = secrets.randbits(63) + 1, 0
+        self._unconfirmed: _Piece | None = None  # Its write was cut short, or has not returned.
         self._stale = False  # A load has replaced the store's rows since they were fetched.
-        # Guards the rows, their changes and the steps. A signal handler may save while it is held.
+        # Guards the rows, their changes and the step counts. It is reentrant, since a signal
+        # handler may save the store while this thread holds it.
         self.lock = threading.RLock()
         _caches.register(self)
         self._fetch(np.arange(keys.size))
@@ -92,12 +116,15 @@ class CachedRows:
         return self._step - self._written_step
 
     def begin(self, changed_since: Keys) -> None:
-        """Fetches again the rows that the last pass has written since."""
+        """Starts the pass, fetching again the rows of `changed_since`.
+
+        The previous pass wrote those rows back after this cache had fetched them.
+        """
         with self.lock:
             if self._stale:
                 self._catch_up()
                 return
-            stats = self.variable.store._rows.fetch(self.variable.name)
+            stats = self.store._rows.fetch(self.name)
             if stats.spec != self._spec:
                 raise ArgumentError(f'variable "{stats.name}" changed its spec between passes')
             self._written_step = self._step = stats.steps
@@ -107,6 +134,8 @@ class CachedRows:
         """Forgets any changes, and fetches the rows again before their next use."""
         with self.lock:
             self._changed.zero_()
+            if self._unconfirmed is not None:
+                self._last_sequence, self._unconfirmed = self._unconfirmed.sequence, None
             self._written_step, self._stale = self._step, True
 
     def _catch_up(self) -> None:
@@ -115,7 +144,7 @@ class CachedRows:
             if not self._stale:
                 return
             check_cacheable(self.variable)
-            stats = self.variable.store._rows.fetch(self.variable.name)
+            stats = self.store._rows.fetch(self.name)
             if stats.columns != self._columns:
                 raise ArgumentError(
                     f'variable "{stats.name}" was replaced during the pass by one with the columns'
@@ -127,8 +156,8 @@ class CachedRows:
 
     @torch.no_grad()
     def _fetch(self, places: Keys) -> None:
-        for start in range(0, places.size, self._piece):
-            some = places[start : start + self._piece]
+        for start in range(0, places.size, self._rows_per_piece):
+            some = places[start : start + self._rows_per_piece]
             pulled = self.variable.pull(self.keys[some], columns=[WEIGHTS, *self._state])
             self._fetched[some] = pulled[WEIGHTS]
             pulled["absent"] = ~self.variable.contains(self.keys[some])
@@ -148,10 +177,9 @@ class CachedRows:
         self._catch_up()
         keys = self._on_device(given).contiguous()
         places = torch.searchsorted(self._keys, keys).clamp_(max=max(self.keys.size - 1, 0))
-        if (strangers := keys[self._keys[places] != keys] if self.keys.size else keys).numel():
+        if (unknown := keys[self._keys[places] != keys] if self.keys.size else keys).numel():
             raise ArgumentError(
-                f'variable "{self.variable.name}": the key {int(strangers.flatten()[0])} is not'
-                " in this pass"
+                f'variable "{self.name}": the key {int(unknown.flatten()[0])} is not in this pass'
             )
         padded = None if padding is None else int(np.searchsorted(self.keys, padding))
         weights = self.weights if trained else self.weights.detach()
@@ -171,7 +199,7 @@ class CachedRows:
         missing: str,
         trained: bool,
     ) -> torch.Tensor:
-        """`arguments` are those of nn.EmbeddingBag."""
+        """Pools bags of cached rows. `arguments` are those of nn.EmbeddingBag.forward."""
         given, offsets, factors = [*arguments, None, None][:3]
         keys = self._on_device(given)
         rows = self.lookup(keys.flatten(), padding, missing, trained)
@@ -189,7 +217,7 @@ class CachedRows:
         )
 
     def gradient(self) -> torch.Tensor | None:
-        """Sparse, with each row once."""
+        """Returns the gradient as a sparse tensor that has each row once, or None."""
         if self.weights.grad is not None:
             self.weights.grad = self.weights.grad.coalesce()
         return self.weights.grad
@@ -207,7 +235,7 @@ class CachedRows:
         rate = rule.lr if lr is None else lr
         places, g = gradient.indices()[0], gradient.values()
         if not g.isfinite().all():
-            raise ArgumentError(f'variable "{self.variable.name}": a gradient is not finite')
+            raise ArgumentError(f'variable "{self.name}": a gradient is not finite')
         rows = old_rows = self.weights[places]
         if isinstance(rule, AdamW):
             rows = rows * (1 - rate * rule.weight_decay)
@@ -222,38 +250,55 @@ class CachedRows:
         self._changed[places], self._absent[places] = True, False
 
     def write_back(self) -> None:
-        """Adds the changes since the last call, so that other trainers' stay."""
-        with self.lock:
-            for index in self._changed.nonzero().flatten().split(self._piece):
-                # A signal handler may have saved since, and so written these.
-                if len(index := index[self._changed[index]]):
-                    self._write_rows(index)
-            # Only a push counts a step.
-            name = self.variable.name
-            empty = Write(WriteKind.push, name, self.keys[:0], {WEIGHTS: self._fetched[:0]})
-            while count := min(_STEPS_PER_WRITE, self.unwritten_steps):
-                self._written_step += count
-                try:
-                    self.variable.store._rows.write([empty] * count)
-                except Error:
-                    self._written_step -= count
-                    raise
+        """Sends the store the changes and steps since the last call.
 
-    def _write_rows(self, index: torch.Tensor) -> None:
-        name, some = self.variable.name, index.cpu().numpy()
-        keys, fetched = self.keys[some], self._fetched[some]
+        The changes are added to the store's weights, so other trainers' changes are kept.
+        """
+        # An error or Ctrl-C may stop this anywhere, and a signal handler may run it again from
+        # anywhere. So each piece takes its number before it reads what to send: if a handler then
+        # sends those changes, it uses up that number, and the store skips the piece.
+        with self.lock:
+            if self._unconfirmed is not None:
+                self._send(self._unconfirmed)
+            for index in self._changed.nonzero().flatten().split(self._rows_per_piece):
+                sequence = self._last_sequence + 1
+                if len(index := index[self._changed[index]]):
+                    self._send(self._piece_of_rows(sequence, index))
+                    self._changed[index] = False
+            while self.unwritten_steps:
+                self._send(self._piece_of_steps(self._last_sequence + 1))
+
+    def _piece_of_rows(self, sequence: int, index: torch.Tensor) -> _Piece:
+        name, places = self.name, index.cpu().numpy()
+        keys, fetched = self.keys[places], self._fetched[places]
         weights = self.weights.detach()[index].cpu().numpy()
+        largest = torch.finfo(getattr(torch, self._spec.dtype)).max
         writes = [
-            # A shrink may have dropped a row since its fetch. The change alone is not its value.
-            Write(WriteKind.insert, name, keys, {WEIGHTS: fetched}),
+            # A shrink may have dropped a row since its fetch. Restore it before adding the change.
+            Write(WriteKind.insert, name, keys, {WEIGHTS: fetched.clip(-largest, largest)}),
             Write(WriteKind.add, name, keys, {WEIGHTS: weights - fetched}),
         ]
         if state := {column: values[index] for column, values in self._state.items()}:
             writes.append(Write(WriteKind.assign, name, keys, state))
-        # Noted first. A signal handler runs as the write returns, and must not send it again.
-        self._fetched[some], self.written[some], self._changed[index] = weights, True, False
-        try:
-            self.variable.store._rows.write(writes)
-        except Error:
-            self._fetched[some], self._changed[index] = fetched, True
-            raise
+        return _Piece(sequence, writes, places, weights, self._written_step)
+
+    def _piece_of_steps(self, sequence: int) -> _Piece:
+        """Only a push advances the store's step count, so this has an empty push for each step."""
+        keys, weights = self.keys[:0], self._fetched[:0]
+        written = self._written_step
+        count = min(_STEPS_PER_WRITE, self._step - written)
+        writes = [Write(WriteKind.push, self.name, keys, {WEIGHTS: weights})] * count
+        return _Piece(sequence, writes, keys, weights, written + count)
+
+    def _send(self, piece: _Piece) -> None:
+        """Safe to repeat, from any point."""
+        if piece.sequence <= self._last_sequence or not piece.writes:
+            return  # A signal handler has sent these changes.
+        self._unconfirmed = piece
+        self.written[piece.places] = True
+        self.store._rows.write(piece.writes, once_as=(self._writer, piece.sequence))
+        if self._unconfirmed is piece:
+            self._fetched[piece.places] = piece.weights
+            self._written_step = max(self._written_step, piece.step)
+            self._last_sequence = max(self._last_sequence, piece.sequence)
+            self._unconfirmed = None

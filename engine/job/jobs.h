@@ -1,0 +1,106 @@
+// Runs jobs on one server. A save, load, configure or shrink can take longer than any call's
+// deadline, so it runs as a job on a thread of its own. A Coordinator drives the job through
+// numbered phases, which docs/protocol.md lists.
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <functional>
+#include <map>
+#include <optional>
+#include <thread>
+
+#include "base/mutex.h"
+#include "engine/log/retry_ledger.h"
+
+namespace sparsekv {
+
+// A phase's command, or its reply.
+struct JobMessage {
+  std::string json = "{}";
+  std::string path;  // Not in the JSON, since a path need not be UTF-8.
+  std::optional<std::string> attachment;
+  std::optional<Receipt> receipt;  // Set in the reply to a phase that changed the store.
+};
+
+// A coordinator's request to one server. Sending it twice does no harm.
+struct PhaseRequest {
+  enum class Action : uint8_t {
+    kRun,        // Delivers the command, if any, and waits briefly for the phase's reply.
+    kKeepAlive,  // Only renews the lease: a job ends if it gets no request for too long.
+    kEnd,        // Cancels the job if it is running, and forgets it.
+  };
+
+  uint64_t job = 0;
+  uint32_t phase = 0;
+  Action action = Action::kRun;
+  std::optional<JobMessage> command;
+};
+
+struct PhaseReply {
+  std::optional<JobMessage> message;  // Empty while the phase is still running.
+  uint64_t rows_done = 0;
+};
+
+// A running job, as the code on its own thread sees it.
+class Job {
+ public:
+  explicit Job(uint64_t id) : id_(id) {}
+
+  uint64_t id() const { return id_; }
+  // Waits for the current phase's command. The command stays valid until the job ends, but its
+  // attachment only until Reply.
+  StatusOr<const JobMessage*> NextCommand();
+  // Finishes the current phase.
+  void Reply(JobMessage reply);
+  // Adds `rows` to the count of rows done. Fails once the job is cancelled or its lease has
+  // expired.
+  Status Progress(uint64_t rows);
+
+ private:
+  friend class Jobs;
+  Status CheckNotCancelled() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const uint64_t id_;
+  Mutex mutex_;
+  std::condition_variable changed_;
+  std::map<uint32_t, JobMessage> commands_ ABSL_GUARDED_BY(mutex_);
+  std::vector<JobMessage> replies_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Status> outcome_ ABSL_GUARDED_BY(mutex_);
+  uint64_t rows_done_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool cancelled_ ABSL_GUARDED_BY(mutex_) = false;
+  std::chrono::steady_clock::time_point last_request_at_ ABSL_GUARDED_BY(mutex_) =
+      std::chrono::steady_clock::now();
+};
+
+// The jobs that are running on one server. Thread-safe. The destructor cancels the jobs and waits
+// for them.
+class Jobs {
+ public:
+  using Body = std::function<Status(Job&)>;
+
+  explicit Jobs(Body body) : body_(std::move(body)) {}
+  ~Jobs() { Stop(); }
+
+  // A request with the command for phase 0 starts a new job.
+  StatusOr<PhaseReply> RunPhase(PhaseRequest request);
+  void Stop();
+
+ private:
+  struct Running {
+    std::shared_ptr<Job> job;
+    std::thread thread;
+  };
+
+  StatusOr<std::shared_ptr<Job>> FindOrStart(const PhaseRequest& request);
+  // Removes the jobs that have finished, but whose coordinator never ended them.
+  void ForgetAbandoned() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  static void End(Running running);
+
+  const Body body_;
+  Mutex mutex_;
+  std::map<uint64_t, Running> running_ ABSL_GUARDED_BY(mutex_);
+  bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
+};
+
+}  // namespace sparsekv

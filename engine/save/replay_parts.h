@@ -1,0 +1,33 @@
+// Copies of the parts that a load reads, kept in the data directory so that replay can repeat the
+// load. Hard links would not do: someone might overwrite the save's files in place.
+#pragma once
+
+#include "base/files.h"
+
+namespace sparsekv {
+
+inline constexpr std::string_view kLoadPrefix = "load-";
+
+// Not thread-safe. The destructor removes the copies, unless Release was called.
+class ReplayParts {
+ public:
+  ReplayParts(Files files, const Path& root);
+  ReplayParts(const ReplayParts&) = delete;
+  ReplayParts& operator=(const ReplayParts&) = delete;
+  ~ReplayParts();
+
+  Status Add(const std::string& name, Bytes contents);
+  // Makes what was added durable.
+  Status Finish();
+  void Release() { released_ = true; }
+
+  std::string name() const { return directory_.filename(); }
+
+ private:
+  const Files files_;
+  const Path directory_;
+  std::vector<Path> added_;
+  bool released_ = false;
+};
+
+}  // namespace sparsekv

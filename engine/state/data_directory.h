@@ -1,0 +1,101 @@
+// A store's data directory. Recovers the store from it, syncs the log, and makes the recovery
+// points that keep the log short.
+#pragma once
+
+#include "base/mutex.h"
+#include "base/threads.h"
+#include "engine/state/disk_reserve.h"
+#include "engine/state/recovery_point.h"
+#include "engine/state/recovery_progress.h"
+#include "sparsekv/large_scale_kv.h"
+
+namespace sparsekv {
+
+inline constexpr std::string_view kLockFile = "LOCK";
+
+// Thread-safe, except for Close.
+class DataDirectory {
+ public:
+  struct Options {
+    LargeScaleKV::Options store;
+    TierOptions tiers;
+    // Log size that triggers a recovery point. With 0, it depends on the memory in use.
+    uint64_t log_bytes_per_point = 0;
+    RecoveryCallback on_recovery = nullptr;
+  };
+
+  // Creates the directory, or recovers the store in it.
+  static StatusOr<std::unique_ptr<DataDirectory>> Open(const Options& options);
+  DataDirectory(const Options& options, Path root);
+
+  StoreState& state() { return *state_; }
+  // Whether a canonical path is the data directory itself, or lies in a subdirectory that the store
+  // manages and may delete.
+  bool Owns(const Path& path) const;
+  uint64_t log_bytes() const { return log_->bytes(); }
+
+  // Call it before a write. It waits while the log is too long, its last sync has failed, or the
+  // disk reserve is lent out.
+  Status WaitForLogRoom();
+  // Runs `work`. If that fails as it would on a full disk, frees all but `kept_bytes` of the disk
+  // reserve and runs it again. Use it only to open the store, or for work that frees space.
+  Status EvenOnFullDisk(absl::FunctionRef<Status()> work, uint64_t kept_bytes = 0);
+  // Returns a place for the copies of a load's parts, or null if the store keeps no log.
+  std::unique_ptr<ReplayParts> NewReplayParts() const;
+  // Keeps the parts of a logged load until the next recovery point, after which replay no longer
+  // needs them.
+  void RemoveAfterNextPoint(ReplayParts& parts);
+  Status MakeRecoveryPoint();
+  // Asks for a recovery point in the background. Call it after a drop, load or configure: these
+  // leave files that only a recovery point frees, and can be slow to replay.
+  void RequestRecoveryPoint();
+
+  // Makes a last recovery point, so that there is no log to replay. No other call may be running.
+  Status Close();
+
+ private:
+  Status Lock();
+  Status MakeFilesPrivate() const;
+  Status Recover();
+  StatusOr<LogContents> RestoreAndReplay(const RecoveryPoint& point);
+  Status RemoveOtherPoints(const RecoveryPoint& current);
+  bool ChangedSinceLastPoint();
+  uint64_t LogBytesPerPoint();
+  void MakePointIfDue();
+  void SyncLog();
+  void Note(BackgroundTask task, const Status& outcome) {
+    state_->tiers().errors().Note(task, outcome);
+  }
+
+  const Options options_;
+  const Files& files_;
+  const Path root_;
+  std::unique_ptr<FileLock> lock_;
+  DiskReserve reserve_{root_};
+  std::unique_ptr<Log> log_;
+  std::unique_ptr<StoreState> state_;
+
+  Mutex making_mutex_;  // Held while a recovery point is made. Taken before mutex_.
+  // The number of the last recovery point tried, and the log position of the last one committed.
+  uint64_t last_number_ ABSL_GUARDED_BY(making_mutex_) = 0;
+  uint64_t saved_position_ ABSL_GUARDED_BY(making_mutex_) = 0;
+
+  Mutex mutex_;
+  std::condition_variable attempted_;  // Notified after each attempt at a recovery point.
+  uint64_t attempts_ ABSL_GUARDED_BY(mutex_) = 0;
+  Status last_attempt_ ABSL_GUARDED_BY(mutex_);
+  // The directories of ReplayParts that the next recovery point will remove.
+  std::vector<std::string> logged_loads_ ABSL_GUARDED_BY(mutex_);
+
+  std::atomic<bool> point_requested_ = false;
+  // Set by a waiting write or a new request, to cut short the pause after a failed recovery point.
+  std::atomic<bool> skip_retry_pause_ = false;
+  // Used only by point_maker_'s thread.
+  std::chrono::seconds retry_pause_{0};
+  std::chrono::steady_clock::time_point retry_at_;
+
+  std::unique_ptr<Periodic> syncer_;
+  std::unique_ptr<Periodic> point_maker_;
+};
+
+}  // namespace sparsekv

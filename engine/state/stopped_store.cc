@@ -1,0 +1,175 @@
+#include "engine/state/stopped_store.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/scratch_directory.h"
+#include "engine/save/part_file.h"
+#include "engine/save/save_directory.h"
+#include "engine/state/data_directory.h"
+#include "engine/variable/bulk_rows.h"
+
+namespace sparsekv {
+namespace {
+
+// A save or a data directory, described in the same way. Only a data directory has a `point`.
+struct Contents {
+  std::unique_ptr<FileLock> lock;
+  Manifest manifest;
+  Path parts_directory;
+  std::optional<RecoveryPoint> point;
+};
+
+StatusOr<Contents> ReadContents(const Files& files, const Path& directory) {
+  Contents contents{.parts_directory = directory};
+  if (!IsDataDirectory(files, directory)) {
+    ASSIGN_OR_RETURN(const SaveDirectory save,
+                     SaveDirectory::Resolve(files, std::nullopt, directory));
+    ASSIGN_OR_RETURN(contents.manifest, save.Read());
+    return contents;
+  }
+  ASSIGN_OR_RETURN(StoppedStore stopped, HoldStoppedStore(files, directory));
+  contents.lock = std::move(stopped.lock);
+  RecoveryPoint& point = stopped.point;
+  contents.parts_directory = point.DirectoryIn(directory);
+  for (const RecoveryPoint::Entry& entry : point.variables)
+    contents.manifest.variables[entry.name] = entry.saved;
+  contents.point = std::move(point);
+  return contents;
+}
+
+StatusOr<LogContents> CheckLog(const Files& files, const Path& directory,
+                               const RecoveryPoint& point, std::vector<LoggedLoad>& loads) {
+  const auto visit = [&](Receipt, const LogRecord& record) -> Status {
+    if (record.catalog_change.empty()) return OkStatus();
+    ASSIGN_OR_RETURN(const Json change, ParseJson(record.catalog_change));
+    return CatchBadJson([&] {
+      if (change.contains("load")) loads.push_back(DecodeLoad(change));
+      return OkStatus();
+    });
+  };
+  return ReadLog(files, directory / kLogDirectory, point.position, visit);
+}
+
+// Counts the rows that a save's layers add up to. It applies their keys, without values, to a table
+// that spills to the temporary directory.
+class RowCounter {
+ public:
+  Status Apply(const Part& part, std::span<const Key> keys) {
+    if (!table_) {
+      ASSIGN_OR_RETURN(scratch_, ScratchDirectory::In({}));
+      ASSIGN_OR_RETURN(tiers_, Tiers::Open({.memory_bytes = kBudgetBytes,
+                                            .directory = scratch_->path(),
+                                            .files = Files()}));
+      tiers_->StopPurging();
+      table_ = tiers_->NewTable({});
+    }
+    if (part.erased()) return EraseRows(*table_, keys);
+    return PutRows(*table_, keys, [&](size_t, std::byte*) { return part.row_kind; });
+  }
+  KeyCount keys() const { return table_ ? table_->stats().keys : KeyCount(); }
+
+ private:
+  static constexpr size_t kBudgetBytes = 384 * kMiB;
+
+  std::unique_ptr<ScratchDirectory> scratch_;
+  std::unique_ptr<Tiers> tiers_;
+  std::shared_ptr<Table> table_;
+};
+
+}  // namespace
+
+bool IsDataDirectory(const Files& files, const Path& directory) {
+  return files.Exists(directory / kLockFile).value_or(false) ||
+         files.Exists(directory / kRecoveryFile).value_or(false);
+}
+
+StatusOr<StoppedStore> HoldStoppedStore(const Files& files, const Path& directory) {
+  StoppedStore stopped{directory};
+  ASSIGN_OR_RETURN(const bool has_lock_file, files.Exists(directory / kLockFile));
+  if (has_lock_file) {
+    ASSIGN_OR_RETURN(stopped.lock, FileLock::TryAcquire(directory / kLockFile));
+    if (!stopped.lock)
+      return FailedPrecondition(
+          "{} is in use by a running store; give its address as grpc://host:port",
+          directory.native());
+  }
+  ASSIGN_OR_RETURN(stopped.point, ReadRecoveryPoint(files, directory));
+  return stopped;
+}
+
+StatusOr<DirectorySummary> Summarize(const Files& files, const Path& directory) {
+  ASSIGN_OR_RETURN(const Contents contents, ReadContents(files, directory));
+  DirectorySummary summary{.is_save = !contents.point, .variables = contents.manifest.variables};
+  for (const StoredFile& file : contents.manifest.Contents()) summary.bytes += file.bytes;
+  if (contents.manifest.attachment) summary.attachment_bytes = contents.manifest.attachment->bytes;
+  if (!contents.point) return summary;
+
+  for (const StoredFile& file : contents.point->rocksdb_files) summary.bytes += file.bytes;
+  std::vector<LoggedLoad> loads;
+  ASSIGN_OR_RETURN(const LogContents log, CheckLog(files, directory, *contents.point, loads));
+  for (const LogSegment& segment : log.segments) summary.bytes += segment.bytes;
+  summary.log_records = log.last_position - contents.point->position;
+  return summary;
+}
+
+StatusOr<Verification> Verify(const Files& files, const Path& directory,
+                              absl::FunctionRef<void(uint64_t bytes)> progress) {
+  ASSIGN_OR_RETURN(const Contents contents, ReadContents(files, directory));
+  Verification result{.files = 1};
+  const auto note = [&](const Status& status, uint64_t bytes) {
+    if (!status.ok()) result.problems.push_back(status);
+    ++result.files;
+    progress(result.bytes += bytes);
+  };
+  PartReader reader;
+  // A damaged part goes into `result`. Only `counter`, if there is one, can make this fail.
+  const auto check_parts = [&](const Path& folder, const SavedVariable& saved,
+                               const PartLoading& how, PartitionRange range,
+                               RowCounter* counter) -> Status {
+    const Layout layout(saved.spec);
+    for (const Part* part : PartsToLoad(saved, how, range)) {
+      const Status read = reader.Read(files, folder / part->file.name, *part, layout);
+      note(read, part->file.bytes);
+      if (read.ok() && counter != nullptr) RETURN_IF_ERROR(counter->Apply(*part, reader.keys()));
+    }
+    return OkStatus();
+  };
+
+  if (!contents.point) {
+    for (const auto& [name, saved] : contents.manifest.variables) {
+      const bool has_increments = saved.layers.size() > 1;
+      const size_t problems_before = result.problems.size();
+      RowCounter counter;
+      RETURN_IF_ERROR(check_parts(directory, saved, {}, {}, has_increments ? &counter : nullptr));
+      const Status counted =
+          saved.CheckCount(has_increments ? counter.keys() : saved.layers[0].keys());
+      if (!counted.ok() && result.problems.size() == problems_before) {
+        result.problems.push_back(
+            WithContext(InVariable(counted, name), (directory / kManifestFile).native()));
+      }
+    }
+    if (const auto& file = contents.manifest.attachment)
+      note(CheckContents(files, directory / file->name, *file), file->bytes);
+    return result;
+  }
+  for (const auto& [name, saved] : contents.manifest.variables)
+    RETURN_IF_ERROR(check_parts(contents.parts_directory, saved, {}, {}, nullptr));
+  for (const StoredFile& file : contents.point->rocksdb_files) {
+    note(CheckContents(files, contents.point->RocksDbIn(directory) / file.name, file), file.bytes);
+  }
+  std::vector<LoggedLoad> loads;
+  const StatusOr<LogContents> log = CheckLog(files, directory, *contents.point, loads);
+  const PartitionRange share =
+      PartitionRange().Piece(contents.point->server_index, contents.point->server_count);
+  for (const LoggedLoad& load : loads) {
+    for (const LoadPlan& plan : load.plans)
+      RETURN_IF_ERROR(
+          check_parts(directory / load.directory, plan.saved, plan.how, share, nullptr));
+  }
+  note(log.status(), 0);
+  for (const LogSegment& segment : log.value_or(LogContents()).segments)
+    note(OkStatus(), segment.bytes);
+  return result;
+}
+
+}  // namespace sparsekv

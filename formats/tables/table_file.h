@@ -1,0 +1,130 @@
+// The interfaces for reading and writing a table file: one variable's rows in another system's
+// format. docs/files.md describes the formats, and formats/file_kinds.h chooses among them.
+#pragma once
+
+#include <fmt/format.h>
+
+#include <map>
+
+#include "formats/text/fields.h"
+#include "formats/text/input.h"
+#include "sparsekv/operations.h"
+
+namespace sparsekv {
+
+// kDetect leaves the choice to OpenReader or OpenWriter.
+enum class FileKind : uint8_t {
+  kDetect,
+  kCsv,
+  kTsv,
+  kWord2Vec,
+  kGlove,
+  kWord2VecBinary,
+  kNpy,
+  kSafetensors,
+  kPaddle,
+  kPaddleDouble,
+  kPaddleDense,
+  kPaddleCommon,
+  kPaddleKv,
+};
+
+struct FileOptions {
+  FileKind kind = FileKind::kDetect;
+  Path scratch;  // An existing directory for temporary files.
+
+  // For reading: whether keys are integers, or text to hash.
+  KeyKind keys = KeyKind::kId;
+  // For reading Paddle's sparse tables, whose files do not name their optimizers ("rules") or their
+  // dim. The reader infers any that are left unset.
+  std::optional<Optimizer> rule;
+  std::optional<Optimizer> embed_rule;
+  uint32_t dim = 0;
+
+  // For writing Paddle's sparse tables: the number of files.
+  uint32_t paddle_shards = 1000;
+};
+
+// What a file holds.
+struct FileContents {
+  std::vector<Column> columns;  // "weights" comes first.
+  // If the file has optimizer state: a spec that has columns for that state.
+  std::optional<VariableSpec> spec = std::nullopt;
+  // Set if the file could be a dense variable of this shape. The rows then come in the array's
+  // order.
+  std::optional<Shape> shape = std::nullopt;
+  bool dense = false;  // The file can only be a dense variable.
+
+  static FileContents OfWeights(uint32_t dim) {
+    return {{{std::string(kWeights), ColumnType::kFloat32, dim}}};
+  }
+  uint32_t dim() const { return columns[0].width; }
+};
+
+// A batch of rows read from a file, with one column for each in FileContents.
+struct FileRows : ScanBatch {
+  std::vector<uint64_t> places;  // Each row's position in the file, for TableReader::Where.
+
+  void Clear(size_t column_count);
+  bool full() const;
+  template <typename T>
+  void Put(size_t column, T value) {
+    columns[column].insert(columns[column].end(), BytesOf(value).begin(), BytesOf(value).end());
+  }
+};
+
+class TableReader {
+ public:
+  virtual ~TableReader() = default;
+
+  const FileContents& contents() const { return contents_; }
+  // Fills `rows`, which must be empty, with the next batch. At the end of the file it stays empty.
+  virtual Status Read(FileRows& rows) = 0;
+  // Describes a row's place for an error message, such as "FILE, line 7". A place is any number
+  // that grows through the file.
+  virtual std::string Where(uint64_t place) const = 0;
+  // How much of the file has been read, from 0 to 1. It is 0 if that is not known.
+  virtual double share_read() const = 0;
+
+ protected:
+  FileContents contents_;
+};
+
+class TableWriter {
+ public:
+  virtual ~TableWriter() = default;
+
+  // The names of the columns that Write takes, in order.
+  virtual std::vector<std::string> columns() const { return {std::string(kWeights)}; }
+  virtual Status Write(const ScanBatch& rows) = 0;
+  // Completes the file. It does not appear under its name until this succeeds.
+  virtual Status Finish() = 0;
+};
+
+using ReaderOr = StatusOr<std::unique_ptr<TableReader>>;
+using WriterOr = StatusOr<std::unique_ptr<TableWriter>>;
+
+// Helpers for the readers.
+
+Status CheckWidth(uint64_t dim);
+// `bytes_read` as a share of the file's size, or 0 if the size is not known.
+double ShareOfFile(const std::string& path, uint64_t bytes_read);
+// Parses a field that must be a finite float32.
+StatusOr<float> ParseValue(std::string_view field);
+
+// Each format's reader and writer. Other code opens them through formats/file_kinds.h.
+ReaderOr ReadText(Input input, const FileOptions& options);
+WriterOr WriteText(const std::string& path, uint32_t dim, const FileOptions& options);
+
+bool IsWord2VecBinary(std::string_view start);
+ReaderOr ReadWord2VecBinary(Input input, const FileOptions& options);
+
+inline constexpr std::string_view kNpyMagic = "\x93NUMPY";
+ReaderOr ReadNpy(Input input, const FileOptions& options);
+WriterOr WriteNpy(const std::string& path, uint32_t dim, const FileOptions& options);
+Status WriteDenseNpy(const std::string& path, const Shape& shape, std::span<const float> values);
+
+ReaderOr ReadSafetensors(Input input, const FileOptions& options);
+WriterOr WriteSafetensors(const std::string& path, uint32_t dim, const FileOptions& options);
+
+}  // namespace sparsekv

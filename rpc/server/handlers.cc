@@ -1,0 +1,387 @@
+#include "rpc/server/handlers.h"
+
+#include "base/sizes.h"
+
+namespace sparsekv {
+namespace {
+
+// The limit for a request's fields other than keys and values. They grow many times when parsed.
+constexpr size_t kMaxHeaderBytes = 2 * kMiB;
+constexpr size_t kMaxCommandBytes = 256 * kMiB;
+// The memory that a Scan needs for three copies of a batch: the engine's, the protobuf, and its
+// bytes.
+constexpr size_t kScanBytes = 24 * kMiB;
+
+Origin OriginOf(const v1::Session& session, const Incoming& message) {
+  return {session.writer(), session.sequence(), session.retry(), session.known_position(),
+          message.deadline};
+}
+
+Handlers::Reply Acknowledgement(const StatusOr<Receipt>& receipt) {
+  RETURN_IF_ERROR(receipt.status());
+  v1::WriteReply reply;
+  ToProto(*receipt, *reply.mutable_receipt());
+  return Pack(reply);
+}
+
+Status WrongLength(std::string_view field, size_t given, size_t described) {
+  return InvalidArgument("the request has {} bytes of {}, and describes {}", given, field,
+                         described);
+}
+
+// Collects a request's keys or values, which may arrive in several pieces, in one aligned array.
+// Fill appends a piece. Once the array is full, Take hands out consecutive ranges of it.
+template <typename T>
+class Assembly {
+ public:
+  Assembly(std::string_view field, size_t count) : field_(field), array_(count) {}
+
+  Status Fill(Chain& piece) {
+    if (piece.size() > array_.span().size_bytes() - filled_)
+      return Mismatch(filled_ + piece.size());
+    const size_t offset = std::exchange(filled_, filled_ + piece.size());
+    piece.Read(reinterpret_cast<std::byte*>(array_.data()) + offset, piece.size());
+    return OkStatus();
+  }
+  Status CheckFull() const {
+    return filled_ == array_.span().size_bytes() ? OkStatus() : Mismatch(filled_);
+  }
+  Status FillAll(Chain& piece) {
+    RETURN_IF_ERROR(Fill(piece));
+    return CheckFull();
+  }
+  std::span<const T> Take(size_t count) {
+    return array_.span().subspan(std::exchange(taken_, taken_ + count), count);
+  }
+
+ private:
+  Status Mismatch(size_t given) const {
+    return WrongLength(field_, given, array_.span().size_bytes());
+  }
+
+  std::string_view field_;
+  Buffer<T> array_;
+  size_t filled_ = 0;
+  size_t taken_ = 0;
+};
+
+}  // namespace
+
+// One request's claim on Server::Options::in_flight_bytes. The destructor releases it.
+class Handlers::Allowance {
+ public:
+  explicit Allowance(Handlers& owner)
+      : in_flight_(owner.bytes_in_flight_), limit_(owner.max_bytes_in_flight_) {}
+  Allowance(const Allowance&) = delete;
+  Allowance& operator=(const Allowance&) = delete;
+  ~Allowance() { *in_flight_ -= bytes_; }
+
+  Status CheckEverFits(size_t bytes) const {
+    if (bytes <= limit_) return OkStatus();
+    return ResourceExhausted(
+        "the call has {}, and the server allows {} in flight; split it, or raise --in-flight",
+        FormatSize(bytes), FormatSize(limit_));
+  }
+
+  Status Take(size_t bytes) {
+    RETURN_IF_ERROR(CheckEverFits(bytes_ + bytes));
+    bytes_ += bytes;
+    if (in_flight_->fetch_add(bytes) + bytes <= limit_) return OkStatus();
+    return Unavailable("the server has more than {} of requests in flight", FormatSize(limit_));
+  }
+
+ private:
+  const std::shared_ptr<std::atomic<size_t>> in_flight_;
+  const size_t limit_;
+  size_t bytes_ = 0;
+};
+
+template <typename Request>
+StatusOr<Payload> Handlers::Accept(const Incoming& message, Request& request) {
+  constexpr size_t kLimit = std::is_same_v<Request, v1::StepRequest> ? kMaxMessageBytes
+                            : std::is_same_v<Request, v1::GroupRequest>
+                                ? kMaxGroupMessageBytes + kKiB
+                                : kMaxHeaderBytes;
+  ASSIGN_OR_RETURN(Payload payload, Unpack(message.bytes, request, kLimit));
+  const v1::Session& session = request.session();
+  const LargeScaleKV::Options& self = engine_.options();
+  if (session.server_count() != 0 && (session.server_count() != self.server_count ||
+                                      session.server_index() != self.server_index)) {
+    return FailedPrecondition("this is now server {} of {}, not {} of {}", self.server_index,
+                              self.server_count, session.server_index(), session.server_count());
+  }
+  for (const v1::Receipt& receipt : session.receipts())
+    RETURN_IF_ERROR(engine_.CheckReceipt(FromProto(receipt)));
+  return payload;
+}
+
+template <typename Section>
+Status Handlers::Measure(const Section& section, RequestSize& size, WireColumns& out) {
+  if (!v1::DType_IsValid(section.weights_dtype()))
+    return InvalidArgument("unknown dtype {}", static_cast<int>(section.weights_dtype()));
+  ASSIGN_OR_RETURN(const auto schema,
+                   engine_.FindSchema(section.variable(), Store::Lookup::kCacheFirst));
+  const std::vector<Column>& columns = schema->columns;
+  if (section.dim() != 0 && section.dim() != columns[0].width) {
+    return InVariable(InvalidArgument("its dim is {}, not {}", columns[0].width, section.dim()),
+                      section.variable());
+  }
+  size_t bytes_per_key = 0;
+  for (const std::string& name : section.columns()) {
+    // Any push may carry counts, even to a variable that has no such column.
+    const StatusOr<ColumnPlace> place =
+        name == kCount ? ColumnPlace{.bytes = sizeof(double)} : FindColumn(columns, name);
+    RETURN_IF_ERROR(InVariable(place.status(), section.variable()));
+    out.Add(place->bytes * section.key_count(),
+            name == kWeights ? static_cast<DType>(section.weights_dtype()) : DType::kFloat32);
+    bytes_per_key += place->bytes;
+  }
+  return size.Add(section.key_count(), bytes_per_key);
+}
+
+Handlers::Reply Handlers::Hello(const Incoming& /*message*/) {
+  ASSIGN_OR_RETURN(const Receipt latest, engine_.LatestReceipt());
+  v1::HelloReply reply;
+  reply.set_protocol_version(kProtocolVersion);
+  reply.set_server_index(engine_.options().server_index);
+  reply.set_server_count(engine_.options().server_count);
+  reply.set_position(latest.position);
+  return Pack(reply);
+}
+
+Handlers::Reply Handlers::Create(const Incoming& message) {
+  v1::CreateRequest request;
+  ASSIGN_OR_RETURN(Payload payload, Accept(message, request));
+  const StatusOr<VariableSpec> spec = SpecFromJson(request.spec());
+  RETURN_IF_ERROR(InVariable(spec.status(), request.variable()));
+  Allowance allowance(*this);
+  RETURN_IF_ERROR(allowance.Take(payload.keys.size() + payload.values.size()));
+  const size_t key_count = payload.keys.size() / sizeof(Key);
+  Assembly<Key> keys("keys", key_count);
+  RETURN_IF_ERROR(keys.FillAll(payload.keys));
+
+  const Buffer<std::byte> values(payload.values.size());
+  payload.values.Read(values.data(), values.size());
+  WriteOp first{WriteKind::kAssign, request.variable(), keys.Take(key_count)};
+  size_t described = 0;
+  for (const std::string& name : request.columns()) {
+    ASSIGN_OR_RETURN(const ColumnPlace place, FindColumn(ColumnsOf(*spec), name));
+    const size_t offset = std::exchange(described, described + key_count * place.bytes);
+    if (described <= values.size())
+      first.columns.push_back({name, values.span().subspan(offset, described - offset)});
+  }
+  if (described != values.size()) return WrongLength("values", values.size(), described);
+  const bool has_rows = key_count != 0 || !first.columns.empty();
+  return Acknowledgement(engine_.CreateFrom(OriginOf(request.session(), message),
+                                            request.variable(), *spec,
+                                            has_rows ? &first : nullptr));
+}
+
+Handlers::Reply Handlers::Drop(const Incoming& message) {
+  v1::DropRequest request;
+  RETURN_IF_ERROR(Accept(message, request).status());
+  return Acknowledgement(
+      engine_.DropFrom(OriginOf(request.session(), message), request.variable()));
+}
+
+Handlers::Reply Handlers::Stats(const Incoming& message) {
+  v1::StatsRequest request;
+  RETURN_IF_ERROR(Accept(message, request).status());
+  ASSIGN_OR_RETURN(
+      const StoreStats stats,
+      engine_.Describe(request.has_variable() ? std::optional<std::string_view>(request.variable())
+                                              : std::nullopt,
+                       !request.specs_only()));
+  v1::StatsReply reply;
+  for (const VariableStats& variable : stats.variables) {
+    v1::StatsReply::Variable& out = *reply.add_variables();
+    out.set_name(variable.name);
+    out.set_spec(ToJson(variable.spec));
+    out.set_steps(variable.steps);
+    out.set_rows(variable.rows);
+    out.set_rows_in_memory(variable.rows_in_memory);
+    out.set_memory_bytes(variable.memory_bytes);
+    out.set_disk_lookups(variable.disk_lookups);
+    out.set_waiting_keys(variable.waiting_keys);
+    out.set_clock(variable.clock);
+    out.set_clock_is_set(variable.clock_is_set);
+  }
+  for (const BackgroundError& error : stats.background_errors) {
+    v1::StatsReply::BackgroundError& out = *reply.add_background_errors();
+    out.set_task(error.task);
+    out.set_count(error.count);
+    out.set_ongoing(error.ongoing);
+    out.set_message(error.message);
+  }
+  reply.set_memory_bytes(stats.memory_bytes);
+  reply.set_budget_bytes(stats.budget_bytes);
+  reply.set_disk_bytes(stats.disk_bytes);
+  reply.set_log_bytes(stats.log_bytes);
+  return Pack(reply);
+}
+
+Handlers::Reply Handlers::Read(const Incoming& message) {
+  v1::ReadRequest request;
+  ASSIGN_OR_RETURN(Payload payload, Accept(message, request));
+  RequestSize size;
+  WireColumns columns;
+  size_t key_count = 0;
+  size_t found_count = 0;
+  for (const auto& section : request.sections()) {
+    RETURN_IF_ERROR(Measure(section, size, columns));
+    key_count += section.key_count();
+    found_count += section.report_found() ? section.key_count() : 0;
+  }
+  const auto allowance = std::make_shared<Allowance>(*this);
+  RETURN_IF_ERROR(allowance->Take(size.bytes() + (columns.narrows() ? columns.wire_bytes() : 0)));
+  key_counts_.read += key_count;
+  Assembly<Key> keys("keys", key_count);
+  RETURN_IF_ERROR(keys.FillAll(payload.keys));
+
+  const Outgoing values(columns.wire_bytes() + found_count, allowance);
+  const Buffer<std::byte> wide(columns.narrows() ? columns.wide_bytes() : 0);
+  std::byte* next_value = columns.narrows() ? wide.data() : values.bytes().data();
+  size_t column = 0;
+  auto* next_found = reinterpret_cast<uint8_t*>(values.bytes().last(found_count).data());
+  std::vector<ReadOp> ops;
+  for (const auto& section : request.sections()) {
+    ReadOp& op =
+        ops.emplace_back(ReadOp{section.variable(),
+                                keys.Take(section.key_count()),
+                                {},
+                                section.zeros_if_missing() ? Missing::kZeros : Missing::kInit});
+    for (const std::string& name : section.columns()) {
+      op.columns.push_back({name, {next_value, columns.bytes(column)}});
+      next_value += columns.bytes(column++);
+    }
+    op.found = {next_found, section.report_found() ? op.keys.size() : 0};
+    next_found += op.found.size();
+  }
+  RETURN_IF_ERROR(engine_.Read(ops));
+  if (columns.narrows()) columns.ToWire(wide.data(), values.bytes().data());
+  return Pack(v1::ReadReply(), {}, values);
+}
+
+Handlers::Reply Handlers::Write(const Incoming& message) {
+  return WriteStream(message, [](grpc::ByteBuffer&) { return false; });
+}
+
+Handlers::Reply Handlers::WriteStream(const Incoming& first, NextMessage next) {
+  v1::WriteRequest request;
+  ASSIGN_OR_RETURN(Payload payload, Accept(first, request));
+  RequestSize size;
+  WireColumns columns;
+  size_t key_count = 0;
+  for (const auto& section : request.sections()) {
+    if (!v1::WriteRequest::Kind_IsValid(section.kind()))
+      return InvalidArgument("unknown kind of write {}", static_cast<int>(section.kind()));
+    RETURN_IF_ERROR(Measure(section, size, columns));
+    key_count += section.key_count();
+  }
+  // The arrays below use no memory until they are filled, so a stream is charged piece by piece.
+  Allowance allowance(*this);
+  RETURN_IF_ERROR(
+      allowance.CheckEverFits(size.bytes() + (columns.narrows() ? columns.wire_bytes() : 0)));
+  Assembly<Key> keys("keys", key_count);
+  Assembly<std::byte> values("values", columns.wire_bytes());
+  for (grpc::ByteBuffer message;;) {
+    RETURN_IF_ERROR(allowance.Take(payload.keys.size() + payload.values.size()));
+    RETURN_IF_ERROR(keys.Fill(payload.keys));
+    RETURN_IF_ERROR(values.Fill(payload.values));
+    if (!next(message)) break;
+    v1::WriteRequest piece;
+    ASSIGN_OR_RETURN(payload, Unpack(message, piece, kMaxHeaderBytes));
+    if (piece.sections_size() != 0)
+      return InvalidArgument("only a stream's first message may have sections");
+  }
+  RETURN_IF_ERROR(keys.CheckFull());
+  RETURN_IF_ERROR(values.CheckFull());
+  const std::byte* next_value = values.Take(columns.wire_bytes()).data();
+  Buffer<std::byte> wide;
+  if (columns.narrows()) {
+    RETURN_IF_ERROR(allowance.Take(columns.wide_bytes()));
+    wide = Buffer<std::byte>(columns.wide_bytes());
+    columns.FromWire(std::exchange(next_value, wide.data()), wide.data());
+  }
+  size_t column = 0;
+
+  std::vector<WriteOp> ops;
+  for (const auto& section : request.sections()) {
+    WriteOp& op = ops.emplace_back(WriteOp{static_cast<WriteKind>(section.kind()),
+                                           section.variable(), keys.Take(section.key_count())});
+    for (const std::string& name : section.columns()) {
+      op.columns.push_back({name, {next_value, columns.bytes(column)}});
+      next_value += columns.bytes(column++);
+    }
+    if (section.has_lr()) op.lr = section.lr();
+  }
+  key_counts_.written += key_count;
+  const v1::Session& session = request.session();
+  const Origin origin = OriginOf(session, first);
+  return Acknowledgement(session.has_membership()
+                             ? groups_->Write(session.membership(), origin, ops)
+                             : engine_.WriteFrom(origin, ops));
+}
+
+Handlers::Reply Handlers::Prefetch(const Incoming& message) {
+  v1::PrefetchRequest request;
+  ASSIGN_OR_RETURN(Payload payload, Accept(message, request));
+  Allowance allowance(*this);
+  RETURN_IF_ERROR(allowance.Take(payload.keys.size()));
+  const size_t count = payload.keys.size() / sizeof(Key);
+  Assembly<Key> keys("keys", count);
+  RETURN_IF_ERROR(keys.FillAll(payload.keys));
+  RETURN_IF_ERROR(engine_.Prefetch(request.variable(), keys.Take(count)));
+  return Pack(v1::PrefetchReply());
+}
+
+Handlers::Reply Handlers::Scan(const Incoming& message) {
+  v1::ScanRequest request;
+  RETURN_IF_ERROR(Accept(message, request).status());
+  const std::vector<std::string> columns(request.columns().begin(), request.columns().end());
+  Allowance allowance(*this);
+  RETURN_IF_ERROR(allowance.Take(kScanBytes));
+  ScanCursor cursor{request.cursor()};
+  ASSIGN_OR_RETURN(const ScanBatch batch, engine_.Scan(request.variable(), columns, cursor));
+  v1::ScanReply reply;
+  reply.set_cursor(cursor.position);
+  reply.set_done(cursor.done);
+  reply.set_keys(std::string(AsText(std::as_bytes(std::span(batch.keys)))));
+  for (const auto& column : batch.columns) reply.add_columns(std::string(AsText(column)));
+  return Pack(reply);
+}
+
+Handlers::Reply Handlers::Step(const Incoming& message) {
+  v1::StepRequest request;
+  RETURN_IF_ERROR(Accept(message, request).status());
+  if (!v1::StepRequest::Action_IsValid(request.action()))
+    return InvalidArgument("unknown action {}", static_cast<int>(request.action()));
+  if (request.command().json().size() > kMaxCommandBytes)
+    return InvalidArgument("a command may have {} MiB at most", kMaxCommandBytes / kMiB);
+  PhaseRequest phase{request.job(), request.step(),
+                     static_cast<PhaseRequest::Action>(request.action())};
+  if (request.has_command()) phase.command = FromProto(request.command());
+  ASSIGN_OR_RETURN(const PhaseReply result, jobs_->RunPhase(std::move(phase)));
+  v1::StepReply reply;
+  if (result.message) ToProto(*result.message, *reply.mutable_message());
+  reply.set_rows_done(result.rows_done);
+  return Pack(reply);
+}
+
+Handlers::Reply Handlers::Meet(const Incoming& message) {
+  v1::GroupRequest request;
+  RETURN_IF_ERROR(Accept(message, request).status());
+  ASSIGN_OR_RETURN(const v1::GroupReply reply, groups_->Meet(request));
+  return Pack(reply);
+}
+
+void Handlers::Await(const Incoming& message, const std::function<void(const Reply&)>& answer) {
+  v1::GroupRequest request;
+  if (const Status accepted = Accept(message, request).status(); !accepted.ok())
+    return answer(accepted);
+  groups_->Await(std::move(request), [answer](const GroupHost::Reply& reply) {
+    answer(reply.ok() ? Reply(Pack(*reply)) : reply.status());
+  });
+}
+
+}  // namespace sparsekv

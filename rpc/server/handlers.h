@@ -1,0 +1,70 @@
+// What a server does for each method of the protocol. server.cc connects these to gRPC.
+#pragma once
+
+#include "rpc/group/group_host.h"
+#include "rpc/server/server_metrics.h"
+#include "rpc/wire/wire_columns.h"
+
+namespace sparsekv {
+
+struct Incoming {
+  const grpc::ByteBuffer& bytes;
+  std::chrono::system_clock::time_point deadline;
+};
+
+// Thread-safe. Each method turns a request into its reply.
+class Handlers {
+ public:
+  using Reply = StatusOr<grpc::ByteBuffer>;
+  // Gives a stream's next message, or returns false at its end.
+  using NextMessage = absl::FunctionRef<bool(grpc::ByteBuffer&)>;
+
+  Handlers(Engine& engine, std::shared_ptr<GroupHost> groups, const Path& save_root,
+           size_t max_bytes_in_flight)
+      : engine_(engine),
+        groups_(std::move(groups)),
+        jobs_(engine.NewJobs(save_root)),
+        max_bytes_in_flight_(max_bytes_in_flight) {}
+
+  Reply Hello(const Incoming& message);
+  Reply Create(const Incoming& message);
+  Reply Drop(const Incoming& message);
+  Reply Stats(const Incoming& message);
+  Reply Read(const Incoming& message);
+  Reply Write(const Incoming& message);
+  Reply WriteStream(const Incoming& first, NextMessage next);
+  Reply Prefetch(const Incoming& message);
+  Reply Scan(const Incoming& message);
+  Reply Step(const Incoming& message);
+  Reply Meet(const Incoming& message);
+  // Does not block. See GroupHost::Await.
+  void Await(const Incoming& message, const std::function<void(const Reply&)>& answer);
+
+  GroupHost& groups() { return *groups_; }
+  const KeyCounts& key_counts() const { return key_counts_; }
+
+  // Cancels saves and loads, and refuses new ones.
+  void StopJobs() { jobs_->Stop(); }
+
+ private:
+  class Allowance;
+
+  // Unpacks a request, and checks its session.
+  template <typename Request>
+  StatusOr<Payload> Accept(const Incoming& message, Request& request);
+  // Checks a section of a read or write against its variable. Adds the section's columns to `out`,
+  // and its bytes to `size`.
+  template <typename Section>
+  Status Measure(const Section& section, RequestSize& size, WireColumns& out);
+
+  Engine& engine_;
+  const std::shared_ptr<GroupHost> groups_;
+  const std::unique_ptr<Jobs> jobs_;
+  const size_t max_bytes_in_flight_;
+  // A shared_ptr, since a reply counts until gRPC has sent it, which may be after we are destroyed.
+  const std::shared_ptr<std::atomic<size_t>> bytes_in_flight_ =
+      std::make_shared<std::atomic<size_t>>();
+  KeyCounts key_counts_;
+};
+
+}  // namespace sparsekv

@@ -1,0 +1,247 @@
+// Connects the handlers to gRPC's synchronous server. There a call runs on the thread that received
+// it, which gives the lowest latency and lets the handler block on the disk.
+#include "sparsekv/server.h"
+
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/grpcpp.h>
+#include <grpcpp/support/method_handler.h>
+
+#include <functional>
+#include <list>
+#include <shared_mutex>
+
+#include "base/logging.h"
+#include "rpc/server/await_service.h"
+#include "rpc/server/early_server.h"
+#include "rpc/server/listener.h"
+#include "rpc/wire/addresses.h"
+#include "rpc/wire/security.h"
+
+namespace sparsekv {
+namespace {
+
+using grpc::ByteBuffer;
+using grpc::ServerContext;
+
+constexpr int kMaxThreads = 512;
+constexpr int kMaxIdleThreads = 32;
+constexpr std::chrono::seconds kDrainTime{10};
+constexpr std::chrono::milliseconds kLastReplyTime{100};
+constexpr std::chrono::hours kLongestStream{24};
+constexpr size_t kMinBytesInFlight = 32 * kMiB;
+// For names and sections beside a message's keys and values.
+constexpr size_t kMessageSlackBytes = 4 * kMiB;
+
+// Registers its methods as generated code would, but on raw buffers.
+class Service final : public grpc::Service {
+ public:
+  explicit Service(const Readiness& readiness) : readiness_(readiness) {
+    AddUnary("Hello", &Handlers::Hello);
+    AddUnary("Create", &Handlers::Create);
+    AddUnary("Drop", &Handlers::Drop);
+    AddUnary("Stats", &Handlers::Stats);
+    AddUnary("Read", &Handlers::Read);
+    AddUnary("Write", &Handlers::Write);
+    AddUnary("Prefetch", &Handlers::Prefetch);
+    AddUnary("Scan", &Handlers::Scan);
+    AddUnary("Step", &Handlers::Step);
+    AddUnary("Meet", &Handlers::Meet);
+    Add("WriteStream", grpc::internal::RpcMethod::CLIENT_STREAMING,
+        new grpc::internal::ClientStreamingHandler<Service, ByteBuffer, ByteBuffer>(
+            &Service::WriteStream, this));
+  }
+
+  // Must be called before the server is ready. `metrics` must outlive every RPC.
+  void ReportTo(ServerMetrics& metrics) { metrics_ = &metrics; }
+
+  // Tells new calls to retry, and waits for those in progress. gRPC's own draining would also wait
+  // for idle clients, which take seconds to notice.
+  void Drain() {
+    draining_ = true;
+    const std::unique_lock idle(calls_, std::chrono::system_clock::now() + kDrainTime);
+  }
+
+ private:
+  using Handle = absl::FunctionRef<Handlers::Reply(Handlers&)>;
+
+  Handlers::Reply Run(std::string_view method, Handle handle, Handlers& handlers) {
+    const std::shared_lock in_progress(calls_);
+    try {
+      return handle(handlers);
+    } catch (const std::bad_alloc&) {
+      return ResourceExhausted("the server has no memory for this request");
+    } catch (const std::exception& error) {
+      // gRPC will catch the exception and fail the call, but does not log its message.
+      LogMessage(LogLevel::kError, fmt::format("a call of {} failed: {}", method, error.what()));
+      throw;
+    }
+  }
+
+  grpc::Status Answer(std::string_view method, ServerContext& context, ByteBuffer& out,
+                      Handle handle) {
+    Handlers* const handlers = readiness_.handlers();
+    if (handlers == nullptr) return Refusal(context, StillRecovering(context, readiness_.report()));
+    const auto start = std::chrono::steady_clock::now();
+    Handlers::Reply reply =
+        draining_ ? Unavailable("the server is stopping") : Run(method, handle, *handlers);
+    if (metrics_ != nullptr)
+      metrics_->NoteCall(method, reply.status().code(), std::chrono::steady_clock::now() - start);
+    if (!reply.ok()) return Refusal(context, reply.status());
+    out.Swap(&*reply);
+    return grpc::Status::OK;
+  }
+
+  void Add(std::string_view name, grpc::internal::RpcMethod::RpcType type,
+           grpc::internal::MethodHandler* handler) {
+    const std::string& path = paths_.emplace_back(fmt::format("{}{}", kMethodPrefix, name));
+    AddMethod(new grpc::internal::RpcServiceMethod(path.c_str(), type, handler));
+  }
+
+  void AddUnary(std::string_view name, Handlers::Reply (Handlers::*method)(const Incoming&)) {
+    const auto run = [name, method](Service* self, ServerContext* context,
+                                    const ByteBuffer* request, ByteBuffer* reply) {
+      const Incoming message{*request, context->deadline()};
+      return self->Answer(name, *context, *reply, [&](Handlers& handlers) {
+        return std::invoke(method, handlers, message);
+      });
+    };
+    Add(name, grpc::internal::RpcMethod::NORMAL_RPC,
+        new grpc::internal::RpcMethodHandler<Service, ByteBuffer, ByteBuffer>(run, this));
+  }
+
+  grpc::Status WriteStream(ServerContext* context, grpc::ServerReader<ByteBuffer>* stream,
+                           ByteBuffer* reply) {
+    return Answer("WriteStream", *context, *reply, [&](Handlers& handlers) -> Handlers::Reply {
+      if (context->deadline() > std::chrono::system_clock::now() + kLongestStream) {
+        return InvalidArgument("a stream needs a deadline within {} hours", kLongestStream.count());
+      }
+      ByteBuffer first;
+      if (!stream->Read(&first)) return InvalidArgument("the stream has no messages");
+      return handlers.WriteStream({first, context->deadline()},
+                                  [&](ByteBuffer& message) { return stream->Read(&message); });
+    });
+  }
+
+  const Readiness& readiness_;
+  ServerMetrics* metrics_ = nullptr;
+  std::atomic<bool> draining_ = false;
+  // Guards no field. Each call in progress holds it shared, so Drain can wait for them by locking
+  // it.
+  std::shared_timed_mutex calls_;
+  std::list<std::string> paths_;  // gRPC keeps pointers to them.
+};
+
+class GrpcServer final : public EarlyServer {
+ public:
+  GrpcServer(Options options, Path save_root)
+      : options_(std::move(options)), save_root_(std::move(save_root)) {}
+
+  ~GrpcServer() override {
+    if (server_) server_->GetHealthCheckService()->Shutdown();
+    // Stop the jobs before draining, since a write in progress may be waiting for one.
+    if (handlers_) handlers_->StopJobs();
+    service_.Drain();
+    if (await_service_) await_service_->Drain();
+    listener_.reset();
+    if (server_) server_->Shutdown(std::chrono::system_clock::now() + kLastReplyTime);
+    if (await_service_) await_service_->Stop();
+    server_.reset();
+  }
+
+  Status Open() {
+    const size_t message_bytes =
+        std::min<size_t>(kMaxMessageBytes, options_.in_flight_bytes + kMessageSlackBytes);
+    // gRPC buffers a message before we see it. Past its quota it cancels calls, and clients retry.
+    grpc::ResourceQuota quota;
+    quota.SetMaxThreads(kMaxThreads).Resize(2 * options_.in_flight_bytes);
+    grpc::ServerBuilder builder;
+    ASSIGN_OR_RETURN(listener_, Listener::Add(builder, options_));
+    await_service_ = AwaitService::Add(builder, *readiness_);
+    builder.RegisterService(&service_)
+        .SetResourceQuota(quota)
+        .SetMaxReceiveMessageSize(static_cast<int>(message_bytes))
+        .SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, kMaxIdleThreads)
+        .AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1)
+        .AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, kKeepaliveMs / 2)
+        .AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0)
+        .AddChannelArgument(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, kMaxFrameBytes);
+    server_ = builder.BuildAndStart();
+    if (!server_) return IoError("gRPC could not start a server");
+    await_service_->Start();
+    SetHealth(/*serving=*/false);
+    address_ = fmt::format("{}:{}", HostOf(options_.listen), listener_->port());
+    listener_->Start();
+    return OkStatus();
+  }
+
+  RecoveryCallback progress_callback() override {
+    return [readiness = readiness_](RecoveryProgress progress) { readiness->Note(progress); };
+  }
+
+  Status Serve(Engine& store) override {
+    ASSIGN_OR_RETURN(auto groups, GroupHost::Of(store));
+    handlers_.emplace(store, std::move(groups), save_root_, options_.in_flight_bytes);
+    if (!options_.metrics.empty()) {
+      ASSIGN_OR_RETURN(metrics_, ServerMetrics::Start(store, handlers_->key_counts(), options_));
+      service_.ReportTo(*metrics_);
+    }
+    readiness_->SetReady(*handlers_);
+    SetHealth(/*serving=*/true);
+    return OkStatus();
+  }
+
+  const std::string& address() const override { return address_; }
+  std::string metrics_address() const override { return metrics_ ? metrics_->address() : ""; }
+
+ private:
+  // Sets what gRPC's health service reports, for the whole server and for our service by name.
+  void SetHealth(bool serving) {
+    const std::string name(v1::GroupRequest::descriptor()->file()->service(0)->full_name());
+    for (const std::string& service : {std::string(), name})
+      server_->GetHealthCheckService()->SetServingStatus(service, serving);
+  }
+
+  const Options options_;
+  const Path save_root_;
+  const std::shared_ptr<Readiness> readiness_ = std::make_shared<Readiness>();
+  std::optional<Handlers> handlers_;  // Calls reach it only through readiness_.
+  std::unique_ptr<ServerMetrics> metrics_;
+  Service service_{*readiness_};
+  std::unique_ptr<AwaitService> await_service_;
+  std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<Listener> listener_;
+  std::string address_;
+};
+
+}  // namespace
+
+StatusOr<std::unique_ptr<EarlyServer>> EarlyServer::Listen(const Options& options) {
+  RETURN_IF_ERROR(CheckExposure(options.listen, options));
+  if (!options.metrics.empty()) RETURN_IF_ERROR(ServerMetrics::Check(options));
+  RETURN_IF_ERROR(WithContext(CheckLocalPath(options.save_root), "the save root"));
+  if (options.in_flight_bytes < kMinBytesInFlight || options.in_flight_bytes > 1024 * kGiB)
+    return InvalidArgument("the bytes in flight must be from {} MiB to 1 TiB",
+                           kMinBytesInFlight / kMiB);
+  std::error_code error;
+  const Path save_root =
+      std::filesystem::weakly_canonical(std::filesystem::absolute(options.save_root, error), error);
+  if (error) return IoError("the save root {}: {}", options.save_root, error.message());
+  DisableDeadlockDetection();
+  // gRPC keeps both settings for the whole process.
+  static std::once_flag once;
+  std::call_once(once, [] {
+    grpc::EnableDefaultHealthCheckService(true);
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  });
+  auto server = std::make_unique<GrpcServer>(options, save_root);
+  RETURN_IF_ERROR(server->Open());
+  return server;
+}
+
+StatusOr<std::unique_ptr<Server>> Server::Start(LargeScaleKV& store, const Options& options) {
+  ASSIGN_OR_RETURN(std::unique_ptr<EarlyServer> server, EarlyServer::Listen(options));
+  RETURN_IF_ERROR(server->Serve(static_cast<Engine&>(store)));
+  return server;
+}
+
+}  // namespace sparsekv

@@ -1,0 +1,121 @@
+// `sparsekv serve`, which runs one server.
+#include <absl/cleanup/cleanup.h>
+#include <spdlog/logger.h>
+#include <spdlog/sinks/stdout_sinks.h>
+
+#include <csignal>
+#include <future>
+
+#include "base/interrupt.h"
+#include "base/sizes.h"
+#include "base/system_limits.h"
+#include "rpc/server/early_server.h"
+#include "sparsekv/logging.h"
+#include "tools/common/open_store.h"
+#include "tools/serve/commands.h"
+
+namespace sparsekv {
+namespace {
+
+// After a stop signal, a store that is still opening gets this long to finish. If it does, it is
+// closed cleanly.
+constexpr std::chrono::seconds kOpeningGrace{2};
+
+spdlog::level::level_enum ToSpdlog(LogLevel level) {
+  return level == LogLevel::kInfo      ? spdlog::level::info
+         : level == LogLevel::kWarning ? spdlog::level::warn
+                                       : spdlog::level::err;
+}
+
+bool IsPending(const sigset_t& signals) {
+  sigset_t pending;
+  sigpending(&pending);
+  sigandset(&pending, &pending, &signals);
+  return sigisemptyset(&pending) == 0;
+}
+
+// Opens the store. If a stop signal comes and the store does not open within kOpeningGrace, exits
+// the process. That is safe, since a recovery can be repeated and nothing has been served yet. If
+// the store does open, the signal stays pending for the caller.
+StatusOr<std::unique_ptr<Engine>> OpenUnlessStopped(const LargeScaleKV::Options& options,
+                                                    const Tuning& tuning,
+                                                    const sigset_t& stop_signals,
+                                                    spdlog::logger& log) {
+  auto store = std::async(std::launch::async, [&] { return Engine::Open(options, tuning); });
+  const auto opens_within = [&](std::chrono::milliseconds time) {
+    return store.wait_for(time) == std::future_status::ready;
+  };
+  while (!opens_within(kInterruptInterval)) {
+    if (!IsPending(stop_signals) || opens_within(kOpeningGrace)) continue;
+    log.info("stopping before the store is open; the next start will recover it");
+    std::_Exit(0);
+  }
+  return store.get();
+}
+
+}  // namespace
+
+Status Serve(const ServeArguments& arguments) {
+  // Threads inherit the mask, so the signals come only to the sigwait below.
+  sigset_t stop_signals;
+  sigemptyset(&stop_signals);
+  sigaddset(&stop_signals, SIGTERM);
+  sigaddset(&stop_signals, SIGINT);
+  pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
+  // A log that nobody reads any more, or a file-size limit, must not kill the server.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+
+  Server::Options serving = arguments.server;
+  ASSIGN_OR_RETURN(serving.token, FindToken(arguments.token_file));
+  // The store and the server size themselves to this limit.
+  RaiseOpenFileLimit();
+
+  // Order matters: the server must be destroyed before the store, and the store before the log.
+  spdlog::logger log("sparsekv", std::make_shared<spdlog::sinks::stderr_sink_mt>());
+  SetLogCallback([&log](LogLevel level, std::string_view message) {
+    log.log(ToSpdlog(level), "{}", message);
+  });
+  const absl::Cleanup stop_logging = [] { SetLogCallback(nullptr); };
+  std::unique_ptr<Engine> store;
+  // Listen before opening the store, so that clients can watch a recovery that may take minutes.
+  ASSIGN_OR_RETURN(std::unique_ptr<EarlyServer> server, EarlyServer::Listen(serving));
+
+  LargeScaleKV::Options opening = arguments.store;
+  if (opening.source) {
+    // The store logs its own failures.
+    opening.source->on_follow = [&log, save = opening.source->path](const Status& status) {
+      if (status.ok()) log.info("serving the latest save in {}", save);
+    };
+  }
+  Tuning tuning = arguments.tuning;
+  tuning.on_recovery = [&arguments,
+                        tell_clients = server->progress_callback()](RecoveryProgress progress) {
+    tell_clients(progress);
+    if (arguments.tuning.on_recovery) arguments.tuning.on_recovery(progress);
+  };
+  ASSIGN_OR_RETURN(store, OpenUnlessStopped(opening, tuning, stop_signals, log));
+  ASSIGN_OR_RETURN(const StoreStats stats, store->Stats());
+  RETURN_IF_ERROR(server->Serve(*store));
+  const LargeScaleKV::Options& options = store->options();
+  log.info("server {} of {}, with {} variables, a budget of {} and {}", options.server_index,
+           options.server_count, stats.variables.size(), FormatSize(options.memory_bytes),
+           options.source        ? "a read-only copy of " + options.source->path
+           : options.dir.empty() ? "no directory, so nothing persists"
+                                 : "the directory " + options.dir);
+  fmt::print("listening on {}\n", server->address());
+  if (!serving.metrics.empty()) fmt::print("metrics on {}\n", server->metrics_address());
+  std::fflush(stdout);
+
+  int signal = 0;
+  sigwait(&stop_signals, &signal);
+  log.info("stopping");
+  // A second signal ends the process at once. The next start then recovers, as after a crash.
+  pthread_sigmask(SIG_UNBLOCK, &stop_signals, nullptr);
+  server.reset();
+  RETURN_IF_ERROR(store->Close());
+  log.info("closed");
+  return OkStatus();
+}
+
+}  // namespace sparsekv
