@@ -5,8 +5,10 @@
 #include <dlfcn.h>
 
 // NOLINTBEGIN(readability-identifier-naming): clang-tidy lacks the sanitizer's header.
+// NOLINTBEGIN(bugprone-reserved-identifier): the sanitizer names these.
 extern "C" void __tsan_acquire(void* address);
 extern "C" void __tsan_release(void* address);
+// NOLINTEND(bugprone-reserved-identifier)
 // NOLINTEND(readability-identifier-naming)
 
 template <typename Function>
