@@ -53,10 +53,10 @@ def test_bench_refuses_what_it_cannot_do(kv, tmp_path):
         assert flag in cli("bench", flag, value, status=2).stderr
 
 
-def test_a_comparison_is_judged_against_the_best_peer_round_by_round():
+def test_a_comparison_is_judged_against_the_best_peer_trial_by_trial():
     rates = {"ours": [6, 9, 4], "slow": [1, 1, 9], "fast": [2, 3, 4]}
     sides = {name: iter(each).__next__ for name, each in rates.items()}
-    *_, ratio = compare("Rates", "Pull", sides, rounds=3, floor=3.5, aim=5)
+    *_, ratio = compare("Rates", "Pull", sides, trials=3, floor=3.5, aim=5)
     assert ratio.values == [3, 3, 1]
     assert ratio.missed
 

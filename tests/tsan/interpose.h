@@ -4,12 +4,11 @@
 
 #include <dlfcn.h>
 
-// NOLINTBEGIN(readability-identifier-naming): clang-tidy lacks the sanitizer's header.
-// NOLINTBEGIN(bugprone-reserved-identifier): the sanitizer names these.
+// Declared here because clang-tidy lacks the sanitizer's header.
+// NOLINTBEGIN(readability-identifier-naming,bugprone-reserved-identifier)
 extern "C" void __tsan_acquire(void* address);
 extern "C" void __tsan_release(void* address);
-// NOLINTEND(bugprone-reserved-identifier)
-// NOLINTEND(readability-identifier-naming)
+// NOLINTEND(readability-identifier-naming,bugprone-reserved-identifier)
 
 template <typename Function>
 Function* Original(const char* mangled_name) {
