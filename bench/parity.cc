@@ -44,8 +44,9 @@ void RequireParity(const SparseVariable& emb, uint32_t dim, const NamedPeers& pe
     for (Key& key : keys) key = traffic.NextKey();
     Must(emb.Push(keys, gradients));
     Must(emb.Pull(keys, ours));
-    const Gradients merged = Gradients::Sum(
-        {.keys = keys, .columns = {{"weights", std::as_bytes(std::span(gradients))}}});
+    GradientSums sums;
+    sums.Add({.keys = keys, .columns = {{"weights", std::as_bytes(std::span(gradients))}}});
+    const Gradients merged = std::move(sums).Release();
     for (const auto& [name, peer] : peers) {
       peer->Push(merged.keys, merged.rows.data());
       peer->Pull(keys, theirs.data());

@@ -22,7 +22,26 @@ auto TallyReader(const WriteOp& push, std::string_view name) {
   };
 }
 
-bool IsValidTally(double tally) { return tally >= 0 && tally <= kMaxTally; }
+void AddTally(double& sum, double tally) {
+  const auto valid = [](double value) { return value >= 0 && value <= kMaxTally; };
+  // An invalid tally must not vanish into a valid sum, since the push may not be checked yet.
+  sum = valid(sum) && valid(tally) ? std::min(sum + tally, kMaxTally) : NAN;
+}
+
+// Calls `visit` with the name and the array of each tally that `gradients` needs in order to take
+// in the push. If it is the first push with shows or clicks, the earlier keys get their defaults.
+template <typename Visit>
+void ForEachTally(Gradients& gradients, const WriteOp& push, const Visit& visit) {
+  if (HasClicks(push) || !gradients.shows.empty()) {
+    if (gradients.shows.empty()) {
+      gradients.shows = gradients.counts;
+      gradients.clicks.resize(gradients.counts.size());
+    }
+    visit(kShow, gradients.shows);
+    visit(kClick, gradients.clicks);
+  }
+  visit(kCount, gradients.counts);
+}
 
 }  // namespace
 
@@ -58,57 +77,16 @@ std::vector<double> SumTally(const KeyBatch& batch, const WriteOp& push, std::st
   const Entries entries = batch.entries();
   std::vector<double> sums(entries.size());
   for (size_t i = 0; i < entries.size(); ++i) sums[i] = tally_at(entries[i].position);
-  for (const Repeat& repeat : batch.repeats()) {
-    double& sum = sums[repeat.entry];
-    const double tally = tally_at(repeat.position);
-    // The push may not be validated yet. NaN keeps an invalid tally from hiding in a valid sum.
-    sum = IsValidTally(sum) && IsValidTally(tally) ? std::min(sum + tally, kMaxTally) : NAN;
-  }
+  for (const Repeat& repeat : batch.repeats())
+    AddTally(sums[repeat.entry], tally_at(repeat.position));
   return sums;
 }
 
-Gradients Gradients::Sum(const WriteOp& push) {
-  if (push.keys.empty()) return {};
-  static const Routes one_owner({0, kPartitions}, 1);
-  KeyBatch batch = *KeyBatch::Group(push.keys, one_owner);
-  batch.MergeRepeats();
-  const Entries entries = batch.entries();
-  const std::span<const float> given = SpanOf<float>(push.columns[0].bytes);
-  const size_t dim = given.size() / push.keys.size();
-  const Buffer<const std::byte*> sums(entries.size());
-  Buffer<float> storage;
-  SumRows(batch, given, dim, sums.data(), storage);
-
-  Gradients summed{.counts = SumTally(batch, push, kCount)};
-  summed.keys.reserve(entries.size());
-  summed.rows.reserve(entries.size() * dim);
-  for (size_t i = 0; i < entries.size(); ++i) {
-    const auto* sum = reinterpret_cast<const float*>(sums[i]);
-    summed.keys.push_back(entries[i].key);
-    summed.rows.insert(summed.rows.end(), sum, sum + dim);
-  }
-  if (HasClicks(push)) {
-    summed.shows = SumTally(batch, push, kShow);
-    summed.clicks = SumTally(batch, push, kClick);
-  }
-  return summed;
-}
-
 void Gradients::Append(const WriteOp& push) {
-  const auto append_tally = [&](std::string_view name, std::vector<double>& tallies) {
+  ForEachTally(*this, push, [&](std::string_view name, std::vector<double>& tallies) {
     const auto tally_at = TallyReader(push, name);
     for (size_t i = 0; i < push.keys.size(); ++i) tallies.push_back(tally_at(i));
-  };
-  if (HasClicks(push) || !shows.empty()) {
-    if (shows.empty()) {
-      // The earlier pushes carried no shows or clicks, so give their keys the defaults.
-      shows = counts;
-      clicks.resize(counts.size());
-    }
-    append_tally(kShow, shows);
-    append_tally(kClick, clicks);
-  }
-  append_tally(kCount, counts);
+  });
   keys.insert(keys.end(), push.keys.begin(), push.keys.end());
   const std::span<const float> given = SpanOf<float>(push.columns[0].bytes);
   rows.insert(rows.end(), given.begin(), given.end());
@@ -126,23 +104,49 @@ WriteOp Gradients::AsPush() const {
 }
 
 void GradientSums::Add(const WriteOp& push) {
-  if (size() == 0) {
-    held_ = Gradients::Sum(push);
-    summed_keys_ = size();
-    return;
-  }
-  held_.Append(push);
-  if (size() >= 4 * summed_keys_) SumNow();
+  if (4 * (waiting_.keys.size() + push.keys.size()) < sums_.keys.size())
+    return waiting_.Append(push);
+  SumNow();
+  Merge(push);
 }
 
 void GradientSums::SumNow() {
-  if (size() != summed_keys_) held_ = Gradients::Sum(held_.AsPush());
-  summed_keys_ = size();
+  if (!waiting_.keys.empty()) Merge(std::exchange(waiting_, {}).AsPush());
 }
 
 Gradients GradientSums::Release() && {
   SumNow();
-  return std::move(held_);
+  return std::move(sums_);
+}
+
+void GradientSums::Merge(const WriteOp& push) {
+  if (push.keys.empty()) return;
+  // The held keys are distinct and go first, so entry i of the batch is row i of the sums.
+  const size_t held = sums_.keys.size();
+  sums_.keys.insert(sums_.keys.end(), push.keys.begin(), push.keys.end());
+  static const Routes one_owner({0, kPartitions}, 1);
+  KeyBatch batch = *KeyBatch::Group(sums_.keys, one_owner);
+  batch.MergeRepeats();
+  const Entries new_keys = batch.entries().subspan(held);
+  sums_.keys.resize(held);
+
+  const std::span<const float> given = SpanOf<float>(push.columns[0].bytes);
+  const size_t dim = given.size() / push.keys.size();
+  const auto row_at = [&](size_t position) { return given.data() + (position - held) * dim; };
+  if (held == 0) sums_.rows.reserve(new_keys.size() * dim);
+  for (const Entry& entry : new_keys) {
+    sums_.keys.push_back(entry.key);
+    sums_.rows.insert(sums_.rows.end(), row_at(entry.position), row_at(entry.position) + dim);
+  }
+  for (const Repeat& repeat : batch.repeats())
+    AddTo(sums_.rows.data() + repeat.entry * dim, row_at(repeat.position), dim);
+
+  ForEachTally(sums_, push, [&](std::string_view name, std::vector<double>& tallies) {
+    const auto tally_at = TallyReader(push, name);
+    for (const Entry& entry : new_keys) tallies.push_back(tally_at(entry.position - held));
+    for (const Repeat& repeat : batch.repeats())
+      AddTally(tallies[repeat.entry], tally_at(repeat.position - held));
+  });
 }
 
 }  // namespace sparsekv

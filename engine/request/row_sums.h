@@ -34,17 +34,14 @@ struct Gradients {
   std::vector<double> shows;
   std::vector<double> clicks;
 
-  // The push with each key once, in order of first appearance.
-  static Gradients Sum(const WriteOp& push);
   // Adds the push's keys at the end, without summing.
   void Append(const WriteOp& push);
   // A push that points into these arrays, and names no variable.
   WriteOp AsPush() const;
 };
 
-// Sums a series of pushes by key, with the same result as one push of them all. It appends each
-// push, and sums only when the number of keys held has grown fourfold. That keeps the total work
-// proportional to the number of keys added.
+// Sums a series of pushes by key, with the same result as one push of them all. Keys stay in order
+// of first appearance.
 class GradientSums {
  public:
   // All pushes must have rows of one width.
@@ -52,12 +49,15 @@ class GradientSums {
   void SumNow();
   Gradients Release() &&;
 
-  // The number of keys held. Keys added since the last sum count once for each appearance.
-  size_t size() const { return held_.keys.size(); }
+  // The keys held. Until SumNow, a fifth of them may be repeats.
+  size_t size() const { return sums_.keys.size() + waiting_.keys.size(); }
 
  private:
-  Gradients held_;
-  size_t summed_keys_ = 0;  // The first this many keys are distinct.
+  void Merge(const WriteOp& push);
+
+  Gradients sums_;
+  // Merge hashes the keys of sums_ again, so small pushes wait here until they are worth that.
+  Gradients waiting_;
 };
 
 }  // namespace sparsekv
