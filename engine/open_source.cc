@@ -40,6 +40,7 @@ Status CopySave(const SaveDirectory& directory, const LargeScaleKV::Source& sour
     if (!source.variable.empty() && name != source.variable) continue;
     ASSIGN_OR_RETURN(const VariablePtr variable,
                      BuildFromParts(state.tiers(), parts, LoadPlan::Whole(name, saved)));
+    commit_lock.AssumeHeld();  // No other thread has the store yet.
     std::ignore = state.catalog().Put(variable);
   }
   return OkStatus();

@@ -40,7 +40,8 @@ Bases DecodeBases(const Json& json) {
 // Sets `since` to the first epoch that an increment on top of the save `base` must include. If
 // there can be no such increment, returns the reason instead.
 std::optional<std::string> FindBase(const Variable& variable, uint64_t base,
-                                    const std::string& settings, uint32_t& since) {
+                                    const std::string& settings, uint32_t& since)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) {
   const auto mark = std::ranges::find(variable.saves, base, &SaveMark::id);
   if (mark == variable.saves.end()) {
     return "the directory's last save is not one of those made since the variable was created, "
@@ -67,7 +68,7 @@ StatusOr<CutResult> Cut(StoreState& state, const Json& request, const Bases& bas
   if (request.contains("min_score")) min_score = request["min_score"].get<double>();
   CutResult cut;
   StatusOr<std::vector<VariablePtr>> chosen;
-  state.commit_order().WithCommitsPaused([&] {
+  state.commit_order().WithCommitsPaused([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) {
     chosen = RequestedVariables(state.catalog(), request);
     for (const VariablePtr& variable : chosen.value_or(std::vector<VariablePtr>())) {
       auto serving = weights_only ? std::make_unique<ServingExport>(*variable, min_score) : nullptr;
@@ -96,7 +97,7 @@ void RememberSave(StoreState& state, const VariableSnapshot& snapshot, const Cut
                   uint64_t id) {
   for (size_t i = 0; i < snapshot.variables().size(); ++i) {
     VariablePtr current;
-    state.commit_order().WithCommitsPaused([&] {
+    state.commit_order().WithCommitsPaused([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) {
       current = state.catalog().Find(snapshot.variables()[i]->name);
       if (!current || current->table != snapshot.sources()[i].table) return;
       current->saves.push_back({id, snapshot.sources()[i].epoch, cut.settings[i]});

@@ -29,6 +29,7 @@ Status RestoreVariable(const PartSource& parts, const RecoveryPoint::Entry& entr
   if (entry.spilled) variable->table->StartSpilling();
   RETURN_IF_ERROR(LoadParts(parts, saved, {.over_disk_rows = true}, variable));
   variable->table->SetKeyCount(saved.keys());
+  commit_lock.AssumeHeld();  // Nothing commits until the recovery has ended.
   std::ignore = state.catalog().Put(variable);
   return OkStatus();
 }

@@ -105,7 +105,7 @@ Status SaveFollower::CatchUp() {
   }
   Publish(next, /*merging=*/true);
   std::vector<VariablePtr> replaced = state_.catalog().All();
-  state_.commit_order().WithCommitsPaused([&] {
+  state_.commit_order().WithCommitsPaused([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) {
     for (const VariablePtr& variable : replaced) {
       if (!next.contains(variable->name)) std::ignore = state_.catalog().Remove(variable->name);
     }

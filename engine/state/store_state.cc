@@ -16,7 +16,7 @@ constexpr int kMaxWriteAttempts = 100;
 // Shrinks spared fewer rows when the log had version 1. Replay must follow the rules of that time.
 constexpr Leniency kLeniencyOfLogVersion1{.least_expired_age = 1, .grace_periods = 0};
 
-Status CheckCurrent(const Variable& variable) {
+Status CheckCurrent(const Variable& variable) ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) {
   if (!variable.retired && !variable.frozen) return OkStatus();
   return Aborted("variable \"{}\" is being replaced or configured by another call", variable.name);
 }
@@ -90,7 +90,7 @@ StatusOr<size_t> StoreState::TryWrite(const WriteArguments& arguments, bool& sta
   RETURN_IF_ERROR(tiers_->WaitForRoom());
   for (RowWrite& write : writes) RETURN_IF_ERROR(write.Prepare());
 
-  const auto check = [&] {
+  const auto check = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) {
     Status status;
     for (const RowWrite& write : writes) status.Update(CheckCurrent(write.variable()));
     stale = !status.ok();
@@ -134,23 +134,28 @@ Status StoreState::Create(const Origin& origin, std::string_view name, const Var
     existing = catalog_.Find(name);
     return existing ? absl::AlreadyExistsError("") : catalog_.CheckRoomFor(1);
   };
-  const Status status = commit_order_
-                            .Commit({origin, change, {first_rows, first_rows != nullptr ? 1U : 0U}},
-                                    check, [&] { std::ignore = catalog_.Put(variable); })
-                            .status();
+  const auto add = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) {
+    std::ignore = catalog_.Put(variable);
+  };
+  const Status status =
+      commit_order_
+          .Commit({origin, change, {first_rows, first_rows != nullptr ? 1U : 0U}}, check, add)
+          .status();
   return existing ? CheckSameSpec(*existing, spec) : status;
 }
 
 Status StoreState::Drop(const Origin& origin, std::string_view name) {
   RETURN_IF_ERROR(CheckName(name));
   const std::string change = Json{{"drop", name}}.dump();
-  const auto check = [&]() -> Status {
+  const auto check = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) -> Status {
     ASSIGN_OR_RETURN(const VariablePtr variable, catalog_.Get(name));
     return CheckCurrent(*variable);
   };
   VariablePtr dropped;
-  return commit_order_.Commit({origin, change}, check, [&] { dropped = catalog_.Remove(name); })
-      .status();
+  const auto remove = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) {
+    dropped = catalog_.Remove(name);
+  };
+  return commit_order_.Commit({origin, change}, check, remove).status();
 }
 
 Status StoreState::Respecify(const VariablePtr& variable, const VariableSpec& spec) {
@@ -158,15 +163,15 @@ Status StoreState::Respecify(const VariablePtr& variable, const VariableSpec& sp
       std::make_shared<Variable>(variable->name, spec, variable->accessor.stored_seed());
   next->table = variable->table;
   const std::string change = ConfigureChange(*next);
-  const auto replace = [&] {
+  const auto check = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) {
+    return CheckCurrent(*variable);
+  };
+  const auto replace = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) {
     next->SetCounters(variable->counters());
     next->saves = variable->saves;
     std::ignore = catalog_.Put(next);
   };
-  return commit_order_
-      .Commit(
-          {.catalog_change = change}, [&] { return CheckCurrent(*variable); }, replace)
-      .status();
+  return commit_order_.Commit({.catalog_change = change}, check, replace).status();
 }
 
 Status StoreState::InstallRewritten(const VariablePtr& rewritten, const Variable& old) {
@@ -179,7 +184,7 @@ Status StoreState::InstallLoaded(std::span<const VariablePtr> built, const Logge
 
 Status StoreState::Install(std::span<const VariablePtr> built, const std::string& change,
                            const Variable* frozen) {
-  const auto check = [&]() -> Status {
+  const auto check = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) -> Status {
     size_t added = 0;
     for (const VariablePtr& variable : built) {
       const VariablePtr old = catalog_.Find(variable->name);
@@ -189,7 +194,7 @@ Status StoreState::Install(std::span<const VariablePtr> built, const std::string
     return catalog_.CheckRoomFor(added);
   };
   std::vector<VariablePtr> replaced;
-  const auto install = [&] {
+  const auto install = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) {
     for (const VariablePtr& variable : built) replaced.push_back(catalog_.Put(variable));
   };
   return commit_order_.Commit({.catalog_change = change}, check, install).status();
@@ -206,7 +211,7 @@ Status StoreState::RecordGroup(const std::string& name, const std::string& json)
 Status StoreState::Freeze(const VariablePtr& variable) {
   Status status;
   uint64_t turn = 0;
-  commit_order_.WithCommitsPaused([&] {
+  commit_order_.WithCommitsPaused([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) {
     status = CheckCurrent(*variable);
     if (!status.ok()) return;
     variable->frozen = true;

@@ -11,6 +11,11 @@
 
 namespace sparsekv {
 
+// Stands for the commit lock in annotations, since a variable has no pointer to the CommitOrder
+// that owns the real one. Nobody locks it. The callbacks that CommitOrder runs under its lock are
+// marked as requiring it.
+inline Mutex commit_lock;
+
 // An earlier save of a variable, on which an increment can build.
 struct SaveMark {
   uint64_t id;
@@ -52,10 +57,10 @@ struct Variable {
   std::atomic<int64_t> clock_origin = 0;
   std::atomic<bool> clock_is_set = false;
 
-  // Read and write these two only under the commit lock. They cannot be annotated, because that
-  // lock is in CommitOrder, to which a variable has no pointer.
-  std::deque<SaveMark> saves;  // The most recent few, oldest first.
-  bool retired = false;        // Whether it has left the catalog, and so takes no more writes.
+  // The most recent few, oldest first.
+  std::deque<SaveMark> saves ABSL_GUARDED_BY(commit_lock);
+  // Whether it has left the catalog, and so takes no more writes.
+  bool retired ABSL_GUARDED_BY(commit_lock) = false;
 
   // True while a configure rewrites the rows, which makes writes wait. StoreState::Freeze sets it,
   // and Catalog::Thaw clears it.
@@ -80,8 +85,9 @@ class Catalog {
 
   // Both mark the variable that had the name as retired, and return it. Keep the result until the
   // commit lock is released, since freeing a table is slow.
-  [[nodiscard]] VariablePtr Put(VariablePtr variable);
-  [[nodiscard]] VariablePtr Remove(std::string_view name);
+  [[nodiscard]] VariablePtr Put(VariablePtr variable) ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock);
+  [[nodiscard]] VariablePtr Remove(std::string_view name)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock);
 
   // Undoes StoreState::Freeze, and wakes the writes that wait.
   void Thaw(Variable& variable);
