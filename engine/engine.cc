@@ -175,7 +175,8 @@ StatusOr<StoreStats> Engine::Describe(std::optional<std::string_view> name, bool
                                static_cast<uint64_t>(table.keys.rows), table.rows_in_memory,
                                table.memory_bytes, table.disk_lookups,
                                static_cast<uint64_t>(table.keys.waiting),
-                               variable->counters().users_clock(), variable->clock_is_set});
+                               variable->counters().users_clock(), variable->clock_is_set,
+                               variable->writes, variable->accessor.stored_seed()});
   }
   if (const DiskTier* disk = state_.tiers().disk()) {
     stats.memory_bytes += disk->memory_bytes();

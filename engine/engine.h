@@ -57,6 +57,9 @@ class Engine final : public LargeScaleKV, private Participants {
   StatusOr<std::optional<std::string>> LoadSave(std::optional<std::string_view> name,
                                                 const std::string& directory,
                                                 const LoadOptions& options) override;
+  Status DeleteSave(const std::string& directory) override {
+    return coordinator_.DeleteSave(directory);
+  }
   Status Close() override;
   StatusOr<std::shared_ptr<const KnownSchema>> FindSchema(std::string_view name,
                                                           Lookup lookup) override;

@@ -8,19 +8,12 @@
 #include "accessor/dense.h"
 #include "base/interrupt.h"
 #include "base/scratch_directory.h"
-#include "engine/request/requests.h"
-#include "engine/save/part_file.h"
-#include "engine/save/save_directory.h"
 #include "formats/repeat_finder.h"
 #include "formats/transfer.h"
+#include "formats/variable_draft.h"
 
 namespace sparsekv {
 namespace {
-
-constexpr size_t kPartBytes = 8 * kMiB;
-// Parts older than the last this many are dropped from the page cache. Only synced pages can be
-// dropped, and by then most are.
-constexpr size_t kCachedParts = 8;
 
 // What an import keeps of the variable that it replaces. `spec` is unset if there is none.
 struct ExistingVariable {
@@ -90,82 +83,36 @@ StatusOr<VariableSpec> ChooseSpec(const FileContents& file, const ExistingVariab
   return *existing.spec;
 }
 
-// Turns batches of a file's rows into the parts of a save.
-class PartMaker {
- public:
-  PartMaker(const TableReader& reader, SavedVariable& saved, PartWriter& parts, Path directory)
-      : reader_(reader),
-        saved_(saved),
-        parts_(parts),
-        directory_(std::move(directory)),
-        accessor_(saved.spec, saved.stored_seed),
-        records_(sizeof(Row) + accessor_.layout().payload_bytes) {
-    const std::vector<Column>& given = reader.contents().columns;
-    for (size_t i = 0; i < given.size(); ++i) {
-      const auto column = std::ranges::find(accessor_.columns(), given[i]);
-      if (column == accessor_.columns().end()) left_out_.push_back(given[i].name);
-      if (column != accessor_.columns().end())
-        kept_.emplace_back(i, column - accessor_.columns().begin());
-    }
-    records_.Reserve(kPartBytes / records_.record_bytes() + 1);
+bool HasColumn(Schema schema, const Column& column) {
+  return std::ranges::count(schema.columns, column) != 0;
+}
+
+// An assign of `count` rows from `first` on, with those of the file's columns that `schema` has.
+WriteOp AssignOf(const FileRows& rows, const FileContents& file, Schema schema, size_t first,
+                 size_t count) {
+  WriteOp assign{WriteKind::kAssign, "", std::span(rows.keys).subspan(first, count)};
+  for (size_t i = 0; i < file.columns.size(); ++i) {
+    if (!HasColumn(schema, file.columns[i])) continue;
+    const size_t bytes = file.columns[i].row_bytes();
+    assign.columns.push_back(
+        {file.columns[i].name, Bytes(rows.columns[i]).subspan(first * bytes, count * bytes)});
   }
+  return assign;
+}
 
-  const std::vector<std::string>& left_out() const { return left_out_; }
-
-  Status Add(const FileRows& rows) {
-    // Check the whole batch at once. Only if that fails is each row checked, to name the bad one.
-    const bool all_valid = Check(rows, 0, rows.keys.size()).ok();
-    std::vector<ColumnValue> values(kept_.size());
-    for (size_t i = 0; i < rows.keys.size(); ++i) {
-      if (!all_valid)
-        RETURN_IF_ERROR(WithContext(Check(rows, i, 1), reader_.Where(rows.places[i])));
-      for (size_t j = 0; j < kept_.size(); ++j)
-        values[j] = {kept_[j].second, ValuesOf(rows, kept_[j].first, i, 1).data()};
-      records_.Resize(records_.size() + 1);
-      Row& row = records_[records_.size() - 1] = {.key = rows.keys[i]};
-      row.flags = static_cast<uint8_t>(
-          accessor_.Assign({saved_.counters}, row.key, values, RowKind::kAbsent, row.payload()));
-      if (records_.bytes() >= kPartBytes) RETURN_IF_ERROR(Flush());
-    }
-    saved_.rows += rows.keys.size();
-    return OkStatus();
+Status AddRows(const TableReader& reader, const FileRows& rows, VariableDraft& draft) {
+  const Schema schema = draft.schema();
+  const WriteOp all = AssignOf(rows, reader.contents(), schema, 0, rows.keys.size());
+  // Check the whole batch at once. Only if that fails is each row checked, to name the bad one.
+  const Status checked = CheckValues(all, schema);
+  for (size_t i = 0; !checked.ok() && i < rows.keys.size(); ++i) {
+    const Status row = CheckValues(AssignOf(rows, reader.contents(), schema, i, 1), schema);
+    RETURN_IF_ERROR(WithContext(row, reader.Where(rows.places[i])));
   }
+  return checked.ok() ? draft.Add(all) : checked;
+}
 
-  Status Flush() {
-    RETURN_IF_ERROR(parts_.Write(accessor_.layout(), records_, saved_.layers[0]));
-    records_.Resize(0);
-    const std::vector<Part>& parts = saved_.layers[0].parts;
-    for (; dropped_ + kCachedParts < parts.size(); ++dropped_)
-      DropFromPageCache(directory_ / parts[dropped_].file.name);
-    return OkStatus();
-  }
-
- private:
-  Bytes ValuesOf(const FileRows& rows, size_t column, size_t first, size_t count) const {
-    const size_t bytes = reader_.contents().columns[column].row_bytes();
-    return Bytes(rows.columns[column]).subspan(first * bytes, count * bytes);
-  }
-
-  Status Check(const FileRows& rows, size_t first, size_t count) const {
-    WriteOp op{WriteKind::kAssign, "", std::span(rows.keys).subspan(first, count)};
-    for (const auto& [column, index] : kept_)
-      op.columns.push_back({accessor_.columns()[index].name, ValuesOf(rows, column, first, count)});
-    return CheckValues(op, {accessor_.spec(), accessor_.columns()});
-  }
-
-  const TableReader& reader_;
-  SavedVariable& saved_;
-  PartWriter& parts_;
-  const Path directory_;
-  size_t dropped_ = 0;  // How many parts have been dropped from the page cache.
-  const Accessor accessor_;
-  Records records_;
-  // For each column that is imported: its index in the file, and its index in the variable.
-  std::vector<std::pair<size_t, size_t>> kept_;
-  std::vector<std::string> left_out_;
-};
-
-Status CopyRows(TableReader& reader, PartMaker& maker, const Path& scratch,
+Status CopyRows(TableReader& reader, VariableDraft& draft, const Path& scratch,
                 const TransferOptions& options) {
   RepeatFinder repeats(scratch);
   uint64_t count = 0;
@@ -174,12 +121,12 @@ Status CopyRows(TableReader& reader, PartMaker& maker, const Path& scratch,
     rows.Clear(reader.contents().columns.size());
     RETURN_IF_ERROR(reader.Read(rows));
     if (rows.keys.empty()) break;
-    RETURN_IF_ERROR(maker.Add(rows));
+    RETURN_IF_ERROR(AddRows(reader, rows, draft));
     RETURN_IF_ERROR(repeats.Add(rows.keys, rows.places));
     options.progress(count += rows.keys.size(), reader.share_read());
   }
   ASSIGN_OR_RETURN(const auto repeat, repeats.Find());
-  if (!repeat) return maker.Flush();
+  if (!repeat) return OkStatus();
   return InvalidArgument("{}: its key is repeated from {}", reader.Where(repeat->second_place),
                          reader.Where(repeat->first_place));
 }
@@ -203,18 +150,16 @@ StatusOr<Transfer> WriteSave(const SaveDirectory& directory, const std::string& 
   if (spec.ok() && options.adjust) spec = options.adjust(*spec);
   RETURN_IF_ERROR(InVariable(spec.status(), name));
 
-  const uint64_t id = RandomId();
-  ASSIGN_OR_RETURN(const auto draft, DraftSave::Begin(directory, id));
-  SavedVariable saved{.spec = *spec,
-                      .stored_seed = StoredSeed(*spec, name),
-                      .counters = existing.counters,
-                      .layers = {{id}}};
-  PartWriter parts(directory.files(), directory.path(), SaveDirectory::PartPrefix(id, 0));
-  PartMaker maker(*reader, saved, parts, directory.path());
-  RETURN_IF_ERROR(CopyRows(*reader, maker, scratch, options));
-  RETURN_IF_ERROR(parts.Finish());
-  RETURN_IF_ERROR(draft->Commit({.variables = {{name, saved}}}));
-  return Transfer{saved.rows, *spec, maker.left_out()};
+  const SavedVariable empty{
+      .spec = *spec, .stored_seed = StoredSeed(*spec, name), .counters = existing.counters};
+  ASSIGN_OR_RETURN(const auto draft, VariableDraft::Begin(directory, name, empty));
+  RETURN_IF_ERROR(CopyRows(*reader, *draft, scratch, options));
+  RETURN_IF_ERROR(draft->Commit());
+  Transfer result{draft->rows(), *spec};
+  for (const Column& column : reader->contents().columns) {
+    if (!HasColumn(draft->schema(), column)) result.left_out.push_back(column.name);
+  }
+  return result;
 }
 
 }  // namespace

@@ -8,6 +8,7 @@ NB_MODULE(_native, module) {
   auto store = sparsekv::python::BindStore(module);
   sparsekv::python::BindSaves(module, store);
   sparsekv::python::BindFiles(module, store);
+  sparsekv::python::BindReplaceRows(store);
   sparsekv::python::BindArrays(module);
   sparsekv::python::BindClusters(module);
   sparsekv::python::BindLogging(module);

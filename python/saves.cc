@@ -77,6 +77,11 @@ void BindSaves(nb::module_& module, nb::class_<StoreHandle>& store) {
   store
       .def("start_save", StartSave, nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none(),
            nb::arg(), nb::arg().none())
+      .def("delete_save",
+           [](const StoreHandle& self, const nb::bytes& directory) {
+             const std::string path = FromBytes(directory);
+             self.With([&](Store& open) { return open.DeleteSave(path); });
+           })
       .def("load", Load, nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
 }
 

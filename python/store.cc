@@ -95,8 +95,8 @@ void WriteAll(const StoreHandle& self, const std::vector<Write>& writes,
 }
 
 nb::tuple Scan(const StoreHandle& self, const std::string& name,
-               const std::vector<std::string>& columns, uint64_t position) {
-  ScanCursor cursor{position};
+               const std::vector<std::string>& columns, uint64_t position, bool waiting_keys) {
+  ScanCursor cursor{.position = position, .waiting_keys = waiting_keys};
   ScanBatch batch = self.With([&](Store& store) { return store.Scan(name, columns, cursor); });
   nb::list arrays;
   for (std::vector<std::byte>& column : batch.columns)

@@ -333,6 +333,11 @@ StatusOr<std::optional<std::string>> Coordinator::Load(std::optional<std::string
   return std::move(staged[0].attachment);
 }
 
+Status Coordinator::DeleteSave(const std::string& directory) {
+  ASSIGN_OR_RETURN(const auto session, OpenSession(nullptr));
+  return session->Start({{"job", "delete_save"}}, directory).status();
+}
+
 Status Coordinator::Configure(std::string_view name, VariableSpec spec,
                               const SpecChanges& changes) {
   if (changes.optimizer) spec.optimizer = *changes.optimizer;

@@ -30,6 +30,7 @@ class Coordinator {
   StatusOr<std::optional<std::string>> Load(std::optional<std::string_view> name,
                                             const std::string& directory,
                                             const LoadOptions& options);
+  Status DeleteSave(const std::string& directory);
   Status Configure(std::string_view name, VariableSpec spec, const SpecChanges& changes);
   StatusOr<uint64_t> Shrink(std::string_view name, const ShrinkOptions& options);
 

@@ -3,6 +3,19 @@
 #include <nlohmann/json.hpp>
 
 namespace sparsekv {
+namespace {
+
+// The servers share the directory, so one of them does it for all.
+Status RunDeleteSave(const JobContext& context, Job& job, const std::string& path) {
+  if (context.server_index == 0) {
+    ASSIGN_OR_RETURN(const SaveDirectory directory, context.Resolve(path));
+    RETURN_IF_ERROR(DeleteSave(directory));
+  }
+  job.Reply({});
+  return OkStatus();
+}
+
+}  // namespace
 
 StatusOr<SaveDirectory> JobContext::Resolve(const std::string& path) const {
   ASSIGN_OR_RETURN(SaveDirectory directory, SaveDirectory::Resolve(files, save_root, path));
@@ -25,6 +38,7 @@ Status RunJob(const JobContext& context, Job& job) {
   if (context.source) return ReadOnly();
   if (kind == "shrink") return RunShrink(context, job, request);
   if (kind == "load") return RunLoad(context, job, request, command->path);
+  if (kind == "delete_save") return RunDeleteSave(context, job, command->path);
   if (kind == "configure") return RunConfigure(context, job, request);
   return InvalidArgument("unknown job \"{}\"", kind);
 }

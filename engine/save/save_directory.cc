@@ -283,12 +283,35 @@ Status DraftSave::Commit(Contents contents) {
   for (auto& [name, variable] : contents.variables) next.variables[name] = std::move(variable);
   if (added.attachment) next.attachment = added.attachment;
 
-  // List the old save's files in the marker, so that Sweep can find them even after a crash.
+  RETURN_IF_ERROR(MarkReplaced(old));
+  return files.Replace(path / kManifestFile, path / ScratchName(id_), AsBytes(SealManifest(next)));
+}
+
+Status DraftSave::CommitDeletion() {
+  ASSIGN_OR_RETURN(const auto lock, LockDirectory(directory_.path()));
+  ASSIGN_OR_RETURN(const Manifest old, directory_.Read());
+  RETURN_IF_ERROR(MarkReplaced(old));
+  return directory_.files().Remove(directory_.path() / kManifestFile);
+}
+
+Status DraftSave::MarkReplaced(const Manifest& old) {
   std::string replaced;
   for (const StoredFile& file : old.Contents()) replaced += file.name + "\n";
-  RETURN_IF_ERROR(files.WriteAll(path / MarkerName(id_), AsBytes(replaced)));
-  RETURN_IF_ERROR(files.SyncDirectory(path));
-  return files.Replace(path / kManifestFile, path / ScratchName(id_), AsBytes(SealManifest(next)));
+  const Files& files = directory_.files();
+  RETURN_IF_ERROR(files.WriteAll(directory_.path() / MarkerName(id_), AsBytes(replaced)));
+  return files.SyncDirectory(directory_.path());
+}
+
+Status DeleteSave(const SaveDirectory& directory) {
+  // Checked first, since Begin would create a directory that does not exist.
+  RETURN_IF_ERROR(directory.Read().status());
+  ASSIGN_OR_RETURN(auto draft, DraftSave::Begin(directory, RandomId()));
+  RETURN_IF_ERROR(draft->CommitDeletion());
+  draft.reset();
+  // This fails if other files remain, which is no error.
+  std::error_code ignored;
+  if (!directory.is_root()) std::filesystem::remove(directory.path(), ignored);
+  return OkStatus();
 }
 
 }  // namespace sparsekv

@@ -27,6 +27,7 @@ class SaveDirectory {
 
   const Files& files() const { return files_; }
   const Path& path() const { return path_; }
+  bool is_root() const { return root_ == path_; }
 
  private:
   SaveDirectory(Files files, std::optional<Path> root, Path path)
@@ -58,11 +59,19 @@ class DraftSave {
 
   // Replaces the manifest. The parts must already be synced.
   Status Commit(Contents contents);
+  // Removes the manifest, so that the destructor deletes the files that it named.
+  Status CommitDeletion();
 
  private:
+  // Lists the old save's files in the marker, so that they are deleted even after a crash.
+  Status MarkReplaced(const Manifest& old);
+
   SaveDirectory directory_;
   uint64_t id_;
   std::unique_ptr<FileLock> marker_;
 };
+
+// Deletes the save's files, and then the directory if that has left it empty. Other files stay.
+Status DeleteSave(const SaveDirectory& directory);
 
 }  // namespace sparsekv

@@ -76,7 +76,8 @@ StatusOr<Records> NextRows(Table& table, ScanCursor& cursor) {
   while (!finished() && rows.size() <= limit / 2) {
     ASSIGN_OR_RETURN(next, table.Scan(next.value_or(0), limit - rows.size(), rows));
   }
-  cursor = {next.value_or(0), finished()};
+  cursor.done = finished();
+  cursor.position = next.value_or(0);
   return rows;
 }
 

@@ -148,15 +148,16 @@ StatusOr<ScanBatch> ScanRows(const Variable& variable, std::span<const std::stri
   ASSIGN_OR_RETURN(const Records rows, NextRows(*variable.table, cursor));
   const int64_t clock = variable.clock;
   ScanBatch batch;
-  std::vector<const Row*> visible;
+  std::vector<const Row*> chosen;
   for (size_t i = 0; i < rows.size(); ++i) {
-    if (!rows[i].visible()) continue;
-    visible.push_back(&rows[i]);
+    if (cursor.waiting_keys ? rows[i].row_kind() != RowKind::kWaiting : !rows[i].visible())
+      continue;
+    chosen.push_back(&rows[i]);
     batch.keys.push_back(Key{rows[i].key});
   }
   for (const ColumnPlace& place : places) {
-    std::byte* out = batch.columns.emplace_back(visible.size() * place.bytes).data();
-    for (const Row* row : visible) {
+    std::byte* out = batch.columns.emplace_back(chosen.size() * place.bytes).data();
+    for (const Row* row : chosen) {
       variable.accessor.Read(place.index, clock, row->row_kind(), row->payload(), out);
       out += place.bytes;
     }

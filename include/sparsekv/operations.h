@@ -70,6 +70,8 @@ struct WriteOp {
 struct ScanCursor {
   uint64_t position = 0;
   bool done = false;
+  // Scans the keys that wait for admission instead of the rows. Only their counters have meaning.
+  bool waiting_keys = false;
 };
 
 struct ScanBatch {
@@ -88,6 +90,10 @@ struct VariableStats {
   uint64_t waiting_keys = 0;  // Counted toward admission, and not among the rows.
   int64_t clock = 0;          // The current period, by which rows expire.
   bool clock_is_set = false;  // Some Shrink has set the clock with ShrinkOptions::now.
+  // The pushes and adds to half-precision weights. Their number seeds the next one's rounding.
+  uint64_t rounded_writes = 0;
+  // Seeds the first values. It comes from the spec's seed and the name, and a load carries it over.
+  uint64_t stored_seed = 0;
 };
 
 // A background task that has failed at least once since the store was opened.

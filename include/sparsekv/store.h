@@ -98,6 +98,8 @@ class Store {
                     const LoadOptions& options = {});
   absl::StatusOr<std::optional<std::string>> LoadAll(const std::string& directory,
                                                      const LoadOptions& options = {});
+  // Deletes a save's files, and then its directory if nothing else is in it.
+  virtual absl::Status DeleteSave(const std::string& directory) = 0;
 
   // The general forms, on which the calls above and the variable handles are built.
 

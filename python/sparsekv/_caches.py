@@ -29,7 +29,10 @@ class Cache(Protocol):
 
 _serial_numbers = itertools.count()
 _caches: dict[int, weakref.ref[Cache]] = {}
+# Caches whose pass has ended, and whose changes the store does not have yet.
+_kept: set[Cache] = set()
 os.register_at_fork(after_in_child=_caches.clear)
+os.register_at_fork(after_in_child=_kept.clear)
 
 
 def register(cache: Cache) -> None:
@@ -56,7 +59,23 @@ def write_back(store: StoreBase | None, name: str | None = None) -> None:
     """Call it before a save or a close. A cache that fails does not stop the others."""
     with ExitStack() as stack:
         for cache in _select(store, name):
-            stack.callback(cache.write_back)
+            stack.callback(_write_back, cache)
+
+
+def _write_back(cache: Cache) -> None:
+    cache.write_back()
+    _kept.discard(cache)
+
+
+def keep_until_written(cache: Cache) -> None:
+    _kept.add(cache)
+
+
+def write_back_kept(store: StoreBase, name: str) -> None:
+    """Call it before using a variable's rows in the store."""
+    if _kept:
+        for cache in _kept.intersection(_select(store, name)):
+            _write_back(cache)
 
 
 @contextmanager
@@ -69,7 +88,7 @@ def replacing(store: StoreBase | None, name: str | None = None) -> Iterator[None
             # Keep the changes in case the load fails or lacks this variable. An error here must not
             # stop the load, since a load is how a store that refuses writes is repaired.
             try:
-                cache.write_back()
+                _write_back(cache)
             except Error as error:
                 unwritten[cache] = error
         try:
@@ -81,6 +100,7 @@ def replacing(store: StoreBase | None, name: str | None = None) -> Iterator[None
                     cache.invalidate()
         for cache, failure in unwritten.items():
             cache.invalidate()
+            _kept.discard(cache)
             logger.warning(
                 'variable "%s": the pass goes on from the store\'s rows, without the changes that'
                 " it could not write back: %s",

@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +13,10 @@ _Columns: TypeAlias = Sequence[tuple[str, NDArray[Any]]]
 ReadOp: TypeAlias = tuple[str, _Keys, _Columns, bool, NDArray[np.uint8] | None]
 # Kind, variable, keys, columns, rate.
 WriteOp: TypeAlias = tuple[WriteKind, str, _Keys, _Columns, float | None]
+# Keys, columns, only waiting for admission.
+Batch: TypeAlias = tuple[_Keys, _Columns, bool]
+# Steps, rounded writes, clock, clock is set, stored seed.
+_Counters: TypeAlias = tuple[int, int, int, bool, int]
 # Bounds, weights, dim, mean.
 Bags: TypeAlias = tuple[_Keys, _Floats | None, int, bool]
 
@@ -92,7 +96,7 @@ class Store:
     def write(self, ops: Sequence[WriteOp], id: tuple[int, int] | None, /) -> None: ...
     def prefetch(self, name: str, keys: _Keys, /) -> None: ...
     def scan(
-        self, name: str, columns: Sequence[str], cursor: int, /
+        self, name: str, columns: Sequence[str], cursor: int, waiting_keys: bool, /
     ) -> tuple[_Keys, list[NDArray[np.uint8]], int | None]: ...
     def start_save(
         self,
@@ -107,6 +111,9 @@ class Store:
     def load(
         self, name: str | None, directory: bytes, source: str, weights_only: bool, /
     ) -> bytes | None: ...
+    def delete_save(self, directory: bytes, /) -> None: ...
+    def counters(self, name: str, /) -> _Counters: ...
+    def replace_rows(self, name: str, counters: _Counters, batches: Iterable[Batch], /) -> None: ...
     def close(self) -> None: ...
 
 class Group:

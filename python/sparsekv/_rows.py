@@ -1,7 +1,8 @@
 """Reads and writes of rows, for any number of variables in one round trip."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -34,6 +35,24 @@ class Write(NamedTuple):
     keys: Keys | None  # None for a dense variable.
     columns: Mapping[str, Any]
     lr: float | None = None
+
+
+class Batch(NamedTuple):
+    """Some of a variable's new rows. The columns that it lacks start afresh."""
+
+    keys: Keys | None  # None for a dense variable.
+    columns: Mapping[str, Any]
+    waiting: bool = False  # The keys only wait for admission.
+
+
+class Counters(NamedTuple):
+    """What a variable keeps besides its spec and its rows. See VariableStats in operations.h."""
+
+    steps: int
+    rounded_writes: int
+    clock: int
+    clock_is_set: bool
+    stored_seed: int
 
 
 _Op = TypeVar("_Op", Read, Write)
@@ -100,6 +119,8 @@ class Rows:
 
     def __init__(self, native: _native.Store) -> None:
         self._native = native
+        # For each variable, a number that grows whenever a call on this object changes its rows.
+        self.changes: defaultdict[str, int] = defaultdict(int)
 
     def fetch(self, name: str) -> VariableStats:
         """Asks the store for a variable's statistics, which also refreshes the cached spec."""
@@ -115,12 +136,33 @@ class Rows:
 
     def write(self, writes: Sequence[Write], once_as: tuple[int, int] | None = None) -> None:
         """With `once_as`, a writer and a sequence number, the call is safe to repeat."""
+        for write in writes:
+            self.changes[write.name] += 1
         self._call_with_schemas(
             writes, lambda _, schemas: self._native.write(self._write_ops(writes, schemas), once_as)
         )
 
+    def counters(self, name: str) -> Counters:
+        return Counters(*self._native.counters(as_name(name)))
+
+    def replace(self, name: str, counters: Counters, batches: Iterable[Batch]) -> None:
+        """Replaces all of a variable's rows and its counters, or changes nothing.
+
+        No key may come twice. The batches may read the old rows while they are taken. The new rows
+        pass through the system's temporary directory.
+        """
+        self.fetch(name)
+        variable = self.describe(name)
+
+        def shaped(batch: Batch) -> "_native.Batch":
+            keys = _keys_for(variable, batch.keys)
+            columns = [(c, _rows_for(variable, keys, c, v)) for c, v in batch.columns.items()]
+            return keys, columns, batch.waiting
+
+        self._native.replace_rows(name, counters, map(shaped, batches))
+
     def scan(
-        self, name: str, columns: Sequence[str]
+        self, name: str, columns: Sequence[str], waiting_keys: bool = False
     ) -> Iterator[tuple[Keys, dict[str, NDArray[Any]]]]:
         """Yields batches of a variable's keys, each with the arrays of these columns."""
         variable = self.fetch(name)
@@ -128,7 +170,7 @@ class Rows:
             _width_of(variable, column)  # Refuses an unknown column.
         cursor: int | None = 0
         while cursor is not None:
-            keys, arrays, cursor = self._native.scan(name, columns, cursor)
+            keys, arrays, cursor = self._native.scan(name, columns, cursor, waiting_keys)
             if keys.size:
                 named = zip(columns, arrays, strict=True)
                 yield keys, {c: data.view(type_of(c)).reshape(keys.size, -1) for c, data in named}

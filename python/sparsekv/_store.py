@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Literal, Self, overload
 
 from numpy.typing import ArrayLike
@@ -149,7 +149,7 @@ class Store(StoreBase):
 
     def drop(self, name: str) -> None:
         """Deletes a variable."""
-        with _caches.replacing(self, as_name(name)):
+        with self._replacing(as_name(name)):
             self._native.drop(name)
 
     def size(self, name: str) -> int:
@@ -297,7 +297,7 @@ class Store(StoreBase):
         self, name: str | None, directory: PathLike, source: str, weights_only: bool
     ) -> bytes | None:
         path = as_path(directory)
-        with _caches.replacing(self, name):
+        with self._replacing(name):
             return self._native.load(name, path, source, bool(weights_only))
 
     def load_file(
@@ -315,13 +315,26 @@ class Store(StoreBase):
         by `sparsekv load`, and may also be Parquet. keys="text" hashes the keys. A variable that
         exists keeps its spec. `scratch` needs room for a copy of the rows.
         """
-        with _caches.replacing(self, as_name(name)):
+        with self._replacing(as_name(name)):
             _files.load(self, name, path, format, keys, scratch)
         return self[name]
 
     def load_all(self, directory: PathLike, *, weights_only: bool = False) -> bytes | None:
         """Loads every variable of a save, all or nothing, and returns its attachment."""
         return self._load(None, directory, "", weights_only)
+
+    def delete_save(self, directory: PathLike) -> None:
+        """Deletes a save's files, and then its directory if nothing else is in it.
+
+        On a client, the directory is a path on the servers.
+        """
+        self._native.delete_save(as_path(directory))
+
+    def _replacing(self, name: str | None) -> AbstractContextManager[None]:
+        """Wrap a load or a drop of one variable, or of all, in this."""
+        for each in list(self._rows.changes) if name is None else [name]:
+            self._rows.changes[each] += 1
+        return _caches.replacing(self, name)
 
     def close(self) -> None:
         """Waits for the calls and saves in progress. Later calls raise."""
@@ -356,7 +369,7 @@ class Store(StoreBase):
         self.close()
 
     def __deepcopy__(self, memo: object) -> Self:
-        """A copy of a model shares its tables."""
+        """A copy of a handle to a variable refers to the same store."""
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -46,6 +46,8 @@ Status AddStats(const v1::StatsReply& reply, std::map<std::string, VariableStats
     variable.waiting_keys += share.waiting_keys();
     variable.clock = std::max(variable.clock, share.clock());
     variable.clock_is_set |= share.clock_is_set();
+    variable.rounded_writes = std::max(variable.rounded_writes, share.rounded_writes());
+    variable.stored_seed = share.stored_seed();
   }
   total.memory_bytes += reply.memory_bytes();
   total.budget_bytes += reply.budget_bytes();
@@ -227,6 +229,7 @@ class GrpcClient final : public Client, public GroupLink {
     request.set_variable(std::string(name));
     for (const std::string& column : columns) request.add_columns(column);
     request.set_cursor(cursor.position);
+    request.set_waiting_keys(cursor.waiting_keys);
     v1::ScanReply reply;
     const size_t server = cluster_->routes().OwnerOf(cursor.position);
     Call call = cluster_->PlainCall(server, "Scan", request, reply);
@@ -234,7 +237,8 @@ class GrpcClient final : public Client, public GroupLink {
     ASSIGN_OR_RETURN(ScanBatch batch, DecodeScan(reply, columns.size(), cursor.position));
     // A server's final cursor is where the next server's keys begin, so the scan moves on by
     // itself.
-    cursor = {reply.cursor(), reply.done() && server + 1 == cluster_->count()};
+    cursor.position = reply.cursor();
+    cursor.done = reply.done() && server + 1 == cluster_->count();
     return batch;
   }
 
@@ -250,6 +254,10 @@ class GrpcClient final : public Client, public GroupLink {
     auto attachment = coordinator_.Load(name, directory, options);
     schemas_.Forget();
     return attachment;
+  }
+
+  Status DeleteSave(const std::string& directory) override {
+    return coordinator_.DeleteSave(directory);
   }
 
   Status Close() override {

@@ -205,6 +205,8 @@ Handlers::Reply Handlers::Stats(const Incoming& message) {
     out.set_waiting_keys(variable.waiting_keys);
     out.set_clock(variable.clock);
     out.set_clock_is_set(variable.clock_is_set);
+    out.set_rounded_writes(variable.rounded_writes);
+    out.set_stored_seed(variable.stored_seed);
   }
   for (const BackgroundError& error : stats.background_errors) {
     v1::StatsReply::BackgroundError& out = *reply.add_background_errors();
@@ -341,7 +343,7 @@ Handlers::Reply Handlers::Scan(const Incoming& message) {
   const std::vector<std::string> columns(request.columns().begin(), request.columns().end());
   Allowance allowance(*this);
   RETURN_IF_ERROR(allowance.Take(kScanBytes));
-  ScanCursor cursor{request.cursor()};
+  ScanCursor cursor{.position = request.cursor(), .waiting_keys = request.waiting_keys()};
   ASSIGN_OR_RETURN(const ScanBatch batch, engine_.Scan(request.variable(), columns, cursor));
   v1::ScanReply reply;
   reply.set_cursor(cursor.position);

@@ -172,6 +172,9 @@ class TrainerStore final : public Communicator {
                                                 const LoadOptions& options) override {
     return CallDirectly([&] { return store_.LoadSave(name, directory, options); });
   }
+  Status DeleteSave(const std::string& directory) override {
+    return WithRun([&](Run*) { return store_.DeleteSave(directory); });
+  }
 
   // The first Stop ends the calls that are waiting, so that the gate can close. The second undoes
   // any Start that ran in between.

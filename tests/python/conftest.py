@@ -1,5 +1,6 @@
 """The fixtures and options that all of the Python tests share."""
 
+import itertools
 import os
 import re
 import signal
@@ -52,6 +53,21 @@ def spilling(tmp_path):
 @pytest.fixture(params=["kv", "spilling", "client"])
 def store(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(
+    params=[*itertools.product(["keyed", "sized", "distributed"], ["kv", "client"])], ids="-".join
+)
+def build(request):
+    """Builds the model of twins.py with stored tables, in each way and on each kind of store."""
+    import twins  # Here, since most tests need no PyTorch.
+
+    how, store = request.param[0], request.getfixturevalue(request.param[1])
+    if how != "distributed":
+        yield twins.WithModules(store, sized=how == "sized")
+        return
+    yield (builder := twins.Distributed(store))
+    builder.close()
 
 
 def real_data(relative, what):

@@ -50,6 +50,7 @@ class Flushing final : public Store {
                                                 const LoadOptions& options) override {
     return inner_->LoadSave(name, directory, options);
   }
+  Status DeleteSave(const std::string& directory) override { return inner_->DeleteSave(directory); }
   Status Close() override { return inner_->Close(); }
   StatusOr<std::shared_ptr<const KnownSchema>> FindSchema(std::string_view name,
                                                           Lookup lookup) override {

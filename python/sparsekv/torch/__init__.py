@@ -1,9 +1,9 @@
 """PyTorch modules whose tables live in a store.
 
 bag = skt.EmbeddingBag(kv.create_sparse("emb", dim=16), mode="mean")
-sparse = skt.SparseOptimizer(model)
+optimizer = skt.SparseOptimizer(model, dense=torch.optim.Adam(model.parameters()))
 loss.backward()
-sparse.step()
+optimizer.step()
 """
 
 try:
@@ -13,8 +13,10 @@ except ModuleNotFoundError as error:
 
 from sparsekv.torch._checkpoint import check_save, load_checkpoint, save_checkpoint
 from sparsekv.torch._collection import EmbeddingBagCollection
-from sparsekv.torch._distribute import DistributedOptimizer, distribute
-from sparsekv.torch._modules import Embedding, EmbeddingBag
+from sparsekv.torch._distribute import distribute
+from sparsekv.torch._distributed_optimizer import DistributedOptimizer
+from sparsekv.torch._materialize import materialize
+from sparsekv.torch._modules import Embedding, EmbeddingBag, share
 from sparsekv.torch._optimizer import SparseOptimizer
 from sparsekv.torch._pass_cache import PassCache
 from sparsekv.torch._prefetch import prefetch
@@ -29,6 +31,8 @@ __all__ = [
     "check_save",
     "distribute",
     "load_checkpoint",
+    "materialize",
     "prefetch",
     "save_checkpoint",
+    "share",
 ]

@@ -16,6 +16,7 @@ from sparsekv._native import WriteKind
 from sparsekv._optimizers import SGD, Adagrad, Adam, AdamW, RowwiseAdagrad
 from sparsekv._rows import WEIGHTS, Write, type_of
 from sparsekv._variables import SparseVariable
+from sparsekv.torch._bags import BagArguments
 
 _PIECE_BYTES = 64 << 20
 _STEPS_PER_WRITE = 1000
@@ -191,17 +192,9 @@ class CachedRows:
         return rows
 
     def pool(
-        self,
-        arguments: Any,
-        mode: str,
-        last_offset: bool,
-        padding: int | None,
-        missing: str,
-        trained: bool,
+        self, bags: BagArguments, mode: str, padding: int | None, missing: str, trained: bool
     ) -> torch.Tensor:
-        """Pools bags of cached rows. `arguments` are those of nn.EmbeddingBag.forward."""
-        given, offsets, factors = [*arguments, None, None][:3]
-        keys = self._on_device(given)
+        keys, offsets, factors, last_offset = bags.as_pytorch_takes(self._on_device)
         rows = self.lookup(keys.flatten(), padding, missing, trained)
         places = torch.arange(keys.numel(), device=keys.device).view_as(keys)
         if padding is not None:
@@ -209,12 +202,25 @@ class CachedRows:
         return functional.embedding_bag(
             places,
             functional.pad(rows, (0, 0, 0, 1)),
-            None if offsets is None else self._on_device(offsets),
+            offsets,
             mode=mode,
             per_sample_weights=None if factors is None else factors.to(rows),
-            include_last_offset=last_offset and offsets is not None,
+            include_last_offset=last_offset,
             padding_idx=len(rows),
         )
+
+    def add_gradient(self, keys: Keys, rows: Floats) -> None:
+        """Adds gradients that were computed outside autograd."""
+        places = torch.from_numpy(np.searchsorted(self.keys, keys))
+        gradient = torch.sparse_coo_tensor(
+            places[None], torch.from_numpy(rows), self.weights.shape, check_invariants=True
+        ).to(self.weights.device)
+        self.weights.grad = gradient if self.weights.grad is None else self.weights.grad + gradient
+
+    def gradient_by_key(self) -> tuple[Keys, Floats] | None:
+        if (gradient := self.gradient()) is None:
+            return None
+        return self.keys[gradient.indices()[0].cpu().numpy()], gradient.values().cpu().numpy()
 
     def gradient(self) -> torch.Tensor | None:
         """Returns the gradient as a sparse tensor that has each row once, or None."""

@@ -17,7 +17,9 @@ from sparsekv._errors import FileError
 from sparsekv._results import SaveResult
 from sparsekv._spec import decode_spec
 from sparsekv._store import Store
-from sparsekv.torch._optimizer import find_gradients
+from sparsekv.torch._entries import with_markers, with_references
+from sparsekv.torch._modules import StoredModule
+from sparsekv.torch._table import StoredWeight
 from sparsekv.torch._translate import find_tables
 
 
@@ -39,11 +41,12 @@ def save_checkpoint(
 ) -> SaveResult | Future[SaveResult]:
     """Saves every variable and `state`, such as {"model": model.state_dict()}, in one commit.
 
-    `state` goes through torch.save, and may take 1 GiB. With several ranks, call it on one. See
-    Store.save_all for the other arguments.
+    The store saves its own rows, so the entries that state_dict() gave for them are left out. The
+    rest of `state` goes through torch.save, and may take 1 GiB. With several ranks, call it on one.
+    See Store.save_all for the other arguments.
     """
     buffer = io.BytesIO()
-    torch.save(state, buffer)
+    torch.save(with_markers(state, store), buffer)
     buffer.seek(0)
     if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(buffer):
         warnings.warn(
@@ -62,8 +65,9 @@ def load_checkpoint(
 ) -> Any:
     """Loads every variable, and returns the state that was saved with them.
 
-    `map_location` is that of torch.load. `allow_pickle` admits any object into the state, and so
-    lets the checkpoint run code.
+    Pass the state's parts to load_state_dict before any training. `map_location` is that of
+    torch.load. `allow_pickle` admits any object into the state, and so lets the checkpoint run
+    code.
     """
     attachment = store.load_all(directory)
     if attachment is None:
@@ -72,12 +76,13 @@ def load_checkpoint(
             " save_checkpoint did not write it"
         )
     try:
-        return torch.load(io.BytesIO(attachment), map_location, weights_only=not allow_pickle)
+        state = torch.load(io.BytesIO(attachment), map_location, weights_only=not allow_pickle)
     except pickle.UnpicklingError as error:
         advice = "" if allow_pickle else "; if you trust it, pass allow_pickle=True"
         raise FileError(
             f"the variables of {directory!r} are loaded, but its state cannot be read{advice}"
         ) from error
+    return with_references(state, store)
 
 
 def _describe(shape: Any, dtype: Any, dim: int = 0) -> str:
@@ -111,20 +116,26 @@ def check_save(model: torch.nn.Module, directory: PathLike, *, key: str = "model
     }
 
     tables = find_tables(model)
+    stored = {path: each for path, each in model.named_modules() if isinstance(each, StoredModule)}
+    # A deep copy of a state holds the tables' rows, beside the saved variables that have them.
+    saved = {k: v for k, v in saved.items() if k in specs or k.rpartition(".")[0] not in stored}
+    # keep_vars spares the store from copying the rows.
     wanted = {
         name: _describe(each.shape, each.dtype)
-        for name, each in model.state_dict().items()
+        for name, each in model.state_dict(keep_vars=True).items()
         if name in saved
     }
     for name, each in model.named_parameters():
+        if isinstance(each, StoredWeight):
+            continue
         sparse = each in tables and (name in specs or name not in saved)
         if each.requires_grad or name in saved:
             wanted[name] = _describe(
                 None if sparse else each.shape, each.dtype, each.shape[1] if sparse else 0
             )
-    for gradients in find_gradients(model):
-        spec = gradients.variable.spec
-        wanted[gradients.variable.name] = _describe(None, spec.dtype, spec.dim)
+    for module in stored.values():
+        spec = module.variable.spec
+        wanted[module.variable.name] = _describe(None, spec.dtype, spec.dim)
     return [
         f"{name}: the model has {wanted.get(name, 'none')}, and the save {saved.get(name, 'none')}"
         for name in sorted(wanted.keys() | saved.keys())

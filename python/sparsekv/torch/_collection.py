@@ -1,82 +1,104 @@
 """EmbeddingBagCollection, which pools many features' bags with one round trip to each store."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from sparsekv._arrays import as_keys
 from sparsekv._errors import ArgumentError, ArgumentTypeError
-from sparsekv._rows import WEIGHTS, Read
-from sparsekv._store import Store
 from sparsekv._variables import Missing, SparseVariable
-from sparsekv.torch._lookup import Bags, pool
-from sparsekv.torch._modules import Mode, StoredModule, check_mode
+from sparsekv.torch._bags import bags_by_feature
+from sparsekv.torch._modules import (
+    VERSION_WITHOUT_ROWS,
+    Embedding,
+    Mode,
+    check_mode,
+    look_up_all,
+)
 
 
-def _split_jagged(jagged: Any) -> dict[str, tuple[Any, ...]]:
-    """Returns the input, offsets and weights of each feature of a KeyedJaggedTensor."""
-    if getattr(jagged, "inverse_indices_or_none", lambda: None)() is not None:
-        raise ArgumentError("a KeyedJaggedTensor with inverse indices is not supported")
-    names = jagged.keys()
-    values, offsets = as_keys(jagged.values()), as_keys(jagged.offsets())
-    weights = jagged.weights_or_none() if hasattr(jagged, "weights_or_none") else None
-    if hasattr(jagged, "stride_per_key"):
-        strides = jagged.stride_per_key()
-    else:
-        strides = [(len(offsets) - 1) // max(len(names), 1)] * len(names)
-    if sum(strides) != len(offsets) - 1:
-        raise ArgumentError(f"{len(offsets)} offsets do not fit the features {names}")
-    features = {}
-    first = 0
-    for name, stride in zip(names, strides, strict=True):
-        span = slice(offsets[first], offsets[first + stride])
-        starts = offsets[first : first + stride] - span.start
-        features[name] = values[span], starts, None if weights is None else weights[span]
-        first += stride
-    return features
+def _of_all_tables(name: str) -> Any:
+    """A property that reads an attribute of the first table, and sets that of each."""
+
+    def get(self: Any) -> Any:
+        return getattr(next(self.tables.children()), name)
+
+    def set_all(self: Any, value: Any) -> None:
+        for table in self.tables.children():
+            setattr(table, name, value)
+
+    return property(get, set_all)
 
 
-def _as_arguments(feature: Any) -> Sequence[Any]:
-    """Returns a feature as the arguments of EmbeddingBag.
-
-    A list of tensors is such arguments too, not a 2-D input: a DataLoader turns tuples into lists.
-    """
-    of_arrays = isinstance(feature, list) and feature and hasattr(feature[0], "shape")
-    return feature if of_arrays or isinstance(feature, tuple) else (feature,)
-
-
-class EmbeddingBagCollection(StoredModule):
+class EmbeddingBagCollection(torch.nn.Module):
     """Pools the bags of many features, with one round trip to each store.
+
+    Its `tables` has an Embedding for each variable, named after the variable's first feature.
 
     Args:
         variables: Each feature's variable. Features may share one.
         mode: "sum", "mean" or "max", for all or by feature.
+        is_weighted: Whether to apply the weights of a KeyedJaggedTensor. It is needed only if that
+            has weights.
         padding_idx: A key that is left out of every bag.
         missing: What an unknown key reads as: its first value ("init") or "zeros".
         freeze: Gives the variables no gradients.
     """
+
+    _version = 2
+    padding_idx = _of_all_tables("padding_idx")
+    missing = _of_all_tables("missing")
+    freeze = _of_all_tables("freeze")
 
     def __init__(
         self,
         variables: Mapping[str, SparseVariable],
         mode: Mode | Mapping[str, Mode] = "sum",
         *,
+        is_weighted: bool | None = None,
         padding_idx: int | None = None,
         missing: Missing = "init",
         freeze: bool = False,
     ) -> None:
+        super().__init__()
         if not isinstance(variables, Mapping):
-            raise ArgumentTypeError("variables must map each feature's name to its variable")
-        super().__init__(variables.values(), padding_idx, missing, freeze)
-        self.variables = dict(variables)
+            raise ArgumentTypeError(
+                "variables must map each feature's name to its variable; for TorchRec's configs,"
+                " use sparsekv.torchrec"
+            )
         modes = mode if isinstance(mode, Mapping) else dict.fromkeys(variables, mode)
         if modes.keys() != variables.keys():
             raise ArgumentError(f"mode names {list(modes)}, and the features are {list(variables)}")
         self.modes = {name: check_mode(each) for name, each in modes.items()}
+        self.is_weighted = is_weighted
+        self.tables = torch.nn.Module()
+        names: dict[SparseVariable, str] = {}
+        for feature, variable in variables.items():
+            table = Embedding(variable, padding_idx=padding_idx, missing=missing, freeze=freeze)
+            if variable not in names:
+                # A submodule's name may have no dot, and may not be a method's, such as "type".
+                name = str(feature).replace(".", "_")
+                while not name or hasattr(self.tables, name):
+                    name += "_"
+                self.tables.add_module(names.setdefault(variable, name), table)
+        self._table_names = {feature: names[variable] for feature, variable in variables.items()}
 
-    @torch.compiler.disable
+    @property
+    def variables(self) -> dict[str, SparseVariable]:
+        """Each feature's variable."""
+        return {k: getattr(self.tables, name).variable for k, name in self._table_names.items()}
+
+    def requires_grad_(self, requires_grad: bool = True) -> "EmbeddingBagCollection":
+        """Sets `freeze`, and leaves alone any other module that uses the same variables."""
+        for child in [
+            *self.tables.children(),
+            *(c for c in self.children() if c is not self.tables),
+        ]:
+            child.requires_grad_(requires_grad)
+        for parameter in self.parameters(recurse=False):
+            parameter.requires_grad_(requires_grad)
+        return self
+
     def forward(
         self, features: Any, *, show: Any = None, click: Any = None
     ) -> dict[str, torch.Tensor]:
@@ -86,38 +108,26 @@ class EmbeddingBagCollection(StoredModule):
         EmbeddingBag: a 2-D tensor, or the tuple (input, offsets[, per_sample_weights]). `show` and
         `click`, one for each bag, go with the gradients to the click-through variables.
         """
-        tallied = self._tallied_variables(show, click)
-        jagged = not isinstance(features, Mapping)
-        if jagged and not hasattr(features, "offsets"):
-            raise ArgumentTypeError("features must be a dict or a KeyedJaggedTensor")
-        given = _split_jagged(features) if jagged else features
-        by_store: dict[Store, dict[str, Bags]] = defaultdict(dict)
-        inputs, pooled = {}, {}
-        for name, variable in self.variables.items():
-            if name not in given:
-                raise ArgumentError(f'the feature "{name}" is not among {list(given)}')
-            arguments = _as_arguments(given[name])
-            if len(arguments) > 3:
-                raise ArgumentError(f'the feature "{name}" takes keys, offsets and weights at most')
-            if (cached := self._cached(variable)) is not None:
-                pooled[name] = cached.pool(
-                    arguments, self.modes[name], False, *self._lookup_options(variable)
-                )
-            else:
-                by_store[variable.store][name] = Bags.parse(*arguments).without(self.padding_idx)
-            inputs[name] = features.values() if jagged else arguments[0]
+        bags = bags_by_feature(features, list(self.modes), self.is_weighted)
+        wanted = [
+            (getattr(self.tables, self._table_names[name]), bags[name], mode)
+            for name, mode in self.modes.items()
+        ]
+        return dict(zip(self.modes, look_up_all(wanted, show, click), strict=True))
 
-        for store, bags in by_store.items():
-            reads = [
-                Read(self.variables[name].name, each.keys, missing=self.missing)
-                for name, each in bags.items()
-            ]
-            for name, rows in zip(bags, store._rows.read(reads), strict=True):
-                variable, mode = self.variables[name], self.modes[name]
-                tallies = bags[name].tallies(show, click) if variable in tallied else {}
-                destination = self._destination(variable)
-                pooled[name] = pool(bags[name], rows[WEIGHTS], mode, destination, tallies)
-        return {name: self._place(pooled[name], inputs[name]) for name in self.variables}
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
+        if local_metadata.get("version") != VERSION_WITHOUT_ROWS:
+            return
+        for name, table in self.tables.named_children():
+            if not any(key.startswith(f"{prefix}tables.{name}.") for key in state_dict):
+                table._note_state_without_rows()  # type: ignore[operator]
+                # Loading a table's own stand-in changes nothing.
+                state_dict[f"{prefix}tables.{name}.weight"] = table.weight
 
     def extra_repr(self) -> str:
-        return "\n".join(f"{k}: {v!r}, mode={self.modes[k]!r}" for k, v in self.variables.items())
+        return "\n".join(
+            f"{k}: {v.name!r}, mode={self.modes[k]!r}" for k, v in self.variables.items()
+        )

@@ -1,11 +1,11 @@
-"""Holds a variable's gradients from the backward pass until the step."""
+"""Holds a table's gradients from the backward pass until the step."""
 
 from __future__ import annotations
 
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,11 +13,13 @@ import torch
 from numpy.typing import NDArray
 
 from sparsekv import _native
-from sparsekv._arrays import Floats, Keys
+from sparsekv._arrays import Keys
 from sparsekv._errors import ArgumentError, FullError
 from sparsekv._rows import WEIGHTS
 from sparsekv._variables import SparseVariable
 from sparsekv.torch._cached_rows import CachedRows
+from sparsekv.torch._ranks import Gather, has_several_ranks
+from sparsekv.torch._row_gradient import RowGradient
 
 # The contents of a push: flat keys, and their gradients and tallies by column.
 Push: TypeAlias = tuple[Keys, dict[str, NDArray[Any]]]
@@ -25,99 +27,45 @@ Push: TypeAlias = tuple[Keys, dict[str, NDArray[Any]]]
 # With no optimizer, gradients are dropped after this many lookups. The first few are kept for an
 # optimizer that is created after the first backward pass.
 _LOOKUPS_WITHOUT_OPTIMIZER = 8
+_DISCARDS_BEFORE_WARNING = 8
 _LOOKUPS_BEFORE_MERGING = 64
 _LOOKUPS_BEFORE_WARNING = 10_000
 _MAX_PUSH_BYTES = 3 << 29
 
 
-class _MergedGradient(torch.Tensor):
-    """A gradient that tells its optimizer when GradScaler checks it for overflow.
-
-    The ranks can then agree to skip the step. DTensor does the same for sharded gradients.
-    """
-
-    owner: weakref.ref[Gradients]
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        checks_overflow = func is torch._amp_foreach_non_finite_check_and_unscale_
-        if checks_overflow and torch.cuda.is_initialized():
-            # GradScaler copies its scale to the CPU without waiting for the copy to finish.
-            torch.cuda.synchronize()
-        with torch._C.DisableTorchFunctionSubclass():
-            result = func(*args, **(kwargs or {}))
-        if checks_overflow:
-            owner = next(grad for grad in args[0] if isinstance(grad, cls)).owner()
-            if owner is not None and (optimizer := owner.optimizer()) is not None:
-                optimizer._agree_on_overflow(args[1])
-        return result
-
-
-class _Handle(torch.Tensor):
-    """A variable's stand-in in a parameter group. Clipping and unscaling change its `grad`."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    gradients: Gradients
-
-    @property
-    def grad(self) -> torch.Tensor | None:
-        return self.gradients.resolve().merged()
-
-    @grad.setter
-    def grad(self, value: torch.Tensor | None) -> None:
-        if value is None:
-            self.gradients.resolve().clear()
-        elif value is not self.grad:
-            raise ArgumentError("a stored variable's gradient can only be changed in place")
+def _summed(pushes: list[Push]) -> Push:
+    dim = pushes[0][1][WEIGHTS].shape[1]
+    keys, columns = _native.sum_repeats([(k, list(c.items())) for k, c in pushes], dim)
+    columns[WEIGHTS] = columns[WEIGHTS].reshape(-1, dim)
+    return keys, columns
 
 
 class Gradients:
-    """The gradients of one variable since the last step. Thread-safe.
+    """The gradients of one table since the last step. Lookups may add to it from any thread."""
 
-    Each module starts with its own. An optimizer joins those of the modules that share a variable.
-    """
-
-    def __init__(self, variable: SparseVariable) -> None:
-        self.variable = variable
-        # A dummy input of every lookup. Without it, autograd would not call the lookup's backward.
-        self.anchor = torch.empty(0, device="cpu", requires_grad=True)
+    def __init__(self, variable: SparseVariable, size: int | None) -> None:
+        self.variable, self._size = variable, size
         self.cached: CachedRows | None = None  # Set during a PassCache's pass.
         self._optimizers: list[weakref.ref[Any]] = []
-        self._joined: Gradients | None = None
-        self._lock = threading.Lock()  # Guards _pushes, _merged and _lookups.
+        self._lock = threading.Lock()  # Guards _pushes, _shown and _lookups.
         self._pushes: list[Push] = []
-        # A view of the summed gradients, so that clipping it changes what is pushed.
-        self._merged: _MergedGradient | None = None
+        self._shown: RowGradient | None = None  # A view of _pushes, once they are summed into one.
         self._lookups = 0
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Gradients, (self.variable,)
-
-    def resolve(self) -> Gradients:
-        """Returns the object that holds these gradients, which differs from this one after join."""
-        return self if self._joined is None else self._joined.resolve()
-
-    def join(self, other: Gradients) -> None:
-        """Moves these gradients to `other`, which also gets all later ones."""
-        if other is not self:
-            self._joined = other
-            if (taken := self.take()) is not None:
-                other.add(taken)
+        self._discards: int | None = 0  # None once there has been a step.
+        # The latest call that clips gradients, and the operations that it has done on these.
+        self._clipping: tuple[FrameType, set[str]] | None = None
 
     def claim(self, optimizer: Any) -> None:
         self._optimizers = [*(ref for ref in self._optimizers if ref()), weakref.ref(optimizer)]
 
     def optimizer(self) -> Any:
-        """The newest SparseOptimizer of the variable that is alive, or None."""
+        """The newest SparseOptimizer of the table that is alive, or None."""
         return next(filter(None, (ref() for ref in reversed(self._optimizers))), None)
 
-    def new_handle(self) -> torch.Tensor:
-        handle = torch.empty(0, device="cpu").as_subclass(_Handle)
-        handle.gradients = self
-        return handle
+    def any(self) -> bool:
+        """Whether there are gradients that no step has used."""
+        cached = self.cached is not None and self.cached.weights.grad is not None
+        return cached or self._lookups > 0
 
     def add(self, push: Push) -> None:
         """Records a lookup's gradients. It keeps the arrays, so the caller must not change them."""
@@ -126,7 +74,7 @@ class Gradients:
             lookups = self._lookups
             unwanted = lookups > _LOOKUPS_WITHOUT_OPTIMIZER and self.optimizer() is None
             self._pushes = [] if unwanted else [*self._pushes, push]
-            self._merged = None
+            self._shown = None
             if len(self._pushes) >= _LOOKUPS_BEFORE_MERGING:
                 self._merge()
         name = self.variable.name
@@ -142,55 +90,133 @@ class Gradients:
                 stacklevel=1,
             )
 
-    def merged(self) -> torch.Tensor:
-        """Returns each key's summed gradient.
-
-        With no gradients it returns one zero, so that GradScaler checks for overflow on every rank.
-        """
-        if self.cached is not None and (gradient := self.cached.gradient()) is not None:
-            return self._watched(gradient._values())
-        with self._lock:
-            if self._merged is None:
-                rows = self._merge() if self._pushes else None
-                tensor = torch.from_numpy(
-                    np.zeros(1, np.float32) if rows is None or not rows.size else rows
-                )
-                self._merged = self._watched(tensor)
-            return self._merged
-
-    def _watched(self, tensor: torch.Tensor) -> _MergedGradient:
-        watched = tensor.as_subclass(_MergedGradient)
-        watched.owner = weakref.ref(self)
-        return watched
-
     def take(self) -> Push | None:
-        """Returns the gradients, if there was a lookup, and forgets them."""
+        """Returns the gradients for a step, if there was a lookup, and forgets them."""
         with self._lock:
             if len(self._pushes) > 1:
                 self._merge()
             taken = self._pushes[0] if self._pushes else None
+            self._discards = None
             self._reset()
             return taken
 
-    def clear(self) -> None:
+    def clear(self, by_user: bool = True) -> None:
+        """Drops the gradients."""
+        if by_user and self.any() and self._discards is not None and self.optimizer() is not None:
+            self._discards += 1
+            if self._discards == _DISCARDS_BEFORE_WARNING:
+                warnings.warn(
+                    f'variable "{self.variable.name}" is not being trained: its gradients have'
+                    f" been zeroed {self._discards} times, and its SparseOptimizer has never"
+                    " stepped. Call its step() after each backward pass",
+                    stacklevel=1,
+                )
         if self.cached is not None:
             self.cached.weights.grad = None
         with self._lock:
             self._reset()
 
     def _reset(self) -> None:
-        self._pushes, self._merged, self._lookups = [], None, 0
+        self._pushes, self._shown, self._lookups, self._clipping = [], None, 0, None
 
-    def _merge(self) -> Floats:
-        dim = self._pushes[0][1][WEIGHTS].shape[1]
-        pushes = [(keys, list(columns.items())) for keys, columns in self._pushes]
-        keys, columns = _native.sum_repeats(pushes, dim)
+    def _merge(self) -> None:
+        keys, columns = _summed(self._pushes)
         if keys.nbytes + sum(column.nbytes for column in columns.values()) > _MAX_PUSH_BYTES:
             self._reset()
             raise FullError(
                 f'variable "{self.variable.name}" has more gradients than one push can hold;'
                 " call SparseOptimizer.step() more often"
             )
-        rows = columns[WEIGHTS] = columns[WEIGHTS].reshape(-1, dim)
         self._pushes = [(keys, columns)]
-        return rows
+
+    def shown(self) -> RowGradient:
+        """Returns each key's summed gradient, or one zero if there is none."""
+        if self.cached is not None and (gradient := self.cached.gradient()) is not None:
+            return RowGradient.of(gradient._values(), self)
+        with self._lock:
+            if self._shown is None:
+                if self._pushes:
+                    self._merge()
+                rows = self._pushes[0][1][WEIGHTS] if self._pushes else np.empty(0)
+                rows = rows if rows.size else np.zeros(1, np.float32)
+                self._shown = RowGradient.of(torch.from_numpy(rows), self)
+            return self._shown
+
+    def _by_key(self) -> Push:
+        """Returns the distinct keys, and their summed gradients."""
+        if self.cached is not None and (push := self.cached.gradient_by_key()) is not None:
+            return push[0], {WEIGHTS: push[1]}
+        self.shown()
+        if self._pushes:
+            return self._pushes[0]
+        return np.empty(0, np.int64), {WEIGHTS: np.empty((0, self.variable.dim), np.float32)}
+
+    def to_matrix(self) -> torch.Tensor:
+        keys, columns = self._by_key()
+        if self._size is None or ((keys < 0) | (keys >= self._size)).any():
+            raise ArgumentError(
+                f'variable "{self.variable.name}": to_dense() needs num_embeddings, and keys'
+                " below it"
+            )
+        matrix = np.zeros((self._size, columns[WEIGHTS].shape[1]), np.float32)
+        matrix[keys] = columns[WEIGHTS]
+        return torch.from_numpy(matrix)
+
+    def _ranks(self) -> Gather | None:
+        gather: Gather | None = (optimizer := self.optimizer()) and optimizer._ranks()
+        return gather
+
+    def _mean_over(self, ranks: Gather) -> Push:
+        """Returns the mean of the ranks' gradients, which has the same bits on each."""
+        keys, columns = self._by_key()
+        dim = columns[WEIGHTS].shape[1]
+        pushes: list[Push] = []
+        for data in ranks(keys.tobytes() + columns[WEIGHTS].tobytes()):
+            count = len(data) // (8 + 4 * dim)
+            rows = np.frombuffer(data, np.float32, offset=8 * count).reshape(count, dim)
+            pushes.append((np.frombuffer(data, np.int64, count), {WEIGHTS: rows}))
+        keys, columns = _summed(pushes)
+        return keys, {WEIGHTS: columns[WEIGHTS] / np.float32(len(pushes))}
+
+    def _replace_with(self, mean: Push) -> None:
+        """Takes the mean in place of this rank's gradients, and keeps this rank's own tallies."""
+        keys, own = self._by_key()
+        if not mean[0].size:
+            return
+        no_tallies = {name: np.zeros(mean[0].size) for name in ("count", "show", "click")}
+        if not self.variable.spec.accessor:
+            no_tallies = {"count": no_tallies["count"]}
+        with self._lock:
+            without_gradients = keys, own | {WEIGHTS: np.zeros_like(own[WEIGHTS])}
+            self._pushes, self._shown = [(mean[0], mean[1] | no_tallies), without_gradients], None
+
+    def for_clipping(self, call: FrameType, operation: str) -> torch.Tensor:
+        """Returns the tensor that one operation of a clipping call should act on.
+
+        A call may name a table twice, as [*model.parameters(), *sparse.parameters()] does. The
+        second time, it gets a zero. With several ranks, clipping goes by their mean, as under DDP.
+        """
+        if self._clipping is None or self._clipping[0] is not call:
+            self._clipping = call, set()
+        if operation in self._clipping[1]:
+            return torch.zeros(1, device="cpu")
+        self._clipping[1].add(operation)
+        if (ranks := self._ranks()) is not None:
+            if "norm" in operation:
+                mean = self._mean_over(ranks)[1][WEIGHTS]
+                return torch.from_numpy(mean) if mean.size else torch.zeros(1, device="cpu")
+            if "clamp" in operation and has_several_ranks(self.variable.store):
+                self._replace_with(self._mean_over(ranks))
+        return self.shown()
+
+    def check_norm_is_shared(self) -> None:
+        if self._ranks() is not None:
+            raise ArgumentError(
+                f'variable "{self.variable.name}": its gradient is only this rank\'s until the'
+                " step, so its norm would differ between ranks. On every rank, call clip_grad_norm_"
+                " or get_total_norm of torch.nn.utils, which take the norm of the ranks' mean"
+            )
+
+    def agree_on_overflow(self, found: torch.Tensor) -> None:
+        if (optimizer := self.optimizer()) is not None:
+            optimizer._agree_on_overflow(found)

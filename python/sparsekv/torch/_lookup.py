@@ -1,23 +1,38 @@
-"""Joins pulled rows to autograd, alone or pooled in bags."""
+"""Pulls the rows of lookups, pools them, and joins the results to autograd."""
 
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.autograd.function import once_differentiable
 
-from sparsekv import _native
-from sparsekv._arrays import Floats, Keys, as_floats, as_keys, as_tally
+from sparsekv import _caches, _native
+from sparsekv._arrays import Floats, as_floats, as_keys, as_tally
 from sparsekv._errors import ArgumentError
-from sparsekv._rows import WEIGHTS
-from sparsekv.torch._gradients import Gradients
+from sparsekv._rows import WEIGHTS, Read
+from sparsekv.torch._bags import BagArguments, Bags
+from sparsekv.torch._gradients import Push
+from sparsekv.torch._table import Table
 
 Tallies: TypeAlias = dict[str, NDArray[np.float64]]
 
 
-def tallies_of(shape: tuple[int, ...], show: Any, click: Any) -> Tallies:
+class Request(NamedTuple):
+    """One lookup in one table, as a module asks for it."""
+
+    table: Table
+    # The input through which autograd reaches the table. None if the lookup trains nothing.
+    anchor: torch.Tensor | None
+    arguments: BagArguments
+    mode: str | None  # How bags are pooled. None gives each key's row.
+    padding: int | None
+    missing: str
+
+
+def _tallies_of(shape: tuple[int, ...], show: Any, click: Any) -> Tallies:
     """Returns the shows and clicks that are given, broadcast to `shape` and then flattened."""
     given = {"show": show, "click": click}
     tallies = {k: as_tally(v, k, shape).ravel() for k, v in given.items() if v is not None}
@@ -28,155 +43,176 @@ def tallies_of(shape: tuple[int, ...], show: Any, click: Any) -> Tallies:
     return tallies
 
 
-@dataclass
+def _counts_clicks(table: Table) -> bool:
+    return table.variable._store._rows.describe(table.variable.name).spec.accessor is not None
+
+
 class Lookup:
-    """What the backward pass needs to know of one lookup.
+    """A checked request, and the arithmetic of its forward and backward passes."""
 
-    `keys` is a flat copy that the caller cannot change. `gradients` is None if nothing is trained.
-    """
-
-    keys: Keys
-    gradients: Gradients | None
-    padding: int | None = None
-    tallies: Tallies = field(default_factory=dict)
-
-    @property
-    def anchor(self) -> torch.Tensor | None:
-        return None if self.gradients is None else self.gradients.anchor
-
-    def record(self, rows: Floats) -> None:
-        if self.gradients is None:
+    def __init__(self, request: Request, show: Any, click: Any) -> None:
+        self.request = request
+        self.bags: Bags | None = None
+        self.tallies: Tallies = {}
+        tallied = (show is not None or click is not None) and _counts_clicks(request.table)
+        if request.mode is None:
+            keys = as_keys(request.arguments.keys)
+            self.keys, self._shape = keys.flatten(), keys.shape
+            self.tallies = _tallies_of(keys.shape, show, click) if tallied else {}
             return
-        kept = slice(None) if self.padding is None else self.keys != self.padding
-        columns: dict[str, NDArray[Any]] = {WEIGHTS: rows, **self.tallies}
-        self.gradients.resolve().add((self.keys[kept], {k: v[kept] for k, v in columns.items()}))
+        self.bags = bags = Bags.parse(request.arguments, request.padding)
+        self.keys, self._shape = bags.keys, (len(bags.bounds) - 1,)
+        if bags.weights is not None and request.mode != "sum":
+            raise ArgumentError(f'per_sample_weights needs mode="sum", not "{request.mode}"')
+        self.weights = None if bags.weights is None else bags.weights.to("cpu", torch.float32)
+        self._factors = None if self.weights is None else self.weights.detach().numpy().copy()
+        if tallied:
+            by_bag = _tallies_of(self._shape, show, click)
+            self.tallies = {k: np.repeat(v, np.diff(bags.bounds)) for k, v in by_bag.items()}
+
+    def reads(self) -> list[Read]:
+        """Returns the reads whose results `rows_from` takes."""
+        name, padding = self.request.table.variable.name, self.request.padding
+        reads = [Read(name, self.keys, missing=self.request.missing)]
+        if padding is not None and self.bags is None:
+            reads.append(Read(name, as_keys(padding), missing="zeros"))
+        return reads
+
+    def rows_from(self, rows: Floats, padding_row: Floats | None = None) -> Floats:
+        if padding_row is not None:
+            rows[self.keys == self.request.padding] = padding_row
+        return rows
+
+    def _native_bags(self, bags: Bags, dim: int) -> "_native.Bags":
+        return bags.bounds, self._factors, dim, self.request.mode == "mean"
+
+    @staticmethod
+    def _maxima(bags: Bags, rows: Floats) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns each bag's largest values, and the rows that they come from."""
+        places, starts = torch.arange(len(rows), device="cpu"), torch.from_numpy(bags.bounds[:-1])
+        maxima, _, _, sources = torch.embedding_bag(
+            torch.from_numpy(rows).requires_grad_(), places, starts, mode=2
+        )
+        return maxima.detach(), sources
+
+    def output(self, rows: Floats) -> torch.Tensor:
+        dim = rows.shape[1]
+        if self.bags is None:
+            return torch.from_numpy(rows.reshape(*self._shape, dim))
+        if self.request.mode == "max":
+            return self._maxima(self.bags, rows)[0]
+        pooled = np.empty((*self._shape, dim), np.float32)
+        _native.pool(self._native_bags(self.bags, dim), rows, pooled)
+        return torch.from_numpy(pooled)
+
+    def push(self, grad: torch.Tensor, rows: Floats | None) -> Push:
+        """Returns the table's gradients, given the output's. Only mode "max" needs the rows."""
+        given = as_floats(grad, "the gradient").reshape(-1, dim := grad.shape[-1])
+        if self.bags is None:
+            padding = self.request.padding
+            # Copied, since the tensor may be the caller's.
+            kept = slice(None) if padding is None else self.keys != padding
+            columns = {WEIGHTS: given.copy(), **self.tallies}
+            return self.keys[kept], {name: column[kept] for name, column in columns.items()}
+        if rows is not None and self.request.mode == "max":
+            gradients = np.zeros_like(rows)
+            filled = np.diff(self.bags.bounds) > 0
+            sources = self._maxima(self.bags, rows)[1].numpy()
+            np.put_along_axis(gradients, sources[filled], given[filled], axis=0)
+        else:
+            gradients = np.empty((len(self.keys), dim), np.float32)
+            _native.row_gradients(self._native_bags(self.bags, dim), given, gradients)
+        return self.keys, {WEIGHTS: gradients, **self.tallies}
+
+    def weight_gradients(self, grad: torch.Tensor, rows: Floats) -> torch.Tensor:
+        """Returns the gradient of the per-sample weights that are in bags."""
+        assert self.bags is not None
+        result = np.empty(len(self.keys), np.float32)
+        bags = self._native_bags(self.bags, rows.shape[1])
+        _native.weight_gradients(bags, rows, as_floats(grad, "the gradient"), result)
+        return torch.from_numpy(result)
 
 
-@dataclass
-class Bags:
-    """Bag i has the keys from bounds[i] up to bounds[i + 1]."""
-
-    keys: Keys
-    bounds: Keys
-    weights: torch.Tensor | None
-
-    @classmethod
-    def parse(
-        cls,
-        input: Any,
-        offsets: Any = None,
-        weights: torch.Tensor | None = None,
-        include_last_offset: bool = False,
-    ) -> "Bags":
-        """Takes the arguments of nn.EmbeddingBag."""
-        keys = as_keys(input)
-        if weights is not None and tuple(weights.shape) != keys.shape:
-            raise ArgumentError(
-                f"per_sample_weights has the shape {tuple(weights.shape)}, and input {keys.shape}"
-            )
-        weights = None if weights is None else weights.reshape(-1)
-        if keys.ndim == 2 and offsets is None:
-            return cls(keys.flatten(), np.arange(len(keys) + 1) * keys.shape[1], weights)
-        if keys.ndim != 1 or offsets is None or (starts := as_keys(offsets)).ndim != 1:
-            raise ArgumentError("input must be 2-D without offsets, or 1-D with 1-D offsets")
-        bounds = starts.copy() if include_last_offset else np.append(starts, keys.size)
-        if not starts.size and not include_last_offset:
-            bounds[0] = 0
-        if not bounds.size or bounds[0] or bounds[-1] > keys.size or (np.diff(bounds) < 0).any():
-            raise ArgumentError(
-                f"offsets must start at 0, never fall, and stay within the {keys.size} keys"
-            )
-        end = bounds[-1]
-        return cls(keys[:end].copy(), bounds, None if weights is None else weights[:end])
-
-    def tallies(self, show: Any, click: Any) -> Tallies:
-        """Returns each key's tallies, which are those of its bag."""
-        by_bag = tallies_of((len(self.bounds) - 1,), show, click)
-        return {name: np.repeat(each, np.diff(self.bounds)) for name, each in by_bag.items()}
-
-    def without(self, padding: int | None) -> "Bags":
-        if padding is None:
-            return self
-        kept = self.keys != padding
-        kept_before = np.concatenate([[0], np.cumsum(kept)])
-        weights = None if self.weights is None else self.weights[torch.from_numpy(kept)]
-        return Bags(self.keys[kept], kept_before[self.bounds], weights)
+def prepare(requests: Sequence[Request], show: Any, click: Any) -> None:
+    """The checks that come before any lookups."""
+    for request in requests:
+        request.table.copies.check()
+        _caches.write_back_kept(request.table.variable._store, request.table.variable.name)
+    tallied = show is not None or click is not None
+    if tallied and not any(_counts_clicks(request.table) for request in requests):
+        raise ArgumentError("show and click need a variable with the click-through accessor")
 
 
-class _Rows(torch.autograd.Function):
+def pull(lookups: Sequence[Lookup]) -> list[Floats]:
+    """Returns the rows of each lookup's keys, with one round trip to each store."""
+    by_store: dict[Any, list[tuple[int, list[Read]]]] = defaultdict(list)
+    for place, lookup in enumerate(lookups):
+        by_store[lookup.request.table.variable.store].append((place, lookup.reads()))
+    rows: list[Any] = [None] * len(lookups)
+    for store, wanted in by_store.items():
+        results = iter(store._rows.read([read for _, reads in wanted for read in reads]))
+        for place, reads in wanted:
+            rows[place] = lookups[place].rows_from(*[next(results)[WEIGHTS] for _ in reads])
+    return rows
+
+
+class _ToTable(torch.autograd.Function):
+    """Gives a lookup's output, and records the table's gradients in the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, anchor: torch.Tensor, lookup: Lookup, rows: Floats) -> torch.Tensor:
-        ctx.lookup = lookup
-        return torch.from_numpy(rows)
+        ctx.lookup, ctx.rows = lookup, rows if lookup.request.mode == "max" else None
+        return lookup.output(rows)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, ...]:
-        # A copy, since the tensor may be the caller's.
-        ctx.lookup.record(grad.numpy().copy().reshape(-1, grad.shape[-1]))
+        ctx.lookup.request.table.gradients.add(ctx.lookup.push(grad, ctx.rows))
         return None, None, None
 
 
-class _Pooled(torch.autograd.Function):
+class _ToWeights(torch.autograd.Function):
+    """Passes an output through, and gives the per-sample weights their gradient.
+
+    It is a node of its own, since autograd.grad may ask for that gradient alone, and the table must
+    then record none.
+    """
+
     @staticmethod
     def forward(
-        ctx: Any,
-        source: torch.Tensor | None,
-        weights: torch.Tensor | None,
-        lookup: Lookup,
-        rows: Floats,
-        bags: "_native.Bags",
+        ctx: Any, output: torch.Tensor, weights: torch.Tensor, lookup: Lookup, rows: Floats
     ) -> torch.Tensor:
-        ctx.lookup, ctx.bags = lookup, bags
-        ctx.rows = rows if ctx.needs_input_grad[1] else None
-        pooled = np.empty((len(bags[0]) - 1, rows.shape[1]), np.float32)
-        _native.pool(bags, rows, pooled)
-        return torch.from_numpy(pooled)
+        ctx.lookup, ctx.rows = lookup, rows
+        return output.clone()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        pooled = as_floats(grad, "the gradient")
-        count = len(ctx.lookup.keys)
-        of_rows = of_weights = None
-        if ctx.needs_input_grad[0]:
-            rows = np.empty((count, pooled.shape[1]), np.float32)
-            _native.row_gradients(ctx.bags, pooled, rows)
-            if ctx.needs_input_grad[1]:
-                of_rows = torch.from_numpy(rows)
-            else:
-                ctx.lookup.record(rows)
-        if ctx.needs_input_grad[1]:
-            of_weights = torch.empty(count, dtype=torch.float32, device="cpu")
-            _native.weight_gradients(ctx.bags, ctx.rows, pooled, of_weights.numpy())
-        return of_rows, of_weights, None, None, None
+        return grad, ctx.lookup.weight_gradients(grad, ctx.rows), None, None
 
 
-def track(lookup: Lookup, rows: Floats) -> torch.Tensor:
-    """Returns the rows as a tensor on the CPU."""
-    if lookup.gradients is None:
-        return torch.from_numpy(rows)
-    tracked: torch.Tensor = _Rows.apply(lookup.anchor, lookup, rows)
-    return tracked
+def _tracked_output(lookup: Lookup, rows: Floats) -> torch.Tensor:
+    anchor = lookup.request.anchor
+    output = lookup.output(rows) if anchor is None else _ToTable.apply(anchor, lookup, rows)
+    if lookup.bags is not None and lookup.weights is not None and lookup.weights.requires_grad:
+        output = _ToWeights.apply(output, lookup.weights, lookup, rows)
+    return output
 
 
-def pool(
-    bags: Bags, rows: Floats, mode: str, gradients: Gradients | None, tallies: Tallies
-) -> torch.Tensor:
-    """Returns one row for each bag, on the CPU. `rows` are those of the bags' keys."""
-    lookup = Lookup(bags.keys, gradients, tallies=tallies)
-    if bags.weights is not None and mode != "sum":
-        raise ArgumentError(f'per_sample_weights needs mode="sum", not "{mode}"')
-    if mode == "max":
-        positions = torch.arange(len(rows), device="cpu")
-        return torch.nn.functional.embedding_bag(
-            positions, track(lookup, rows), torch.from_numpy(bags.bounds[:-1]), mode="max"
-        )
-    weights = None if bags.weights is None else bags.weights.to("cpu", torch.float32)
-    factors = None if weights is None else weights.detach().numpy().copy()
-    fields = (bags.bounds, factors, rows.shape[1], mode == "mean")
-    # autograd.grad may ask for the per-sample weights' gradient alone, which must not record the
-    # rows' gradients. So trainable weights give the rows a graph node of their own.
-    source = track(lookup, rows) if weights is not None and weights.requires_grad else lookup.anchor
-    pooled: torch.Tensor = _Pooled.apply(source, weights, lookup, rows, fields)
-    return pooled
+def look_up(requests: Sequence[Request], show: Any, click: Any) -> list[torch.Tensor]:
+    """Returns each request's output, which is on the CPU unless a pass cache has the rows."""
+    prepare(requests, show, click)
+    outputs: list[Any] = []
+    lookups: dict[int, Lookup] = {}
+    for place, request in enumerate(requests):
+        table, anchor, arguments, mode, padding, missing = request
+        if (cached := table.gradients.cached) is None:
+            lookups[place] = Lookup(request, show, click)
+            outputs.append(None)
+        elif mode is None:
+            outputs.append(cached.lookup(arguments.keys, padding, missing, anchor is not None))
+        else:
+            outputs.append(cached.pool(arguments, mode, padding, missing, anchor is not None))
+    for (place, lookup), rows in zip(lookups.items(), pull([*lookups.values()]), strict=True):
+        outputs[place] = _tracked_output(lookup, rows)
+    return outputs

@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from sparsekv import _caches
 from sparsekv._arrays import Keys, as_keys
 from sparsekv._communicator import Communicator
 from sparsekv._errors import ArgumentError, Error
 from sparsekv._rows import WEIGHTS
 from sparsekv.torch._cached_rows import CachedRows, check_cacheable
 from sparsekv.torch._gradients import Gradients
-from sparsekv.torch._modules import StoredModule
-from sparsekv.torch._optimizer import require_gradients
+from sparsekv.torch._modules import StoredModule, require_tables
 
 _T = TypeVar("_T")
 
@@ -33,12 +33,11 @@ class PassCache:
     def __init__(self, model: torch.nn.Module, device: torch.device | str = "cpu") -> None:
         # Resolves "cuda" to "cuda:N", since the fetching thread may have another current device.
         self.device = torch.empty(0, device=device).device
-        self._gradients = require_gradients(model)
+        self._gradients = [module._table.gradients for module in require_tables(model)]
         self._paddings: dict[str, list[int]] = {each.variable.name: [] for each in self._gradients}
         for module in model.modules():
             if isinstance(module, StoredModule) and module.padding_idx is not None:
-                for variable in module._gradients:
-                    self._paddings[variable.name].append(module.padding_idx)
+                self._paddings[module.variable.name].append(module.padding_idx)
         for each in self._gradients:
             check_cacheable(each.variable)
             if isinstance(each.variable.store, Communicator):
@@ -54,6 +53,8 @@ class PassCache:
         Saving, loading or closing the store writes the pass back first, and so does leaving the
         loop. After a load, the pass goes on from the loaded rows.
         """
+        for each in self._gradients:
+            _caches.write_back_kept(each.variable._store, each.variable.name)
         source = iter(passes)
 
         def prepare() -> tuple[_T, dict[Gradients, CachedRows]] | None:
@@ -67,13 +68,15 @@ class PassCache:
             if sys.is_finalizing():
                 # Closing the store has written the pass back, and PyTorch may crash this late.
                 return
-            gradients.resolve().cached = None
-            rows.write_back()
-            changed[gradients] = rows.keys[rows.written]
+            gradients.cached = None
             # Gradients that no step has used yet are pushed to the store by the next step.
-            if (left := rows.gradient()) is not None:
-                its_keys = rows.keys[left.indices()[0].cpu().numpy()]
-                gradients.resolve().add((its_keys, {WEIGHTS: left.values().cpu().numpy()}))
+            if (left := rows.gradient_by_key()) is not None:
+                gradients.add((left[0], {WEIGHTS: left[1]}))
+            # After a `break`, Python only prints an error from here. So the rows are kept, and the
+            # variable's next lookup, pass or save, or the store's close, sends them or raises.
+            _caches.keep_until_written(rows)
+            _caches.write_back_kept(rows.store, rows.name)
+            changed[gradients] = rows.keys[rows.written]
 
         with ThreadPoolExecutor(1, "sparsekv-pass") as executor:
             ready = prepare()
@@ -81,10 +84,10 @@ class PassCache:
                 (item, tables), ready = ready, None
                 with ExitStack() as stack:
                     for gradients, rows in tables.items():
-                        if gradients.resolve().cached is not None:
+                        if gradients.cached is not None:
                             raise Error("another pass is under way; close its iterator first")
                         rows.begin(changed.get(gradients, rows.keys[:0]))
-                        gradients.resolve().cached = rows
+                        gradients.cached = rows
                         stack.callback(end, gradients, rows)
                     following = executor.submit(prepare)
                     yield item
@@ -97,7 +100,7 @@ class PassCache:
     def flush(self) -> None:
         """Writes back what the present pass has trained so far, so that pulls see it."""
         for each in self._gradients:
-            if (rows := each.resolve().cached) is not None:
+            if (rows := each.cached) is not None:
                 rows.write_back()
 
     def _fetch(self, given: Any) -> dict[Gradients, CachedRows]:

@@ -1,0 +1,141 @@
+"""The ways in which callers describe bags of keys, and the one form that pooling takes."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+
+from sparsekv._arrays import Keys, as_keys
+from sparsekv._errors import ArgumentError, ArgumentTypeError
+
+# What the offsets are. "starts": where each bag starts. "bounds": those, and the end of the last
+# bag. "window": bounds within keys that other features share, so they need not start at 0.
+Layout: TypeAlias = Literal["starts", "bounds", "window"]
+
+
+class BagArguments(NamedTuple):
+    """The arguments of nn.EmbeddingBag.forward, unchecked."""
+
+    keys: Any
+    offsets: Any = None
+    weights: torch.Tensor | None = None
+    layout: Layout = "starts"
+
+    def as_pytorch_takes(
+        self, convert: Callable[[Any], torch.Tensor]
+    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, bool]:
+        """Returns the input, offsets, per_sample_weights and include_last_offset for PyTorch."""
+        keys, weights = convert(self.keys), self.weights
+        if self.offsets is None:
+            return keys, None, weights, False
+        offsets = convert(self.offsets)
+        if self.layout == "window":
+            places = torch.arange(offsets[0], offsets[-1], device=keys.device)  # type: ignore[call-overload]
+            keys, offsets = keys[places], offsets - offsets[0]
+            weights = None if weights is None else weights[places]
+        return keys, offsets, weights, self.layout != "starts"
+
+
+@dataclass
+class Bags:
+    """Bag i has the keys from bounds[i] up to bounds[i + 1]. Both arrays are copies."""
+
+    keys: Keys
+    bounds: Keys
+    weights: torch.Tensor | None
+
+    @classmethod
+    def parse(cls, arguments: BagArguments, padding: int | None) -> "Bags":
+        """Checks the arguments, and leaves the padding key out of every bag."""
+        keys, offsets, weights = as_keys(arguments.keys), arguments.offsets, arguments.weights
+        if weights is not None and tuple(weights.shape) != keys.shape:
+            raise ArgumentError(
+                f"per_sample_weights has the shape {tuple(weights.shape)}, and input {keys.shape}"
+            )
+        weights = None if weights is None else weights.reshape(-1)
+        if keys.ndim == 2 and offsets is None:
+            bounds = np.arange(len(keys) + 1) * keys.shape[1]
+            return cls(keys.flatten(), bounds, weights)._without(padding)
+        if keys.ndim != 1 or offsets is None or (bounds := as_keys(offsets)).ndim != 1:
+            raise ArgumentError("input must be 2-D without offsets, or 1-D with 1-D offsets")
+        if arguments.layout == "starts":
+            bounds = np.append(bounds, keys.size if bounds.size else 0)
+        first = max(bounds[0], 0) if bounds.size and arguments.layout == "window" else 0
+        in_range = bounds.size and bounds[0] == first and bounds[-1] <= keys.size
+        if not in_range or (bounds[1:] < bounds[:-1]).any():
+            raise ArgumentError(
+                f"offsets must start at 0, never fall, and stay within the {keys.size} keys"
+            )
+        span = slice(first, bounds[-1])
+        weights = None if weights is None else weights[span]
+        return cls(keys[span].copy(), bounds - first, weights)._without(padding)
+
+    def _without(self, padding: int | None) -> "Bags":
+        if padding is None:
+            return self
+        kept = self.keys != padding
+        kept_before = np.concatenate([[0], np.cumsum(kept)])
+        weights = None if self.weights is None else self.weights[torch.from_numpy(kept)]
+        return Bags(self.keys[kept], kept_before[self.bounds], weights)
+
+
+def split_jagged(jagged: Any, weighted: bool) -> dict[str, BagArguments]:
+    """Returns the bags of each feature of TorchRec's KeyedJaggedTensor."""
+    names, values, offsets = jagged.keys(), jagged.values(), jagged.offsets()
+    weights = jagged.weights() if weighted else None
+    if hasattr(jagged, "stride_per_key"):
+        strides = jagged.stride_per_key()
+    else:
+        strides = [(len(offsets) - 1) // max(len(names), 1)] * len(names)
+    if sum(strides) != len(offsets) - 1:
+        raise ArgumentError(f"{len(offsets)} offsets do not fit the features {names}")
+    features = {}
+    first = 0
+    for name, stride in zip(names, strides, strict=True):
+        features[name] = BagArguments(
+            values, offsets[first : first + stride + 1], weights, "window"
+        )
+        first += stride
+    return features
+
+
+def _split_features(features: Any, is_weighted: bool | None) -> Mapping[str, Any]:
+    if isinstance(features, Mapping):
+        return features
+    if not hasattr(features, "offsets"):
+        raise ArgumentTypeError("features must be a dict or a KeyedJaggedTensor")
+    if (
+        hasattr(features, "inverse_indices_or_none")
+        and features.inverse_indices_or_none() is not None
+    ):
+        raise ArgumentError("a KeyedJaggedTensor with inverse indices needs sparsekv.torchrec")
+    if is_weighted is None and features.weights_or_none() is not None:
+        raise ArgumentError(
+            "the KeyedJaggedTensor has weights, which may be meant for other tables; give the"
+            " collection is_weighted=True to apply them, or is_weighted=False to ignore them"
+        )
+    return split_jagged(features, bool(is_weighted))
+
+
+def bags_by_feature(
+    features: Any, names: list[str], is_weighted: bool | None
+) -> dict[str, BagArguments]:
+    """Returns the bags of these features, from the argument of EmbeddingBagCollection.forward."""
+    given, bags = _split_features(features, is_weighted), {}
+    for name in names:
+        if name not in given:
+            raise ArgumentError(f'the feature "{name}" is not among {list(given)}')
+        feature = given[name]
+        # A list of tensors is arguments too, not a 2-D input: a DataLoader turns tuples into lists.
+        of_arrays = isinstance(feature, list) and feature and hasattr(feature[0], "shape")
+        if isinstance(feature, BagArguments):
+            bags[name] = feature
+        elif not of_arrays and not isinstance(feature, tuple):
+            bags[name] = BagArguments(feature)
+        elif len(feature) <= 3:
+            bags[name] = BagArguments(*feature)
+        else:
+            raise ArgumentError(f'the feature "{name}" takes keys, offsets and weights at most')
+    return bags

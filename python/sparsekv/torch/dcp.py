@@ -1,0 +1,59 @@
+"""Lets torch.distributed.checkpoint load stored tables, whatever their number of rows.
+
+dcp.load(state, checkpoint_id=path, planner=sparsekv.torch.dcp.LoadPlanner())
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import DefaultLoadPlanner, Metadata, TensorStorageMetadata
+
+from sparsekv.torch._entries import note_written, variable_of
+from sparsekv.torch._model_state import ENTRY_NAMES
+
+__all__ = ["LoadPlanner"]
+
+
+def _dicts_in(value: Any, path: str) -> Iterator[tuple[str, dict[Any, Any]]]:
+    """Yields each nested dict, with the text that starts the checkpoint's names for its values."""
+    if isinstance(value, dict):
+        yield path, value
+    if isinstance(value, dict | list):
+        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            yield from _dicts_in(item, f"{path}{key}.")
+
+
+def _fit_entries(path: str, target: dict[Any, Any], saved: dict[str, Any]) -> None:
+    """Replaces the entries in `target` with empty tensors for those that were saved."""
+    entries = {key: value for key, value in target.items() if variable_of(value) is not None}
+    if "step" in entries:
+        # An optimizer's entry is a dict of its own.
+        names = {"": [name.removeprefix(path) for name in saved if name.startswith(path)]}
+    else:
+        prefixes = {key[: key.rfind(".") + 1] for key in entries}
+        names = {each: [n for n in ENTRY_NAMES if path + each + n in saved] for each in prefixes}
+    for prefix, its_names in names.items():
+        # If the checkpoint lacks the table, the entries stay, and PyTorch reports them as missing.
+        for key in [key for key in entries if its_names and key[: key.rfind(".") + 1] == prefix]:
+            note_written(target.pop(key))
+        for name in its_names:
+            tensor = saved[path + prefix + name]
+            target[prefix + name] = torch.empty(tensor.size, dtype=tensor.properties.dtype)
+
+
+class LoadPlanner(DefaultLoadPlanner):
+    """Gives each stored table's entries the names and sizes that they have in the checkpoint.
+
+    PyTorch's own planner loads into tensors of the present shape. That suits only tables that have
+    `num_embeddings` and no key beyond it.
+    """
+
+    def set_up_planner(
+        self, state_dict: Any, metadata: Metadata | None = None, is_coordinator: bool = False
+    ) -> None:
+        items = {} if metadata is None else metadata.state_dict_metadata
+        saved = {k: v for k, v in items.items() if isinstance(v, TensorStorageMetadata)}
+        for path, target in list(_dicts_in(state_dict, "")):
+            _fit_entries(path, target, saved)
+        super().set_up_planner(state_dict, metadata, is_coordinator)
