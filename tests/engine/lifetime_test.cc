@@ -43,8 +43,8 @@ TEST(EndlessIds, RowsAndDiskStayLevelOnAnEndlessStream) {
       Must(store->CreateSparse("emb", {.dim = 16, .admission = MinCount{2}, .expiry = Idle{3}}));
   std::mt19937_64 random(Seed());
   const size_t ids = Rounds(20'000, 200'000);
-  // The peaks of rows, waiting keys and disk bytes, in periods 6 to 20 and in periods 36 to 50.
-  std::array<std::array<uint64_t, 3>, 2> peaks{};
+  // Rows, waiting keys and disk bytes, in periods 6 to 20 and in periods 36 to 50.
+  std::array<std::array<std::vector<uint64_t>, 3>, 2> samples;
   for (size_t period = 1; period <= 50; ++period) {
     for (int step = 0; step < 10; ++step) {
       Keys keys(ids / 10);
@@ -57,12 +57,18 @@ TEST(EndlessIds, RowsAndDiskStayLevelOnAnEndlessStream) {
     const StoreStats stats = Must(store->Stats());
     const std::array<uint64_t, 3> now{stats.variables[0].rows, stats.variables[0].waiting_keys,
                                       stats.disk_bytes};
-    for (size_t i = 0; i < now.size(); ++i)
-      peaks[period / 30][i] = std::max(peaks[period / 30][i], now[i]);
+    for (size_t i = 0; i < now.size(); ++i) samples[period / 30][i].push_back(now[i]);
   }
-  const auto& [early, late] = peaks;
-  fmt::print("peak rows {} then {}; waiting keys {} then {}; disk bytes {} then {}\n", early[0],
-             late[0], early[1], late[1], early[2], late[2]);
+  // Medians, since a sample may catch a compaction that has both its inputs and outputs on disk.
+  std::array<std::array<uint64_t, 3>, 2> medians{};
+  for (size_t i = 0; i < 6; ++i) {
+    std::vector<uint64_t>& values = samples[i / 3][i % 3];
+    std::ranges::sort(values);
+    medians[i / 3][i % 3] = values[values.size() / 2];
+  }
+  const auto& [early, late] = medians;
+  fmt::print("rows {} then {}; waiting keys {} then {}; disk bytes {} then {}\n", early[0], late[0],
+             early[1], late[1], early[2], late[2]);
   EXPECT_GT(early[2], 0);
   EXPECT_LT(late[0], early[0] * 105 / 100);
   EXPECT_LT(late[1], early[1] * 105 / 100);
