@@ -90,7 +90,7 @@ def main() -> None:
     optimizer = skv.RowwiseAdagrad(lr=0.05)
     tables = {name: kv.create_sparse(name, args.dim, optimizer=optimizer) for name in CATEGORIES}
     model = DLRM(tables, args.dim)
-    optimizers = [skt.SparseOptimizer(model), torch.optim.Adam(model.parameters(), lr=3e-3)]
+    optimizer = skt.SparseOptimizer(model, dense=torch.optim.Adam(model.parameters(), lr=3e-3))
     loss_of = nn.BCEWithLogitsLoss(reduction="none")
 
     def keys_of(batch: Batch) -> dict[skv.SparseVariable, torch.Tensor]:
@@ -99,9 +99,8 @@ def main() -> None:
     for epoch in range(1, args.epochs + 1):
         for batch in skt.prefetch(read_batches(args.file, args.batch, held_out=False), keys_of):
             loss_of(model(batch), batch.labels).mean().backward()
-            for each in optimizers:
-                each.step()
-                each.zero_grad()
+            optimizer.step()
+            optimizer.zero_grad()
         total, count = 0.0, 0
         with torch.no_grad():
             for batch in read_batches(args.file, args.batch, held_out=True):

@@ -72,16 +72,15 @@ def main() -> None:
 
     kv = skv.connect(args.servers) if args.servers else skv.LargeScaleKV()
     model = nn.ModuleDict({name: tower(kv, name, args.dim) for name in ("user", "film")})
-    optimizers = [skt.SparseOptimizer(model), torch.optim.Adam(model.parameters())]
+    optimizer = skt.SparseOptimizer(model, dense=torch.optim.Adam(model.parameters()))
 
     print(f"untrained: recall@{BEST} {recall(model, ratings[is_held_out], films):.4f}")
     for epoch in range(1, args.epochs + 1):
         for pairs, popularity in DataLoader(examples, batch_size=512, shuffle=True):
             scores = model["user"](pairs[:, 0]) @ model["film"](pairs[:, 1]).T - popularity
             nn.functional.cross_entropy(scores, torch.arange(len(pairs))).backward()
-            for each in optimizers:
-                each.step()
-                each.zero_grad()
+            optimizer.step()
+            optimizer.zero_grad()
         print(f"epoch {epoch}: recall@{BEST} {recall(model, ratings[is_held_out], films):.4f}")
 
 

@@ -149,3 +149,28 @@ def test_a_loaded_save_may_be_overwritten_in_place_at_once(kv, tmp_path):
     shutil.rmtree(tmp_path / "save")
     with skv.LargeScaleKV(tmp_path / "data") as reopened:
         assert (reopened["emb"].pull(range(len(rows))) == rows).all()
+
+
+def test_deleting_a_save_leaves_other_files(store, tmp_path):
+    emb = store.create_sparse("emb", 1)
+    for name in "alone", "beside":
+        for key in range(2):
+            emb.push([key], [1])
+            store.save_all(tmp_path / name, incremental=True, attachment=b"state")
+    (tmp_path / "beside" / "notes.txt").write_text("mine")
+    for name in "alone", "beside":
+        store.delete_save(tmp_path / name)
+        with pytest.raises(skv.FileError, match="no save at"):
+            store.delete_save(tmp_path / name)
+    assert not (tmp_path / "alone").exists()
+    assert [path.name for path in (tmp_path / "beside").iterdir()] == ["notes.txt"]
+    store.save_all(tmp_path / "alone", incremental=True)
+    assert len(saved(tmp_path / "alone")) == 2
+
+
+def test_a_client_cannot_delete_a_save_outside_the_root(kv, client, tmp_path_factory):
+    kv.create_sparse("emb", 1).push([1], [1])
+    kv.save_all(outside := tmp_path_factory.mktemp("outside"))
+    with pytest.raises(skv.AccessError, match="save root"):
+        client.delete_save(outside)
+    assert len(saved(outside)) == 1

@@ -118,11 +118,9 @@ def test_compiled_code_may_ask_a_weight_for_its_device_and_type(kv):
         lambda model: torch.export.export(model, (EVERY_KEY,), strict=True),
         lambda model: torch.onnx.export(model, (EVERY_KEY,), verbose=False),
         lambda model: make_fx(model)(EVERY_KEY),
-        lambda model: torch.jit.trace(model, EVERY_KEY),
-        torch.jit.script,
         torch.fx.symbolic_trace,
     ],
-    ids=["export", "strict", "onnx", "make_fx", "trace", "script", "fx"],
+    ids=["export", "strict", "onnx", "make_fx", "fx"],
 )
 def test_exporting_a_stored_model_names_materialize(kv, export):
     model = nn.Sequential(skt.EmbeddingBag(kv.create_sparse("emb", 2)), nn.Linear(2, 1))

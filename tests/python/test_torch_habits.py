@@ -146,9 +146,7 @@ def test_a_table_looks_like_a_parameter(build):
     assert ours.variable.name in f"{ours.weight} {model}"
     if ours.num_embeddings is not None:
         assert (ours.num_embeddings, ours.weight.shape) == (ROWS, theirs.weight.shape)
-        assert sum(p.numel() for p in model.parameters()) == sum(
-            map(torch.numel, plain.parameters())
-        )
+        assert [p.numel() for p in model.parameters()] == [p.numel() for p in plain.parameters()]
         for each in model, plain:
             loss_of(each, 0).backward()
         assert_close(ours.weight.grad.to_dense().double(), theirs.weight.grad)

@@ -1,8 +1,5 @@
 """Embedding, EmbeddingBag, the collection and prefetch."""
 
-import copy
-import io
-
 import numpy as np
 import pytest
 import torch
@@ -160,26 +157,13 @@ def test_outputs_follow_the_modules_device_and_type(emb):
     assert model.to("meta")(tensor([[1]])).device.type == "meta"
 
 
-def test_copies_of_a_model_share_its_tables(client):
-    emb = client.create_sparse("emb", 1, **PLAIN_SGD)
-    model = skt.Embedding(emb)
-    assert not model.state_dict()
-    file = io.BytesIO()
-    torch.save(model, file)
-    file.seek(0)
-    for twin in (copy.deepcopy(model), torch.load(file, weights_only=False)):
-        optimizer = skt.SparseOptimizer(twin)
-        twin(tensor([1])).sum().backward()
-        optimizer.step()
-    assert contents(emb) == {1: [-2]}
-
-
 class KeyedJagged:
     """The methods of TorchRec's KeyedJaggedTensor that a collection uses."""
 
     def __init__(self, keys, values, offsets, weights):
         self.keys, self.values = lambda: keys, lambda: tensor(values)
         self.offsets, self.weights_or_none = lambda: tensor(offsets), lambda: tensor(weights)
+        self.weights = self.weights_or_none
 
 
 @pytest.mark.parametrize(
@@ -203,7 +187,9 @@ def test_a_collection_makes_one_read_and_one_write(client, features, monkeypatch
     items, users = (client.create_sparse(name, 1, **PLAIN_SGD) for name in ("items", "users"))
     items.assign([1, 2], [1, 10])
     users.assign([1, 2], [100, 200])
-    collection = skt.EmbeddingBagCollection({"seen": items, "bought": items, "user": users})
+    collection = skt.EmbeddingBagCollection(
+        {"seen": items, "bought": items, "user": users}, is_weighted=True
+    )
     optimizer = skt.SparseOptimizer(collection)
     calls = []
 
@@ -227,6 +213,15 @@ def test_a_collection_makes_one_read_and_one_write(client, features, monkeypatch
     assert (contents(items), contents(users)) == ({1: [0], 2: [6]}, {1: [99], 2: [199]})
     with pytest.raises(ValueError, match="seen"):
         collection({"user": tensor([[1]])})
+
+
+def test_the_weights_of_a_jagged_tensor_count_only_if_the_collection_is_weighted(emb):
+    emb.assign([1], [[1, 2]])
+    features = KeyedJagged(["a"], values=[1], offsets=[0, 1], weights=[10.0])
+    unweighted = skt.EmbeddingBagCollection({"a": emb}, is_weighted=False)
+    assert unweighted(features)["a"].tolist() == [[1, 2]]
+    with pytest.raises(skv.ArgumentError, match="is_weighted"):
+        skt.EmbeddingBagCollection({"a": emb})(features)
 
 
 @pytest.fixture

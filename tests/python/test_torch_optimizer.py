@@ -1,6 +1,5 @@
 """SparseOptimizer with schedulers, clipping, GradScaler, checkpoints and DDP."""
 
-import json
 import sys
 import textwrap
 
@@ -172,19 +171,6 @@ def test_the_rate_follows_configure_unless_it_was_set(emb):
     assert contents(emb) == {1: [-110]}
 
 
-@pytest.mark.filterwarnings("ignore:The .grad attribute")  # From inside torch.compile.
-def test_a_compiled_model(kv):
-    pair = model_pair(kv)
-    for model, optimizers in pair:
-        compiled = torch.compile(model, backend="aot_eager")
-        for number in range(3):
-            compiled(batch(number)).square().mean().backward()
-            for each in optimizers:
-                each.step()
-                each.zero_grad()
-    assert_alike(kv, pair)
-
-
 def test_a_checkpoint_resumes_bit_for_bit(tmp_path):
     def train(batches, resume=False):
         with skv.LargeScaleKV() as kv:
@@ -210,17 +196,7 @@ def test_a_checkpoint_resumes_bit_for_bit(tmp_path):
     assert train(range(5, 10), resume=True) == whole
 
 
-def test_the_state_has_specs_and_steps_and_notices_other_rows(emb, tmp_path):
-    module = skt.Embedding(emb)
-    optimizer = skt.SparseOptimizer(module)
-    state = optimizer.state_dict()
-    assert state["state"][0]["spec"]["optimizer"].items() >= {"type": "sgd", "lr": 1}.items()
-    module(torch.arange(1000)).sum().backward()
-    optimizer.step()
-    assert optimizer.state_dict()["state"][0]["step"] == 1
-    assert len(json.dumps(optimizer.state_dict())) < 400
-    with pytest.warns(UserWarning, match="load_checkpoint"):
-        optimizer.load_state_dict(state)
+def test_a_checkpoint_that_cannot_be_read_says_why(emb, tmp_path):
     emb.store.save_all(tmp_path)
     with pytest.raises(OSError, match="save_checkpoint"):
         skt.load_checkpoint(emb.store, tmp_path)

@@ -1,6 +1,8 @@
 """The pass cache beside saves, loads, shrinks and exits. test_strategies.py has its arithmetic."""
 
 import contextlib
+import gc
+import sys
 import threading
 
 import numpy as np
@@ -96,6 +98,36 @@ def test_a_signal_handler_that_writes_back_during_the_copy_doubles_nothing(kv, m
         cache.flush()
         assert torch.finfo is not signal_arrives
     assert contents(training.emb) == both(-1)
+
+
+@pytest.mark.parametrize("next_use", ["save", "lookup", "pass", "close"])
+def test_a_pass_that_is_refused_after_a_break_is_sent_later(tmp_path, monkeypatch, next_use):
+    def refuse(ops, once_as):
+        raise skv.UnavailableError
+
+    with skv.LargeScaleKV(tmp_path / "data") as kv:
+        training = Training(kv)
+        use = {
+            "save": lambda: kv.save_all(tmp_path / "save"),
+            "lookup": lambda: training.module(torch.tensor([1])),
+            "pass": lambda: list(training.passes()),
+            "close": kv.close,
+        }[next_use]
+        printed = []
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "unraisablehook", lambda caught: printed.append(caught.exc_type))
+            for _ in training.passes():
+                training.step()
+                patch.setattr(kv._rows, "write", refuse)
+                break
+            gc.collect()
+            assert printed == [skv.UnavailableError]
+            if next_use != "close":
+                with pytest.raises(skv.UnavailableError):
+                    use()
+        use()
+        assert next_use == "close" or contents(training.emb) == both(-1)
+    assert saved(tmp_path / "data") == both(-1)
 
 
 def test_a_drop_discards_a_write_back_that_failed(kv, monkeypatch):

@@ -11,6 +11,7 @@ from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
+import ray.cloudpickle
 import safetensors.torch
 import torch
 from torch import nn, tensor
@@ -143,12 +144,13 @@ def test_training_a_deep_copy_names_share(kv):
 def test_shared_copies_and_other_processes_train_the_same_table(client):
     emb = client.create_sparse("emb", 1, **PLAIN_SGD)
     model = skt.Embedding(emb)
-    for twin in skt.share(model), pickle.loads(ForkingPickler.dumps(model)):
+    pickles = ForkingPickler.dumps(model), ray.cloudpickle.dumps(model)
+    for twin in skt.share(model), *map(pickle.loads, pickles):
         optimizer = skt.SparseOptimizer(twin)
         twin(tensor([1])).sum().backward()
         assert model.weight.grad is None
         optimizer.step()
-    assert contents(emb) == {1: [-2]}
+    assert contents(emb) == {1: [-3]}
 
 
 def test_a_copys_store_is_freed_with_it(kv):

@@ -4,10 +4,11 @@ import sys
 from types import FrameType
 
 
-def outermost_frame(module: str, depth: int = 1) -> FrameType | None:
+def outermost_frame(module: str | tuple[str, ...], depth: int = 1) -> FrameType | None:
     """Returns the call into `module` that led here, or None if other code did.
 
-    `module` is the start of a module's name. With depth=1, "here" is the function that asks.
+    `module` is the start of a module's name, or several.
+    With depth=1, "here" is the function that asks.
     """
     found = None
     frame: FrameType | None = sys._getframe(depth + 1)

@@ -21,7 +21,7 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 # What every module has, such as its hooks. A materialized module keeps these.
 _BASE_ATTRIBUTES = set(vars(nn.Module()))
-_STORED_ATTRIBUTES = ("_table", "_anchor", "_number", "_like", "_trained", "missing")
+_STORED_ATTRIBUTES = ("_table", "_like", "_trained", "missing")
 
 
 @dataclasses.dataclass

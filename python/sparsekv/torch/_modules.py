@@ -20,7 +20,7 @@ from sparsekv.torch._callers import outermost_frame
 from sparsekv.torch._entries import bytes_copied, is_loaded_already
 from sparsekv.torch._lookup import Request, look_up
 from sparsekv.torch._model_state import ENTRY_NAMES, NewWeights, table_entries
-from sparsekv.torch._operator import look_up_in_graph, new_anchor
+from sparsekv.torch._operator import give_anchor, look_up_in_graph
 from sparsekv.torch._ranks import change_once
 from sparsekv.torch._table import SHARE, StoredWeight, Table
 from sparsekv.torch._table_view import TableView
@@ -97,10 +97,9 @@ class StoredModule(torch.nn.Module):
         if "_table" in vars(self):
             self._table.modules.discard(self)
         self._parameters["weight"] = weight
-        # torch.compile reads these three, and never the weight.
         self._table: Table = weight.table
-        self._anchor = new_anchor(weight)
-        self._number = torch.tensor(weight.table.number, device="cpu")
+        if self._table.anchor is None:
+            give_anchor(self._table)
         weight.table.modules.add(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -114,7 +113,7 @@ class StoredModule(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {k: v for k, v in state.items() if k not in ("_table", "_anchor", "_number")}
+        return {k: v for k, v in state.items() if k != "_table"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -132,7 +131,7 @@ class StoredModule(torch.nn.Module):
     @property
     def embedding_dim(self) -> int:
         """The variable's dim."""
-        return self._anchor.shape[1] if torch.compiler.is_compiling() else self.weight.shape[1]
+        return self.weight.shape[1]
 
     @property
     def freeze(self) -> bool:
@@ -231,7 +230,7 @@ class StoredModule(torch.nn.Module):
     def _request(self, arguments: BagArguments, mode: str | None) -> Request:
         trained = self._trained and torch.is_grad_enabled()
         if torch.compiler.is_dynamo_compiling():
-            anchor = self._anchor
+            anchor = self._table.anchor
         elif not isinstance(anchor := self._parameters.get("weight"), StoredWeight):  # type: ignore[assignment]
             raise ArgumentError(
                 f'variable "{self.variable.name}": its `weight` was replaced, as functional_call'
@@ -295,7 +294,7 @@ def look_up_all(
         raise ArgumentError(_NO_EXPORT)
     requests = [module._request(arguments, mode) for module, arguments, mode in wanted]
     if compiling:
-        outputs = look_up_in_graph([module for module, _, _ in wanted], requests, show, click)
+        outputs = look_up_in_graph(requests, show, click)
     else:
         outputs = look_up(requests, show, click)
     placed = []

@@ -53,8 +53,7 @@ class Opaque(torch.Tensor):
         name, kwargs = name_of(func), kwargs or {}
         first = next(each for each in tree_leaves((args, kwargs)) if isinstance(each, Opaque))
         is_subject = bool(args) and args[0] is first
-        # loss.backward(inputs=parameters) only names the tensors.
-        if name in (_OF_TENSOR if is_subject else ("backward",)):
+        if is_subject and name in _OF_TENSOR:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if name in _OF_SHAPE:

@@ -5,10 +5,12 @@ use it only while they are compiled.
 
 A compiled backward pass computes every gradient, even when autograd.grad wants only some. So a
 second operator only stages the tables' gradients. Each table has an anchor, an empty input of the
-lookup, whose own backward commits them. Autograd runs that only if it wants the table's gradient.
+lookup, with a hook that commits them. Autograd runs the hook only if it wants the table's gradient.
 """
 
+import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +23,7 @@ from sparsekv._rows import WEIGHTS
 from sparsekv.torch._bags import BagArguments, Bags
 from sparsekv.torch._gradients import Push
 from sparsekv.torch._lookup import Lookup, Request, prepare, pull
-from sparsekv.torch._table import StoredWeight, Table, tables_by_number
+from sparsekv.torch._table import Table, tables_by_number
 
 # The tensors of one request: the anchor, the table's number, and the keys, offsets and weights.
 _TENSORS = 5
@@ -31,30 +33,24 @@ _ANCHOR, _WEIGHTS = 0, 4
 _staged: dict[int, dict[Table, list[Push]]] = {}
 
 
-class _Commit(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weight: StoredWeight, dim: int) -> Tensor:
-        ctx.table = weight.table
-        return torch.empty(0, dim, dtype=torch.float32, device="cpu")
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
-        gradients = ctx.table.gradients
-        for keys, columns in _staged.get(torch._C._current_graph_task_id(), {}).pop(ctx.table, []):
-            if gradients.cached is None:
-                gradients.add((keys, columns))
-            else:
-                gradients.cached.add_gradient(keys, columns[WEIGHTS])
-        return None, None
+def _commit(table: "weakref.ref[Table]", anchor: Tensor) -> None:
+    anchor.grad = None
+    staged = _staged.get(torch._C._current_graph_task_id(), {})
+    if (alive := table()) is None:
+        return
+    for keys, columns in staged.pop(alive, []):
+        if alive.gradients.cached is None:
+            alive.gradients.add((keys, columns))
+        else:
+            alive.gradients.cached.add_gradient(keys, columns[WEIGHTS])
 
 
-def new_anchor(weight: StoredWeight) -> Tensor:
-    """Returns a tensor of shape (0, dim), which tells the compiler the width of a row."""
-    with torch.inference_mode(False), torch.enable_grad():
-        anchor: Tensor = _Commit.apply(weight, weight.shape[1])
-        # The compiler reads each input's `grad`, which otherwise warns for one that is no leaf.
-        anchor.retain_grad()
-    return anchor
+def give_anchor(table: Table) -> None:
+    """The anchor's shape is (0, dim), which also tells the compiler the width of a row."""
+    dim = table.variable._store._rows.describe(table.variable.name).spec.dim
+    with torch.inference_mode(False):
+        table.anchor = torch.empty(0, dim, dtype=torch.float32, device="cpu", requires_grad=True)
+    table.anchor.register_post_accumulate_grad_hook(partial(_commit, weakref.ref(table)))
 
 
 def _decode(tensors: Sequence[Tensor], plan: str) -> tuple[list[Request], Any, Any]:
@@ -195,23 +191,18 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[list[Tensor | None], None]
 _lookup.register_autograd(_backward, setup_context=_save_inputs)
 
 
-def look_up_in_graph(
-    modules: Sequence[Any], requests: Sequence[Request], show: Any, click: Any
-) -> list[Tensor]:
+def look_up_in_graph(requests: Sequence[Request], show: Any, click: Any) -> list[Tensor]:
     """Does what look_up does, in a form that torch.compile can trace."""
     nothing = torch.empty(0, device="cpu")
     tensors, settings = [], []
-    for module, (_, anchor, arguments, mode, padding, missing) in zip(
-        modules, requests, strict=True
-    ):
+    for table, anchor, arguments, mode, padding, missing in requests:
         _, offsets, weights, layout = arguments
         # Which of these apply: trained, offsets, weights, and gradients for the weights.
-        given = (
-            "t" * (anchor is not None) + "o" * (offsets is not None) + "w" * (weights is not None)
-        )
-        given += "g" * (weights is not None and weights.requires_grad)
+        given = "t" * (anchor is not None) + "o" * (offsets is not None)
+        if weights is not None:
+            given += "w" + "g" * weights.requires_grad
         settings.append(f"{mode},{padding},{missing},{layout},{given}")
-        tensors += [module._anchor.detach() if anchor is None else anchor, module._number]
+        tensors += [table.anchor.detach() if anchor is None else anchor, table.number]
         tensors += [nothing if each is None else torch.as_tensor(each) for each in arguments[:3]]
     tensors += [nothing if x is None else torch.as_tensor(x).detach() for x in (show, click)]
     settings.append("s" * (show is not None) + "c" * (click is not None))

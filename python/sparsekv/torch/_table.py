@@ -6,6 +6,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from sparsekv._errors import ArgumentError
 from sparsekv._variables import SparseVariable
@@ -13,12 +14,13 @@ from sparsekv.torch import _private_copy
 from sparsekv.torch._callers import clipping_call, outermost_frame
 from sparsekv.torch._entries import Copies
 from sparsekv.torch._gradients import Gradients
-from sparsekv.torch._opaque import Opaque
+from sparsekv.torch._opaque import Opaque, name_of
 from sparsekv.torch._row_gradient import RowGradient
 
 # In a deep copy's memo, this key asks for tables that share their rows with the original's.
 SHARE = "sparsekv: share the tables"
 
+_COMPILER = ("torch._dynamo", "torch._functorch", "torch._inductor", "torch._subclasses")
 _serial_numbers = itertools.count()
 tables_by_number: "weakref.WeakValueDictionary[int, Table]" = weakref.WeakValueDictionary()
 
@@ -35,8 +37,10 @@ class Table:
         self.modules: weakref.WeakSet[Any] = weakref.WeakSet()
         # An empty tensor with the device and the dtype that the modules were last moved to.
         self.placement = torch.empty(0, dtype=torch.float32, device="cpu")
-        self.number = next(_serial_numbers)
-        tables_by_number[self.number] = self
+        # A compiled graph finds the table by this tensor, so that one graph serves many tables.
+        self.number = torch.tensor(next(_serial_numbers), device="cpu")
+        tables_by_number[int(self.number)] = self
+        self.anchor: Any = None  # Takes the weight's place in a compiled graph. See _operator.py.
 
     @property
     def is_private_copy(self) -> bool:
@@ -104,7 +108,31 @@ class StoredWeight(WeightData, torch.nn.Parameter):  # type: ignore[misc]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if outermost_frame(_COMPILER):
+            # To trace weight.device and the like, the compiler inspects the tensor underneath.
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
+        if name_of(func) == "backward" and kwargs and kwargs.get("inputs"):
+            weights = [x for x in tree_leaves(kwargs["inputs"]) if isinstance(x, StoredWeight)]
+            inputs = [*tree_leaves(kwargs["inputs"]), *(each.table.anchor for each in weights)]
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs | {"inputs": inputs})
         return WeightData.__torch_function__(func, types, args, kwargs)
+
+    # These three are properties, since torch.compile can trace those.
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self.table.placement.device
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self.table.placement.dtype
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        if torch.compiler.is_dynamo_compiling():
+            return torch.Size([self.table.size or 0, self.table.anchor.shape[1]])
+        return torch.Size(self._shape())
 
     @property
     def requires_grad(self) -> bool:
