@@ -35,22 +35,24 @@ python_headers() {
   [[ -e $headers/Python.h ]] && echo "$headers" || echo "$sysroot$headers"
 }
 
-# need_python GROUP...
+# need_python GROUP...: a group named *-no-deps is installed without its dependencies.
 need_python() {
   need "${PYTHON_PACKAGES[@]}"
   [[ $(cat "$venv/made-for" 2>/dev/null) == "$root" && -x $venv/bin/python ]] || make_venv
-  local group wanted
+  local group options wanted
   wanted=$(sed -n '/^\[dependency-groups\]/,/^$/p' "$root/pyproject.toml")
   for group; do
     [[ $(cat "$venv/has-$group" 2>/dev/null) == "$wanted" ]] && continue
     echo "Installing the Python packages for $group" >&2
-    pip_install --group "$root/pyproject.toml:$group"
+    options=(--group "$root/pyproject.toml:$group")
+    if [[ $group == *-no-deps ]]; then options+=(--no-deps); fi
+    pip_install "${options[@]}"
     echo "$wanted" >"$venv/has-$group"
   done
 }
 
-# need_peer GROUP: installs a system that the benchmarks compare with, into .peers/GROUP.
+# need_peer GROUP...: installs a system that needs its own environment, into .peers/FIRST_GROUP.
 need_peer() {
   local venv=$root/.peers/$1
-  need_python "$1"
+  need_python "$@"
 }
