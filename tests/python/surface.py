@@ -5,6 +5,7 @@ only if CHANGELOG.md names it.
 """
 
 import ast
+import contextlib
 import importlib
 import inspect
 import json
@@ -14,6 +15,7 @@ import shutil
 import sys
 import tempfile
 import textwrap
+import types
 from pathlib import Path
 
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorSet
@@ -74,17 +76,46 @@ def is_private_base(cls):
     return cls.__module__.startswith("sparsekv") and not hasattr(sparsekv, cls.__name__)
 
 
+class Placeholders(types.ModuleType):
+    """A module that has an empty class of every name."""
+
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return type(name, (), {})
+
+
+@contextlib.contextmanager
+def placeholders_for_torchrec():
+    """Lets sparsekv.torchrec be imported, since TorchRec cannot share this environment."""
+    source = "".join(file.read_text() for file in ROOT.glob("python/sparsekv/torchrec/*.py"))
+    names = {"torchrec", *re.findall(r"^from (torchrec\S*) import", source, re.MULTILINE)}
+    sys.modules.update({name: Placeholders(name) for name in names})
+    try:
+        yield
+    finally:
+        for name in [n for n in sys.modules if n in names or n.startswith("sparsekv.torchrec")]:
+            del sys.modules[name]
+        vars(sparsekv).pop("torchrec", None)
+
+
+def names_in(module_name):
+    module = importlib.import_module(module_name)
+    for member in module.__all__:
+        name, value = f"{module_name}.{member}", getattr(module, member)
+        yield name
+        if inspect.isclass(value):
+            yield from members(name, value)
+        elif inspect.isfunction(value):
+            yield from parameters(name, value)
+
+
 def python_names():
     found = pkgutil.walk_packages(sparsekv.__path__, "sparsekv.")
-    for module_name in ["sparsekv", *(each.name for each in found if "._" not in each.name)]:
-        module = importlib.import_module(module_name)
-        for member in module.__all__:
-            name, value = f"{module_name}.{member}", getattr(module, member)
-            yield name
-            if inspect.isclass(value):
-                yield from members(name, value)
-            elif inspect.isfunction(value):
-                yield from parameters(name, value)
+    for name in ["sparsekv", *(each.name for each in found if "._" not in each.name)]:
+        needs_torchrec = name == "sparsekv.torchrec"
+        with placeholders_for_torchrec() if needs_torchrec else contextlib.nullcontext():
+            yield from names_in(name)
 
 
 def arguments(command, text):

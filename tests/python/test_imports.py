@@ -1,11 +1,11 @@
-"""The package's modules import each other in one direction only."""
+"""The package's modules import each other in one direction only, and TorchRec is optional."""
 
 import ast
 import graphlib
 
 import pytest
 
-from support import ROOT
+from support import ROOT, run_python
 
 
 def import_graph(package):
@@ -53,3 +53,8 @@ def test_a_hidden_import_counts_toward_a_circle(tmp_path, hidden):
     (package / "b.py").write_text(hidden)
     with pytest.raises(graphlib.CycleError):
         check_has_no_circle(import_graph(package))
+
+
+def test_the_torchrec_package_says_what_it_needs():
+    code = "import sys; sys.modules['torchrec'] = None; import sparsekv.torchrec"
+    assert "sparsekv.torchrec needs TorchRec" in run_python(code, status=1).stderr

@@ -84,6 +84,8 @@ class Bags:
 def split_jagged(jagged: Any, weighted: bool) -> dict[str, BagArguments]:
     """Returns the bags of each feature of TorchRec's KeyedJaggedTensor."""
     names, values, offsets = jagged.keys(), jagged.values(), jagged.offsets()
+    if isinstance(values, torch.Tensor) and values.dtype == torch.int32:
+        values = values.long()  # Otherwise each feature would convert the keys of all.
     weights = jagged.weights() if weighted else None
     if hasattr(jagged, "stride_per_key"):
         strides = jagged.stride_per_key()

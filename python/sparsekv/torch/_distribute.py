@@ -22,7 +22,7 @@ from sparsekv.torch._table import StoredWeight
 
 def _groups_of(optimizers: Iterable[torch.optim.Optimizer]) -> list[Group]:
     groups = []
-    for optimizer in optimizers:
+    for optimizer in _translate.unwrapped(optimizers):
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise ArgumentTypeError(f"{optimizer!r} is not an optimizer of PyTorch's")
         kind = type(optimizer)
@@ -97,7 +97,8 @@ def distribute(
         model: Its nn.Embedding and nn.EmbeddingBag modules, and TorchRec's collections, become
             sparsekv's. Tables on the meta device are never allocated.
         optimizer: One or several of SGD, Adagrad, Adam, SparseAdam, AdamW and TorchRec's
-            RowWiseAdagrad, before any step.
+            RowWiseAdagrad, before any step. They may be inside TorchRec's KeyedOptimizerWrapper
+            and CombinedOptimizer.
         store: A client, or a LargeScaleKV.
         mode: See Communicator.
         local_sparse: In "geo", the embeddings that train locally. The others push at every step.
@@ -112,6 +113,12 @@ def distribute(
     names = {p: name for p, name in names.items() if not isinstance(p, StoredWeight)}
     if owners.keys() - names.keys():
         raise ArgumentError("the optimizer has parameters that are not the model's")
+    for parameter, name in names.items():
+        if hasattr(parameter, "_in_backward_optimizers"):
+            raise ArgumentError(
+                f"{name} has an optimizer from apply_optimizer_in_backward, and the store trains"
+                " only in a step. Leave that call out, and give distribute that optimizer too"
+            )
     users = _translate.find_tables(model)
     for parameter, modules in users.items():
         for module in modules:

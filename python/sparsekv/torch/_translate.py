@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -72,8 +73,15 @@ def check_embedding(name: str, module: Any) -> None:
 def torchrec_support() -> Any:
     """Returns sparsekv's code for TorchRec's collections, or None if the program has none."""
     # Imported by name, since it builds on this package and needs TorchRec, which is optional.
-    in_use = "torchrec" in sys.modules
+    in_use = sys.modules.get("torchrec") is not None
     return importlib.import_module("sparsekv.torchrec._convert") if in_use else None
+
+
+def unwrapped(optimizers: Iterable[Any]) -> list[Any]:
+    """Replaces TorchRec's KeyedOptimizerWrapper and CombinedOptimizer with what they wrap."""
+    if (torchrec := torchrec_support()) is None:
+        return list(optimizers)
+    return [inner for each in optimizers for inner in torchrec.optimizers_in(each)]
 
 
 def initializers_of(
