@@ -241,7 +241,14 @@ class DistributedOptimizer(TableOptimizer):
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
             group.update({k: v for k, v in saved.items() if k != "params"})
             for parameter, key in zip(self._real_parameters(group), saved["params"], strict=False):
+                self._check_has_entry(parameter, key, state_dict["state"])
                 entry = state_dict["state"].get(key)
                 self._load_entry(trained[parameter], entry, group, self.communicator)
-        # load_checkpoint may have changed them.
-        self._pull()
+        # load_checkpoint may have changed the dense variables. But torch.distributed.checkpoint
+        # loads into the parameters themselves, and those values await the model's load_state_dict.
+        self._pull_into([each for each in self._dense if not self._was_changed_here(each)])
+
+    def _was_changed_here(self, parameter: nn.Parameter) -> bool:
+        return parameter._version != self._versions[parameter] and not parameter.equal(
+            torch.from_numpy(self._dense[parameter].pull()).to(parameter)
+        )

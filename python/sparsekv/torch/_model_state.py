@@ -12,6 +12,7 @@ from sparsekv._results import VariableStats
 from sparsekv._rows import WEIGHTS, Batch
 from sparsekv._variables import Columns, DenseVariable
 from sparsekv.torch._entries import Copies, Reference, limit_bytes
+from sparsekv.torch._opaque import Opaque
 from sparsekv.torch._table_view import TableView, pieces
 
 ENTRY_NAMES = ("weight", "keys", "rows", "seed")
@@ -49,10 +50,45 @@ def check_keys(given: Any, what: str) -> Keys:
     return keys
 
 
+class KeyedWeight(Opaque):
+    """A table's `keys`, `rows` and `seed`, as one entry that goes under the name `weight`.
+
+    For a model in DDP or torch.compile, set_state_dict passes on only the parameters' names.
+    """
+
+    entries: dict[str, torch.Tensor]
+
+    @staticmethod
+    def of(entries: dict[str, torch.Tensor]) -> "KeyedWeight":
+        weight = torch.empty(0, device="cpu").as_subclass(KeyedWeight)
+        weight.entries = entries
+        return weight
+
+    def _shape(self) -> tuple[int, ...]:
+        return self.entries["rows"].shape
+
+    def _placement(self) -> torch.Tensor:
+        return self.entries["rows"].new_empty(0)
+
+    def _special(self, name: str) -> Any:
+        return self if name in ("detach", "to", "cpu") else None
+
+    def _refusal(self, name: str) -> str:
+        return (
+            f"this entry has the keys and rows that LoadPlanner read, and is no matrix for {name}."
+            " Pass its state to load_state_dict or set_state_dict, and then take a new state_dict()"
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<{len(self)} keys and their rows>"
+
+
 class NewWeights:
     """The weights that a state gives a table. The constructor checks them."""
 
     def __init__(self, view: TableView, entries: Mapping[str, Any], prefix: str) -> None:
+        if isinstance(weight := entries.get("weight"), KeyedWeight):
+            entries = weight.entries
         for name, entry in entries.items():
             if not isinstance(entry, torch.Tensor) or entry.is_meta:
                 raise ArgumentError(f"{prefix}{name} must be a tensor that has values")

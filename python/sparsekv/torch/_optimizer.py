@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
@@ -40,6 +41,14 @@ def settings_of(rule: Any) -> dict[str, Any]:
     """Returns what a parameter group shows of a store's optimizer, besides the rate."""
     names = [field.name for field in dataclasses.fields(rule)]
     return {name: getattr(rule, name) for name in names if name not in ("lr", "weight_bounds")}
+
+
+def _is_called_by_dcp() -> bool:
+    """Whether get_state_dict or set_state_dict of torch.distributed.checkpoint led here."""
+    return any(
+        frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict"
+        for frame, _ in traceback.walk_stack(None)
+    )
 
 
 class TableOptimizer(torch.optim.Optimizer):
@@ -119,6 +128,14 @@ class TableOptimizer(torch.optim.Optimizer):
             entries[index] = optimizer_entry(each, self._copies, used)
             used += bytes_copied(entries[index].values())
         return entries
+
+    def _check_has_entry(self, parameter: torch.Tensor, key: Any, state: Any) -> None:
+        """Only set_state_dict gives names as keys. It drops our entries from a flattened state."""
+        if isinstance(key, str) and key not in state and parameter.requires_grad:
+            raise ArgumentError(
+                f"the optimizer's state has nothing for {key}, whose state is in the store. Save"
+                " and load it without flatten_optimizer_state_dict=True"
+            )
 
     def _load_entry(self, trained: Trained, entry: Any, group: dict[str, Any], ranks: Any) -> None:
         variable = variable_in(trained)
@@ -264,6 +281,12 @@ class SparseOptimizer(TableOptimizer):
 
     @torch.compiler.disable
     def _step(self) -> None:
+        if self._groups[0]["lr"] == 0 and _is_called_by_dcp():
+            # This step only fills an empty state. It may come in the middle of a load, or on one
+            # rank alone, so it leaves the store out.
+            if self._dense is not None:
+                self._dense.step()
+            return
         self._copies.check()
         for table in self._private:
             if table.gradients.any():
@@ -310,6 +333,9 @@ class SparseOptimizer(TableOptimizer):
             {"state": {}, "param_groups": []} if self._dense is None else self._dense.state_dict()
         )
         dense = _renumbered(dense, count)
+        if not dense["state"] and _is_called_by_dcp():
+            # Once any parameter has state, as the tables do, set_state_dict wants it for each.
+            dense["state"] = {key: {} for group in dense["param_groups"] for key in group["params"]}
         # As in PyTorch, a frozen table that has never been trained has no state.
         trained: dict[int, Trained] = {
             index: module._view()
@@ -336,7 +362,10 @@ class SparseOptimizer(TableOptimizer):
         if names != saved_names and set(names) & set(saved_names):
             raise ArgumentError(f"the state is of the variables {saved_names}, not {names}")
         # The state's keys are usually indexes, but torch.distributed.checkpoint uses names.
-        state = dict(state_dict["state"])
+        state = {k: v for k, v in state_dict["state"].items() if not isinstance(v, dict) or v}
+        for module, group in zip(self._modules, saved, strict=False):
+            self.state.pop(module.weight, None)  # A look into the defaultdict may have added it.
+            self._check_has_entry(module.weight, group["params"][0], state)
         entries = [state.pop(group["params"][0], None) for group in saved[:count]]
         if self._dense is not None:
             self._dense.load_state_dict(
