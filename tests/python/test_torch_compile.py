@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import sparsekv as skv
 import sparsekv.torch as skt
 from support import PLAIN_SGD, contents, image
-from twins import EVERY_KEY, Model, assert_like_plain, outputs, train
+from twins import EVERY_KEY, Model, Plain, WithModules, assert_like_plain, loss_of, outputs, train
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +30,25 @@ def test_a_compiled_model_trains_as_the_plain_one(build):
         return outputs(compiled)
 
     assert_like_plain(program, build)
+
+
+@pytest.mark.filterwarnings("ignore")  # The compiler warns where it breaks the graph.
+def test_a_compiled_step_clips_and_zeroes_the_tables(kv):
+    def program(build):
+        model, optimizer = build()
+
+        def step(number):
+            loss_of(model, number + 10).backward()
+            model.zero_grad()
+            loss_of(model, number).backward()
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            return norm
+
+        run = step if isinstance(build, Plain) else torch.compile(step, backend="eager")
+        return [run(0), run(1), outputs(model)]
+
+    assert_like_plain(program, WithModules(kv, sized=False))
 
 
 class EveryLookup(nn.Module):

@@ -98,3 +98,16 @@ def test_a_models_state_as_the_outermost_dict(kv, tmp_path, saved_size, size):
     dcp.load(state, checkpoint_id=tmp_path, planner=LoadPlanner())
     second.load_state_dict(state)
     assert second(torch.arange(3)).equal(first(torch.arange(3)))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("size", [None, 2])
+def test_a_load_that_is_not_passed_on_fails_the_next_lookup(kv, tmp_path, size):
+    module = skt.Embedding(kv.create_sparse("emb", 1), num_embeddings=size)
+    module.variable.assign([0], [1])
+    dcp.save({"model": module.state_dict()}, checkpoint_id=tmp_path)
+    module.variable.assign([0], [2])
+    for planner in None, LoadPlanner():
+        dcp.load({"model": module.state_dict()}, checkpoint_id=tmp_path, planner=planner)
+        with torch.no_grad(), pytest.raises(skv.ArgumentError, match="load_state_dict"):
+            module(torch.tensor([0]))

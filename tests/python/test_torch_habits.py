@@ -41,6 +41,16 @@ def halve(model):
         parameter.grad = parameter.grad / 2
 
 
+def halve_data(model):
+    for parameter in model.parameters():
+        parameter.grad.data = parameter.grad.data / 2
+
+
+def drop_large_values(model):
+    for parameter in model.parameters():
+        parameter.grad[parameter.grad.abs() > 0.1] = 0
+
+
 def clip_by_hand(model):
     norm = sum(parameter.grad.detach().norm() ** 2 for parameter in model.parameters()).sqrt()
     for parameter in model.parameters():
@@ -61,6 +71,8 @@ BETWEEN_BACKWARD_AND_STEP = [
     set_to_none,
     zero_data,
     halve,
+    halve_data,
+    drop_large_values,
     clip_by_hand,
     clip_with_total_norm,
     lambda model: clip_grad_norm_(model.parameters(), 0.1),
@@ -197,6 +209,8 @@ def test_using_a_weights_values_says_what_to_do(kv, use):
         lambda weight: weight.grad[0].zero_(),
         lambda weight: weight.grad.data.__setitem__(0, 0),
         lambda weight: weight.grad.mul_(tensor([[0.0], [1.0]])),
+        lambda weight: weight.grad.norm(dim=1)[0],
+        lambda weight: weight.grad.abs().mean(),
         lambda weight: setattr(weight, "grad", torch.ones(2, 1)),
     ],
 )
@@ -205,6 +219,32 @@ def test_changing_the_gradient_of_a_row_by_its_place_is_an_error(kv, use):
     module(tensor([1, 0])).sum().backward()
     with pytest.raises(skv.ArgumentError, match="gradient"):
         use(module.weight)
+
+
+def test_the_gradients_of_different_lookups_are_never_matched_by_place(kv):
+    module = skt.Embedding(kv.create_sparse("emb", 1))
+    module(tensor([1, 2])).sum().backward()
+    held, kept = module.weight.grad, module.weight.grad.clone()
+    module.zero_grad()
+    module(tensor([3, 4])).sum().backward()
+    with pytest.raises(skv.ArgumentError, match="which row is which"):
+        module.weight.grad += kept
+    with pytest.raises(skv.ArgumentError, match="would have no effect"):
+        held.mul_(2)
+
+
+def test_resetting_is_refused(kv):
+    with pytest.raises(skv.ArgumentError, match="create it again"):
+        skt.Embedding(kv.create_sparse("emb", 1)).reset_parameters()
+
+
+def test_distribute_refuses_a_step_that_would_undo_a_change(kv):
+    model = Model()
+    model, optimizer = skt.distribute(model, adagrad(model.parameters()), kv)
+    model.head.weight.data.clamp_(-0.01, 0.01)
+    with pytest.raises(skv.ArgumentError, match=r"head\.weight was changed here"):
+        optimizer.step()
+    optimizer.close()
 
 
 def test_tying_two_stored_weights(kv):
@@ -353,7 +393,7 @@ def train_clipped(model, optimizer, shares):
         (sum(loss_of(model, 2 * number + share) for share in shares) / len(shares)).backward()
         # Naming the tables twice is what the manual of 0.1.0 advised.
         tables = [each for each in model.parameters() if type(each) is not nn.Parameter]
-        results.append(clip([*model.parameters(), *tables]))
+        results.append(clip([*tables, *model.parameters()][:: 1 if number < 2 else -1]))
         optimizer.step()
     return [*results, outputs(model)]
 
@@ -392,7 +432,7 @@ def test_under_ddp_ranks_clip_alike_and_as_plain_ddp_does(servers, tmp_path):
                     results.append([*train_clipped(parallel, optimizer, [rank]), model.head.weight])
                 twins.loss_of(parallel, 0).backward()
                 with pytest.raises(skv.ArgumentError, match="get_total_norm"):
-                    model.bag.weight.grad.norm()
+                    model.bag.weight.grad.pow(2).flatten().sum()
             torch.save(results, f"{sys.argv[2]}.{rank}")
             dist.destroy_process_group()
 

@@ -92,6 +92,42 @@ def test_early_stopping_goes_back_and_keeps_the_optimizers_state(build):
     assert_like_plain(program, build)
 
 
+def test_the_state_of_a_frozen_table_is_kept(build):
+    def program(build):
+        model, optimizer = build()
+        train(model, optimizer, range(2))
+        model.tower.requires_grad_(False)
+        states = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
+        model, optimizer = build(seed=1)
+        for part, state in zip([model, optimizer], states, strict=True):
+            part.load_state_dict(state)
+        train(model, optimizer, range(2, 4))
+        return outputs(model)
+
+    assert_like_plain(program, build)
+
+
+def test_a_state_without_a_tables_entry_resets_its_optimizer(kv):
+    module = skt.Embedding(kv.create_sparse("emb", 1, optimizer=skv.Adam()))
+    optimizer = skt.SparseOptimizer(module)
+    module.variable.push([1], [1])
+    before = contents(module.variable)
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": {}})
+    entry = optimizer.state_dict()["state"][0]
+    assert (entry["step"], entry["exp_avg"], contents(module.variable)) == (0, 0, before)
+
+
+def test_a_checkpoint_refuses_a_state_from_before_a_step(kv, tmp_path):
+    module = skt.Embedding(kv.create_sparse("emb", 1))
+    optimizer, state = skt.SparseOptimizer(module), module.state_dict()
+    module.variable.push([1], [1])  # Other trainers may go on.
+    skt.save_checkpoint(kv, tmp_path, state)
+    module(tensor([1])).sum().backward()
+    optimizer.step()
+    with pytest.raises(skv.ArgumentError, match="trained since this state was taken"):
+        skt.save_checkpoint(kv, tmp_path, state)
+
+
 def test_states_cross_to_and_from_the_plain_model(build):
     plain, plain_optimizer = Plain()(seed=3)
     train(plain, plain_optimizer, range(3))

@@ -18,7 +18,7 @@ from sparsekv._results import SaveResult
 from sparsekv._spec import decode_spec
 from sparsekv._store import Store
 from sparsekv.torch._entries import with_markers, with_references
-from sparsekv.torch._modules import StoredModule
+from sparsekv.torch._stored_module import StoredModule
 from sparsekv.torch._table import StoredWeight
 from sparsekv.torch._translate import find_tables
 

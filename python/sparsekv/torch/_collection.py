@@ -8,13 +8,8 @@ import torch
 from sparsekv._errors import ArgumentError, ArgumentTypeError
 from sparsekv._variables import Missing, SparseVariable
 from sparsekv.torch._bags import bags_by_feature
-from sparsekv.torch._modules import (
-    VERSION_WITHOUT_ROWS,
-    Embedding,
-    Mode,
-    check_mode,
-    look_up_all,
-)
+from sparsekv.torch._modules import Embedding, Mode, check_mode, look_up_all
+from sparsekv.torch._stored_module import VERSION_WITHOUT_ROWS
 
 
 def _of_all_tables(name: str) -> Any:

@@ -19,11 +19,11 @@ from sparsekv._store import Store
 from sparsekv._variables import DenseVariable, SparseVariable, Variable
 from sparsekv.torch import _translate
 from sparsekv.torch._model_state import set_dense
-from sparsekv.torch._modules import StoredModule
-from sparsekv.torch._optimizer import TableOptimizer, settings_of
 from sparsekv.torch._optimizer_state import Trained, variable_in
 from sparsekv.torch._ranks import Gather, change_once, sync_ranks
+from sparsekv.torch._stored_module import StoredModule
 from sparsekv.torch._table import StoredWeight, Table
+from sparsekv.torch._table_optimizer import TableOptimizer, settings_of
 
 
 @dataclasses.dataclass
@@ -82,6 +82,10 @@ class DistributedOptimizer(TableOptimizer):
             self._spare = [Table(SparseVariable(communicator, "none"), None)]
             groups[0].settings["params"].append(StoredWeight.of(self._spare[0]))
         super().__init__([group.settings for group in groups], self._tables() + self._spare)
+        for module in model.modules():
+            # Even a frozen table tells us when its model's gradients are clipped.
+            if isinstance(module, StoredModule) and module._table.shared_by is communicator:
+                module._table.gradients.claim(self)
         self._groups, self.defaults = groups, groups[0].source.defaults
         for parameter, trained in self._trained().items():
             group = self._owners[parameter]
@@ -99,7 +103,8 @@ class DistributedOptimizer(TableOptimizer):
         super().add_param_group(param_group)
 
     def _trained(self) -> dict[torch.Tensor, Trained]:
-        return {**self._dense, **{weight: each._view() for weight, each in self._modules.items()}}
+        views = [(weight, module._view()) for weight, module in self._modules.items()]
+        return dict([*self._dense.items(), *views])
 
     def _tables(self) -> list[Table]:
         return [module._table for module in self._modules.values()]
@@ -125,25 +130,29 @@ class DistributedOptimizer(TableOptimizer):
         self._clipping = call
         gradients = [p.grad for p in self._dense]
         has_gradient = bytes(each is not None for each in gradients)
-        values = [g.to_dense().float().cpu().numpy().tobytes() for g in gradients if g is not None]
+        values = [g.float().cpu().numpy().tobytes() for g in gradients if g is not None]
         gathered = ranks(b"".join([has_gradient, *values]))
-        starts = [len(gradients)] * len(gathered)
-        for place, parameter in enumerate(self._dense):
-            parts = []
-            for rank, data in enumerate(gathered):
-                if data[place]:
-                    parts.append(np.frombuffer(data, np.float32, parameter.numel(), starts[rank]))
-                    starts[rank] += parts[-1].nbytes
-            if parts:
-                mean = torch.from_numpy(np.sum(parts, axis=0) / np.float32(len(gathered)))
-                parameter.grad = mean.view(parameter.shape).to(parameter)
+        for place, variable in enumerate(self._dense.values()):
+            # The clipping call may already have passed over a parameter that had no gradient.
+            if len({data[place] for data in gathered}) > 1:
+                raise ArgumentError(
+                    f"{variable.name} has a gradient on only some ranks, so they cannot clip alike;"
+                    " use it in every rank's loss, if need be with a factor of 0"
+                )
+        parts = [np.frombuffer(data[len(gradients) :], np.float32) for data in gathered]
+        mean = torch.from_numpy(np.sum(parts, axis=0) / np.float32(len(parts)))
+        present = [each for each in gradients if each is not None]
+        for gradient, part in zip(present, mean.split([g.numel() for g in present]), strict=True):
+            # In place, since the call may already hold the tensor.
+            gradient.copy_(part.view(gradient.shape))
 
     @torch.compiler.disable
     def _step(self) -> None:
         self._clipping = None
         self._copies.check()
+        self._copies.steps += 1
         for parameter, variable in self._dense.items():
-            if parameter._version != self._versions[parameter]:
+            if not parameter.equal(self._pulled[parameter].to(parameter)):
                 raise ArgumentError(
                     f"{variable.name} was changed here, which the step would undo; change it with"
                     " load_state_dict, or assign the store's variable and call synchronize()"
@@ -172,14 +181,17 @@ class DistributedOptimizer(TableOptimizer):
         self._pull()
 
     def _pull(self) -> None:
+        # Each dense parameter's version counter and value, as of the last pull.
         self._versions: dict[torch.Tensor, int] = {}
+        self._pulled: dict[torch.Tensor, torch.Tensor] = {}
         self._pull_into(list(self._dense))
 
     @torch.no_grad()
     def _pull_into(self, parameters: list[nn.Parameter]) -> None:
         values = self.communicator.pull({self._dense[each].name: None for each in parameters})
         for parameter, value in zip(parameters, values.values(), strict=True):
-            parameter.copy_(torch.from_numpy(value))
+            self._pulled[parameter] = torch.from_numpy(value)
+            parameter.copy_(self._pulled[parameter])
             self._versions[parameter] = parameter._version
 
     def _send_loaded(self, module: nn.Module) -> None:
@@ -214,8 +226,11 @@ class DistributedOptimizer(TableOptimizer):
         self.communicator.stop()
         self._pull()
 
+    def _is_real(self, parameter: torch.Tensor) -> bool:
+        return parameter in self._owners
+
     def _real_parameters(self, group: dict[str, Any]) -> list[torch.Tensor]:
-        return [each for each in group["params"] if each in self._owners]
+        return [each for each in group["params"] if self._is_real(each)]
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the groups' settings and a copy of the state, laid out as the old optimizer's."""
@@ -223,7 +238,7 @@ class DistributedOptimizer(TableOptimizer):
         order = [each for group in self.param_groups for each in self._real_parameters(group)]
         indexes = {parameter: index for index, parameter in enumerate(order)}
         return {
-            "state": self._entries({indexes[p]: trained[p] for p in order if p.requires_grad}),
+            "state": self._entries({indexes[p]: trained[p] for p in order}),
             "param_groups": [
                 group | {"params": [indexes[each] for each in self._real_parameters(group)]}
                 for group in self.param_groups
@@ -238,11 +253,13 @@ class DistributedOptimizer(TableOptimizer):
         if len(sizes) != len(saved_sizes) or (state_dict["state"] and sizes != saved_sizes):
             raise ArgumentError(f"the state has groups of {saved_sizes} parameters, not of {sizes}")
         self._copies.forget()
+        # A state of 0.1.0 has no entries, and goes with the variables of its checkpoint.
+        absent: dict[str, Any] | None = {} if state_dict["state"] else None
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
             group.update({k: v for k, v in saved.items() if k != "params"})
             for parameter, key in zip(self._real_parameters(group), saved["params"], strict=False):
                 self._check_has_entry(parameter, key, state_dict["state"])
-                entry = state_dict["state"].get(key)
+                entry = state_dict["state"].get(key, absent)
                 self._load_entry(trained[parameter], entry, group, self.communicator)
         # load_checkpoint may have changed the dense variables. But torch.distributed.checkpoint
         # loads into the parameters themselves, and those values await the model's load_state_dict.

@@ -35,11 +35,13 @@ def describe_limit() -> str:
 class _Copy:
     """Tells whether an entry has been written to, even once the entry is gone."""
 
-    def __init__(self, variable: Variable, array: NDArray[Any]) -> None:
-        self.variable, self.bytes = variable, array.nbytes
+    def __init__(
+        self, variable: Variable, array: NDArray[Any], trained_since: Callable[[], bool]
+    ) -> None:
+        self.variable, self.bytes, self.trained_since = variable, array.nbytes, trained_since
         self.written = False
         self.searched = False  # Its bytes have been compared since the entry was made.
-        self._checksum = zlib.crc32(array)
+        self._checksum = zlib.crc32(array.data)
         self._array: NDArray[Any] | None = array
 
     def watch(self, entry: torch.Tensor) -> None:
@@ -50,7 +52,7 @@ class _Copy:
         if (entry := self._entry()) is not None and entry._version:
             self.written = True
         if search and not self.written and (array := self._array) is not None:
-            self.written, self.searched = zlib.crc32(array) != self._checksum, True
+            self.written, self.searched = zlib.crc32(array.data) != self._checksum, True
         return self.written
 
     def release(self) -> None:
@@ -71,12 +73,22 @@ class Copies:
 
     def __init__(self) -> None:
         self._watched: list[_Copy] = []
+        self.steps = 0  # The optimizer counts its steps here.
+
+    def _watch_steps(self) -> Callable[[], bool]:
+        steps, copies = self.steps, weakref.ref(self)
+        return lambda: getattr(copies(), "steps", steps) != steps
+
+    def reference(self, variable: Variable, shape: tuple[int, ...]) -> "Reference":
+        reference = Reference.to_rows_of(variable, shape)
+        reference.trained_since = self._watch_steps()
+        return reference
 
     def entry(self, variable: Variable, array: NDArray[Any]) -> torch.Tensor:
         """Returns the array, which nothing else may use, as a plain tensor."""
-        record, view = _Copy(variable, array), array.view()
+        record, view = _Copy(variable, array, self._watch_steps()), array.view()
         # The view lives as long as any tensor that shares the entry's memory.
-        weakref.finalize(view, record.release).atexit = False  # type: ignore[misc]
+        weakref.finalize(view, record.release).atexit = False
         with torch.inference_mode(False):
             entry = torch.from_numpy(view)
         record.watch(entry)
@@ -116,11 +128,13 @@ class Reference(Opaque):
     variable: Variable
     _made_at: tuple[int, int | None]
     _size: tuple[int, ...]
+    trained_since: Callable[[], bool]
 
     @staticmethod
     def to_rows_of(variable: Variable, shape: tuple[int, ...] = (0,)) -> "Reference":
         reference = torch.empty(0, device="cpu").as_subclass(Reference)
         reference.variable, reference._made_at, reference._size = variable, _stamp(variable), shape
+        reference.trained_since = lambda: False
         return reference
 
     def _shape(self) -> tuple[int, ...]:
@@ -211,6 +225,12 @@ def with_markers(state: Any, store: Any) -> Any:
             return value
         if not isinstance(value, Reference) and _copies[value].check(search=True):
             return value  # The store does not have these values.
+        if (value if isinstance(value, Reference) else _copies[value]).trained_since():
+            raise ArgumentError(
+                f'variable "{variable.name}" has been trained since this state was taken, so the'
+                " save would mix old and new. Take the state just before saving, or to keep an"
+                " earlier one, deep copy it"
+            )
         return _MARKER + variable.name
 
     return _replace_values(state, marker)

@@ -132,14 +132,14 @@ class Gradients:
     def shown(self) -> RowGradient:
         """Returns each key's summed gradient, or one zero if there is none."""
         if self.cached is not None and (gradient := self.cached.gradient()) is not None:
-            return RowGradient.of(gradient._values(), self)
+            return RowGradient.of(gradient._values(), self, order=gradient)
         with self._lock:
             if self._shown is None:
                 if self._pushes:
                     self._merge()
                 rows = self._pushes[0][1][WEIGHTS] if self._pushes else np.empty(0)
                 rows = rows if rows.size else np.zeros(1, np.float32)
-                self._shown = RowGradient.of(torch.from_numpy(rows), self)
+                self._shown = RowGradient.of(torch.from_numpy(rows), self, order=object())
             return self._shown
 
     def _by_key(self) -> Push:
@@ -209,12 +209,12 @@ class Gradients:
                 self._replace_with(self._mean_over(ranks))
         return self.shown()
 
-    def check_norm_is_shared(self) -> None:
+    def check_is_same_on_all_ranks(self) -> None:
         if self._ranks() is not None:
             raise ArgumentError(
                 f'variable "{self.variable.name}": its gradient is only this rank\'s until the'
-                " step, so its norm would differ between ranks. On every rank, call clip_grad_norm_"
-                " or get_total_norm of torch.nn.utils, which take the norm of the ranks' mean"
+                " step, so what is computed from it would differ between ranks. On every rank, call"
+                " clip_grad_norm_ or get_total_norm of torch.nn.utils, which use the ranks' mean"
             )
 
     def agree_on_overflow(self, found: torch.Tensor) -> None:

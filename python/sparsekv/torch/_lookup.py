@@ -112,7 +112,7 @@ class Lookup:
             padding = self.request.padding
             # Copied, since the tensor may be the caller's.
             kept = slice(None) if padding is None else self.keys != padding
-            columns = {WEIGHTS: given.copy(), **self.tallies}
+            columns: dict[str, NDArray[Any]] = {WEIGHTS: given.copy(), **self.tallies}
             return self.keys[kept], {name: column[kept] for name, column in columns.items()}
         if rows is not None and self.request.mode == "max":
             gradients = np.zeros_like(rows)

@@ -12,8 +12,9 @@ from sparsekv._rows import WEIGHTS, reads_zeros
 from sparsekv._variables import Missing
 from sparsekv.torch._collection import EmbeddingBagCollection
 from sparsekv.torch._distributed_optimizer import LoadHook
-from sparsekv.torch._modules import Embedding, EmbeddingBag, StoredModule, share
+from sparsekv.torch._modules import Embedding, EmbeddingBag, share
 from sparsekv.torch._plain import KeyedBagCollection, KeyedEmbedding
+from sparsekv.torch._stored_module import StoredModule
 from sparsekv.torch._table_view import TableView
 from sparsekv.torch._translate import torchrec_support
 
@@ -53,7 +54,8 @@ def _plain_like(module: StoredModule, rows: _Rows, unknown_reads_zeros: bool) ->
         plain = KeyedEmbedding(rows.keys, rows.weight, module.padding_idx, unknown_reads_zeros)
     else:
         kind = nn.EmbeddingBag if isinstance(module, EmbeddingBag) else nn.Embedding
-        plain = kind(*rows.weight.shape, padding_idx=module.padding_idx, device="meta")  # type: ignore[arg-type]
+        count, dim = rows.weight.shape
+        plain = kind(count, dim, padding_idx=module.padding_idx, device="meta")
         plain.weight = rows.weight
     if isinstance(module, EmbeddingBag):
         vars(plain).update(mode=module.mode, include_last_offset=module.include_last_offset)

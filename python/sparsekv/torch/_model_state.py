@@ -11,7 +11,7 @@ from sparsekv._errors import ArgumentError
 from sparsekv._results import VariableStats
 from sparsekv._rows import WEIGHTS, Batch
 from sparsekv._variables import Columns, DenseVariable
-from sparsekv.torch._entries import Copies, Reference, limit_bytes
+from sparsekv.torch._entries import Copies, limit_bytes
 from sparsekv.torch._opaque import Opaque
 from sparsekv.torch._table_view import TableView, pieces
 
@@ -34,7 +34,7 @@ def table_entries(view: TableView, copies: Copies, bytes_used: int) -> dict[str,
     """`bytes_used` is how much the same call of state_dict has copied from other tables."""
     variable, stats = view.variable, view.stats()
     if bytes_used + view.copy_bytes(stats, [WEIGHTS]) > limit_bytes():
-        return {"weight": Reference.to_rows_of(variable, (view.size or 0, stats.spec.dim))}
+        return {"weight": copies.reference(variable, (view.size or 0, stats.spec.dim))}
     keys, rows = view.copy(stats, [WEIGHTS])
     if keys is None:
         return {"weight": copies.entry(variable, rows[WEIGHTS])}

@@ -129,7 +129,7 @@ def _stage(tensors: list[Tensor], plan: str, grads: list[Tensor]) -> Tensor:
     """Returns the gradients of the per-sample weights that want one, flat and end to end."""
     if (task := torch._C._current_graph_task_id()) not in _staged:
         _staged[task] = {}
-        torch.autograd.Variable._execution_engine.queue_callback(lambda: _staged.pop(task, None))
+        torch.autograd.Variable._execution_engine.queue_callback(partial(_staged.__delitem__, task))
     requests, show, click = _decode(tensors, plan)
     results = [torch.empty(0, dtype=torch.float32, device="cpu")]
     for request, grad, text in zip(requests, grads, plan.split(";"), strict=False):

@@ -1,184 +1,32 @@
 """Sends the stored modules' gradients to their stores."""
 
-import dataclasses
 import os
-import traceback
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from sparsekv import _caches
 from sparsekv._communicator import Communicator
 from sparsekv._errors import ArgumentError, ArgumentTypeError
-from sparsekv._native import WriteKind
 from sparsekv._rows import Write
 from sparsekv._store import Store
-from sparsekv._variables import Variable
-from sparsekv.torch._entries import Copies, bytes_copied, is_loaded_already
-from sparsekv.torch._modules import StoredModule, require_tables
+from sparsekv.torch._callers import is_called_by_dcp
+from sparsekv.torch._modules import require_tables
 from sparsekv.torch._optimizer_state import (
     Trained,
-    load_optimizer_entry,
-    optimizer_entry,
-    variable_in,
 )
 from sparsekv.torch._ranks import (
     Gather,
-    change_once,
-    has_several_ranks,
     sync_ranks,
     torch_ranks,
     torch_world_size,
 )
-from sparsekv.torch._table import StoredWeight, Table
-
-
-def settings_of(rule: Any) -> dict[str, Any]:
-    """Returns what a parameter group shows of a store's optimizer, besides the rate."""
-    names = [field.name for field in dataclasses.fields(rule)]
-    return {name: getattr(rule, name) for name in names if name not in ("lr", "weight_bounds")}
-
-
-def _is_called_by_dcp() -> bool:
-    """Whether get_state_dict or set_state_dict of torch.distributed.checkpoint led here."""
-    return any(
-        frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict"
-        for frame, _ in traceback.walk_stack(None)
-    )
-
-
-class TableOptimizer(torch.optim.Optimizer):
-    """What SparseOptimizer and the optimizer that `distribute` returns have in common."""
-
-    _trains_tables = True  # Lets add_param_group keep the tables' stand-ins.
-
-    def __init__(self, groups: list[dict[str, Any]], tables: list[Table]) -> None:
-        super().__init__(groups, {})
-        self._copies = Copies()
-        # For each variable, the settings that its group had when the store last agreed with it.
-        self._settings: dict[Variable, dict[str, Any]] = {}
-        for table in tables:
-            if not table.is_private_copy:
-                table.gradients.claim(self)
-
-    def _tables(self) -> list[Table]:
-        raise NotImplementedError
-
-    def _ranks(self) -> Gather | None:
-        """Returns the ranks that clip together and skip steps together, if there are several."""
-        raise NotImplementedError
-
-    def _dense_parameters(self) -> Iterator[torch.Tensor]:
-        return (each for each in self.parameters() if not isinstance(each, StoredWeight))
-
-    def parameters(self) -> list[torch.Tensor]:
-        """Returns all that it trains: the tables' `weight`, and any dense parameters."""
-        return [parameter for group in self.param_groups for parameter in group["params"]]
-
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Takes one step on each variable that has gradients, in one write to each store."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        self._step()
-        return loss
-
-    def _step(self) -> None:
-        raise NotImplementedError
-
-    def _add_step(self, table: Table, lr: float | None, writes: dict[Store, list[Write]]) -> None:
-        """Trains any cached rows, and adds a push of the other gradients to `writes`."""
-        table.copies.check()
-        _caches.write_back_kept(table.variable._store, table.variable.name)
-        if (cached := table.gradients.cached) is not None:
-            cached.step(lr)
-        if (taken := table.gradients.take()) is not None:
-            push = Write(WriteKind.push, table.variable.name, *taken, lr)
-            writes.setdefault(table.variable.store, []).append(push)
-
-    def _follow_settings(self, variable: Variable, group: dict[str, Any], ranks: Any) -> None:
-        """Configures the variable if its group has changed, as OneCycleLR's momentum does."""
-        known = self._settings[variable]
-        changes = {name: group[name] for name, value in known.items() if group[name] != value}
-        if not changes:
-            return
-        is_cached = any(t.variable == variable and t.gradients.cached for t in self._tables())
-        if is_cached or (has_several_ranks(ranks) and sync_ranks(ranks) is None):
-            raise ArgumentError(
-                f'variable "{variable.name}": its {next(iter(changes))} cannot change in a cached'
-                " pass, or while ranks step apart. Give the scheduler cycle_momentum=False"
-            )
-        rule = variable.spec.optimizer
-        wanted = dataclasses.replace(
-            rule, **{k: changes[k] for k in settings_of(rule) if k in changes}
-        )
-        change_once(ranks, "change the optimizer", lambda: variable.configure(optimizer=wanted))
-        known.update(changes)
-
-    def _entries(self, trained: dict[int, Trained]) -> dict[int, dict[str, torch.Tensor]]:
-        """Returns the variables' part of state_dict()["state"], by the same indexes."""
-        self._copies.check()
-        entries, used = {}, 0
-        for index, each in trained.items():
-            entries[index] = optimizer_entry(each, self._copies, used)
-            used += bytes_copied(entries[index].values())
-        return entries
-
-    def _check_has_entry(self, parameter: torch.Tensor, key: Any, state: Any) -> None:
-        """Only set_state_dict gives names as keys. It drops our entries from a flattened state."""
-        if isinstance(key, str) and key not in state and parameter.requires_grad:
-            raise ArgumentError(
-                f"the optimizer's state has nothing for {key}, whose state is in the store. Save"
-                " and load it without flatten_optimizer_state_dict=True"
-            )
-
-    def _load_entry(self, trained: Trained, entry: Any, group: dict[str, Any], ranks: Any) -> None:
-        variable = variable_in(trained)
-        if not entry or is_loaded_already(variable, entry.values()):
-            return
-        if "spec" in entry:
-            # The states of 0.1.0 have no columns, so all that can be done is to compare.
-            if entry["step"] != (steps := variable._store._rows.fetch(variable.name).steps):
-                warnings.warn(
-                    f'variable "{variable.name}" was saved after {entry["step"]} steps, and the'
-                    f" store's has taken {steps}; load_checkpoint restores both halves together",
-                    stacklevel=1,
-                )
-            return
-        # The settings decide which columns there are.
-        self._follow_settings(variable, group, ranks)
-        change_once(
-            ranks, "load the optimizer's state", lambda: load_optimizer_entry(trained, entry)
-        )
-
-    def _begin_clipping(self, call: FrameType) -> None:
-        """Runs whenever a clipping call asks for a table's gradient."""
-
-    def _needs_every_rank(self, weight: StoredWeight) -> bool:
-        """Whether other ranks may have gradients for this table, though this rank has none."""
-        if not weight.requires_grad or self._ranks() is None:
-            return False
-        # Dense parameters that all lack gradients show that there has been no backward pass.
-        dense = [each.grad is not None for each in self._dense_parameters()]
-        return not dense or any(dense) or any(each.gradients.any() for each in self._tables())
-
-    def _agree_on_overflow(self, found: torch.Tensor) -> None:
-        """Shares GradScaler's overflow flag, so that all ranks skip a step and keep one scale."""
-        if (ranks := self._ranks()) is not None:
-            found.fill_(any(ranks(b"overflow" if found.item() else b"")))
-        if found.item():
-            for table in self._tables():
-                table.gradients.clear(by_user=False)
-
-    def __getstate__(self) -> dict[str, Any]:
-        raise TypeError(
-            f"a {type(self).__name__} cannot be copied or pickled; use its state_dict()"
-        )
+from sparsekv.torch._stored_module import StoredModule
+from sparsekv.torch._table import Table
+from sparsekv.torch._table_optimizer import TableOptimizer, settings_of
+from sparsekv.torch._translate import unwrapped
 
 
 class SparseOptimizer(TableOptimizer):
@@ -204,8 +52,8 @@ class SparseOptimizer(TableOptimizer):
         dense: torch.optim.Optimizer | None = None,
         process_group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        if not isinstance(dense, torch.optim.Optimizer | None) or isinstance(dense, TableOptimizer):
-            raise ArgumentTypeError(f"dense must be an optimizer of PyTorch's, not {dense!r}")
+        if dense is not None:
+            dense = _check_dense(dense)
         found = require_tables(model)
         # A deep copy inside a model, such as a teacher, is an error only once it has gradients.
         self._private = [module._table for module in found if module._table.is_private_copy]
@@ -281,13 +129,14 @@ class SparseOptimizer(TableOptimizer):
 
     @torch.compiler.disable
     def _step(self) -> None:
-        if self._groups[0]["lr"] == 0 and _is_called_by_dcp():
+        if self._groups[0]["lr"] == 0 and is_called_by_dcp():
             # This step only fills an empty state. It may come in the middle of a load, or on one
             # rank alone, so it leaves the store out.
             if self._dense is not None:
                 self._dense.step()
             return
         self._copies.check()
+        self._copies.steps += 1
         for table in self._private:
             if table.gradients.any():
                 table.check_trainable()
@@ -333,15 +182,10 @@ class SparseOptimizer(TableOptimizer):
             {"state": {}, "param_groups": []} if self._dense is None else self._dense.state_dict()
         )
         dense = _renumbered(dense, count)
-        if not dense["state"] and _is_called_by_dcp():
+        if not dense["state"] and is_called_by_dcp():
             # Once any parameter has state, as the tables do, set_state_dict wants it for each.
             dense["state"] = {key: {} for group in dense["param_groups"] for key in group["params"]}
-        # As in PyTorch, a frozen table that has never been trained has no state.
-        trained: dict[int, Trained] = {
-            index: module._view()
-            for index, module in enumerate(self._modules)
-            if module.weight.requires_grad or module._view().stats().steps
-        }
+        trained: dict[int, Trained] = {i: module._view() for i, module in enumerate(self._modules)}
         groups = [group | {"params": [index]} for index, group in enumerate(self._groups)]
         return dense | {
             "state": self._entries(trained) | dense["state"],
@@ -366,7 +210,7 @@ class SparseOptimizer(TableOptimizer):
         for module, group in zip(self._modules, saved, strict=False):
             self.state.pop(module.weight, None)  # A look into the defaultdict may have added it.
             self._check_has_entry(module.weight, group["params"][0], state)
-        entries = [state.pop(group["params"][0], None) for group in saved[:count]]
+        entries = [state.pop(group["params"][0], {}) for group in saved[:count]]
         if self._dense is not None:
             self._dense.load_state_dict(
                 state_dict | {"state": state, "param_groups": saved[count:]}
@@ -377,6 +221,16 @@ class SparseOptimizer(TableOptimizer):
         ):
             group.update({k: v for k, v in saved_group.items() if k not in ("params", "name")})
             self._load_entry(module._view(), entry, group, module._table.shared_by)
+
+
+def _check_dense(given: Any) -> torch.optim.Optimizer:
+    """Returns the optimizer itself, if it is inside one of TorchRec's wrappers."""
+    dense, *others = unwrapped([given])
+    if others or not isinstance(dense, torch.optim.Optimizer) or isinstance(dense, TableOptimizer):
+        raise ArgumentTypeError(f"dense must be one optimizer of PyTorch's, not {given!r}")
+    if isinstance(dense, torch.optim.LBFGS):
+        raise ArgumentError("LBFGS takes many backward passes in a step, and the store takes one")
+    return dense
 
 
 def _renumbered(state_dict: dict[str, Any], first: int) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from sparsekv._results import VariableStats
 from sparsekv._rows import TALLIES, WEIGHTS, Batch, type_of
 from sparsekv._spec import MinCount
 from sparsekv._variables import Columns, DenseVariable, Variable
-from sparsekv.torch._entries import Copies, Reference, limit_bytes
+from sparsekv.torch._entries import Copies, limit_bytes
 from sparsekv.torch._model_state import EXTENDED, check_keys, has_embedding, state_columns
 from sparsekv.torch._table_view import TableView, pieces, row_bytes
 
@@ -49,7 +49,7 @@ def optimizer_entry(trained: Trained, copies: Copies, bytes_used: int) -> dict[s
         size += stats.waiting_keys * (8 + row_bytes(stats, names))
         # Loading an entry rewrites the weights too, so they must also be within the limit.
         if max(bytes_used + size, trained.copy_bytes(stats, [WEIGHTS])) > limit_bytes():
-            return {"step": Reference.to_rows_of(variable, ())}
+            return {"step": copies.reference(variable, ())}
         if names:
             keys, arrays = trained.copy(stats, names)
             arrays |= {} if keys is None else {"keys": keys}
@@ -75,14 +75,16 @@ def _columns_of(entry: Mapping[str, Any], names: list[str], prefix: str = "") ->
 def load_optimizer_entry(trained: Trained, entry: Mapping[str, Any]) -> None:
     """Replaces the variable's optimizer state, and keeps its weights.
 
-    The entry may also be one of PyTorch's own optimizers.
+    The entry may also be from one of PyTorch's own optimizers. An empty one resets the state.
     """
     variable, stats = variable_in(trained), _stats_of(trained)
+    if not entry and not stats.steps:
+        return
     names = state_columns(stats)
     columns = _columns_of(entry, names)
     given = {k for k, v in entry.items() if v is not None and not k.startswith(_WAITING)}
     given -= {"step", "counters", "keys", *_COUNTERS, EXTENDED}
-    if given != (needed := set(names) - {*_COUNTERS, EXTENDED}):
+    if given != (needed := set(names) - {*_COUNTERS, EXTENDED}) and entry:
         raise ArgumentError(
             f'variable "{stats.name}": its {type(stats.spec.optimizer).__name__} keeps'
             f" {sorted(needed)}, and the state has {sorted(given)}"

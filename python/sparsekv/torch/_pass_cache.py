@@ -16,7 +16,8 @@ from sparsekv._errors import ArgumentError, Error
 from sparsekv._rows import WEIGHTS
 from sparsekv.torch._cached_rows import CachedRows, check_cacheable
 from sparsekv.torch._gradients import Gradients
-from sparsekv.torch._modules import StoredModule, require_tables
+from sparsekv.torch._modules import require_tables
+from sparsekv.torch._stored_module import StoredModule
 
 _T = TypeVar("_T")
 

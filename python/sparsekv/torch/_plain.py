@@ -44,12 +44,12 @@ class KeyedEmbedding(nn.Module):
             places = torch.where(self.sorted_keys[further] <= keys, further, places)
             step //= 2
         found = (self.sorted_keys[places] == keys) & (places < count)
-        if not (self.reads_zeros or torch.compiler.is_compiling() or torch.jit.is_tracing()):  # noqa: SIM102
-            if not bool(found.all()):
-                raise IndexError(
-                    f"the key {int(keys[~found][0])} had no row when the model was materialized; to"
-                    ' read such keys as zeros, use materialize(model, missing="zeros")'
-                )
+        in_graph = torch.compiler.is_compiling() or torch._C._get_tracing_state() is not None
+        if not (self.reads_zeros or in_graph or bool(found.all())):
+            raise IndexError(
+                f"the key {int(keys[~found][0])} had no row when the model was materialized; to"
+                ' read such keys as zeros, use materialize(model, missing="zeros")'
+            )
         # In an exported graph, a place beyond the last row is what raises.
         return torch.where(found, places, count if self.reads_zeros else count + 1)
 

@@ -20,7 +20,13 @@ from sparsekv.torch._row_gradient import RowGradient
 # In a deep copy's memo, this key asks for tables that share their rows with the original's.
 SHARE = "sparsekv: share the tables"
 
-_COMPILER = ("torch._dynamo", "torch._functorch", "torch._inductor", "torch._subclasses")
+_COMPILER = (
+    "torch._dynamo",
+    "torch._functorch._aot_autograd",
+    "torch._functorch.aot_autograd",
+    "torch._inductor",
+    "torch._subclasses",
+)
 _serial_numbers = itertools.count()
 tables_by_number: "weakref.WeakValueDictionary[int, Table]" = weakref.WeakValueDictionary()
 
@@ -77,11 +83,15 @@ class WeightData(Opaque):
         return data
 
     def _refusal(self, name: str) -> str:
+        if name in ("view_as", "register_hook", "register_post_accumulate_grad_hook"):
+            advice = "Only a SparseOptimizer's step trains it, and it takes no hooks."
+        else:
+            advice = "Read rows by calling the module, or all of them with state_dict(). Set them"
+            advice += " with load_state_dict, from_pretrained or the variable's initializer."
         return (
             f'variable "{self.table.variable.name}": its rows are in the store, so its `weight` has'
-            f" no values for {name}. Read rows by calling the module, or all of them with"
-            " state_dict(). Set them with load_state_dict, from_pretrained or the variable's"
-            " initializer. For a model with ordinary weights, use sparsekv.torch.materialize"
+            f" no values for {name}. {advice} For a model with ordinary weights, use"
+            " sparsekv.torch.materialize"
         )
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -92,7 +102,7 @@ class _Zeros(WeightData):
     """torch.distributed.checkpoint gives each parameter zeros_like(parameter) as its gradient."""
 
 
-class StoredWeight(WeightData, torch.nn.Parameter):  # type: ignore[misc]
+class StoredWeight(WeightData, torch.nn.Parameter):
     """Stands in for a table among a model's parameters, so that PyTorch's tools find the table.
 
     It is an input of each lookup, which is how autograd knows whether to compute its gradients.
@@ -143,12 +153,14 @@ class StoredWeight(WeightData, torch.nn.Parameter):  # type: ignore[misc]
         for module in self.table.modules:
             module._trained = bool(value)
 
-    def requires_grad_(self, requires_grad: bool = True) -> "StoredWeight":  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> "StoredWeight":
         self.requires_grad = requires_grad
         return self
 
     @property
     def grad(self) -> torch.Tensor | None:
+        if outermost_frame(_COMPILER):
+            return None  # The compiler would give it to its copy of the empty tensor underneath.
         gradients = self.table.gradients
         optimizer = gradients.optimizer()
         if optimizer is not None and (call := clipping_call()) is not None:
@@ -164,12 +176,12 @@ class StoredWeight(WeightData, torch.nn.Parameter):  # type: ignore[misc]
         gradients = self.table.gradients
         if value is None or isinstance(value, _Zeros):
             gradients.clear()
-        elif isinstance(value, RowGradient) and value.shape == gradients.shown().shape:
+        elif isinstance(value, RowGradient) and value._order is gradients.shown()._order:
             gradients.shown().copy_(value)
         else:
             raise ArgumentError(
                 f'variable "{self.table.variable.name}": its gradient can only be set to None, or'
-                " to a function of itself"
+                " to a function of its present value. Several backward passes add up by themselves"
             )
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> "StoredWeight":

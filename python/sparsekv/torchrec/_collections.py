@@ -32,7 +32,7 @@ from sparsekv.torchrec._configs import variables_of
 from sparsekv.torchrec._fused import KeyedSparseOptimizer
 
 
-def _slots_for(configs: list[Any], kind: type) -> nn.ModuleDict:
+def _slots_for(configs: list[Any], kind: type[Any]) -> nn.ModuleDict:
     """Checks the configs, and returns a ModuleDict that has their names and no modules yet."""
     slots = nn.ModuleDict()
     for config in configs:

@@ -27,7 +27,7 @@ class _FillRecorder(TorchDispatchMode):
     """Notes how a function fills a tensor, and raises if it does anything else."""
 
     def __init__(self, weight: torch.Tensor) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._aliases = [weight]
         self.initializer: Initializer | None = None
 

@@ -9,7 +9,7 @@ from torch import nn
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 
 from sparsekv._spec import Initializer
-from sparsekv.torch._modules import StoredModule
+from sparsekv.torch._stored_module import StoredModule
 from sparsekv.torchrec._collections import EmbeddingBagCollection, EmbeddingCollection
 from sparsekv.torchrec._configs import initializer_of
 
