@@ -6,7 +6,7 @@ from types import FrameType
 from typing import Any, Protocol
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from sparsekv._errors import ArgumentError
 from sparsekv.torch._callers import clipping_call
@@ -19,6 +19,7 @@ _NEED_EVERY_ROW = {
     *("all_reduce", "reduce", "broadcast", "all_gather", "set_"),
     *("mean", "median", "std", "var", "std_mean", "var_mean"),
 }
+_NO_VALUES = {"_base", "as_subclass", "device", "dtype", "is_sparse", "shape"}
 _IN_PLACE = {"__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__setitem__"}
 
 
@@ -69,9 +70,8 @@ class RowGradient(torch.Tensor):
         name, kwargs, call = name_of(func), kwargs or {}, clipping_call()
         with torch._C.DisableTorchFunctionSubclass():
             if call is not None and any(word in name for word in ("norm", "mul", "clamp")):
-                args = tree_map_only(cls, lambda each: each._for_clipping(call, name), args)
-                return func(*args, **kwargs)
-            if name in ("_base", "as_subclass"):
+                return func(_for_clipping(args[0], call, name), *args[1:], **kwargs)
+            if name in _NO_VALUES:
                 return func(*args, **kwargs)
             tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
             first = next(each for each in tensors if isinstance(each, cls))
@@ -110,10 +110,14 @@ class RowGradient(torch.Tensor):
             owner.check_is_same_on_all_ranks()
         return result
 
-    def _for_clipping(self, call: FrameType, operation: str) -> torch.Tensor:
-        owner = self._owner() if self._is_original else None
-        tensor = self if owner is None else owner.for_clipping(call, operation)
-        return tensor.as_subclass(torch.Tensor)
+
+def _for_clipping(given: Any, call: FrameType, operation: str) -> Any:
+    """Returns what an operation of a clipping call should act on, for a tensor or a list."""
+    if isinstance(given, list | tuple):
+        return [_for_clipping(each, call, operation) for each in given]
+    is_original = isinstance(given, RowGradient) and given._is_original
+    owner = given._owner() if is_original else None
+    return given if owner is None else owner.for_clipping(call, operation)
 
 
 def _check_rows_match(name: str, args: Any, tensors: list[torch.Tensor]) -> None:
