@@ -62,6 +62,17 @@ StatusOr<Path> Confine(const Path& path, const std::optional<Path>& root) {
                           path.native(), root->native());
 }
 
+// Whether a file that another machine may have written exists. NFS remembers "not found" for up to
+// a minute, unless the parent directory is opened.
+StatusOr<bool> ExistsByNow(const Files& files, const Path& path) {
+  ASSIGN_OR_RETURN(const bool exists, files.Exists(path));
+  if (exists || path == path.parent_path()) return exists;
+  ASSIGN_OR_RETURN(const bool has_parent, ExistsByNow(files, path.parent_path()));
+  // A directory that cannot be listed keeps its old answer.
+  if (!has_parent || !files.List(path.parent_path()).ok()) return false;
+  return files.Exists(path);
+}
+
 // Waits for the directory's lock. A save holds it briefly, to begin, commit or clean up, and not
 // while parts are written.
 StatusOr<std::unique_ptr<FileLock>> LockDirectory(const Path& path) {
@@ -194,7 +205,7 @@ StatusOr<Path> SaveDirectory::Locate(std::string_view name) const {
 
 StatusOr<Manifest> SaveDirectory::Read() const {
   ASSIGN_OR_RETURN(const Path manifest, Locate(kManifestFile));
-  ASSIGN_OR_RETURN(const bool exists, files_.Exists(manifest));
+  ASSIGN_OR_RETURN(const bool exists, ExistsByNow(files_, manifest));
   if (exists) return ReadManifest(files_, manifest);
 
   Path nearest = path_;
@@ -224,7 +235,7 @@ StatusOr<std::string> SaveDirectory::ReadFile(const StoredFile& file) const {
 }
 
 Status SaveDirectory::CheckDraftIsHere(uint64_t id) const {
-  ASSIGN_OR_RETURN(const bool exists, files_.Exists(path_ / MarkerName(id)));
+  ASSIGN_OR_RETURN(const bool exists, ExistsByNow(files_, path_ / MarkerName(id)));
   if (exists) return OkStatus();
   return FailedPrecondition(
       "the servers do not share the directory {}: this one cannot see what server 0 wrote there",

@@ -332,9 +332,12 @@ class Store(StoreBase):
 
     def _replacing(self, name: str | None) -> AbstractContextManager[None]:
         """Wrap a load or a drop of one variable, or of all, in this."""
+        self._note_replaced(name)
+        return _caches.replacing(self, name)
+
+    def _note_replaced(self, name: str | None) -> None:
         for each in list(self._rows.changes) if name is None else [name]:
             self._rows.changes[each] += 1
-        return _caches.replacing(self, name)
 
     def close(self) -> None:
         """Waits for the calls and saves in progress. Later calls raise."""

@@ -325,6 +325,20 @@ def test_the_state_of_another_optimizer_is_refused(kv):
     )
     with pytest.raises(skv.ArgumentError, match=r"keeps \['sum'\], and the state has \['exp_avg'"):
         adagrad.load_state_dict(adam.state_dict())
+    assert adagrad.param_groups[0]["lr"] == skv.Adagrad().lr
+    assert kv[repr(skv.Adagrad())].spec.optimizer == skv.Adagrad()
+
+
+def test_loading_a_state_restores_the_settings_of_its_time(kv, tmp_path):
+    emb = kv.create_sparse("emb", 1, optimizer=skv.SGD(1, momentum=0.5))
+    optimizer = skt.SparseOptimizer(skt.Embedding(emb))
+    emb.configure(optimizer=skv.SGD(1, momentum=0.5, weight_decay=0.25))
+    optimizer.param_groups[0]["momentum"] = 0.75  # As a scheduler does, for the next step.
+    skt.save_checkpoint(kv, tmp_path, optimizer.state_dict())
+    optimizer.step()
+    optimizer.load_state_dict(skt.load_checkpoint(kv, tmp_path))
+    optimizer.step()
+    assert emb.spec.optimizer == skv.SGD(1, momentum=0.75, weight_decay=0.25)
 
 
 def test_states_of_0_1_0_load_and_leave_the_rows(kv):
@@ -490,3 +504,28 @@ def test_ranks_load_once_and_together(client, mode):
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(work, range(2))) == [10, 10]
     assert contents(emb) == {0: [10]}
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_eight_ranks_load_a_checkpoint_once(client, mode, monkeypatch):
+    emb = client.create_sparse("emb", 1, **PLAIN_SGD)
+    emb.assign([0], [100])
+    # The state is larger than one piece of a collective.
+    skt.save_checkpoint(client, "ckpt", {"dense": torch.arange(200_000)})
+    emb.assign([0], [0])
+    loads, load_all = [], skv.Store.load_all
+    monkeypatch.setattr(skv.Store, "load_all", lambda *a: loads.append(a[1]) or load_all(*a))
+
+    def work(rank):
+        with skv.Communicator(client, mode, rank=rank, world_size=8) as communicator:
+            with pytest.raises(skv.FileError, match="no save at"):
+                skt.load_checkpoint(communicator, "absent")
+            state = skt.load_checkpoint(communicator, "ckpt")
+            communicator["emb"].push([0], [1])
+            communicator.step()
+            return state["dense"].equal(torch.arange(200_000))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(work, range(8)))
+    assert loads == ["absent", "ckpt"]
+    assert contents(emb) == {0: [99 if mode == "sync" else 92]}

@@ -13,11 +13,13 @@ from typing import Any, Literal, overload
 import torch
 
 from sparsekv._arrays import PathLike, as_path
+from sparsekv._communicator import Communicator
 from sparsekv._errors import FileError
 from sparsekv._results import SaveResult
 from sparsekv._spec import decode_spec
 from sparsekv._store import Store
 from sparsekv.torch._entries import with_markers, with_references
+from sparsekv.torch._ranks import change_once, gather_over_communicator, has_several_ranks
 from sparsekv.torch._stored_module import StoredModule
 from sparsekv.torch._table import StoredWeight
 from sparsekv.torch._translate import find_tables
@@ -60,16 +62,30 @@ def save_checkpoint(
     )
 
 
+def _load_once(store: Store, directory: PathLike) -> bytes | None:
+    """Loads the save, on a communicator once for all ranks, and returns its attachment."""
+    if not isinstance(store, Communicator) or not has_several_ranks(store):
+        return store.load_all(directory)
+    loaded: list[bytes | None] = []
+    what = f"load the checkpoint {os.fsdecode(as_path(directory))!r}"
+    change_once(store, what, lambda: loaded.append(store.load_all(directory)))
+    store._note_replaced(None)
+    # Only the rank that loaded has the attachment.
+    return b"".join(gather_over_communicator(store, b"".join(filter(None, loaded)))) or None
+
+
 def load_checkpoint(
     store: Store, directory: PathLike, *, map_location: Any = None, allow_pickle: bool = False
 ) -> Any:
     """Loads every variable, and returns the state that was saved with them.
 
+    On a communicator every rank must call it. The save is loaded once, and all return together.
+
     Pass the state's parts to load_state_dict before any training. `map_location` is that of
     torch.load. `allow_pickle` admits any object into the state, and so lets the checkpoint run
     code.
     """
-    attachment = store.load_all(directory)
+    attachment = _load_once(store, directory)
     if attachment is None:
         raise FileError(
             f"the variables of {directory!r} are loaded, but it has no state, since"

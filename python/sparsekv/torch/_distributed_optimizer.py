@@ -252,13 +252,16 @@ class DistributedOptimizer(TableOptimizer):
         saved_sizes = [len(group["params"]) for group in saved_groups]
         if len(sizes) != len(saved_sizes) or (state_dict["state"] and sizes != saved_sizes):
             raise ArgumentError(f"the state has groups of {saved_sizes} parameters, not of {sizes}")
+        for group, saved in zip(self.param_groups, saved_groups, strict=True):
+            for parameter, key in zip(self._real_parameters(group), saved["params"], strict=False):
+                variable = variable_in(trained[parameter])
+                self._check_entry(parameter, variable, key, state_dict["state"], saved)
         self._copies.forget()
         # A state of 0.1.0 has no entries, and goes with the variables of its checkpoint.
         absent: dict[str, Any] | None = {} if state_dict["state"] else None
         for group, saved in zip(self.param_groups, saved_groups, strict=True):
             group.update({k: v for k, v in saved.items() if k != "params"})
             for parameter, key in zip(self._real_parameters(group), saved["params"], strict=False):
-                self._check_has_entry(parameter, key, state_dict["state"])
                 entry = state_dict["state"].get(key, absent)
                 self._load_entry(trained[parameter], entry, group, self.communicator)
         # load_checkpoint may have changed the dense variables. But torch.distributed.checkpoint

@@ -177,6 +177,11 @@ class SparseOptimizer(TableOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the groups' settings, and a copy of the variables' optimizer state."""
+        for module, group in zip(self._modules, self._groups, strict=True):
+            # Otherwise loading the state would undo an earlier configure.
+            for name, old in self._reread_settings(module.variable).items():
+                if group[name] == old:
+                    group[name] = self._settings[module.variable][name]
         count = len(self._modules)
         dense = (
             {"state": {}, "param_groups": []} if self._dense is None else self._dense.state_dict()
@@ -209,7 +214,7 @@ class SparseOptimizer(TableOptimizer):
         state = {k: v for k, v in state_dict["state"].items() if not isinstance(v, dict) or v}
         for module, group in zip(self._modules, saved, strict=False):
             self.state.pop(module.weight, None)  # A look into the defaultdict may have added it.
-            self._check_has_entry(module.weight, group["params"][0], state)
+            self._check_entry(module.weight, module.variable, group["params"][0], state, group)
         entries = [state.pop(group["params"][0], {}) for group in saved[:count]]
         if self._dense is not None:
             self._dense.load_state_dict(

@@ -4,17 +4,19 @@ The columns have PyTorch's names, such as "exp_avg". They have the parameter's s
 entry has "keys", one row for each of those.
 """
 
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
+from sparsekv import _native
 from sparsekv._arrays import Keys, as_keys, as_numbers
 from sparsekv._errors import ArgumentError
 from sparsekv._results import VariableStats
 from sparsekv._rows import TALLIES, WEIGHTS, Batch, type_of
-from sparsekv._spec import MinCount
+from sparsekv._spec import MinCount, Spec, encode_spec
 from sparsekv._variables import Columns, DenseVariable, Variable
 from sparsekv.torch._entries import Copies, limit_bytes
 from sparsekv.torch._model_state import EXTENDED, check_keys, has_embedding, state_columns
@@ -72,6 +74,18 @@ def _columns_of(entry: Mapping[str, Any], names: list[str], prefix: str = "") ->
     }
 
 
+def check_entry_fits(name: str, spec: Spec, entry: Mapping[str, Any]) -> None:
+    """Raises unless the entry has the columns of state that a variable with this spec keeps."""
+    optional = {WEIGHTS, "step", "counters", "keys", *_COUNTERS, EXTENDED}
+    given = {k for k, v in entry.items() if v is not None and not k.startswith(_WAITING)} - optional
+    needed = _native.column_widths(json.dumps(encode_spec(spec))).keys() - optional
+    if given != needed:
+        raise ArgumentError(
+            f'variable "{name}": its {type(spec.optimizer).__name__} keeps {sorted(needed)}, and'
+            f" the state has {sorted(given)}"
+        )
+
+
 def load_optimizer_entry(trained: Trained, entry: Mapping[str, Any]) -> None:
     """Replaces the variable's optimizer state, and keeps its weights.
 
@@ -82,14 +96,6 @@ def load_optimizer_entry(trained: Trained, entry: Mapping[str, Any]) -> None:
         return
     names = state_columns(stats)
     columns = _columns_of(entry, names)
-    given = {k for k, v in entry.items() if v is not None and not k.startswith(_WAITING)}
-    given -= {"step", "counters", "keys", *_COUNTERS, EXTENDED}
-    if given != (needed := set(names) - {*_COUNTERS, EXTENDED}) and entry:
-        raise ArgumentError(
-            f'variable "{stats.name}": its {type(stats.spec.optimizer).__name__} keeps'
-            f" {sorted(needed)}, and the state has {sorted(given)}"
-        )
-
     rows = variable._store._rows
     # PyTorch's SGD counts no steps. It tells the first by the lack of a momentum buffer.
     counters = rows.counters(stats.name)._replace(steps=int(entry.get("step", bool(columns))))

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import torch.distributed as dist
 
+from sparsekv import _errors
 from sparsekv._collectives import LONGEST_TIMEOUT
 from sparsekv._communicator import Communicator
 from sparsekv._errors import Error
@@ -88,6 +89,8 @@ def change_once(store: Any, what: str, change: Callable[[], object]) -> None:
         failure = trainers.all_gather(outcome, LONGEST_TIMEOUT)[present[0]]
     if failure != b"":
         cause = "it left" if failure is None else failure.decode()
-        raise Error(f"rank {present[0]} failed to {what}: {cause}")
+        # The same class on every rank, so that all take the same branch of a `try`.
+        kind = getattr(_errors, cause.partition(":")[0], Error)
+        raise kind(f"rank {present[0]} failed to {what}: {cause}")
     if store.mode == "geo":
         store.flush()  # Brings the changed rows into the local copy.

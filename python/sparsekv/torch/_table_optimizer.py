@@ -17,6 +17,7 @@ from sparsekv._variables import Variable
 from sparsekv.torch._entries import Copies, bytes_copied, is_loaded_already
 from sparsekv.torch._optimizer_state import (
     Trained,
+    check_entry_fits,
     load_optimizer_entry,
     optimizer_entry,
     variable_in,
@@ -34,6 +35,11 @@ def settings_of(rule: Any) -> dict[str, Any]:
     """Returns what a parameter group shows of a store's optimizer, besides the rate."""
     names = [field.name for field in dataclasses.fields(rule)]
     return {name: getattr(rule, name) for name in names if name not in ("lr", "weight_bounds")}
+
+
+def _with_settings(rule: Any, settings: dict[str, Any]) -> Any:
+    """Returns the rule with those of these settings that it has."""
+    return dataclasses.replace(rule, **{k: settings[k] for k in settings_of(rule) if k in settings})
 
 
 def _steps_of(variable: Variable) -> int:
@@ -104,10 +110,7 @@ class TableOptimizer(torch.optim.Optimizer):
                 f'variable "{variable.name}": its {next(iter(changes))} cannot change in a cached'
                 " pass, or while ranks step apart. Give the scheduler cycle_momentum=False"
             )
-        rule = variable.spec.optimizer
-        wanted = dataclasses.replace(
-            rule, **{k: changes[k] for k in settings_of(rule) if k in changes}
-        )
+        wanted = _with_settings(variable.spec.optimizer, changes)
         change_once(ranks, "change the optimizer", lambda: variable.configure(optimizer=wanted))
         known.update(changes)
 
@@ -128,8 +131,22 @@ class TableOptimizer(torch.optim.Optimizer):
             used += bytes_copied(entries[index].values())
         return entries
 
-    def _check_has_entry(self, parameter: torch.Tensor, key: Any, state: Any) -> None:
-        """Only set_state_dict gives names as keys. It drops our entries from a flattened state."""
+    def _reread_settings(self, variable: Variable) -> dict[str, Any]:
+        """Takes in what configure or a load has changed, and returns the old values."""
+        known, present = self._settings[variable], settings_of(variable.spec.optimizer)
+        self._settings[variable] = {name: present.get(name, old) for name, old in known.items()}
+        return known
+
+    def _check_entry(
+        self, parameter: torch.Tensor, variable: Variable, key: Any, state: Any, group: Any
+    ) -> None:
+        """Checks a parameter's entry and its saved group, before anything is loaded."""
+        entry = state.get(key)
+        if entry and "spec" not in entry and not is_loaded_already(variable, entry.values()):
+            spec = variable.spec
+            spec = dataclasses.replace(spec, optimizer=_with_settings(spec.optimizer, group))
+            check_entry_fits(variable.name, spec, entry)
+        # Only set_state_dict gives names as keys. It drops our entries from a flattened state.
         if isinstance(key, str) and key not in state and parameter.requires_grad:
             raise ArgumentError(
                 f"the optimizer's state has nothing for {key}, whose state is in the store. Save"
@@ -138,6 +155,7 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def _load_entry(self, trained: Trained, entry: Any, group: dict[str, Any], ranks: Any) -> None:
         variable = variable_in(trained)
+        self._reread_settings(variable)
         if entry is None or is_loaded_already(variable, entry.values()):
             return
         if "spec" in entry:
