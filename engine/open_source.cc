@@ -1,16 +1,17 @@
 #include "engine/open_source.h"
 
+#include <algorithm>
+
 #include "base/interrupt.h"
 #include "engine/state/stopped_store.h"
+#include "engine/variable/bulk_rows.h"
+#include "table/snapshot.h"
 
 namespace sparsekv {
 namespace {
 
-Status CopyDataDirectory(const StoppedStore& stopped, LargeScaleKV::Options& options,
-                         TierOptions tiers, Storage& storage) {
+Status CopyDataDirectory(const StoppedStore& stopped, TierOptions tiers, Storage& storage) {
   const auto& [root, lock, point] = stopped;
-  options.server_index = point.server_index;
-  options.server_count = point.server_count;
   tiers.range = PartitionRange().Piece(point.server_index, point.server_count);
   RETURN_IF_ERROR(RestoreDiskTier(tiers.files, root, point, tiers.directory));
   RETURN_IF_ERROR(OpenEmptyState(tiers, storage));
@@ -21,6 +22,52 @@ Status CopyDataDirectory(const StoppedStore& stopped, LargeScaleKV::Options& opt
     return storage.state().Replay(place, record, tiers.files, stopped.root, progress);
   };
   return ReadLog(tiers.files, root / kLogDirectory, point.position, replay).status();
+}
+
+// Copies one server's rows of a variable, and takes the later of each counter.
+Status AddShare(const Variable& share, Variable& whole) {
+  whole.SetCounters(Latest(whole.counters(), share.counters()));
+  KeyCount found;
+  for (ScanCursor cursor; !cursor.done;) {
+    RETURN_IF_ERROR(CheckInterrupt());
+    ASSIGN_OR_RETURN(const Records rows, NextRows(*share.table, cursor));
+    for (size_t i = 0; i < rows.size(); ++i) found.Add(rows[i].row_kind(), 1);
+    RETURN_IF_ERROR(PutRows(*whole.table, KeysOf(rows), [&](size_t i, std::byte* payload) {
+      std::memcpy(payload, rows[i].payload(), share.accessor.layout().payload_bytes);
+      return rows[i].row_kind();
+    }));
+  }
+  return InVariable(CheckRowCount(found, share.table->stats().keys), share.name);
+}
+
+// Opens each server's directory in turn, and gathers their rows in `state`.
+Status CopyServers(const std::vector<StoppedStore>& servers, TierOptions tiers, StoreState& state) {
+  const Path scratch = tiers.directory.parent_path();
+  tiers.memory_bytes = std::max(tiers.memory_bytes / 8, LargeScaleKV::kMinMemoryBytes);
+  for (const StoppedStore& server : servers) {
+    Storage part;
+    ASSIGN_OR_RETURN(part.scratch, ScratchDirectory::In(scratch));
+    tiers.directory = part.scratch->path() / "rows";
+    RETURN_IF_ERROR(CopyDataDirectory(server, tiers, part));
+    const std::vector<VariablePtr> shares = part.state().catalog().All();
+    for (size_t i = 0; &server == servers.data() && i < shares.size(); ++i) {
+      const Accessor& accessor = shares[i]->accessor;
+      commit_lock.AssumeHeld();  // No other thread has the store yet.
+      std::ignore = state.catalog().Put(
+          NewVariable(state.tiers(), shares[i]->name, accessor.spec(), accessor.stored_seed()));
+    }
+    const std::vector<VariablePtr> wholes = state.catalog().All();
+    const auto alike = [](const VariablePtr& a, const VariablePtr& b) {
+      return a->name == b->name && a->accessor.spec() == b->accessor.spec() &&
+             a->accessor.stored_seed() == b->accessor.stored_seed();
+    };
+    if (!std::ranges::equal(shares, wholes, alike)) {
+      return DataLoss("{} and {} have different variables, and so are no one store",
+                      servers[0].root.native(), server.root.native());
+    }
+    for (size_t i = 0; i < shares.size(); ++i) RETURN_IF_ERROR(AddShare(*shares[i], *wholes[i]));
+  }
+  return OkStatus();
 }
 
 Status CopySave(const SaveDirectory& directory, const LargeScaleKV::Source& source,
@@ -61,12 +108,30 @@ StatusOr<Storage> CopySource(LargeScaleKV::Options& options, TierOptions tiers) 
   Storage storage;
   ASSIGN_OR_RETURN(storage.scratch, ScratchDirectory::In(options.dir));
   tiers.directory = storage.scratch->path() / "rows";
-  if (IsDataDirectory(tiers.files, directory.path())) {
-    if (source.follow)
-      return InvalidArgument("{} is a data directory, and only a save can be followed",
-                             source.path);
+  const bool of_servers = IsFolderOfServers(tiers.files, directory.path());
+  const bool is_data = IsDataDirectory(tiers.files, directory.path());
+  if (source.follow && is_data)
+    return InvalidArgument("{} is a data directory, and only a save can be followed", source.path);
+  if (is_data) {
     ASSIGN_OR_RETURN(const StoppedStore stopped, HoldStoppedStore(tiers.files, directory.path()));
-    RETURN_IF_ERROR(CopyDataDirectory(stopped, options, tiers, storage));
+    options.server_index = stopped.point.server_index;
+    options.server_count = stopped.point.server_count;
+    if (options.server_count > 1 && !source.partial) {
+      return InvalidArgument(
+          "{} has only the rows of server {} of {}. For the whole store, give the folder that has "
+          "server-0, server-1 and so on. For this part alone, give partial (--partial)",
+          source.path, options.server_index, options.server_count);
+    }
+    RETURN_IF_ERROR(CopyDataDirectory(stopped, tiers, storage));
+    return storage;
+  }
+  if (of_servers && !source.follow) {
+    ASSIGN_OR_RETURN(const auto servers, HoldStoppedServers(tiers.files, directory.path()));
+    options.server_index = 0;
+    options.server_count = 1;
+    tiers.range = {};
+    RETURN_IF_ERROR(OpenEmptyState(tiers, storage));
+    RETURN_IF_ERROR(CopyServers(servers, tiers, storage.state()));
     return storage;
   }
   RETURN_IF_ERROR(OpenEmptyState(tiers, storage));

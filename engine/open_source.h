@@ -1,5 +1,5 @@
-// The objects that hold a store's rows, and how to open a read-only store on a source: a save, or a
-// stopped store's data directory.
+// The objects that hold a store's rows, and how to open a read-only store on a source: a save, or
+// the data directories of a stopped store.
 #pragma once
 
 #include "base/scratch_directory.h"

@@ -15,10 +15,11 @@
 namespace sparsekv {
 namespace {
 
-// What an import keeps of the variable that it replaces. `spec` is unset if there is none.
+// What an import must know of the variable that it replaces. `spec` is unset if there is none.
 struct ExistingVariable {
   std::optional<VariableSpec> spec;
   Counters counters;  // Only the clock is kept.
+  uint32_t servers = 1;
 };
 
 // Reads a whole file into memory, and presents its values as the blocks of a dense variable.
@@ -152,7 +153,8 @@ StatusOr<Transfer> WriteSave(const SaveDirectory& directory, const std::string& 
 
   const SavedVariable empty{
       .spec = *spec, .stored_seed = StoredSeed(*spec, name), .counters = existing.counters};
-  ASSIGN_OR_RETURN(const auto draft, VariableDraft::Begin(directory, name, empty));
+  ASSIGN_OR_RETURN(const auto draft,
+                   VariableDraft::Begin(directory, name, empty, existing.servers));
   RETURN_IF_ERROR(CopyRows(*reader, *draft, scratch, options));
   RETURN_IF_ERROR(draft->Commit());
   Transfer result{draft->rows(), *spec};
@@ -183,12 +185,13 @@ StatusOr<Transfer> ImportToSave(const std::string& save, const std::string& name
 
 StatusOr<Transfer> Import(Store& store, const std::string& name, const std::string& path,
                           const TransferOptions& options) {
-  ExistingVariable existing;
-  if (const StatusOr<StoreStats> stats = store.Stats(name); stats.ok()) {
-    const VariableStats& variable = stats->variables[0];
-    existing = {variable.spec, {.clock = variable.clock, .clock_is_set = variable.clock_is_set}};
-  } else if (!absl::IsNotFound(stats.status())) {
-    return stats.status();
+  RETURN_IF_ERROR(CheckName(name));
+  ASSIGN_OR_RETURN(const StoreStats stats, store.Stats());
+  ExistingVariable existing{.servers = stats.servers};
+  for (const VariableStats& variable : stats.variables) {
+    if (variable.name != name) continue;
+    existing.spec = variable.spec;
+    existing.counters = {.clock = variable.clock, .clock_is_set = variable.clock_is_set};
   }
   ASSIGN_OR_RETURN(const auto scratch, ScratchDirectory::In(options.file.scratch));
   ASSIGN_OR_RETURN(const SaveDirectory directory,

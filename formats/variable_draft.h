@@ -11,10 +11,13 @@ namespace sparsekv {
 // Not thread-safe. If it is destroyed before Commit, the directory stays as it was.
 class VariableDraft {
  public:
-  // `variable` gives the spec, the seed and the counters, and has no rows yet.
+  // `variable` gives the spec, the seed and the counters, and has no rows yet. No part will have
+  // rows of two of the `servers`, so that an upload sends each server only its own.
   static StatusOr<std::unique_ptr<VariableDraft>> Begin(const SaveDirectory& directory,
-                                                        std::string name, SavedVariable variable);
-  VariableDraft(SaveDirectory directory, std::string name, SavedVariable variable, uint64_t id);
+                                                        std::string name, SavedVariable variable,
+                                                        uint32_t servers);
+  VariableDraft(SaveDirectory directory, std::string name, SavedVariable variable, uint32_t servers,
+                uint64_t id);
 
   // Adds the rows that this assign would create. It must have passed CheckValues, and no key may
   // come twice in the draft. With `waiting`, the keys only wait for admission.
@@ -25,7 +28,7 @@ class VariableDraft {
   uint64_t rows() const { return saved_.rows; }
 
  private:
-  Status WriteParts();
+  Status WriteParts(Records& records);
 
   const SaveDirectory directory_;
   const std::string name_;
@@ -34,8 +37,10 @@ class VariableDraft {
   // Order matters: `parts_` must stop writing before `draft_` deletes unfinished parts.
   std::unique_ptr<DraftSave> draft_;
   PartWriter parts_;
-  Records records_;     // Rows that are in no part yet.
-  size_t dropped_ = 0;  // How many parts have been dropped from the page cache.
+  const Routes routes_;
+  const size_t part_bytes_;
+  std::vector<Records> unwritten_;  // For each server, the rows that are in no part yet.
+  size_t dropped_ = 0;              // How many parts have been dropped from the page cache.
 };
 
 }  // namespace sparsekv

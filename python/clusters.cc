@@ -1,6 +1,8 @@
 // Binds server options, groups, communicators and fleets.
 #include <nanobind/stl/map.h>
 
+#include <cstdlib>
+
 #include "base/share_with_owner.h"
 #include "python/bindings.h"
 
@@ -33,6 +35,22 @@ void Abort(const Owned<T>& self, const nb::bytes& reason) {
 template <typename T>
 void Stop(const Owned<T>& self) {
   if (!self.inherited()) self.With([](T& object) { return object.Stop(); });
+}
+
+// Keeps the object until the process exits, and then stops it, or aborts it if the exit status is
+// not 0. Python's own exit handlers run earlier, and are not told the status.
+template <typename T>
+void EndWithProcess(const Owned<T>& self) {
+  if (self.inherited()) return;
+  using Kept = std::pair<std::shared_ptr<T>, unsigned>;
+  const auto end = [](int status, void* pointer) {
+    if (static_cast<Kept*>(pointer)->second != ForkDepth()) return;
+    const std::unique_ptr<Kept> kept(static_cast<Kept*>(pointer));
+    if (status != 0) kept->first->Abort(fmt::format("it exited with status {}", status));
+    if (const Status stopped = kept->first->Stop(); !stopped.ok())
+      fmt::print(stderr, "sparsekv: the trainer did not stop cleanly: {}\n", MessageOf(stopped));
+  };
+  on_exit(end, new Kept(self.shared(), ForkDepth()));
 }
 
 void BindGroup(nb::module_& module) {
@@ -116,6 +134,7 @@ void BindCommunicator(nb::module_& module) {
       .def("start", WithoutGil(&Communicator::Start))
       .def("stop", Stop<Communicator>)
       .def("abort", Abort<Communicator>)
+      .def("end_with_process", EndWithProcess<Communicator>)
       .def("step", WithoutGil(&Communicator::Step))
       .def("finish_thread", WithoutGil(&Communicator::FinishThread))
       .def("flush", WithoutGil(&Communicator::Flush))
@@ -179,7 +198,8 @@ void BindFleet(nb::module_& module) {
              return GroupHandle(WithoutGil(&Fleet::Members)(self, world));
            })
       .def("stop", Stop<Fleet>)
-      .def("abort", Abort<Fleet>);
+      .def("abort", Abort<Fleet>)
+      .def("end_with_process", EndWithProcess<Fleet>);
 }
 
 }  // namespace

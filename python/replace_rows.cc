@@ -21,14 +21,16 @@ CounterFields ReadCounters(const StoreHandle& self, const std::string& name) {
 // The batches may read the variable, which does not change until the last has been taken.
 void ReplaceRows(const StoreHandle& self, const std::string& name, const CounterFields& fields,
                  const nb::iterable& batches) {
-  SavedVariable variable{.spec = self.With([&](Store& store) { return store.Spec(name); })};
+  const StoreStats stats = self.With([&](Store& store) { return store.Stats(name); });
+  SavedVariable variable{.spec = stats.variables.at(0).spec};
   Counters& counters = variable.counters;
   std::tie(counters.steps, counters.writes, counters.clock, counters.clock_is_set,
            variable.stored_seed) = fields;
   const auto scratch = Call([] { return ScratchDirectory::In({}); });
   const auto directory =
       Call([&] { return SaveDirectory::Resolve(Files(), std::nullopt, scratch->path() / "save"); });
-  const auto draft = Call([&] { return VariableDraft::Begin(directory, name, variable); });
+  const auto draft =
+      Call([&] { return VariableDraft::Begin(directory, name, variable, stats.servers); });
   for (const nb::handle item : batches) {
     const auto batch = nb::cast<Batch>(item);
     const WriteOp assign{WriteKind::kAssign, name, ViewKeys(std::get<0>(batch)),

@@ -192,9 +192,10 @@ nb::class_<StoreHandle> BindStore(nb::module_& module) {
               Durability durability) {
              new (self) LargeScaleKV::Options{FromBytes(dir), memory_bytes, durability};
            })
-      .def("set_source", [](LargeScaleKV::Options& self, const nb::bytes& path, bool follow) {
-        self.source = {.path = FromBytes(path), .follow = follow};
-      });
+      .def("set_source",
+           [](LargeScaleKV::Options& self, const nb::bytes& path, bool follow, bool partial) {
+             self.source = {.path = FromBytes(path), .follow = follow, .partial = partial};
+           });
   module.def("parse_size",
              [](const std::string& text) { return Call([&] { return ParseSize(text); }); });
   module.def("check_local_path", [](const nb::bytes& path) {

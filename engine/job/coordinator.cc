@@ -43,11 +43,7 @@ StatusOr<SavedVariables> JoinShares(const Messages& replies) {
           server);
     }
     for (auto& [name, variable] : joined) {
-      const Counters theirs = share[name].counters;
-      Counters& ours = variable.counters;
-      ours = {std::max(ours.steps, theirs.steps), std::max(ours.writes, theirs.writes),
-              std::max(ours.clock, theirs.clock), std::max(ours.clock_origin, theirs.clock_origin),
-              ours.clock_is_set || theirs.clock_is_set};
+      variable.counters = Latest(variable.counters, share[name].counters);
       variable.rows += share[name].rows;
       variable.waiting_keys += share[name].waiting_keys;
       std::ranges::move(share[name].layers[0].parts, std::back_inserter(variable.layers[0].parts));
@@ -80,6 +76,19 @@ Status CheckStaged(const Messages& replies) {
     }
   }
   return OkStatus();
+}
+
+// Returns the partitions that each part's rows may land in, by the name of its file. It leaves out
+// dense variables, whose keys change if they are loaded under another name.
+std::map<std::string, PartitionRange> RangesOfParts(const Manifest& manifest) {
+  std::map<std::string, PartitionRange> ranges;
+  for (const auto& [name, variable] : manifest.variables) {
+    if (variable.spec.shape) continue;
+    for (const Layer& layer : variable.layers) {
+      for (const Part& part : layer.parts) ranges[part.file.name] = part.partitions;
+    }
+  }
+  return ranges;
 }
 
 // Computes the clock that a shrink gives the variable, from every server's report of its clock.
@@ -137,7 +146,7 @@ class Coordinator::JobSession {
   void EndServer0Last() { server_0_ends_last_ = true; }
 
   // Starts a load of a save that only this process can read. Sends the manifest, and then each file
-  // that it names, in one phase each.
+  // that it names, in one phase each. A server gets an empty file for a part with none of its rows.
   StatusOr<Messages> Upload(Json request, const std::string& path) {
     ASSIGN_OR_RETURN(const auto directory, SaveDirectory::Resolve(Files(), std::nullopt, path));
     ASSIGN_OR_RETURN(Manifest manifest, directory.Read());
@@ -149,9 +158,17 @@ class Coordinator::JobSession {
     request["upload"] = true;
     RETURN_IF_ERROR(Start(std::move(request)).status());
     RETURN_IF_ERROR(Next(JobMessage{.attachment = SealManifest(manifest)}, count()).status());
+    const std::map<std::string, PartitionRange> ranges = RangesOfParts(manifest);
     for (const StoredFile& file : manifest.Contents()) {
-      ASSIGN_OR_RETURN(std::string bytes, directory.ReadFile(file));
-      RETURN_IF_ERROR(Next(JobMessage{.attachment = std::move(bytes)}, count()).status());
+      ASSIGN_OR_RETURN(const std::string bytes, directory.ReadFile(file));
+      const auto range = ranges.find(file.name);
+      std::vector<std::optional<JobMessage>> commands;
+      for (uint32_t i = 0; i < count(); ++i) {
+        const bool needed =
+            range == ranges.end() || range->second.Overlaps(PartitionRange().Piece(i, count()));
+        commands.emplace_back(JobMessage{.attachment = needed ? bytes : ""});
+      }
+      RETURN_IF_ERROR(Next(std::move(commands)).status());
     }
     return Next(JobMessage(), count());
   }
@@ -161,16 +178,23 @@ class Coordinator::JobSession {
     return Next(JobMessage{request.dump(), path}, count());
   }
 
-  // Runs the next phase on the first `servers` servers, and returns their replies. It polls until
+  // Runs the next phase on the first `servers` servers, with the same command for each.
+  StatusOr<Messages> Next(const std::optional<JobMessage>& command, size_t servers) {
+    return Next(std::vector(servers, command));
+  }
+
+  // Runs the next phase on one server for each command, and returns their replies. It polls until
   // all have replied, and meanwhile renews the leases of those that finished early.
-  StatusOr<Messages> Next(std::optional<JobMessage> command, size_t servers) {
+  StatusOr<Messages> Next(std::vector<std::optional<JobMessage>> commands) {
     using Action = PhaseRequest::Action;
+    const size_t servers = commands.size();
     Messages messages(servers);
     std::vector<PhaseRequest> requests(servers, {id_, phase_++, Action::kRun});
 
-    for (size_t left = servers; left > 0; command.reset()) {
+    for (size_t left = servers; left > 0;) {
       std::vector<PhaseRequest> sent = requests;
-      for (size_t i = 0; i < servers; ++i) sent[i].command = command;
+      for (size_t i = 0; i < servers; ++i)
+        sent[i].command = std::exchange(commands[i], std::nullopt);
       ASSIGN_OR_RETURN(std::vector<PhaseReply> replies,
                        owner_.servers_.RunPhase(std::move(sent), accept_loss_));
       uint64_t rows = 0;
@@ -188,11 +212,11 @@ class Coordinator::JobSession {
   }
 
   // Runs the last phase, which makes the job take effect. The caller can no longer cancel it.
-  Status Commit(JobMessage command, size_t servers) {
+  Status Commit(const JobMessage& command, size_t servers) {
     progress_ = nullptr;
     const auto never = [] { return false; };
     const InterruptScope uninterrupted(never);
-    return Next(std::move(command), servers).status();
+    return Next(command, servers).status();
   }
 
   Status CommitEverywhere() {

@@ -83,6 +83,11 @@ VariableSpec DecodeSpec(const Json& json) {
   return *std::move(spec);
 }
 
+Counters Latest(Counters a, Counters b) {
+  return {std::max(a.steps, b.steps), std::max(a.writes, b.writes), std::max(a.clock, b.clock),
+          std::max(a.clock_origin, b.clock_origin), a.clock_is_set || b.clock_is_set};
+}
+
 Json Encode(Counters counters) {
   return {{"steps", counters.steps},
           {"writes", counters.writes},

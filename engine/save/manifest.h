@@ -50,6 +50,9 @@ struct SavedVariable {
   Status CheckCount(KeyCount found) const;
 };
 
+// Joins two servers' counters of one variable. One may lack a write that reached only the other.
+Counters Latest(Counters a, Counters b);
+
 using SavedVariables = std::map<std::string, SavedVariable, std::less<>>;
 
 struct Manifest {

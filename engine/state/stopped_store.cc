@@ -76,7 +76,49 @@ class RowCounter {
   std::shared_ptr<Table> table_;
 };
 
+Path ServerIn(const Path& folder, size_t index) { return folder / fmt::format("server-{}", index); }
+
+// Returns the servers' data directories, and leaves them unlocked.
+StatusOr<std::vector<Path>> ListServers(const Files& files, const Path& folder) {
+  ASSIGN_OR_RETURN(const std::vector<StoppedStore> servers, HoldStoppedServers(files, folder));
+  std::vector<Path> roots;
+  roots.reserve(servers.size());
+  for (const StoppedStore& server : servers) roots.push_back(server.root);
+  return roots;
+}
+
+StatusOr<DirectorySummary> SummarizeServers(const Files& files, const Path& folder) {
+  ASSIGN_OR_RETURN(const std::vector<Path> roots, ListServers(files, folder));
+  DirectorySummary total;
+  for (const Path& root : roots) {
+    ASSIGN_OR_RETURN(const DirectorySummary one, Summarize(files, root));
+    total.bytes += one.bytes;
+    total.log_records += one.log_records;
+  }
+  return total;
+}
+
+StatusOr<Verification> VerifyServers(const Files& files, const Path& folder,
+                                     absl::FunctionRef<void(uint64_t bytes)> progress) {
+  ASSIGN_OR_RETURN(const std::vector<Path> roots, ListServers(files, folder));
+  Verification total;
+  for (const Path& root : roots) {
+    ASSIGN_OR_RETURN(const Verification one,
+                     Verify(files, root, [&](uint64_t bytes) { progress(total.bytes + bytes); }));
+    total.files += one.files;
+    total.bytes += one.bytes;
+    total.problems.insert(total.problems.end(), one.problems.begin(), one.problems.end());
+  }
+  return total;
+}
+
 }  // namespace
+
+bool IsFolderOfServers(const Files& files, const Path& directory) {
+  return !IsDataDirectory(files, directory) &&
+         !files.Exists(directory / kManifestFile).value_or(false) &&
+         IsDataDirectory(files, ServerIn(directory, 0));
+}
 
 bool IsDataDirectory(const Files& files, const Path& directory) {
   return files.Exists(directory / kLockFile).value_or(false) ||
@@ -97,7 +139,25 @@ StatusOr<StoppedStore> HoldStoppedStore(const Files& files, const Path& director
   return stopped;
 }
 
+StatusOr<std::vector<StoppedStore>> HoldStoppedServers(const Files& files, const Path& folder) {
+  std::vector<StoppedStore> servers;
+  for (uint32_t index = 0, count = 1; index < count; ++index) {
+    const Path root = ServerIn(folder, index);
+    if (!IsDataDirectory(files, root))
+      return DataLoss("{} is missing, and has the rows of one of {} servers", root.native(), count);
+    ASSIGN_OR_RETURN(servers.emplace_back(), HoldStoppedStore(files, root));
+    const RecoveryPoint& point = servers.back().point;
+    if (index == 0) count = point.server_count;
+    if (point.server_index != index || point.server_count != count) {
+      return InvalidArgument("{} is the directory of server {} of {}, and not of server {} of {}",
+                             root.native(), point.server_index, point.server_count, index, count);
+    }
+  }
+  return servers;
+}
+
 StatusOr<DirectorySummary> Summarize(const Files& files, const Path& directory) {
+  if (IsFolderOfServers(files, directory)) return SummarizeServers(files, directory);
   ASSIGN_OR_RETURN(const Contents contents, ReadContents(files, directory));
   DirectorySummary summary{.is_save = !contents.point, .variables = contents.manifest.variables};
   for (const StoredFile& file : contents.manifest.Contents()) summary.bytes += file.bytes;
@@ -114,6 +174,7 @@ StatusOr<DirectorySummary> Summarize(const Files& files, const Path& directory) 
 
 StatusOr<Verification> Verify(const Files& files, const Path& directory,
                               absl::FunctionRef<void(uint64_t bytes)> progress) {
+  if (IsFolderOfServers(files, directory)) return VerifyServers(files, directory, progress);
   ASSIGN_OR_RETURN(const Contents contents, ReadContents(files, directory));
   Verification result{.files = 1};
   const auto note = [&](const Status& status, uint64_t bytes) {

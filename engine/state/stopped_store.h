@@ -6,6 +6,8 @@
 namespace sparsekv {
 
 bool IsDataDirectory(const Files& files, const Path& directory);
+// Whether the directory is no save or data directory itself, and has a data directory "server-0".
+bool IsFolderOfServers(const Files& files, const Path& directory);
 
 // A locked data directory. No store can open it while this object lives.
 struct StoppedStore {
@@ -15,10 +17,12 @@ struct StoppedStore {
 };
 
 StatusOr<StoppedStore> HoldStoppedStore(const Files& files, const Path& directory);
+// Holds the data directory of every server in the folder, in the order of their indexes.
+StatusOr<std::vector<StoppedStore>> HoldStoppedServers(const Files& files, const Path& folder);
 
 struct DirectorySummary {
   bool is_save = false;
-  // For a data directory, as of its recovery point.
+  // For a data directory, as of its recovery point. Empty for a folder of servers.
   SavedVariables variables;
   uint64_t bytes = 0;
   std::optional<uint64_t> attachment_bytes;

@@ -21,7 +21,9 @@ class LargeScaleKV : public Store {
 
   // Where a read-only store gets its rows. It works on a copy, and never changes the original.
   struct Source {
-    std::string path;  // A save, or the data directory of a stopped store.
+    // A save, the data directory of a stopped store, or a folder that has the data directories of
+    // all of a store's stopped servers, as server-0, server-1 and so on.
+    std::string path;
     // Loads each new save that appears at `path`, which need not exist yet. Each Read sees all
     // variables from the same save.
     bool follow = false;
@@ -31,6 +33,8 @@ class LargeScaleKV : public Store {
     // `progress` reports on the load during Open.
     std::string variable = {};
     ProgressCallback progress = nullptr;
+    // Accepts the data directory of one of several servers, which has only a part of each table.
+    bool partial = false;
   };
 
   struct Options {

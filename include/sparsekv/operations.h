@@ -113,6 +113,7 @@ struct StoreStats {
   uint64_t disk_bytes = 0;  // Of spilled rows.
   uint64_t log_bytes = 0;
   std::vector<BackgroundError> background_errors = {};  // At most one for each task.
+  uint32_t servers = 1;                                 // How many servers share the keys.
 };
 
 // Called a few times a second with the number of rows done. Returning false cancels the call.

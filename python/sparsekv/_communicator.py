@@ -1,6 +1,7 @@
 """One trainer's view of a store that several train."""
 
 import sys
+import threading
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, Self, TypeAlias, cast
 
@@ -225,7 +226,23 @@ class Communicator(Store):
         self.stop()
 
     def _close_at_exit(self) -> None:
-        self._end(uncaught_exception())
+        error, inner = uncaught_exception(), self._innermost
+        # A fleet's communicator has no `_store`, and the fleet ends it.
+        if self._ends_with_process or self._store is None:
+            return
+        if error is None and inner._is_on_servers and self.world_size > 1 and self.is_running():
+            # Only the exit status can tell sys.exit(1) from the end of the data.
+            self._communicator.end_with_process()
+            self._ends_with_process = inner._ends_with_process = True
+        else:
+            self._end(error)
+
+    def __del__(self) -> None:
+        # With no caller, Python is discarding the frames that a SystemExit has ended.
+        if sys.is_finalizing() or sys._getframe().f_back is not None or "_rows" not in vars(self):
+            return
+        if threading.current_thread() is threading.main_thread():
+            self._close_at_exit()
 
     def __enter__(self) -> Self:
         self.start()

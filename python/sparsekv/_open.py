@@ -98,25 +98,30 @@ def open(
     follow: bool = False,
     memory: int | str | None = None,
     scratch: PathLike | None = None,
+    partial: bool = False,
 ) -> ReadOnlyStore:
     """Returns a read-only store of a save, or of the data directory of a stopped store.
 
     Args:
-        path: The save or data directory, which is only read.
+        path: The save or data directory, which is only read. For several servers, it is the folder
+            that has their directories, such as the --dir of `sparsekv launch`.
         follow: Picks up each new save at `path`, where there need not be one yet. A pull never
             mixes the variables of two saves.
         memory: The budget, in bytes or as "8GiB". The default is half of the machine's memory.
         scratch: Where the rows beyond the budget go until the store closes. The default is the
             system's temporary directory.
+        partial: Accepts the directory of one of several servers, which has a part of each table.
     """
     options = store_options(scratch, memory, "none")
     source = os.path.abspath(as_path(path))
-    options.set_source(source, bool(follow))
+    options.set_source(source, bool(follow), bool(partial))
     return ReadOnlyStore(source, options)
 
 
 class Client(Store):
     """A store on servers. See connect."""
+
+    _is_on_servers = True
 
     def __init__(self, addresses: str, timeout: float, token: Token | None, *options: Any) -> None:
         self._addresses, self._options = addresses, (timeout, token, *options)

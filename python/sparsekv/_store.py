@@ -348,7 +348,10 @@ class Store(StoreBase):
             stack.callback(_caches.write_back, self)
 
     def _close_at_exit(self) -> None:
-        self.close()
+        if self._ends_with_process:
+            _caches.write_back(self)
+        else:
+            self.close()
 
     def __getitem__(self, name: str) -> Any:
         """Returns a SparseVariable or a DenseVariable."""

@@ -283,7 +283,7 @@ class GrpcClient final : public Client, public GroupLink {
     for (size_t server = 0; server < servers; ++server)
       calls.push_back(cluster_->PlainCall(server, "Stats", request, replies[server]));
     RETURN_IF_ERROR(cluster_->Run(calls));
-    StoreStats stats;
+    StoreStats stats{.servers = static_cast<uint32_t>(cluster_->count())};
     std::map<std::string, VariableStats> variables;
     for (size_t server = 0; server < servers; ++server) {
       RETURN_IF_ERROR(AddStats(replies[server], variables, stats));

@@ -125,23 +125,42 @@ def test_a_trainer_that_dies_is_named_within_the_deadline(servers, client, mode)
                 comm.step()
 
 
-@pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("1 / 0", 1)])
-def test_an_exit_leaves_and_an_uncaught_exception_fails_the_group(servers, client, ending, status):
+@pytest.mark.parametrize(
+    "start",
+    [
+        'comm = skv.Communicator(skv.connect(), "async"); comm.start()',
+        'global comm; comm = skv.Communicator(skv.connect(), "async"); comm.start()',
+        'skv.fleet.init(); comm = skv.fleet.init_worker("async")',
+    ],
+    ids=["local", "global", "fleet"],
+)
+@pytest.mark.parametrize(
+    ("ending", "failure"),
+    [
+        ("pass", None),
+        ("sys.exit(0)", None),
+        ("sys.exit(1)", "it exited with status 1"),
+        ("1 / 0", "ZeroDivisionError"),
+    ],
+)
+def test_only_an_exit_with_status_0_leaves_the_group(servers, client, start, ending, failure):
     code = f"""
         import sys, sparsekv as skv
-        comm = skv.Communicator(skv.connect(sys.argv[1]), "async", rank=1, world_size=2)
-        comm.start()
-        comm["emb"].push([1], [1])
-        {ending}
+        def main():
+            {start}
+            comm["emb"].push([1], [1])
+            {ending}
+        main()
     """
+    env = {"SPARSEKV_SERVERS": servers.addresses, "RANK": "1", "WORLD_SIZE": "2"}
     emb = client.create_sparse("emb", 1, **PLAIN_SGD)
     with skv.Communicator(client, "async", rank=0, world_size=2) as comm:
-        run(python_command(code, servers.addresses), status=status)
-        if status == 0:
+        run(python_command(code), status=int(bool(failure)), env=env)
+        if failure is None:
             comm.barrier()
             assert contents(emb) == {1: [-1]}
         else:
-            with pytest.raises(skv.Error, match="trainer 1 failed: ZeroDivisionError"):
+            with pytest.raises(skv.Error, match=f"trainer 1 failed: {failure}"):
                 comm.barrier()
 
 

@@ -291,7 +291,9 @@ def test_a_save_of_three_stopped_servers_dumps_each_key_once(tmp_path):
     before = tree(tmp_path)
     lines = cli("dump", tmp_path / "save", "emb", "-").stdout.splitlines()
     assert sorted(lines[1:]) == sorted(f"{key},{key}.0" for key in range(5000))
-    shares = [cli("dump", tmp_path / f"server-{index}", "emb", "-") for index in range(3)]
+    shares = [
+        cli("dump", tmp_path / f"server-{index}", "emb", "-", "--partial") for index in range(3)
+    ]
     assert sorted(x for share in shares for x in share.stdout.splitlines()[1:]) == sorted(lines[1:])
     assert "server 1 of 3" in shares[1].stderr and tree(tmp_path) == before
 

@@ -42,6 +42,10 @@ bool StoreArgument::IsDataDirectory() const {
   return !remote() && !location.empty() && sparsekv::IsDataDirectory(Files(), location);
 }
 
+bool StoreArgument::IsFolderOfServers() const {
+  return !remote() && !location.empty() && sparsekv::IsFolderOfServers(Files(), location);
+}
+
 bool StoreArgument::IsSave() const {
   return !remote() && Has(location, kManifestFile) && !Has(location, kRecoveryFile);
 }
@@ -67,6 +71,12 @@ StatusOr<std::unique_ptr<Store>> OpenStore(const StoreArgument& argument, IfMiss
     RETURN_IF_ERROR(LoadWithProgress(*store, location));
     return store;
   }
+  if (argument.IsFolderOfServers()) {
+    return InvalidArgument(
+        "{} has the directories of stopped servers; to change their store, start them and give "
+        "grpc://host:port,host:port",
+        location);
+  }
   if (!Has(location, kRecoveryFile)) RETURN_IF_ERROR(CheckMissing(location, if_missing));
   return LargeScaleKV::Open({.dir = location, .memory_bytes = argument.memory_bytes});
 }
@@ -81,18 +91,18 @@ StatusOr<std::unique_ptr<Store>> OpenToRead(const StoreArgument& argument,
                                             const std::string& variable,
                                             std::pair<uint32_t, uint32_t> share) {
   if (argument.remote()) return OpenStore(argument, IfMissing::kFail);
-  if (!argument.IsSave() && !argument.IsDataDirectory())
+  if (!argument.IsSave() && !argument.IsDataDirectory() && !argument.IsFolderOfServers())
     return CheckMissing(argument.location, IfMissing::kFail);
   ProgressBar bar("reading", "rows", 0);
-  ASSIGN_OR_RETURN(
-      auto store,
-      Engine::Open(
-          {.dir = argument.scratch,
-           .memory_bytes = StoreBudget(argument),
-           .server_index = share.first,
-           .server_count = share.second,
-           .source = {{.path = argument.location, .variable = variable, .progress = DrawOn(bar)}}},
-          {}));
+  ASSIGN_OR_RETURN(auto store, Engine::Open({.dir = argument.scratch,
+                                             .memory_bytes = StoreBudget(argument),
+                                             .server_index = share.first,
+                                             .server_count = share.second,
+                                             .source = {{.path = argument.location,
+                                                         .variable = variable,
+                                                         .progress = DrawOn(bar),
+                                                         .partial = argument.partial}}},
+                                            {}));
   if (const auto& opened = store->options(); !argument.IsSave() && opened.server_count > 1) {
     fmt::print(stderr, "{} has only the rows of server {} of {}\n", argument.location,
                opened.server_index, opened.server_count);

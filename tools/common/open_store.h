@@ -10,8 +10,9 @@ namespace sparsekv {
 struct StoreArgument {
   std::string location;  // Empty for a new store that is memory only.
   uint64_t memory_bytes = 0;
-  uint32_t stores = 1;  // How many open stores share `memory_bytes`.
-  std::string scratch;  // Empty for the system's temporary directory.
+  uint32_t stores = 1;   // How many open stores share `memory_bytes`.
+  std::string scratch;   // Empty for the system's temporary directory.
+  bool partial = false;  // One of several servers' data directories will do.
   double timeout_seconds = 60;
   std::string token_file;
   Client::Options client;  // `timeout_seconds` and `token_file` replace its timeout and token.
@@ -19,6 +20,7 @@ struct StoreArgument {
   bool remote() const { return location.starts_with("grpc://"); }
   bool IsSave() const;
   bool IsDataDirectory() const;
+  bool IsFolderOfServers() const;
 };
 
 // Reads the token from `token_file`, or from SPARSEKV_TOKEN if `token_file` is empty.

@@ -40,8 +40,9 @@ StatusOr<Transfer> DumpFile(const FileArguments& arguments, const TransferOption
 // Opens the store that a load writes to. Returns null if the destination is a save, or a path at
 // which a new save is to be made.
 StatusOr<std::unique_ptr<Store>> OpenToChange(StoreArgument store) {
-  if (store.IsSave() || (!store.remote() && !store.IsDataDirectory() &&
-                         store.location.find(':') == std::string::npos))
+  if (store.IsSave() ||
+      (!store.remote() && !store.IsDataDirectory() && !store.IsFolderOfServers() &&
+       store.location.find(':') == std::string::npos))
     return nullptr;
   store.memory_bytes = StoreBudget(store);
   return OpenStore(store, IfMissing::kFail);
@@ -121,7 +122,7 @@ Status Load(const FileArguments& arguments) {
   if (std::error_code ignored; std::filesystem::is_regular_file(arguments.store.location, ignored))
     return InvalidArgument("{} is a file; the store comes first, and the file last",
                            arguments.store.location);
-  if (source.IsDataDirectory())
+  if (source.IsDataDirectory() || source.IsFolderOfServers())
     return InvalidArgument("{} is a data directory; save it first, and load the save",
                            arguments.path);
   if (!source.IsSave() && !arguments.source.empty())

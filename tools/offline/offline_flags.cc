@@ -7,7 +7,8 @@ namespace sparsekv {
 namespace {
 
 constexpr const char* kStoreHelp =
-    "A save, the data directory of a stopped store, or grpc://host:port,host:port";
+    "A save, the data directory of a stopped store, the --dir of a launch that has ended, or "
+    "grpc://host:port,host:port";
 
 // Adds STORE and its flags, for a command that keeps within --memory by using scratch files.
 void AddStoreWithScratch(CLI::App& command, StoreArgument& store,
@@ -17,6 +18,12 @@ void AddStoreWithScratch(CLI::App& command, StoreArgument& store,
   command.add_option("--scratch", store.scratch,
                      "Where rows wait meanwhile (default: TMPDIR, or /tmp)");
   AddConnection(command, store);
+}
+
+// As AddStoreWithScratch, for a command that only reads.
+void AddStoreToRead(CLI::App& command, StoreArgument& store) {
+  AddStoreWithScratch(command, store);
+  command.add_flag("--partial", store.partial, "Accept the directory of one of several servers");
 }
 
 void AddKeys(CLI::App& command, KeyKind& kind) {
@@ -36,7 +43,7 @@ struct StoreCommand {
 void AddInspect(CLI::App& app, Action& action) {
   const auto arguments = std::make_shared<StoreCommand>();
   CLI::App& command = *app.add_subcommand("inspect", "Show a store's variables and sizes");
-  AddStoreWithScratch(command, arguments->store);
+  AddStoreToRead(command, arguments->store);
   command.add_flag("--json", arguments->json, "Print JSON");
   auto* watch = command.add_flag_callback(
       "--watch",
@@ -110,7 +117,7 @@ void AddShrink(CLI::App& app, Action& action) {
 void AddGet(CLI::App& app, Action& action) {
   const auto arguments = std::make_shared<GetArguments>();
   CLI::App& command = *app.add_subcommand("get", "Print some keys' rows, or a dense variable");
-  AddStoreWithScratch(command, arguments->store);
+  AddStoreToRead(command, arguments->store);
   command.add_option("VARIABLE", arguments->variable)->required();
   // The keys are taken as unparsed extras, because CLI11 would split a word such as [CLS].
   command.allow_extras()->footer("After VARIABLE come the keys.");
@@ -133,7 +140,7 @@ void AddGet(CLI::App& app, Action& action) {
 void AddDump(CLI::App& app, Action& action) {
   const auto arguments = std::make_shared<FileArguments>();
   CLI::App& command = *app.add_subcommand("dump", "Write a variable in another system's format");
-  AddStoreWithScratch(command, arguments->store);
+  AddStoreToRead(command, arguments->store);
   command.add_option("VARIABLE", arguments->variable)->required();
   command.add_option("FILE", arguments->path, "- is standard output, and .gz compresses")
       ->required();
@@ -170,7 +177,7 @@ void AddLoad(CLI::App& app, Action& action) {
 void AddDiff(CLI::App& app, Action& action) {
   const auto arguments = std::make_shared<DiffArguments>();
   CLI::App& command = *app.add_subcommand("diff", "Compare two stores' weights and state");
-  AddStoreWithScratch(command, arguments->first);
+  AddStoreToRead(command, arguments->first);
   command.add_option("OTHER", arguments->second, "Another store")->required();
   command.add_option("--variable", arguments->variable, "Only this one");
   command

@@ -8,8 +8,9 @@ namespace sparsekv {
 
 Status SaveStore(const StoreArgument& store, const std::string& directory,
                  const SaveOptions& options) {
-  ASSIGN_OR_RETURN(const std::unique_ptr<Store> opened,
-                   store.IsSave() ? OpenToRead(store) : OpenStore(store, IfMissing::kFail));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Store> opened, store.IsSave() || store.IsFolderOfServers()
+                                                            ? OpenToRead(store)
+                                                            : OpenStore(store, IfMissing::kFail));
   ASSIGN_OR_RETURN(const SaveResult result, SaveWithProgress(*opened, directory, options));
   fmt::print("saved {} rows ({}) to {}\n", FormatCount(result.rows_written),
              FormatSize(result.bytes_written), directory);

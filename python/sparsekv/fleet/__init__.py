@@ -182,6 +182,12 @@ def stop() -> None:
 
 @atexit.register
 def _stop_at_exit() -> None:
-    if _process.fleet is not None and (reason := reason_to_abort(uncaught_exception())):
-        _process.fleet.abort(reason)
+    if (fleet := _process.fleet) is None:
+        return
+    if reason := reason_to_abort(uncaught_exception()):
+        fleet.abort(reason)
+    elif is_worker() and server_num() > 0:
+        # Only the exit status can tell sys.exit(1) from the end of the data.
+        fleet.end_with_process()
+        return
     stop()
