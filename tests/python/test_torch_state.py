@@ -92,6 +92,17 @@ def test_early_stopping_goes_back_and_keeps_the_optimizers_state(build):
     assert_like_plain(program, build)
 
 
+def test_loading_a_state_that_was_never_copied_changes_nothing(build):
+    def program(build):
+        model, optimizer = build()
+        state = model.state_dict()
+        train(model, optimizer, range(3))
+        model.load_state_dict(state)
+        return outputs(model)
+
+    assert_like_plain(program, build)
+
+
 def test_the_state_of_a_frozen_table_is_kept(build):
     def program(build):
         model, optimizer = build()

@@ -184,6 +184,14 @@ def is_loaded_already(variable: Variable, entries: Iterable[Any]) -> bool:
     return False
 
 
+def is_left_behind(variable: Variable, entry: Any) -> bool:
+    """Whether state_dict() gave this very tensor for the variable, before a later step."""
+    if type(entry) is not torch.Tensor or entry not in _copies:
+        return False
+    record = _copies[entry]
+    return record.variable == variable and record.trained_since() and not record.check(search=True)
+
+
 def variable_of(value: Any) -> Variable | None:
     """Returns the variable that a value of a state is an entry of, if any."""
     if isinstance(value, Reference):

@@ -15,7 +15,7 @@ from sparsekv._variables import Missing, SparseVariable, assign_matrix
 from sparsekv.torch import _other_optimizers  # noqa: F401  It must see every StoredWeight.
 from sparsekv.torch._bags import BagArguments
 from sparsekv.torch._callers import outermost_frame
-from sparsekv.torch._entries import bytes_copied, is_loaded_already
+from sparsekv.torch._entries import bytes_copied, is_left_behind, is_loaded_already
 from sparsekv.torch._lookup import Request
 from sparsekv.torch._model_state import ENTRY_NAMES, NewWeights, table_entries
 from sparsekv.torch._operator import give_anchor
@@ -29,6 +29,22 @@ NO_EXPORT = (
 )
 # The version that PyTorch records for a module that never set one, as those of 0.1.0 did not.
 VERSION_WITHOUT_ROWS = 1
+
+
+def _loads_its_own_tensors() -> bool:
+    """Whether the state being loaded shares memory with the model's trained dense parameters.
+
+    PyTorch shows a module only its own entries, so the others come from load_state_dict's frame.
+    """
+    call = outermost_frame("torch.nn.modules.module", depth=2)
+    if call is None or call.f_code.co_name != "load_state_dict":
+        return False
+    state = call.f_locals["state_dict"]
+    return any(
+        type(state.get(name)) is torch.Tensor and state[name].data_ptr() == parameter.data_ptr()
+        for name, parameter in call.f_locals["self"].named_parameters()
+        if type(parameter) is torch.nn.Parameter and parameter.requires_grad and parameter.numel()
+    )
 
 
 class StoredModule(torch.nn.Module):
@@ -199,6 +215,9 @@ class StoredModule(torch.nn.Module):
         elif absent := [prefix + name for name in needed if name not in entries]:
             missing_keys += absent
         elif needed == ["weight"] and entries["weight"] is weight:
+            return
+        elif is_left_behind(self.variable, entries[needed[-1]]) and _loads_its_own_tensors():
+            # The dense entries have followed the training, so the rows must not go back alone.
             return
         elif not is_loaded_already(self.variable, entries.values()):
             try:
