@@ -1,8 +1,10 @@
 #include "engine/engine.h"
 
+#include <nlohmann/json.hpp>
+
+#include "base/interrupt.h"
 #include "base/logging.h"
 #include "base/system_limits.h"
-#include "engine/job/job_bodies.h"
 #include "engine/variable/row_read.h"
 
 namespace sparsekv {
@@ -68,10 +70,12 @@ Engine::Engine(Options options, Files files, Storage storage)
       storage_(std::move(storage)),
       directory_(storage_.directory.get()),
       state_(storage_.state()),
+      changes_(std::make_unique<OpenChanges>(state_, directory_)),
+      began_blank_(state_.cluster().id == 0),
       prefetchers_(state_.tiers().disk() != nullptr
                        ? std::make_unique<ThreadPool>(kPrefetchThreads, kMaxQueuedPrefetches)
                        : nullptr),
-      jobs_(NewJobs(std::nullopt)) {}
+      jobs_(NewJobs({})) {}
 
 Engine::~Engine() { LogIfError(Engine::Close(), "the store did not close cleanly"); }
 
@@ -81,6 +85,7 @@ Status Engine::Close() {
   coordinator_.Close();
   gate_.Close();
   prefetchers_.reset();
+  changes_.reset();
   const Storage closing = std::move(storage_);
   return closing.directory ? closing.directory->Close() : OkStatus();
 }
@@ -107,19 +112,46 @@ Status Engine::WriteOnce(WriteId id, std::span<const WriteOp> ops) {
   return WriteFrom({id.writer, id.sequence}, CopyOf(ops).ops()).status();
 }
 
+StatusOr<Receipt> Engine::ChangeAlone(const Origin& origin, std::string_view name,
+                                      std::span<const WriteOp> first_rows,
+                                      absl::FunctionRef<Status(Json& edits)> plan) {
+  if (options_.source) return ReadOnly();
+  const auto keep_waiting = [&] {
+    if (std::chrono::system_clock::now() <= origin.deadline && !gate_.closed())
+      return CheckInterrupt();
+    return Unavailable("another change of the variable is under way");
+  };
+  ASSIGN_OR_RETURN(const auto change,
+                   changes_->Begin(0, Scope::value_type{std::string(name)}, keep_waiting));
+  ASSIGN_OR_RETURN(const bool applied, state_.commit_order().ledger().Applied(origin));
+  Json edits = Json::array();
+  if (!applied) RETURN_IF_ERROR(plan(edits));
+  if (edits.empty()) return state_.commit_order().Acknowledge();
+  const std::string text = EncodeChange(0, edits);
+  RETURN_IF_ERROR(change->Stage({origin, text, {first_rows.begin(), first_rows.end()}}, nullptr,
+                                nullptr, nullptr));
+  return change->Decide(/*sync=*/false);
+}
+
 StatusOr<Receipt> Engine::CreateFrom(const Origin& origin, std::string_view name,
                                      const VariableSpec& spec, const WriteOp* first_rows) {
-  return Change([&] { return state_.Create(origin, name, spec, first_rows); });
+  ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+  RETURN_IF_ERROR(CheckCreate(name, spec, first_rows));
+  return ChangeAlone(origin, name, {first_rows, first_rows != nullptr ? 1U : 0U}, [&](Json& edits) {
+    if (const VariablePtr present = state_.catalog().Find(name))
+      return CheckSameSpec(name, present->accessor.spec(), spec);
+    edits.push_back(CreateEdit(name, spec));
+    return OkStatus();
+  });
 }
 
 StatusOr<Receipt> Engine::DropFrom(const Origin& origin, std::string_view name) {
-  if (directory_ == nullptr) return Change([&] { return state_.Drop(origin, name); });
-  // Dropping a variable is how a user frees a full disk. So skip WaitForLogRoom, which would wait
-  // for a recovery point that the disk has no room for.
   ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-  RETURN_IF_ERROR(directory_->EvenOnFullDisk([&] { return state_.Drop(origin, name); }));
-  directory_->RequestRecoveryPoint();
-  return state_.commit_order().Acknowledge();
+  RETURN_IF_ERROR(CheckName(name));
+  return ChangeAlone(origin, name, {}, [&](Json& edits) {
+    edits.push_back(DropEdit(name));
+    return OkStatus();
+  });
 }
 
 StatusOr<Receipt> Engine::WriteFrom(const Origin& origin, std::span<const WriteOp> ops) {
@@ -188,8 +220,9 @@ StatusOr<StoreStats> Engine::Describe(std::optional<std::string_view> name, bool
 }
 
 Status Engine::Configure(std::string_view name, const SpecChanges& changes) {
-  ASSIGN_OR_RETURN(VariableSpec spec, Spec(name));
-  return coordinator_.Configure(name, std::move(spec), changes);
+  // If there is no such variable, this error lists those that exist.
+  RETURN_IF_ERROR(FindSchema(name, Lookup::kFresh).status());
+  return coordinator_.Configure(name, changes);
 }
 
 StatusOr<Store::PendingSave> Engine::StartSave(std::optional<std::string_view> name,
@@ -206,19 +239,39 @@ StatusOr<std::optional<std::string>> Engine::LoadSave(std::optional<std::string_
   return coordinator_.Load(name, directory, here);
 }
 
-StatusOr<std::vector<PhaseReply>> Engine::RunPhase(std::vector<PhaseRequest> requests,
-                                                   bool /*accept_loss*/) {
+StatusOr<std::vector<PhaseReply>> Engine::RunPhase(const View& /*view*/,
+                                                   std::vector<PhaseRequest> requests) {
   ASSIGN_OR_RETURN(PhaseReply reply, jobs_->RunPhase(std::move(requests[0])));
   return std::vector{std::move(reply)};
 }
 
-std::unique_ptr<Jobs> Engine::NewJobs(const std::optional<Path>& save_root) {
-  return std::make_unique<Jobs>([this, save_root](Job& job) -> Status {
+std::unique_ptr<Jobs> Engine::NewJobs(JobRules rules) {
+  return std::make_unique<Jobs>([this, rules = std::move(rules)](Job& job) -> Status {
     ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-    return RunJob({state_, directory_, files_, options_.server_index, options_.server_count,
-                   save_root, options_.source, options_.dir},
+    return RunJob({state_, *changes_, directory_, files_, options_.server_index,
+                   options_.server_count, rules, options_.source, options_.dir},
                   job);
   });
+}
+
+StatusOr<Standing> Engine::DescribeStanding(const Evidence& evidence) {
+  ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+  Standing standing = StandingOf(state_, *changes_, evidence);
+  standing.exempt = options_.source.has_value();
+  standing.began_blank = began_blank_;
+  return standing;
+}
+
+Status Engine::CheckRun(uint64_t run) {
+  ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+  return run == 0 || run == state_.commit_order().run() ? OkStatus()
+                                                        : Stale("the server has restarted");
+}
+
+Status Engine::CheckUnchanged(std::optional<std::string_view> name, uint64_t catalog_stamp) {
+  ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+  RETURN_IF_ERROR(state_.barriers().AwaitDecision(name));
+  return state_.catalog().CheckUnchanged(name, catalog_stamp);
 }
 
 Status Engine::CheckReceipt(Receipt receipt) {

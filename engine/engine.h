@@ -4,6 +4,7 @@
 #include "base/call_gate.h"
 #include "base/mutex.h"
 #include "engine/job/coordinator.h"
+#include "engine/job/job_bodies.h"
 #include "engine/open_source.h"
 #include "engine/request/write_copy.h"
 #include "engine/state/recovery_progress.h"
@@ -65,7 +66,8 @@ class Engine final : public LargeScaleKV, private Participants {
                                                           Lookup lookup) override;
 
   // Create, Drop and Write for callers that retry: each is applied once, however often `origin`
-  // sends it. The ops' arrays must not change during the call. If they might, pass CopyOf(ops).
+  // sends it, and on this server alone. The ops' arrays must not change during the call. If they
+  // might, pass CopyOf(ops).
   StatusOr<Receipt> CreateFrom(const Origin& origin, std::string_view name,
                                const VariableSpec& spec, const WriteOp* first_rows);
   StatusOr<Receipt> DropFrom(const Origin& origin, std::string_view name);
@@ -75,9 +77,16 @@ class Engine final : public LargeScaleKV, private Participants {
   // Fails if the store has lost the write that `receipt` acknowledged.
   Status CheckReceipt(Receipt receipt);
   StatusOr<Receipt> LatestReceipt();
-  // Returns a runner for the jobs that clients start. Their paths must lie under `save_root`, if it
-  // is given. Close waits for the jobs that are running.
-  std::unique_ptr<Jobs> NewJobs(const std::optional<Path>& save_root);
+  StatusOr<Standing> DescribeStanding(const Evidence& evidence);
+
+  // Returns Stale if the store has been reopened since it had this run. Run 0 always passes.
+  Status CheckRun(uint64_t run);
+  // Waits while the variable is in doubt, or without a name, while any is. Then returns Stale if it
+  // has changed since the catalog had this stamp, or the cluster has a new epoch.
+  Status CheckUnchanged(std::optional<std::string_view> name, uint64_t catalog_stamp);
+
+  // Returns a runner for the jobs that clients start. Close waits for the jobs that are running.
+  std::unique_ptr<Jobs> NewJobs(JobRules rules);
   Status MakeRecoveryPoint();
   std::optional<std::chrono::duration<double>> AgeOfLastSave();
 
@@ -96,17 +105,31 @@ class Engine final : public LargeScaleKV, private Participants {
  private:
   // Participants: the engine is the only server of its own coordinator.
   size_t count() const override { return 1; }
-  StatusOr<std::vector<PhaseReply>> RunPhase(std::vector<PhaseRequest> requests,
-                                             bool accept_loss) override;
+  std::string name(size_t /*server*/) const override { return "the store"; }
+  std::chrono::milliseconds timeout() const override { return {}; }
+  std::chrono::milliseconds lease() const override { return kLongestLease; }
+  StatusOr<std::vector<Standing>> Greet(std::span<const Evidence> /*evidence*/) override {
+    return std::vector{Standing{.exempt = true}};
+  }
+  StatusOr<std::vector<PhaseReply>> RunPhase(const View& view,
+                                             std::vector<PhaseRequest> requests) override;
+
+  // Makes a change of one variable, on this server alone. `plan` runs once no other change has the
+  // variable, and gives the edits, which may be none.
+  StatusOr<Receipt> ChangeAlone(const Origin& origin, std::string_view name,
+                                std::span<const WriteOp> first_rows,
+                                absl::FunctionRef<Status(Json& edits)> plan);
   // Runs `change` once the log has room, and waits until it is as durable as the options promise.
   StatusOr<Receipt> Change(absl::FunctionRef<Status()> change);
 
   const Options options_;
   const Files files_;
-  // Close destroys the storage, so use these three only while holding a pass from gate_.
+  // Close destroys the storage, so use these four only while holding a pass from gate_.
   Storage storage_;
   DataDirectory* const directory_;
   StoreState& state_;
+  std::unique_ptr<OpenChanges> changes_;
+  const bool began_blank_;
 
   CallGate gate_;
   // Makes a second call of Close wait until the first has finished.

@@ -40,8 +40,27 @@ Status AddShare(const Variable& share, Variable& whole) {
   return InVariable(CheckRowCount(found, share.table->stats().keys), share.name);
 }
 
+// Brings the copy of a server up to server 0's record. The server may have stopped after server 0
+// decided a change, and before it heard of that.
+Status CatchUp(const StoppedStore& server, const StoppedStore& first, const ClusterRecord& decided,
+               const Files& files, StoreState& copy) {
+  ASSIGN_OR_RETURN(const auto prepared, ReadPreparedChanges(files, server.root));
+  const auto missed = std::ranges::find(prepared, decided.last_change, &PreparedChange::id);
+  if (missed != prepared.end() && copy.cluster().version < decided.version) {
+    ASSIGN_OR_RETURN(const LogRecord record, missed->Decode());
+    ASSIGN_OR_RETURN(
+        const StagedChange staged,
+        copy.StageAgain(record, files, server.root, [](uint64_t) { return CheckInterrupt(); }));
+    RETURN_IF_ERROR(copy.Install(record, staged, /*check_room=*/false).status());
+  }
+  if (copy.cluster().HasSameHistory(decided)) return OkStatus();
+  return DataLoss("{} and {} are from different {}, and so are no one store", first.root.native(),
+                  server.root.native(), copy.cluster().id == decided.id ? "times" : "clusters");
+}
+
 // Opens each server's directory in turn, and gathers their rows in `state`.
 Status CopyServers(const std::vector<StoppedStore>& servers, TierOptions tiers, StoreState& state) {
+  ClusterRecord decided;
   const Path scratch = tiers.directory.parent_path();
   tiers.memory_bytes = std::max(tiers.memory_bytes / 8, LargeScaleKV::kMinMemoryBytes);
   for (const StoppedStore& server : servers) {
@@ -49,6 +68,8 @@ Status CopyServers(const std::vector<StoppedStore>& servers, TierOptions tiers, 
     ASSIGN_OR_RETURN(part.scratch, ScratchDirectory::In(scratch));
     tiers.directory = part.scratch->path() / "rows";
     RETURN_IF_ERROR(CopyDataDirectory(server, tiers, part));
+    if (&server == servers.data()) decided = part.state().cluster();
+    RETURN_IF_ERROR(CatchUp(server, servers[0], decided, tiers.files, part.state()));
     const std::vector<VariablePtr> shares = part.state().catalog().All();
     for (size_t i = 0; &server == servers.data() && i < shares.size(); ++i) {
       const Accessor& accessor = shares[i]->accessor;

@@ -52,7 +52,8 @@ nb::tuple FinishSave(const SaveHandle& self, bool draw) {
     }
     return save.result.get();
   });
-  return nb::make_tuple(result.rows_written, result.bytes_written, result.fallbacks);
+  return nb::make_tuple(result.rows_written, result.bytes_written, result.fallbacks,
+                        result.partial_writes);
 }
 
 std::optional<nb::bytes> Load(const StoreHandle& self, const std::optional<std::string>& name,
@@ -82,6 +83,9 @@ void BindSaves(nb::module_& module, nb::class_<StoreHandle>& store) {
              const std::string path = FromBytes(directory);
              self.With([&](Store& open) { return open.DeleteSave(path); });
            })
+      .def(
+          "accept_loss",
+          [](const StoreHandle& self) { self.With([](Store& open) { return open.AcceptLoss(); }); })
       .def("load", Load, nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
 }
 

@@ -49,12 +49,16 @@ std::unique_ptr<Snapshot> Snapshot::Begin(Tiers& tiers, Use use,
     return !tiers.has_snapshot_;
   };
   if (!tiers.changed_.wait_until(lock, deadline, no_snapshot)) return nullptr;
-  tiers.has_snapshot_ = tiers.eviction_paused_ = true;
-  const auto idle = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(tiers.mutex_) { return !tiers.evicting_; };
-  const bool eviction_paused = tiers.changed_.wait_until(lock, deadline, idle);
-  lock.unlock();
-  auto snapshot = std::make_unique<Snapshot>(tiers, use);
-  return eviction_paused ? std::move(snapshot) : nullptr;
+  tiers.has_snapshot_ = true;
+  return std::make_unique<Snapshot>(tiers, use);
+}
+
+bool Snapshot::PauseEviction(std::chrono::milliseconds patience) {
+  MutexLock lock(tiers_.mutex_);
+  tiers_.eviction_paused_ = true;
+  return tiers_.changed_.wait_for(
+      lock, patience,
+      [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(tiers_.mutex_) { return !tiers_.evicting_; });
 }
 
 Snapshot::~Snapshot() {

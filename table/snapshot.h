@@ -45,12 +45,13 @@ class Snapshot {
   // records. An error ends the reading.
   using Sink = absl::FunctionRef<Status(size_t source_index, const Records& rows)>;
 
-  // Pauses eviction. Returns null if another snapshot, or a pass of eviction, has not finished
-  // within `patience`.
+  // Returns null if another snapshot has not finished within `patience`.
   static std::unique_ptr<Snapshot> Begin(Tiers& tiers, Use use, std::chrono::milliseconds patience);
   Snapshot(Tiers& tiers, Use use) : tiers_(tiers), use_(use) {}
   ~Snapshot();
 
+  // Returns false if a pass of eviction has not finished within `patience`. Then call it again.
+  bool PauseEviction(std::chrono::milliseconds patience);
   // Takes a turn in the table, so the rules of Table::TakeTurn apply. Cut must follow.
   void Add(std::shared_ptr<Table> table, uint32_t since = 0);
   // Waits for the writes with earlier turns, and makes the cut.

@@ -23,7 +23,8 @@ int RunCommandLine(int argc, const char* const* argv) {
   const std::vector<std::string> trainer = TakeTrainerCommand(argc, argv);
   Action action;
   // --help lists the subcommands in this order.
-  for (const auto add : {AddServe, AddTrain, AddOfflineCommands, AddBench}) add(app, action);
+  for (const auto add : {AddServe, AddStatus, AddTrain, AddOfflineCommands, AddBench})
+    add(app, action);
   AddLaunch(app, action, trainer);
   try {
     app.parse(argc, argv);

@@ -1,55 +1,72 @@
-// Takes every server through the phases of a job: a save, load, configure or shrink. A client and a
-// store in this process both use it; the store acts as a cluster of one server.
+// The client's side of everything that involves all servers: it keeps the view of the cluster, and
+// runs saves, shrinks and changes of the catalog. A store in this process uses it too, as a cluster
+// of one server.
 #pragma once
 
-#include "base/mutex.h"
-#include "engine/job/jobs.h"
-#include "sparsekv/store.h"
+#include "engine/job/change_plan.h"
+#include "engine/job/job_session.h"
+#include "engine/job/writer_pool.h"
 
 namespace sparsekv {
 
-// The servers that a Coordinator drives. Thread-safe.
-class Participants {
- public:
-  virtual ~Participants() = default;
-  virtual size_t count() const = 0;
-  // Sends requests[i] to server i, all in parallel. There may be fewer requests than servers.
-  // Normally a server that has lost acknowledged writes fails the call. With `accept_loss` it does
-  // not, and once its reply carries a receipt, the loss is no longer reported.
-  virtual StatusOr<std::vector<PhaseReply>> RunPhase(std::vector<PhaseRequest> requests,
-                                                     bool accept_loss) = 0;
-};
-
-// Thread-safe.
+// Thread-safe. coordinator_saves.cc and coordinator_changes.cc have those parts.
 class Coordinator {
  public:
+  enum class IfLost : uint8_t { kFail, kProceed };
+
   explicit Coordinator(Participants& servers) : servers_(servers) {}
+
+  // Calls `attempt` with the present view, and again with a new one whenever it returns Stale. It
+  // first founds the cluster, if nobody has. The participants must last until it returns.
+  Status WithView(absl::FunctionRef<Status(const ViewPtr&)> attempt,
+                  IfLost if_lost = IfLost::kFail);
+  // The last sound view, however old. Null if there never was one.
+  ViewPtr last_view() const;
+  WriterPool& writers() { return writers_; }
+
+  // `first_rows` is empty, or has each server's share of them as the body of a log record.
+  Status Create(std::string_view name, const VariableSpec& spec,
+                std::span<const std::string> first_rows);
+  Status Drop(std::string_view name);
+  Status Configure(std::string_view name, const SpecChanges& changes);
+  // `group` is the id of the group of trainers that the caller belongs to, or 0.
+  StatusOr<std::optional<std::string>> Load(std::optional<std::string_view> name,
+                                            const std::string& directory,
+                                            const LoadOptions& options, uint64_t group = 0);
+  Status AcceptLoss();
 
   StatusOr<Store::PendingSave> StartSave(std::optional<std::string_view> name,
                                          const std::string& directory, const SaveOptions& options);
-  StatusOr<std::optional<std::string>> Load(std::optional<std::string_view> name,
-                                            const std::string& directory,
-                                            const LoadOptions& options);
   Status DeleteSave(const std::string& directory);
-  Status Configure(std::string_view name, VariableSpec spec, const SpecChanges& changes);
   StatusOr<uint64_t> Shrink(std::string_view name, const ShrinkOptions& options);
 
-  // Waits for the running jobs, including saves that go on in the background. Later calls fail.
+  // Waits for the running jobs, including saves that go on in the background. Later ones fail.
   void Close();
 
  private:
-  class JobSession;
   struct Save;
+  struct Change;
+  // Close waits until every ticket is destroyed.
+  using Ticket = std::shared_ptr<void>;
 
-  StatusOr<std::unique_ptr<JobSession>> OpenSession(const ProgressCallback& progress,
-                                                    bool accept_loss = false);
+  StatusOr<Ticket> TakeTicket();
+  StatusOr<ViewPtr> CurrentView(IfLost if_lost);
+
+  Status Found(const ViewPtr& view);
+  // Repeats Attempt until the change is finished everywhere, or has failed for good.
+  Status RunChange(Change& change, IfLost if_lost = IfLost::kFail);
+  Status Attempt(Change& change, const ViewPtr& view, Store::WriteId id);
+  static Status RunPhases(Change& change, JobSession& session, Store::WriteId id);
+
   static Status CutSave(Save& save, const std::string& directory);
   static StatusOr<SaveResult> FinishSave(Save& save);
 
   Participants& servers_;
-  Mutex mutex_;
-  std::condition_variable session_ended_;
-  size_t open_sessions_ ABSL_GUARDED_BY(mutex_) = 0;
+  WriterPool writers_;
+  mutable Mutex mutex_;
+  ViewPtr view_ ABSL_GUARDED_BY(mutex_);
+  std::condition_variable ticket_returned_;
+  size_t tickets_ ABSL_GUARDED_BY(mutex_) = 0;
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

@@ -1,23 +1,37 @@
 #include "engine/job/jobs.h"
 
+#include <nlohmann/json.hpp>
+
+#include "engine/request/requests.h"
+
 namespace sparsekv {
 namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr size_t kMaxJobs = 64;
+// Every trainer of a large job may create its variables at the same moment.
+constexpr size_t kMaxJobs = 2048;
 // Large, because a load that uploads its save takes one phase for each file.
 constexpr uint32_t kMaxPhases = 1 << 20;
 constexpr std::chrono::milliseconds kReplyWait{200};
-constexpr std::chrono::seconds kLease{90};
 
 }  // namespace
 
 Status Job::CheckNotCancelled() const {
-  if (cancelled_) return Aborted("it was cancelled, or the store is closing");
-  if (Clock::now() > last_request_at_ + kLease)
-    return Aborted("its client was silent for {} s", kLease.count());
-  return OkStatus();
+  RETURN_IF_ERROR(cancelled_);
+  if (Clock::now() <= last_request_at_ + lease_) return OkStatus();
+  return Stale("its client was silent for {} s", std::chrono::duration<double>(lease_).count());
+}
+
+void Job::Cancel(Status why) {
+  const MutexLock lock(mutex_);
+  cancelled_ = std::move(why);
+  changed_.notify_all();
+}
+
+void Job::SetLease(std::chrono::milliseconds lease) {
+  const MutexLock lock(mutex_);
+  lease_ = std::clamp<std::chrono::milliseconds>(lease, {}, kLongestLease);
 }
 
 StatusOr<const JobMessage*> Job::NextCommand() {
@@ -26,8 +40,13 @@ StatusOr<const JobMessage*> Job::NextCommand() {
     RETURN_IF_ERROR(CheckNotCancelled());
     if (const auto found = commands_.find(replies_.size()); found != commands_.end())
       return &found->second;
-    changed_.wait_until(lock, last_request_at_ + kLease);
+    changed_.wait_until(lock, last_request_at_ + lease_);
   }
+}
+
+StatusOr<Json> Job::NextJson() {
+  ASSIGN_OR_RETURN(const JobMessage* command, NextCommand());
+  return ParseJson(command->json);
 }
 
 void Job::Reply(JobMessage reply) {
@@ -59,15 +78,13 @@ StatusOr<std::shared_ptr<Job>> Jobs::FindOrStart(const PhaseRequest& request) {
   const MutexLock lock(mutex_);
   if (const auto found = running_.find(request.job); found != running_.end())
     return found->second.job;
-  if (stopped_ || request.phase != 0 || !request.command) {
-    return Aborted(
-        "the save or load is no longer running; the server may have restarted or be stopping");
-  }
+  if (stopped_ || request.phase != 0 || !request.command)
+    return Stale("the job is no longer running; the server may have restarted or be stopping");
   ForgetAbandoned();
   if (running_.size() >= kMaxJobs)
-    return ResourceExhausted("{} saves and loads are already running", kMaxJobs);
+    return ResourceExhausted("{} saves, shrinks and changes are already running", kMaxJobs);
 
-  const auto job = std::make_shared<Job>(request.job);
+  const auto job = std::make_shared<Job>(request.job, request.peer);
   running_[request.job] = {job, std::thread([this, job] {
                              const Status outcome = CatchBadJson([&] { return body_(*job); });
                              const MutexLock job_lock(job->mutex_);
@@ -83,7 +100,11 @@ StatusOr<PhaseReply> Jobs::RunPhase(PhaseRequest request) {
     MutexLock lock(mutex_);
     auto node = running_.extract(request.job);
     lock.unlock();
-    if (node) End(std::move(node.mapped()));
+    if (node) {
+      const std::string why = request.command ? request.command->json : "";
+      node.mapped().job->Cancel(Stale("its client ended it: {}", why));
+      node.mapped().thread.join();
+    }
     return PhaseReply();
   }
 
@@ -108,21 +129,14 @@ StatusOr<PhaseReply> Jobs::RunPhase(PhaseRequest request) {
   return InvalidArgument("the job has no phase {}", request.phase);
 }
 
-void Jobs::End(Running running) {
-  {
-    const MutexLock lock(running.job->mutex_);
-    running.job->cancelled_ = true;
-    running.job->changed_.notify_all();
-  }
-  running.thread.join();
-}
-
 void Jobs::Stop() {
   MutexLock lock(mutex_);
   stopped_ = true;
   std::map<uint64_t, Running> running = std::exchange(running_, {});
   lock.unlock();
-  for (auto& [id, entry] : running) End(std::move(entry));
+  // Cancel them all first, since one job may be waiting for another.
+  for (auto& [id, entry] : running) entry.job->Cancel(Stale("the server is stopping"));
+  for (auto& [id, entry] : running) entry.thread.join();
 }
 
 }  // namespace sparsekv

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "engine/job/job_bodies.h"
+#include "engine/job/cut.h"
 #include "engine/save/variable_snapshot.h"
 
 namespace sparsekv {
@@ -106,18 +106,24 @@ void RememberSave(StoreState& state, const VariableSnapshot& snapshot, const Cut
   }
 }
 
-// Phases 1 and 2: makes the cut, and writes the parts. Phase 2 starts without waiting for a
-// command, because an idle snapshot would hold up writes. Returns what this server saved, or
-// nothing if it refused an increment.
+// Makes the cut, and writes the parts. The writing starts without waiting for a command, because an
+// idle snapshot would hold up writes. Returns what this server saved, or nothing if it refused an
+// increment.
 StatusOr<std::optional<SavedVariables>> WriteParts(const JobContext& context, Job& job,
                                                    const Json& request,
                                                    const SaveDirectory& directory,
-                                                   const Bases& bases) {
-  RETURN_IF_ERROR(directory.CheckDraftIsHere(job.id()));
+                                                   VariableSnapshot snapshot, Bases& bases) {
   const auto progress = [&](uint64_t rows) { return job.Progress(rows); };
-  ASSIGN_OR_RETURN(VariableSnapshot snapshot,
-                   VariableSnapshot::Begin(context.state.tiers(), Snapshot::Use::kSave, progress));
-  ASSIGN_OR_RETURN(const CutResult cut, Cut(context.state, request, bases, snapshot));
+  CutResult cut;
+  {
+    ASSIGN_OR_RETURN(const AtCut held, AwaitCut(context, job));
+    bases = DecodeBases(Json::parse(held.command).at("bases"));
+    // Not before now, since the writes that had to finish may have needed memory.
+    RETURN_IF_ERROR(snapshot.PauseEviction(progress));
+    ASSIGN_OR_RETURN(cut, Cut(context.state, request, bases, snapshot));
+  }
+  // The job is now in nobody's way, so it may outlast a break in the network.
+  job.SetLease(kLongestLease);
   job.Reply({Json(cut.refused).dump()});
   if (!cut.refused.empty()) return std::nullopt;
 
@@ -154,12 +160,15 @@ Status RunSave(const JobContext& context, Job& job, const Json& request, const s
     ASSIGN_OR_RETURN(draft, DraftSave::Begin(directory, job.id()));
     ASSIGN_OR_RETURN(chains, DescribeChains(directory));
   }
+  RETURN_IF_ERROR(directory.CheckDraftIsHere(job.id()));
+  ASSIGN_OR_RETURN(VariableSnapshot snapshot,
+                   VariableSnapshot::Begin(context.state.tiers(), Snapshot::Use::kSave,
+                                           [&](uint64_t rows) { return job.Progress(rows); }));
   job.Reply({chains.dump()});
 
-  ASSIGN_OR_RETURN(const JobMessage* cut_command, job.NextCommand());
-  ASSIGN_OR_RETURN(const Json bases_json, ParseJson(cut_command->json));
-  const Bases bases = DecodeBases(bases_json);
-  ASSIGN_OR_RETURN(const auto written, WriteParts(context, job, request, directory, bases));
+  Bases bases;
+  ASSIGN_OR_RETURN(const auto written,
+                   WriteParts(context, job, request, directory, std::move(snapshot), bases));
   // An increment was refused, so the coordinator will end this job. Wait for that: returning now
   // would remove the draft's marker file, which other servers may still be checking.
   if (!written) return job.NextCommand().status();
@@ -167,16 +176,8 @@ Status RunSave(const JobContext& context, Job& job, const Json& request, const s
 
   ASSIGN_OR_RETURN(const JobMessage* commit, job.NextCommand());
   ASSIGN_OR_RETURN(const Json variables, ParseJson(commit->json));
-  SavedVariables joined = DecodeVariables(variables);
-  // A client of version 0.1.0 leaves out the clock's origin, without which the rows' timestamps are
-  // meaningless. Use this server's.
-  for (auto& [name, variable] : joined) {
-    if (variables[name].contains("clock_origin") || !written->contains(name)) continue;
-    variable.counters.clock_origin = written->at(name).counters.clock_origin;
-    variable.counters.clock_is_set = written->at(name).counters.clock_is_set;
-  }
-  RETURN_IF_ERROR(
-      draft->Commit({std::move(joined), bases, !request.contains("name"), commit->attachment}));
+  RETURN_IF_ERROR(draft->Commit(
+      {DecodeVariables(variables), bases, !request.contains("name"), commit->attachment}));
   draft.reset();
   context.state.last_save = std::chrono::steady_clock::now();
   job.Reply({});

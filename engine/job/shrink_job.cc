@@ -20,8 +20,8 @@ Status RunShrink(const JobContext& context, Job& job, const Json& request) {
   if (counters.clock_is_set) clock["clock_origin"] = counters.clock_origin;
   job.Reply({clock.dump()});
 
-  ASSIGN_OR_RETURN(const JobMessage* command, job.NextCommand());
-  ASSIGN_OR_RETURN(const Json sweep, ParseJson(command->json));
+  ASSIGN_OR_RETURN(const Json sweep, job.NextJson());
+  job.SetLease(kLongestLease);
   Shrinkage shrinkage{sweep.at("now"), sweep.at("min_norm")};
   if (sweep.contains("clock_origin")) shrinkage.clock_origin = sweep["clock_origin"].get<int64_t>();
   RETURN_IF_ERROR(CheckShrink({shrinkage.now, shrinkage.min_norm}));

@@ -37,6 +37,7 @@ class CommitOrder {
   // Begins a new run, whose commits go to `log`. It may be null, or must outlive all later calls.
   void Start(Log* log, bool sync_every_write);
 
+  uint64_t run() const { return run_; }
   RetryLedger& ledger() { return ledger_; }
 
  private:

@@ -56,11 +56,8 @@ StatusOr<uint64_t> ReadSegment(const Files& files, const Path& path, LogSegment&
     RETURN_IF_ERROR(file->Read(offset, body));
     offset += body.size();
     if (HashBytes(body) != record.body_checksum) break;
-    StatusOr<LogRecord> decoded = DecodeRecord(body);
-    if (decoded.ok()) {
-      decoded->version = header.version;
-      decoded->bytes = sizeof record + body.size();
-    }
+    StatusOr<LogRecord> decoded = DecodeRecord(body, header.version);
+    if (decoded.ok()) decoded->bytes = sizeof record + body.size();
     const Status visited = decoded.ok() ? visit(place, *decoded) : decoded.status();
     if (!visited.ok())
       return WithContext(visited, fmt::format("{}, record {}", path.native(), place.position));

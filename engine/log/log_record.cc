@@ -53,6 +53,7 @@ EncodedRecord::EncodedRecord(const Origin& origin, std::string_view catalog_chan
                              std::span<const WriteOp> ops) {
   PutWord(origin.writer, head_);
   PutWord(origin.sequence, head_);
+  PutWord(origin.servers, head_);
   PutText(catalog_change, head_);
   PutWord(ops.size(), head_);
   pieces_.emplace_back();
@@ -81,11 +82,19 @@ EncodedRecord::EncodedRecord(const Origin& origin, std::string_view catalog_chan
   checksum_ = checksum.value();
 }
 
-StatusOr<LogRecord> DecodeRecord(Bytes body) {
+std::string EncodedRecord::Join() const {
+  std::string body;
+  body.reserve(bytes_);
+  for (const Bytes piece : pieces_) body += AsText(piece);
+  return body;
+}
+
+StatusOr<LogRecord> DecodeRecord(Bytes body, uint64_t version) {
   BodyReader reader(body);
-  LogRecord record;
+  LogRecord record{.version = version};
   record.origin.writer = reader.Word();
   record.origin.sequence = reader.Word();
+  if (version > 1) record.origin.servers = reader.Word();
   record.catalog_change = reader.Text();
   std::vector<uint64_t> sizes;
   for (uint64_t ops = reader.Word(); ops > 0 && !reader.overrun(); --ops) {

@@ -12,9 +12,8 @@ struct LogRecord {
   std::string_view catalog_change;  // JSON, or empty.
   std::vector<WriteOp> ops;
 
-  // Set by ReadLog.
-  uint64_t version = 0;  // The format version of its segment.
-  uint64_t bytes = 0;    // Its size on disk, with its header.
+  uint64_t version = 0;  // Of the log's format.
+  uint64_t bytes = 0;    // Its size on disk, with its header. Set by ReadLog.
 };
 
 // A log record's body, as pieces to write one after another. The pieces point into the ops' keys
@@ -29,6 +28,8 @@ class EncodedRecord {
   std::span<const Bytes> pieces() const { return pieces_; }
   uint64_t bytes() const { return bytes_; }
   uint64_t checksum() const { return checksum_; }
+  // A copy of the whole body.
+  std::string Join() const;
 
  private:
   std::string head_;
@@ -38,6 +39,6 @@ class EncodedRecord {
 };
 
 // `body` must be aligned for keys. The result points into it.
-StatusOr<LogRecord> DecodeRecord(Bytes body);
+StatusOr<LogRecord> DecodeRecord(Bytes body, uint64_t version);
 
 }  // namespace sparsekv

@@ -13,6 +13,12 @@ constexpr size_t kMaxRuns = 4096;
 
 }  // namespace
 
+Json Encode(const SharedWrite& write) { return {Hex(write.writer), write.sequence, write.servers}; }
+
+SharedWrite DecodeSharedWrite(const Json& json) {
+  return {FromHex(json.at(0)), json.at(1), json.at(2)};
+}
+
 void RetryLedger::Note(Receipt receipt, const Origin& origin) {
   const MutexLock lock(mutex_);
   if (runs_.empty() || runs_.back().run != receipt.run) runs_.emplace_back();
@@ -21,6 +27,12 @@ void RetryLedger::Note(Receipt receipt, const Origin& origin) {
 
   if (origin.writer == 0) return;
   writers_[origin.writer] = {origin.sequence, receipt.position};
+  if (const auto earlier = open_writes_.find(origin.writer); earlier != open_writes_.end()) {
+    if (earlier->second.servers >= witness_.servers) witness_ = earlier->second;
+    if (origin.servers <= 1) open_writes_.erase(earlier);
+  }
+  if (origin.servers > 1)
+    open_writes_[origin.writer] = {origin.writer, origin.sequence, origin.servers};
   if (writers_.size() <= kMaxWriters) return;
   // Forget the half of the writers that have been idle longest.
   std::vector<uint64_t> positions;
@@ -30,6 +42,9 @@ void RetryLedger::Note(Receipt receipt, const Origin& origin) {
   forgotten_through_ = positions[kMaxWriters / 2];
   std::erase_if(writers_, [limit = forgotten_through_](const auto& entry) {
     return entry.second.position <= limit;
+  });
+  std::erase_if(open_writes_, [&](const auto& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return !writers_.contains(entry.first);
   });
 }
 
@@ -41,10 +56,14 @@ Receipt RetryLedger::Latest() const {
 StatusOr<bool> RetryLedger::Applied(const Origin& origin) const {
   if (origin.writer == 0) return false;
   const MutexLock lock(mutex_);
-  if (const auto found = writers_.find(origin.writer); found != writers_.end()) {
-    return origin.sequence <= found->second.sequence;
+  const auto last = writers_.find(origin.writer);
+  if (last != writers_.end() && origin.sequence <= last->second.sequence) return true;
+  if (const auto barred = barred_.find(origin.writer);
+      barred != barred_.end() && barred->second == origin.sequence) {
+    return Aborted("a load or a drop has gone ahead while this write was half done");
   }
-  if (!origin.retry || forgotten_through_ <= origin.known_position) return false;
+  if (last != writers_.end() || !origin.retry || forgotten_through_ <= origin.known_position)
+    return false;
   return Aborted("this writer has expired, so the server cannot tell whether it applied the write");
 }
 
@@ -56,14 +75,48 @@ Status RetryLedger::CheckReceipt(Receipt receipt) const {
   if (run != runs_.rend() && receipt.position <= run->position) return OkStatus();
   return DataLoss(
       "it has lost writes that it acknowledged: it restarted without its data directory, crashed "
-      "with durability none, or lost power. Load a save of all variables, or connect again to "
-      "accept the loss");
+      "with durability none, or lost power. Call load_all, or accept_loss to go on without them");
 }
 
 uint64_t RetryLedger::LastSequence(uint64_t writer) const {
   const MutexLock lock(mutex_);
   const auto found = writers_.find(writer);
   return found == writers_.end() ? 0 : found->second.sequence;
+}
+
+std::vector<SharedWrite> RetryLedger::OpenWrites() const {
+  const MutexLock lock(mutex_);
+  std::vector<SharedWrite> writes;
+  writes.reserve(open_writes_.size());
+  for (const auto& [writer, write] : open_writes_) writes.push_back(write);
+  return writes;
+}
+
+void RetryLedger::ForgetOpenWrites() {
+  const MutexLock lock(mutex_);
+  open_writes_.clear();
+}
+
+void RetryLedger::Bar(const Sequences& writes) {
+  const MutexLock lock(mutex_);
+  if (barred_.size() > kMaxWriters) barred_.clear();
+  for (const auto& [writer, sequence] : writes) barred_[writer] = sequence;
+}
+
+SharedWrite RetryLedger::Witness() const {
+  const MutexLock lock(mutex_);
+  return witness_;
+}
+
+void RetryLedger::ForgetWitness() {
+  const MutexLock lock(mutex_);
+  witness_ = {};
+}
+
+bool RetryLedger::Lacks(uint64_t writer, uint64_t sequence) const {
+  const MutexLock lock(mutex_);
+  const auto last = writers_.find(writer);
+  return last == writers_.end() ? forgotten_through_ == 0 : last->second.sequence < sequence;
 }
 
 void RetryLedger::SetGroup(const std::string& name, const std::string& json) {
@@ -83,8 +136,12 @@ Json RetryLedger::Export() const {
   Json writers = Json::array();
   for (const auto& [writer, last] : writers_)
     writers.push_back({Hex(writer), last.sequence, last.position});
+  Json open_writes = Json::array();
+  for (const auto& [writer, write] : open_writes_) open_writes.push_back(Encode(write));
   return {{"runs", std::move(runs)},
           {"writers", std::move(writers)},
+          {"open_writes", std::move(open_writes)},
+          {"witness", Encode(witness_)},
           {"forgotten_through", forgotten_through_},
           {"groups", groups_}};
 }
@@ -94,6 +151,11 @@ void RetryLedger::Import(const Json& json) {
   for (const Json& run : json.at("runs")) runs_.push_back({FromHex(run.at(0)), run.at(1)});
   for (const Json& writer : json.at("writers"))
     writers_[FromHex(writer.at(0))] = {writer.at(1), writer.at(2)};
+  for (const Json& entry : json.value("open_writes", Json::array())) {
+    const SharedWrite write = DecodeSharedWrite(entry);
+    open_writes_[write.writer] = write;
+  }
+  if (json.contains("witness")) witness_ = DecodeSharedWrite(json["witness"]);
   forgotten_through_ = json.at("forgotten_through");
   groups_ = json.value("groups", Groups());
 }

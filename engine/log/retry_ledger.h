@@ -21,7 +21,24 @@ struct Origin {
   // After this time the write is refused: the sender has given up on it, and may have sent newer
   // writes that it would overwrite.
   std::chrono::system_clock::time_point deadline = std::chrono::system_clock::time_point::max();
+  uint32_t servers = 1;  // How many servers the write goes to.
+  // The write is refused if its variables have changed since the catalog had this stamp.
+  uint64_t catalog_stamp = UINT64_MAX;
 };
+
+// For each writer, the sequence number of one of its writes.
+using Sequences = std::map<uint64_t, uint64_t>;
+
+// A write that goes to several servers.
+struct SharedWrite {
+  uint64_t writer = 0;
+  uint64_t sequence = 0;
+  uint32_t servers = 0;
+};
+
+Json Encode(const SharedWrite& write);
+// Throws on bad JSON, so call it inside CatchBadJson.
+SharedWrite DecodeSharedWrite(const Json& json);
 
 // Proof of an acknowledged write. Positions number a store's writes from 1. A run lasts from one
 // opening of the store to the next, and has a random id. If a crash loses a write and its position
@@ -40,13 +57,27 @@ class RetryLedger {
   Receipt Latest() const;
 
   // Whether the write was already applied. Fails if the writer has been forgotten, so that the
-  // ledger cannot tell.
+  // ledger cannot tell, or if the write is barred.
   StatusOr<bool> Applied(const Origin& origin) const;
   // An error if the store no longer has the write that it gave `receipt` for.
   Status CheckReceipt(Receipt receipt) const;
 
   // The sequence number of the writer's last write, or 0 for an unknown writer.
   uint64_t LastSequence(uint64_t writer) const;
+
+  // The shared writes that other servers may still lack: each writer's last, unless it is from
+  // before ForgetOpenWrites.
+  std::vector<SharedWrite> OpenWrites() const;
+  void ForgetOpenWrites();
+  // Refuses these writes from now on, unless they were applied. A restart forgets this.
+  void Bar(const Sequences& writes);
+
+  // A recent write that all of its servers have acknowledged, since its writer has sent a later
+  // one. A server that lacks it has gone back in time. Its `servers` is 0 if there is none.
+  SharedWrite Witness() const;
+  void ForgetWitness();
+  // Whether the store surely does not have this write.
+  bool Lacks(uint64_t writer, uint64_t sequence) const;
 
   // The members of each group of trainers, by group name, as JSON that only rpc/ reads.
   using Groups = std::map<std::string, std::string>;
@@ -66,6 +97,9 @@ class RetryLedger {
   mutable Mutex mutex_;
   std::deque<Receipt> runs_ ABSL_GUARDED_BY(mutex_);  // The last receipt of each run, oldest first.
   std::unordered_map<uint64_t, LastWrite> writers_ ABSL_GUARDED_BY(mutex_);
+  std::unordered_map<uint64_t, SharedWrite> open_writes_ ABSL_GUARDED_BY(mutex_);  // By writer.
+  SharedWrite witness_ ABSL_GUARDED_BY(mutex_);
+  Sequences barred_ ABSL_GUARDED_BY(mutex_);
   Groups groups_ ABSL_GUARDED_BY(mutex_);
   // A writer whose last write was at or before this position may have been forgotten.
   uint64_t forgotten_through_ ABSL_GUARDED_BY(mutex_) = 0;

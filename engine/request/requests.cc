@@ -1,5 +1,7 @@
 #include "engine/request/requests.h"
 
+#include <nlohmann/json.hpp>
+
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -188,6 +190,22 @@ Status CheckCreate(std::string_view name, const VariableSpec& spec, const WriteO
     return InVariable(InvalidArgument("its first rows must be an assign to it"), name);
   }
   return InVariable(Validate(spec), name);
+}
+
+Status CheckSameSpec(std::string_view name, const VariableSpec& present,
+                     const VariableSpec& wanted) {
+  if (present == wanted) return OkStatus();
+  const Json whole = Json::parse(ToJson(present));
+  Json has = whole;
+  Json lacks = Json::parse(ToJson(wanted));
+  for (const auto& [field, value] : whole.items()) {
+    if (!lacks.contains(field) || lacks[field] != value) continue;
+    has.erase(field);
+    lacks.erase(field);
+  }
+  return InvalidArgument(
+      "variable \"{}\" exists with {}, and not {}; configure it, or drop it first", name,
+      has.dump(), lacks.dump());
 }
 
 Status CheckTallyName(std::string_view name) {

@@ -14,10 +14,23 @@ inline constexpr size_t kMaxOps = 4 * kMaxVariables;  // The most ops in one wri
 // A prefetch ignores any keys beyond this many.
 inline constexpr size_t kMaxPrefetchKeys = 1 << 18;
 
+// The error for a call that rests on an old view of the cluster, or that meets an undecided change.
+// It has done nothing. Coordinator::WithView then takes a new view and repeats the call.
+// NOLINTNEXTLINE(readability-identifier-naming): called like a function.
+inline constexpr ErrorMaker<absl::StatusCode::kOutOfRange> Stale;
+inline bool IsStale(const Status& status) { return absl::IsOutOfRange(status); }
+// Gives a Stale error another code, for a caller that will not repeat the call.
+inline Status UnlessStale(const Status& status, absl::StatusCode code) {
+  return IsStale(status) ? Status(code, status.message()) : status;
+}
+
 Status CheckName(std::string_view name);
 // Puts the variable's name before an error's message.
 Status InVariable(const Status& status, std::string_view name);
 Status CheckCreate(std::string_view name, const VariableSpec& spec, const WriteOp* first_rows);
+// Fails, naming the differences, unless a variable that exists has the spec that a create wants.
+Status CheckSameSpec(std::string_view name, const VariableSpec& present,
+                     const VariableSpec& wanted);
 // Fails unless `name` is count, show or click, the columns that may follow a push's gradient.
 Status CheckTallyName(std::string_view name);
 Status CheckShrink(const ShrinkOptions& options);

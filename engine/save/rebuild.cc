@@ -56,6 +56,7 @@ StatusOr<VariablePtr> BuildFromRows(const Variable& old, const VariableSpec& spe
   VariablePtr variable =
       NewVariable(old.table->tiers(), old.name, spec, old.accessor.stored_seed());
   variable->SetCounters(old.counters());
+  variable->made_by = old.made_by;
   if (spec.optimizer.index() != old.accessor.spec().optimizer.index()) variable->steps = 0;
   const RowConverter converter(old.accessor.spec(), variable->accessor,
                                RowConverter::Keep::kAllThatFits, old.clock);

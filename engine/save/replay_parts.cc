@@ -9,7 +9,7 @@ ReplayParts::ReplayParts(Files files, const Path& root)
     : files_(std::move(files)), directory_(root / fmt::format("{}{}", kLoadPrefix, RandomId())) {}
 
 ReplayParts::~ReplayParts() {
-  if (!released_) LogIfError(files_.RemoveTree(directory_), "cannot remove a failed load's files");
+  if (!released_) LogIfError(files_.RemoveTree(directory_), "cannot remove a change's files");
 }
 
 Status ReplayParts::Add(const std::string& name, Bytes contents) {

@@ -1,5 +1,6 @@
-// Copies of the parts that a load reads, kept in the data directory so that replay can repeat the
-// load. Hard links would not do: someone might overwrite the save's files in place.
+// A folder in the data directory with what it takes to build a change again after a crash: copies
+// of the parts that a load reads, and the record of a change that is prepared. Hard links to the
+// parts would not do: someone might overwrite the save's files in place.
 #pragma once
 
 #include "base/files.h"
@@ -8,7 +9,7 @@ namespace sparsekv {
 
 inline constexpr std::string_view kLoadPrefix = "load-";
 
-// Not thread-safe. The destructor removes the copies, unless Release was called.
+// Not thread-safe. The destructor removes the folder, unless Release was called.
 class ReplayParts {
  public:
   ReplayParts(Files files, const Path& root);
@@ -22,6 +23,7 @@ class ReplayParts {
   void Release() { released_ = true; }
 
   std::string name() const { return directory_.filename(); }
+  size_t files() const { return added_.size(); }
 
  private:
   const Files files_;

@@ -9,17 +9,33 @@ constexpr std::chrono::hours kLongestBeginWait{1};
 // chunk. This lower limit on a slice's size keeps the parts from being tiny.
 constexpr size_t kLeastExportBytes = 256 * kKiB;
 
+// Repeats `attempt`, which waits for the time that it is given, until it succeeds.
+Status KeepTrying(VariableSnapshot::Progress progress,
+                  absl::FunctionRef<bool(std::chrono::milliseconds)> attempt) {
+  const auto deadline = std::chrono::steady_clock::now() + kLongestBeginWait;
+  while (std::chrono::steady_clock::now() < deadline) {
+    RETURN_IF_ERROR(progress(0));
+    if (attempt(std::chrono::seconds(1))) return OkStatus();
+  }
+  return Aborted("waited an hour for another save or for the disk");
+}
+
 }  // namespace
 
 StatusOr<VariableSnapshot> VariableSnapshot::Begin(Tiers& tiers, Snapshot::Use use,
                                                    Progress progress) {
-  const auto deadline = std::chrono::steady_clock::now() + kLongestBeginWait;
-  while (std::chrono::steady_clock::now() < deadline) {
-    RETURN_IF_ERROR(progress(0));
-    if (auto snapshot = Snapshot::Begin(tiers, use, std::chrono::seconds(1)))
-      return VariableSnapshot(std::move(snapshot), use);
-  }
-  return Aborted("waited an hour for another save or for the disk");
+  std::unique_ptr<Snapshot> snapshot;
+  RETURN_IF_ERROR(KeepTrying(progress, [&](std::chrono::milliseconds patience) {
+    snapshot = Snapshot::Begin(tiers, use, patience);
+    return snapshot != nullptr;
+  }));
+  return VariableSnapshot(std::move(snapshot), use);
+}
+
+Status VariableSnapshot::PauseEviction(Progress progress) {
+  return KeepTrying(progress, [&](std::chrono::milliseconds patience) {
+    return snapshot_->PauseEviction(patience);
+  });
 }
 
 void VariableSnapshot::Add(VariablePtr variable, uint32_t since,

@@ -8,7 +8,7 @@
 
 namespace sparsekv {
 
-// Not thread-safe. Call Begin, Add for each variable, Cut, and then Write.
+// Not thread-safe. Call Begin, PauseEviction, Add for each variable, Cut, and then Write.
 class VariableSnapshot {
  public:
   // Called with the number of rows done since the last call. Returning an error stops the work.
@@ -16,6 +16,8 @@ class VariableSnapshot {
 
   // Waits until no other snapshot is in the way, and calls `progress` with 0 about once a second.
   static StatusOr<VariableSnapshot> Begin(Tiers& tiers, Snapshot::Use use, Progress progress);
+  // Waits likewise for a pass of eviction to end. From here to Write, a write may wait for memory.
+  Status PauseEviction(Progress progress);
 
   // Includes the variable's rows that changed in epoch `since` or later. With `serving`, they are
   // converted as they are written. Call it under the commit lock. Cut must follow.

@@ -168,10 +168,16 @@ Status DataDirectory::Recover() {
   state_->tiers().SetRecovering(true);
   ASSIGN_OR_RETURN(const LogContents contents, RestoreAndReplay(point));
   state_->tiers().SetRecovering(false);
+  ASSIGN_OR_RETURN(prepared_, ReadPreparedChanges(files_, root_));
+  std::erase_if(prepared_, [finished = state_->cluster().last_change](const PreparedChange& each) {
+    return each.id == finished;
+  });
   {
     const MutexLock lock(mutex_);
     ASSIGN_OR_RETURN(logged_loads_, files_.List(root_));
-    std::erase_if(logged_loads_, [](const std::string& name) { return !IsLoad(name); });
+    std::erase_if(logged_loads_, [&](const std::string& name) {
+      return !IsLoad(name) || std::ranges::count(prepared_, name, &PreparedChange::folder) != 0;
+    });
     point_requested_ = !logged_loads_.empty();
   }
   ASSIGN_OR_RETURN(log_, Log::Resume(files_, root_ / kLogDirectory, contents));
@@ -280,10 +286,15 @@ std::unique_ptr<ReplayParts> DataDirectory::NewReplayParts() const {
   return std::make_unique<ReplayParts>(files_, root_);
 }
 
-void DataDirectory::RemoveAfterNextPoint(ReplayParts& parts) {
-  parts.Release();
-  const MutexLock lock(mutex_);
-  logged_loads_.push_back(parts.name());
+void DataDirectory::RemoveReplayParts(const std::string& folder, bool may_have_parts) {
+  if (!may_have_parts && files_.RemoveTree(root_ / folder).ok()) return;
+  // Should the file stay, a restart finds the change in doubt again, and a client clears that.
+  files_.Remove(root_ / folder / kPreparedFile).IgnoreError();
+  {
+    const MutexLock lock(mutex_);
+    logged_loads_.push_back(folder);
+  }
+  RequestRecoveryPoint();
 }
 
 uint64_t DataDirectory::LogBytesPerPoint() {

@@ -5,6 +5,7 @@
 #include "base/mutex.h"
 #include "base/threads.h"
 #include "engine/state/disk_reserve.h"
+#include "engine/state/prepared_change.h"
 #include "engine/state/recovery_point.h"
 #include "engine/state/recovery_progress.h"
 #include "sparsekv/large_scale_kv.h"
@@ -29,6 +30,8 @@ class DataDirectory {
   DataDirectory(const Options& options, Path root);
 
   StoreState& state() { return *state_; }
+  const Path& root() const { return root_; }
+  const Files& files() const { return files_; }
   // Whether a canonical path is the data directory itself, or lies in a subdirectory that the store
   // manages and may delete.
   bool Owns(const Path& path) const;
@@ -40,11 +43,13 @@ class DataDirectory {
   // Runs `work`. If that fails as it would on a full disk, frees all but `kept_bytes` of the disk
   // reserve and runs it again. Use it only to open the store, or for work that frees space.
   Status EvenOnFullDisk(absl::FunctionRef<Status()> work, uint64_t kept_bytes = 0);
-  // Returns a place for the copies of a load's parts, or null if the store keeps no log.
+  // Returns a folder for a change's files, or null if the store keeps no log.
   std::unique_ptr<ReplayParts> NewReplayParts() const;
-  // Keeps the parts of a logged load until the next recovery point, after which replay no longer
-  // needs them.
-  void RemoveAfterNextPoint(ReplayParts& parts);
+  // Removes the folder of a change that is finished or undone. If it may have parts, they stay
+  // until the next recovery point, after which replay no longer needs them.
+  void RemoveReplayParts(const std::string& folder, bool may_have_parts);
+  // The changes that were prepared and not finished when the store last stopped. Call it once.
+  std::vector<PreparedChange> TakePreparedChanges() { return std::move(prepared_); }
   Status MakeRecoveryPoint();
   // Asks for a recovery point in the background. Call it after a drop, load or configure: these
   // leave files that only a recovery point frees, and can be slow to replay.
@@ -74,6 +79,7 @@ class DataDirectory {
   DiskReserve reserve_{root_};
   std::unique_ptr<Log> log_;
   std::unique_ptr<StoreState> state_;
+  std::vector<PreparedChange> prepared_;
 
   Mutex making_mutex_;  // Held while a recovery point is made. Taken before mutex_.
   // The number of the last recovery point tried, and the log position of the last one committed.

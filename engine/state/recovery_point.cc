@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/hash.h"
 #include "engine/save/part_loader.h"
 #include "engine/save/variable_snapshot.h"
 
@@ -26,6 +27,7 @@ Status RestoreVariable(const PartSource& parts, const RecoveryPoint::Entry& entr
       variable->record_sizes(), entry.spilled ? std::optional(entry.table) : std::nullopt,
       entry.epoch + 1);
   variable->SetCounters(saved.counters);
+  variable->made_by = entry.made_by;
   if (entry.spilled) variable->table->StartSpilling();
   RETURN_IF_ERROR(LoadParts(parts, saved, {.over_disk_rows = true}, variable));
   variable->table->SetKeyCount(saved.keys());
@@ -43,9 +45,11 @@ StatusOr<RecoveryPoint> ReadRecoveryPoint(const Files& files, const Path& root) 
              json.at("position")};
     point.version = json.at("version");
     if (json.contains("ledger")) point.ledger = json["ledger"].dump();
+    if (json.contains("cluster")) point.cluster = DecodeCluster(json["cluster"]);
     for (const Json& entry : json.at("variables")) {
       point.variables.push_back({entry.at("name"), DecodeVariable(entry), entry.at("table"),
-                                 entry.at("epoch"), entry.at("spilled")});
+                                 entry.at("epoch"), entry.at("spilled"),
+                                 FromHex(entry.value("made_by", Hex(0)))});
     }
     for (const Json& file : json.at("rocksdb")) point.rocksdb_files.push_back(DecodeFile(file));
     return OkStatus();
@@ -58,6 +62,7 @@ Status CommitRecoveryPoint(const Files& files, const Path& root, const RecoveryP
             {"server_count", point.server_count},
             {"number", point.number},
             {"position", point.position},
+            {"cluster", Encode(point.cluster)},
             {"variables", Json::array()},
             {"rocksdb", Json::array()}};
   if (!point.ledger.empty()) json["ledger"] = Json::parse(point.ledger);
@@ -66,7 +71,8 @@ Status CommitRecoveryPoint(const Files& files, const Path& root, const RecoveryP
     json["variables"].back().update({{"name", entry.name},
                                      {"table", entry.table},
                                      {"epoch", entry.epoch},
-                                     {"spilled", entry.spilled}});
+                                     {"spilled", entry.spilled},
+                                     {"made_by", Hex(entry.made_by)}});
   }
   for (const StoredFile& file : point.rocksdb_files) json["rocksdb"].push_back(Encode(file));
   return files.Replace(root / kRecoveryFile, root / kRecoveryDraftFile,
@@ -84,10 +90,12 @@ Status WriteRecoveryPoint(const Files& files, const Path& root, StoreState& stat
   ASSIGN_OR_RETURN(
       VariableSnapshot snapshot,
       VariableSnapshot::Begin(state.tiers(), Snapshot::Use::kRecoveryPoint, IgnoreProgress));
+  RETURN_IF_ERROR(snapshot.PauseEviction(IgnoreProgress));
   state.commit_order().WithCommitsPaused([&] {
     for (VariablePtr& variable : state.catalog().All()) snapshot.Add(std::move(variable));
     point.position = state.commit_order().ledger().Latest().position;
     point.ledger = state.commit_order().ledger().Export().dump();
+    point.cluster = state.cluster();
     log.EndSegment();
   });
   snapshot.Cut();
@@ -101,7 +109,8 @@ Status WriteRecoveryPoint(const Files& files, const Path& root, StoreState& stat
   for (size_t i = 0; i < saved.size(); ++i) {
     const Snapshot::Source& source = snapshot.sources()[i];
     point.variables.push_back({snapshot.variables()[i]->name, std::move(saved[i]),
-                               source.table->id(), source.epoch, source.spilled});
+                               source.table->id(), source.epoch, source.spilled,
+                               snapshot.variables()[i]->made_by});
   }
   return OkStatus();
 }
@@ -142,6 +151,7 @@ Status RestoreVariables(const Files& files, const Path& root, const RecoveryPoin
   const PartSource parts = PartSource::In(files, point.DirectoryIn(root), progress);
   for (const RecoveryPoint::Entry& entry : point.variables)
     RETURN_IF_ERROR(RestoreVariable(parts, entry, state));
+  state.SetCluster(point.cluster);
   if (point.ledger.empty()) return OkStatus();
   const Status imported = CatchBadJson([&] {
     state.commit_order().ledger().Import(Json::parse(point.ledger));

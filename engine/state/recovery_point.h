@@ -20,6 +20,7 @@ struct RecoveryPoint {
     TableId table = 0;
     uint32_t epoch = 0;
     bool spilled = false;
+    uint64_t made_by = 0;
   };
 
   uint32_t server_index = 0;
@@ -27,6 +28,7 @@ struct RecoveryPoint {
   uint64_t number = 0;  // Number 0 stands for a new, empty store, and has no directory.
   uint64_t position = 0;
   std::string ledger;  // RetryLedger::Export as text, or empty.
+  ClusterRecord cluster;
   std::vector<Entry> variables;
   std::vector<StoredFile> rocksdb_files;
   uint32_t version = 0;  // The format's version. Set by ReadRecoveryPoint.

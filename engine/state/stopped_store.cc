@@ -43,7 +43,9 @@ StatusOr<LogContents> CheckLog(const Files& files, const Path& directory,
     if (record.catalog_change.empty()) return OkStatus();
     ASSIGN_OR_RETURN(const Json change, ParseJson(record.catalog_change));
     return CatchBadJson([&] {
-      if (change.contains("load")) loads.push_back(DecodeLoad(change));
+      for (const Json& edit : EditsOfChange(change)) {
+        if (edit.contains("load")) loads.push_back(DecodeLoad(edit));
+      }
       return OkStatus();
     });
   };

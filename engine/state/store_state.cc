@@ -3,42 +3,16 @@
 #include <absl/cleanup/cleanup.h>
 #include <nlohmann/json.hpp>
 
-#include <algorithm>
 #include <list>
-
-#include "accessor/row_converter.h"
 
 namespace sparsekv {
 namespace {
 
-// A write starts over when a load, drop or configure replaces its variable before it commits.
+// A write starts over when a load, drop or configure replaces its variable, or a cut begins, before
+// it commits.
 constexpr int kMaxWriteAttempts = 100;
 // Shrinks spared fewer rows when the log had version 1. Replay must follow the rules of that time.
 constexpr Leniency kLeniencyOfLogVersion1{.least_expired_age = 1, .grace_periods = 0};
-
-Status CheckCurrent(const Variable& variable) ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) {
-  if (!variable.retired && !variable.frozen) return OkStatus();
-  return Aborted("variable \"{}\" is being replaced or configured by another call", variable.name);
-}
-
-Status CheckSameSpec(const Variable& existing, const VariableSpec& spec) {
-  if (existing.accessor.spec() == spec) return OkStatus();
-  const Json whole = EncodeSpec(existing.accessor.spec());
-  Json present = whole;
-  Json wanted = EncodeSpec(spec);
-  for (const auto& [field, value] : whole.items()) {
-    if (!wanted.contains(field) || wanted[field] != value) continue;
-    present.erase(field);
-    wanted.erase(field);
-  }
-  return InvalidArgument(
-      "variable \"{}\" exists with {}, and not {}; configure it, or drop it first", existing.name,
-      present.dump(), wanted.dump());
-}
-
-std::string ConfigureChange(const Variable& variable) {
-  return Json{{"configure", variable.name}, {"spec", EncodeSpec(variable.accessor.spec())}}.dump();
-}
 
 std::string ShrinkChange(const Shrinkage& shrinkage) {
   Json change{{"shrink", shrinkage.now}, {"min_norm", shrinkage.min_norm}};
@@ -60,13 +34,13 @@ StatusOr<size_t> StoreState::Shrink(const WriteOp& erase, Shrinkage shrinkage, c
 
 StatusOr<size_t> StoreState::WriteUntilCurrent(const WriteArguments& arguments) {
   for (int attempt = 1;; ++attempt) {
-    bool stale = false;
-    StatusOr<size_t> erased = TryWrite(arguments, stale);
-    if (!stale || attempt == kMaxWriteAttempts) return erased;
+    bool start_over = false;
+    StatusOr<size_t> erased = TryWrite(arguments, start_over);
+    if (!start_over || attempt == kMaxWriteAttempts) return erased;
   }
 }
 
-StatusOr<size_t> StoreState::TryWrite(const WriteArguments& arguments, bool& stale) {
+StatusOr<size_t> StoreState::TryWrite(const WriteArguments& arguments, bool& start_over) {
   const auto& [origin, ops, values, shrinkage, table] = arguments;
   // Commit checks this again under the commit lock. Checking early saves a retry from the work
   // below, and from any errors in it.
@@ -76,11 +50,14 @@ StatusOr<size_t> StoreState::TryWrite(const WriteArguments& arguments, bool& sta
     return 0;
   }
 
+  RETURN_IF_ERROR(barriers_.AwaitWrite(origin, ops));
   std::list<RowWrite> writes;
   RequestSize size;
   for (const WriteOp& op : ops) {
-    ASSIGN_OR_RETURN(VariablePtr variable, catalog_.Get(op.variable));
-    RETURN_IF_ERROR(catalog_.WaitUntilThawed(*variable));
+    StatusOr<VariablePtr> found = catalog_.Get(op.variable);
+    // In this order, a variable that passes the check is the one that the sender knows.
+    RETURN_IF_ERROR(catalog_.CheckUnchanged(op.variable, origin.catalog_stamp));
+    ASSIGN_OR_RETURN(VariablePtr variable, std::move(found));
     if (table != nullptr && table != variable->table.get())
       return Aborted("variable \"{}\" was replaced during the shrink", variable->name);
     ASSIGN_OR_RETURN(MergedWrite merged,
@@ -91,10 +68,10 @@ StatusOr<size_t> StoreState::TryWrite(const WriteArguments& arguments, bool& sta
   for (RowWrite& write : writes) RETURN_IF_ERROR(write.Prepare());
 
   const auto check = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) {
-    Status status;
-    for (const RowWrite& write : writes) status.Update(CheckCurrent(write.variable()));
-    stale = !status.ok();
-    return status;
+    start_over = barriers_.BlocksWrite(origin, ops);
+    for (const RowWrite& write : writes) start_over |= write.variable().retired;
+    return start_over ? Unavailable("other calls keep changing or saving the write's variables")
+                      : OkStatus();
   };
   const auto sequence = [&] {
     for (RowWrite& write : writes) write.Sequence();
@@ -112,92 +89,85 @@ StatusOr<size_t> StoreState::TryWrite(const WriteArguments& arguments, bool& sta
 }
 
 void StoreState::AwaitEarlierWrites(std::span<const WriteOp> ops) {
-  for (const WriteOp& op : ops) {
-    const VariablePtr variable = catalog_.Find(op.variable);
-    if (!variable) continue;
-    uint64_t turn = 0;
-    commit_order_.WithCommitsPaused([&] { turn = variable->table->TakeTurn(); });
-    variable->table->PassTurn(turn);
+  for (const WriteOp& op : ops) AwaitEarlierWrites(op.variable);
+}
+
+void StoreState::AwaitEarlierWrites(std::string_view name) {
+  const VariablePtr variable = catalog_.Find(name);
+  if (!variable) return;
+  uint64_t turn = 0;
+  commit_order_.WithCommitsPaused([&] { turn = variable->table->TakeTurn(); });
+  variable->table->PassTurn(turn);
+}
+
+std::unique_ptr<Barriers::Barrier> StoreState::HoldWrites(const Scope& scope) {
+  auto hold = std::make_unique<Barriers::Barrier>(barriers_, Barriers::Kind::kHold, scope);
+  // A write that has just found no barrier still has the commit lock.
+  commit_order_.WithCommitsPaused([] {});
+  if (scope) {
+    for (const std::string& name : *scope) AwaitEarlierWrites(name);
   }
+  return hold;
 }
 
-Status StoreState::Create(const Origin& origin, std::string_view name, const VariableSpec& spec,
-                          const WriteOp* first_rows) {
-  RETURN_IF_ERROR(CheckCreate(name, spec, first_rows));
-  VariablePtr existing = catalog_.Find(name);
-  if (existing) return CheckSameSpec(*existing, spec);
-
-  const VariablePtr variable = NewVariable(*tiers_, name, spec, StoredSeed(spec, name));
-  if (first_rows != nullptr) RETURN_IF_ERROR(WriteUnlogged(variable, *first_rows, leniency_));
-  const std::string change = Json{{"create", name}, {"spec", EncodeSpec(spec)}}.dump();
-  const auto check = [&] {
-    existing = catalog_.Find(name);
-    return existing ? absl::AlreadyExistsError("") : catalog_.CheckRoomFor(1);
-  };
-  const auto add = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) {
-    std::ignore = catalog_.Put(variable);
-  };
-  const Status status =
-      commit_order_
-          .Commit({origin, change, {first_rows, first_rows != nullptr ? 1U : 0U}}, check, add)
-          .status();
-  return existing ? CheckSameSpec(*existing, spec) : status;
+Status StoreState::CheckRoomFor(const StagedChange& staged) const {
+  size_t added = 0;
+  for (const auto& replacement : staged.replacements)
+    added += replacement.variable && !catalog_.Find(replacement.name) ? 1 : 0;
+  return added == 0 ? OkStatus() : catalog_.CheckRoomFor(added);
 }
 
-Status StoreState::Drop(const Origin& origin, std::string_view name) {
-  RETURN_IF_ERROR(CheckName(name));
-  const std::string change = Json{{"drop", name}}.dump();
-  const auto check = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) -> Status {
-    ASSIGN_OR_RETURN(const VariablePtr variable, catalog_.Get(name));
-    return CheckCurrent(*variable);
-  };
-  VariablePtr dropped;
-  const auto remove = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) {
-    dropped = catalog_.Remove(name);
-  };
-  return commit_order_.Commit({origin, change}, check, remove).status();
-}
-
-Status StoreState::Respecify(const VariablePtr& variable, const VariableSpec& spec) {
-  const auto next =
-      std::make_shared<Variable>(variable->name, spec, variable->accessor.stored_seed());
-  next->table = variable->table;
-  const std::string change = ConfigureChange(*next);
-  const auto check = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) {
-    return CheckCurrent(*variable);
-  };
-  const auto replace = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) {
-    next->SetCounters(variable->counters());
-    next->saves = variable->saves;
-    std::ignore = catalog_.Put(next);
-  };
-  return commit_order_.Commit({.catalog_change = change}, check, replace).status();
-}
-
-Status StoreState::InstallRewritten(const VariablePtr& rewritten, const Variable& old) {
-  return Install({&rewritten, 1}, ConfigureChange(*rewritten), &old);
-}
-
-Status StoreState::InstallLoaded(std::span<const VariablePtr> built, const LoggedLoad& load) {
-  return Install(built, Encode(load).dump(), nullptr);
-}
-
-Status StoreState::Install(std::span<const VariablePtr> built, const std::string& change,
-                           const Variable* frozen) {
-  const auto check = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) -> Status {
-    size_t added = 0;
-    for (const VariablePtr& variable : built) {
-      const VariablePtr old = catalog_.Find(variable->name);
-      if (old && old.get() != frozen) RETURN_IF_ERROR(CheckCurrent(*old));
-      if (!old) ++added;
-    }
-    return catalog_.CheckRoomFor(added);
-  };
+StatusOr<std::vector<VariablePtr>> StoreState::Install(const LogRecord& record,
+                                                       const StagedChange& staged,
+                                                       bool check_room) {
   std::vector<VariablePtr> replaced;
   const auto install = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) {
-    for (const VariablePtr& variable : built) replaced.push_back(catalog_.Put(variable));
+    for (const auto& [name, variable, keeps_table, least_counters] : staged.replacements) {
+      const VariablePtr old = catalog_.Find(name);
+      if (!variable) {
+        if (old) replaced.push_back(catalog_.Remove(name));
+        continue;
+      }
+      const Variable& counted = keeps_table && old ? *old : *variable;
+      variable->SetCounters(Latest(counted.counters(), least_counters));
+      variable->saves = counted.saves;
+      replaced.push_back(catalog_.Put(variable));
+    }
+    if (staged.id == 0) return;
+    ClusterRecord next = staged.cluster.value_or(cluster());
+    ++next.version;
+    next.last_change = staged.id;
+    SetCluster(std::move(next));
+    if (!staged.cluster) return;
+    // A new epoch forgives whatever a server has lost.
+    catalog_.Outdate();
+    commit_order_.ledger().ForgetOpenWrites();
+    commit_order_.ledger().ForgetWitness();
   };
-  return commit_order_.Commit({.catalog_change = change}, check, install).status();
+  const auto check = [&] { return check_room ? CheckRoomFor(staged) : OkStatus(); };
+  RETURN_IF_ERROR(
+      commit_order_.Commit({record.origin, record.catalog_change, record.ops}, check, install)
+          .status());
+  return replaced;
+}
+
+StatusOr<StagedChange> StoreState::StageAgain(const LogRecord& record, const Files& files,
+                                              const Path& root, const RowProgress& progress) {
+  const auto parts = [&](const std::string& folder) {
+    return PartSource::In(files, root / folder, progress);
+  };
+  return StageChange(*tiers_, catalog_, record.catalog_change,
+                     {record.ops, parts, progress, leniency_});
+}
+
+ClusterRecord StoreState::cluster() const {
+  const MutexLock lock(cluster_mutex_);
+  return cluster_;
+}
+
+void StoreState::SetCluster(ClusterRecord record) {
+  const MutexLock lock(cluster_mutex_);
+  cluster_ = std::move(record);
 }
 
 Status StoreState::RecordGroup(const std::string& name, const std::string& json) {
@@ -206,19 +176,6 @@ Status StoreState::RecordGroup(const std::string& name, const std::string& json)
       .Commit({.catalog_change = change}, OkStatus,
               [&] { commit_order_.ledger().SetGroup(name, json); })
       .status();
-}
-
-Status StoreState::Freeze(const VariablePtr& variable) {
-  Status status;
-  uint64_t turn = 0;
-  commit_order_.WithCommitsPaused([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) {
-    status = CheckCurrent(*variable);
-    if (!status.ok()) return;
-    variable->frozen = true;
-    turn = variable->table->TakeTurn();
-  });
-  if (status.ok()) variable->table->PassTurn(turn);
-  return status;
 }
 
 Status StoreState::Replay(Receipt place, const LogRecord& record, const Files& files,
@@ -237,7 +194,6 @@ Status StoreState::Replay(Receipt place, const LogRecord& record, const Files& f
 Status StoreState::ReplayCatalogChange(const LogRecord& record, const Files& files,
                                        const Path& root, const RowProgress& progress) {
   ASSIGN_OR_RETURN(const Json change, ParseJson(record.catalog_change));
-  if (change.contains("drop")) return Drop(record.origin, change["drop"].get<std::string>());
   if (change.contains("group")) return RecordGroup(change["group"], change.at("members"));
   if (change.contains("shrink")) {
     Shrinkage shrinkage{change["shrink"], change.at("min_norm")};
@@ -248,26 +204,8 @@ Status StoreState::ReplayCatalogChange(const LogRecord& record, const Files& fil
       return DataLoss("a shrink's record is malformed");
     return Shrink(record.ops[0], shrinkage, nullptr).status();
   }
-  if (change.contains("load")) {
-    LoggedLoad load = DecodeLoad(change);
-    const PartSource source = PartSource::In(files, root / load.directory, progress);
-    std::vector<VariablePtr> built;
-    for (LoadPlan& plan : load.plans) {
-      plan.how.leniency = leniency_;
-      ASSIGN_OR_RETURN(built.emplace_back(), BuildFromParts(*tiers_, source, plan));
-    }
-    return InstallLoaded(built, load);
-  }
-  const VariableSpec spec = DecodeSpec(change.at("spec"));
-  if (change.contains("create")) {
-    return Create(record.origin, change["create"].get<std::string>(), spec,
-                  record.ops.empty() ? nullptr : record.ops.data());
-  }
-  ASSIGN_OR_RETURN(const VariablePtr variable,
-                   catalog_.Get(change.at("configure").get<std::string>()));
-  if (KeepsRows(variable->accessor.spec(), spec)) return Respecify(variable, spec);
-  ASSIGN_OR_RETURN(const VariablePtr rewritten, BuildFromRows(*variable, spec, progress));
-  return InstallRewritten(rewritten, *variable);
+  ASSIGN_OR_RETURN(const StagedChange staged, StageAgain(record, files, root, progress));
+  return Install(record, staged, /*check_room=*/false).status();
 }
 
 }  // namespace sparsekv

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "engine/log/commit_order.h"
-#include "engine/save/rebuild.h"
-#include "engine/variable/catalog.h"
+#include "engine/state/barriers.h"
+#include "engine/state/staged_change.h"
 #include "engine/variable/row_write.h"
 
 namespace sparsekv {
@@ -17,25 +17,25 @@ class StoreState {
 
   Status Write(const Origin& origin, std::span<const WriteOp> ops,
                MergedWrite::Values values = MergedWrite::Values::kMustBeFinite);
-  Status Create(const Origin& origin, std::string_view name, const VariableSpec& spec,
-                const WriteOp* first_rows);
-  Status Drop(const Origin& origin, std::string_view name);
   // One batch of a shrink: moves the clock, and erases the op's keys whose rows have expired. It
   // waits for earlier writes, even with no keys. If `table` is not null, it fails once the variable
   // has another table. Returns how many rows it erased.
   StatusOr<size_t> Shrink(const WriteOp& erase, Shrinkage shrinkage, const Table* table);
-  // Gives the variable a new spec, under which its rows need no rewriting. See KeepsRows.
-  Status Respecify(const VariablePtr& variable, const VariableSpec& spec);
-  // Puts `rewritten` in the place of `old`, which the caller has frozen.
-  Status InstallRewritten(const VariablePtr& rewritten, const Variable& old);
-  // Puts the variables that `load` built into the catalog, in one commit.
-  Status InstallLoaded(std::span<const VariablePtr> built, const LoggedLoad& load);
-
   Status RecordGroup(const std::string& name, const std::string& json);
 
-  // Makes new writes to the variable wait for Catalog::Thaw, and waits for earlier ones to be
-  // applied.
-  Status Freeze(const VariablePtr& variable);
+  // Logs `record`, and puts the variables that were staged from it into the catalog. Returns those
+  // that they replace, which are slow to free. With `check_room`, it first calls CheckRoomFor.
+  StatusOr<std::vector<VariablePtr>> Install(const LogRecord& record, const StagedChange& staged,
+                                             bool check_room);
+  // Fails if the change would leave too many variables.
+  Status CheckRoomFor(const StagedChange& staged) const;
+  // Stages a change from its record and the parts in the data directory `root`.
+  StatusOr<StagedChange> StageAgain(const LogRecord& record, const Files& files, const Path& root,
+                                    const RowProgress& progress);
+
+  // Holds new writes back. Once it returns, the ledger has every write that came in before. With a
+  // scope, it also waits until those are applied.
+  std::unique_ptr<Barriers::Barrier> HoldWrites(const Scope& scope);
 
   // Applies one log record. Nothing else may use the store state meanwhile. `root` is the data
   // directory, which has the parts of logged loads. Loads and configures call `progress`.
@@ -45,6 +45,11 @@ class StoreState {
   Tiers& tiers() { return *tiers_; }
   Catalog& catalog() { return catalog_; }
   CommitOrder& commit_order() { return commit_order_; }
+  Barriers& barriers() { return barriers_; }
+
+  ClusterRecord cluster() const;
+  // Once the store is open, only Install may call it.
+  void SetCluster(ClusterRecord record);
 
   // When this store last committed a save. Zero if it never has.
   std::atomic<std::chrono::steady_clock::time_point> last_save;
@@ -58,21 +63,24 @@ class StoreState {
     const Table* table = nullptr;
   };
 
-  // Calls TryWrite until the write is not stale. Both return how many rows were erased.
+  // Calls TryWrite until it need not start over. Both return how many rows were erased.
   StatusOr<size_t> WriteUntilCurrent(const WriteArguments& arguments);
-  // Fails and sets `stale` if a variable was replaced or frozen before the write could commit.
-  StatusOr<size_t> TryWrite(const WriteArguments& arguments, bool& stale);
+  // Fails and sets `start_over` if a variable was replaced, or a barrier was raised, before the
+  // write could commit.
+  StatusOr<size_t> TryWrite(const WriteArguments& arguments, bool& start_over);
   // Waits until all committed writes to the ops' variables are applied. A retry needs this, since
   // its first try may be committed but still being applied.
   void AwaitEarlierWrites(std::span<const WriteOp> ops);
-  Status Install(std::span<const VariablePtr> built, const std::string& change,
-                 const Variable* frozen);
+  void AwaitEarlierWrites(std::string_view name);
   Status ReplayCatalogChange(const LogRecord& record, const Files& files, const Path& root,
                              const RowProgress& progress);
 
   std::unique_ptr<Tiers> tiers_;
   Catalog catalog_;
   CommitOrder commit_order_;
+  Barriers barriers_;
+  mutable Mutex cluster_mutex_;  // It may be taken under the commit lock.
+  ClusterRecord cluster_ ABSL_GUARDED_BY(cluster_mutex_);
   Leniency leniency_;  // The default, except while a log record of format version 1 is replayed.
 };
 

@@ -1,7 +1,5 @@
 #include "engine/variable/catalog.h"
 
-#include "base/threads.h"
-
 namespace sparsekv {
 
 VariablePtr NewVariable(Tiers& tiers, std::string_view name, const VariableSpec& spec,
@@ -31,6 +29,11 @@ std::vector<VariablePtr> Catalog::All() const {
   return all;
 }
 
+size_t Catalog::size() const {
+  const ReaderLock lock(mutex_);
+  return variables_.size();
+}
+
 Status Catalog::CheckRoomFor(size_t more) const {
   const ReaderLock lock(mutex_);
   if (variables_.size() + more <= kMaxVariables) return OkStatus();
@@ -39,6 +42,7 @@ Status Catalog::CheckRoomFor(size_t more) const {
 
 VariablePtr Catalog::Put(VariablePtr variable) {
   const WriterLock lock(mutex_);
+  variable->stamp = ++stamp_;
   variables_[variable->name].swap(variable);
   if (variable) variable->retired = true;
   return variable;
@@ -48,20 +52,18 @@ VariablePtr Catalog::Remove(std::string_view name) {
   const WriterLock lock(mutex_);
   VariablePtr variable = std::move(variables_.extract(variables_.find(name)).mapped());
   variable->retired = true;
+  last_removal_ = ++stamp_;
   return variable;
 }
 
-void Catalog::Thaw(Variable& variable) {
-  const WriterLock lock(mutex_);
-  variable.frozen = false;
-  thawed_.notify_all();
-}
-
-Status Catalog::WaitUntilThawed(const Variable& variable) const {
-  if (!variable.frozen) return OkStatus();
-  ReaderLock lock(mutex_);
-  if (thawed_.wait_for(lock, kLongestWait, [&] { return !variable.frozen; })) return OkStatus();
-  return Unavailable("variable \"{}\" is being rewritten for a new spec", variable.name);
+Status Catalog::CheckUnchanged(std::optional<std::string_view> name, uint64_t since) const {
+  if (since >= stamp_) return OkStatus();
+  if (!name || since < outdated_before_) return Stale("the catalog changed during the call");
+  const ReaderLock lock(mutex_);
+  const auto found = variables_.find(*name);
+  if ((found == variables_.end() ? last_removal_ : found->second->stamp.load()) <= since)
+    return OkStatus();
+  return Stale("variable \"{}\" was created, dropped, configured or loaded during the call", *name);
 }
 
 }  // namespace sparsekv

@@ -1,7 +1,6 @@
 // A store's variables, by name.
 #pragma once
 
-#include <condition_variable>
 #include <deque>
 #include <map>
 
@@ -47,7 +46,10 @@ struct Variable {
   const std::string name;
   const Accessor accessor;
   const std::shared_ptr<const KnownSchema> known_schema;
-  std::shared_ptr<Table> table;  // Set before the variable is shared.
+  // These two are set before the variable is shared.
+  std::shared_ptr<Table> table;
+  // The id of the cluster's create or load that made it, or 0. A configure keeps it.
+  uint64_t made_by = 0;
 
   // Once the variable is shared, the counters change only under the commit lock. Any thread may
   // read them.
@@ -61,10 +63,8 @@ struct Variable {
   std::deque<SaveMark> saves ABSL_GUARDED_BY(commit_lock);
   // Whether it has left the catalog, and so takes no more writes.
   bool retired ABSL_GUARDED_BY(commit_lock) = false;
-
-  // True while a configure rewrites the rows, which makes writes wait. StoreState::Freeze sets it,
-  // and Catalog::Thaw clears it.
-  std::atomic<bool> frozen = false;
+  // The catalog's stamp when it was put there.
+  std::atomic<uint64_t> stamp = 0;
 };
 
 using VariablePtr = std::shared_ptr<Variable>;
@@ -81,6 +81,7 @@ class Catalog {
   // Null if there is none.
   VariablePtr Find(std::string_view name) const;
   std::vector<VariablePtr> All() const;
+  size_t size() const;
   Status CheckRoomFor(size_t more) const;
 
   // Both mark the variable that had the name as retired, and return it. Keep the result until the
@@ -89,13 +90,19 @@ class Catalog {
   [[nodiscard]] VariablePtr Remove(std::string_view name)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock);
 
-  // Undoes StoreState::Freeze, and wakes the writes that wait.
-  void Thaw(Variable& variable);
-  Status WaitUntilThawed(const Variable& variable) const;
+  // A number that rises with every Put and Remove. It starts afresh when the store is opened.
+  uint64_t stamp() const { return stamp_; }
+  // Returns Stale if the variable has been created, dropped or replaced since the catalog had this
+  // stamp. Without a name, any variable counts.
+  Status CheckUnchanged(std::optional<std::string_view> name, uint64_t since) const;
+  // Makes every name count as changed.
+  void Outdate() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) { outdated_before_ = ++stamp_; }
 
  private:
+  std::atomic<uint64_t> stamp_ = 0;
+  std::atomic<uint64_t> outdated_before_ = 0;
   mutable SharedMutex mutex_;
-  mutable std::condition_variable_any thawed_;
+  uint64_t last_removal_ ABSL_GUARDED_BY(mutex_) = 0;  // Its stamp.
   std::map<std::string, VariablePtr, std::less<>> variables_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -12,7 +12,7 @@ namespace sparsekv {
 //
 // Calls are retried until the timeout, across a server's restart, and a retried write is applied
 // once. Errors name the server. If a server comes back without writes that it had acknowledged,
-// calls fail with DataLoss until LoadAll succeeds.
+// calls fail with DataLoss until some client's LoadAll or AcceptLoss succeeds.
 class Client : public Store {
  public:
   struct Options {

@@ -137,6 +137,8 @@ struct SaveResult {
   uint64_t bytes_written = 0;
   // For each variable that an incremental save wrote in full, a sentence that says why.
   std::vector<std::string> fallbacks;
+  // Writes that the save has on only some servers, since their clients never finished them.
+  uint64_t partial_writes = 0;
 };
 
 struct LoadOptions {

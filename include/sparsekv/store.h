@@ -2,7 +2,8 @@
 //
 // Every call is thread-safe, and uses its arguments only until it returns. Bad input is an error
 // that changes nothing. A read changes nothing, and sees each row whole, but is not a snapshot. A
-// write is all or nothing on each server.
+// write is all or nothing on each server. A create, drop, configure or load happens on all servers
+// or on none.
 #pragma once
 
 #include <future>
@@ -87,9 +88,9 @@ class Store {
   // The number of rows, in memory or on disk.
   absl::StatusOr<uint64_t> Size(std::string_view name);
 
-  // A save is atomic, shows one instant of each server, and does not stop training. On a client,
-  // `directory` is a path on the servers. Save keeps the directory's other variables; SaveAll
-  // replaces them. A save with no rows is refused if it would replace one that has some.
+  // A save is atomic, shows one instant of the whole store, and does not stop training. On a
+  // client, `directory` is a path on the servers. Save keeps the directory's other variables;
+  // SaveAll replaces them. A save with no rows is refused if it would replace one that has some.
   absl::StatusOr<SaveResult> Save(std::string_view name, const std::string& directory,
                                   const SaveOptions& options = {});
   absl::StatusOr<SaveResult> SaveAll(const std::string& directory, const SaveOptions& options = {});
@@ -100,6 +101,9 @@ class Store {
                                                      const LoadOptions& options = {});
   // Deletes a save's files, and then its directory if nothing else is in it.
   virtual absl::Status DeleteSave(const std::string& directory) = 0;
+  // Lets every client go on after a server has lost rows, which then read as untrained. LoadAll
+  // does that too. A store in this process has no such state.
+  virtual absl::Status AcceptLoss() { return absl::OkStatus(); }
 
   // The general forms, on which the calls above and the variable handles are built.
 
@@ -132,8 +136,8 @@ class Store {
                                          std::span<const std::string> columns,
                                          ScanCursor& cursor) = 0;
 
-  // Starts to save one variable, or all. Returns once every server has fixed the instant that the
-  // save shows. The future's destructor and Close both wait for the save to finish.
+  // Starts to save one variable, or all. Returns once the instant that the save shows is fixed.
+  // The future's destructor and Close both wait for the save to finish.
   virtual absl::StatusOr<PendingSave> StartSave(std::optional<std::string_view> name,
                                                 const std::string& directory,
                                                 const SaveOptions& options) = 0;
@@ -146,11 +150,11 @@ class Store {
   virtual absl::Status Close() = 0;
 
   // For the library's own use: a variable's spec and columns, against which a call is checked. A
-  // client keeps them in a cache, which Stats also brings up to date.
+  // client keeps them in a cache, which it empties when a server reports a newer catalog.
   enum class Lookup : uint8_t {
     kCacheOnly,   // Never waits. Returns even an old entry, or null if there is none.
-    kCacheFirst,  // Asks a server if the cache has no recent entry.
-    kFresh,       // Always asks a server, and updates the cache.
+    kCacheFirst,  // Asks the servers if the cache has no entry.
+    kFresh,       // Always asks the servers, and updates the cache.
   };
   virtual absl::StatusOr<std::shared_ptr<const KnownSchema>> FindSchema(std::string_view name,
                                                                         Lookup lookup) = 0;

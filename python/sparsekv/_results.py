@@ -56,11 +56,14 @@ class SaveResult:
     """What a save wrote.
 
     `fallbacks` has a reason for each variable that an incremental save had to write in full.
+    `partial_writes` counts the writes that the save has from only some of their servers, since a
+    client died or gave up in the middle of them.
     """
 
     rows_written: int
     bytes_written: int
     fallbacks: list[str]
+    partial_writes: int = 0
 
 
 def decode_stats(fields: dict[str, Any]) -> StoreStats:

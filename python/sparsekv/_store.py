@@ -60,8 +60,10 @@ def _close_all() -> None:
 
 
 def _finish(save: _native.Save, show_progress: bool) -> SaveResult:
-    rows, size, fallbacks = save.finish(show_progress)
-    return SaveResult(rows_written=rows, bytes_written=size, fallbacks=fallbacks)
+    rows, size, fallbacks, partial = save.finish(show_progress)
+    return SaveResult(
+        rows_written=rows, bytes_written=size, fallbacks=fallbacks, partial_writes=partial
+    )
 
 
 def _check_by_name(given: object, what: str) -> None:
@@ -329,6 +331,14 @@ class Store(StoreBase):
         On a client, the directory is a path on the servers.
         """
         self._native.delete_save(as_path(directory))
+
+    def accept_loss(self) -> None:
+        """Lets every client go on after a server has lost rows, which then read as untrained.
+
+        Until this or `load_all`, calls raise DataLossError. It does no harm if nothing was lost.
+        """
+        with self._replacing(None):
+            self._native.accept_loss()
 
     def _replacing(self, name: str | None) -> AbstractContextManager[None]:
         """Wrap a load or a drop of one variable, or of all, in this."""

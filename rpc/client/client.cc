@@ -3,13 +3,13 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
 
 #include "accessor/precision.h"
 #include "base/call_gate.h"
 #include "base/mutex.h"
+#include "engine/job/coordinator.h"
 #include "rpc/client/client_batches.h"
-#include "rpc/client/schema_cache.h"
+#include "rpc/client/client_stats.h"
 #include "rpc/group/group_link.h"
 #include "rpc/group/member.h"
 
@@ -32,44 +32,6 @@ Status CheckFitsFloat16(const MergedWrite& merged, uint32_t dim) {
   return OkStatus();
 }
 
-Status AddStats(const v1::StatsReply& reply, std::map<std::string, VariableStats>& variables,
-                StoreStats& total) {
-  for (const v1::StatsReply::Variable& share : reply.variables()) {
-    VariableStats& variable = variables[share.name()];
-    variable.name = share.name();
-    ASSIGN_OR_RETURN(variable.spec, SpecFromJson(share.spec()));
-    variable.steps = std::max(variable.steps, share.steps());
-    variable.rows += share.rows();
-    variable.rows_in_memory += share.rows_in_memory();
-    variable.memory_bytes += share.memory_bytes();
-    variable.disk_lookups += share.disk_lookups();
-    variable.waiting_keys += share.waiting_keys();
-    variable.clock = std::max(variable.clock, share.clock());
-    variable.clock_is_set |= share.clock_is_set();
-    variable.rounded_writes = std::max(variable.rounded_writes, share.rounded_writes());
-    variable.stored_seed = share.stored_seed();
-  }
-  total.memory_bytes += reply.memory_bytes();
-  total.budget_bytes += reply.budget_bytes();
-  total.disk_bytes += reply.disk_bytes();
-  total.log_bytes += reply.log_bytes();
-  return OkStatus();
-}
-
-// Merges one server's errors into `errors`. Each task keeps one message: that of the first server
-// where it is still failing, or else that of the first server where it has failed.
-void AddBackgroundErrors(const v1::StatsReply& reply, const Connection& server,
-                         std::vector<BackgroundError>& errors) {
-  for (const v1::StatsReply::BackgroundError& share : reply.background_errors()) {
-    auto error = std::ranges::find(errors, share.task(), &BackgroundError::task);
-    if (error == errors.end()) error = errors.insert(error, {.task = share.task()});
-    if (error->message.empty() || (share.ongoing() && !error->ongoing))
-      error->message = fmt::format("{}: {}", server.name(), share.message());
-    error->count += share.count();
-    error->ongoing |= share.ongoing();
-  }
-}
-
 StatusOr<ScanBatch> DecodeScan(const v1::ScanReply& reply, size_t columns, uint64_t position) {
   const size_t count = reply.keys().size() / sizeof(Key);
   const auto whole_rows = [&](const std::string& column) {
@@ -88,6 +50,12 @@ StatusOr<ScanBatch> DecodeScan(const v1::ScanReply& reply, size_t columns, uint6
   return batch;
 }
 
+const Status& StatusOf(const Status& status) { return status; }
+template <typename Value>
+const Status& StatusOf(const StatusOr<Value>& result) {
+  return result.status();
+}
+
 class GrpcClient final : public Client, public GroupLink {
  public:
   GrpcClient(std::unique_ptr<Cluster> cluster, DType wire_dtype)
@@ -98,62 +66,59 @@ class GrpcClient final : public Client, public GroupLink {
         coordinator_(*cluster_) {}
   ~GrpcClient() override { GrpcClient::Close().IgnoreError(); }
 
+  // Refuses servers that do not belong together. Lost rows are no reason to refuse, since it takes
+  // a client to load a save.
+  Status CheckServers() {
+    return coordinator_.WithView([](const ViewPtr&) { return OkStatus(); },
+                                 Coordinator::IfLost::kProceed);
+  }
+
   Status Create(std::string_view name, const VariableSpec& spec,
                 const WriteOp* first_rows) override {
     ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
     RETURN_IF_ERROR(CheckCreate(name, spec, first_rows));
-    schemas_.Forget();
-    if (first_rows == nullptr) return SendCreate(*cluster_, name, spec, nullptr);
-    RequestSize size;
-    ASSIGN_OR_RETURN(const CheckedWrite write, Check(*first_rows, {spec, ColumnsOf(spec)}, size));
-    return SendCreate(*cluster_, name, spec, &write);
+    std::vector<std::string> shares;
+    if (first_rows != nullptr) {
+      RequestSize size;
+      ASSIGN_OR_RETURN(const CheckedWrite write, Check(*first_rows, {spec, ColumnsOf(spec)}, size));
+      shares = EncodeShares(*cluster_, write);
+    }
+    // Every trainer creates the same variables, and all but one find them there.
+    const auto present = FindSchema(name, Lookup::kFresh);
+    if (present.ok() && !coordinator_.last_view()->servers[0].exempt)
+      return CheckSameSpec(name, (*present)->spec, spec);
+    if (!present.ok() && !absl::IsNotFound(present.status())) return present.status();
+    return coordinator_.Create(name, spec, shares);
   }
 
   Status Drop(std::string_view name) override {
-    ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-    RETURN_IF_ERROR(CheckName(name));
-    std::vector<Cluster::Change> changes;
-    changes.reserve(cluster_->count());
-    for (size_t server = 0; server < cluster_->count(); ++server) {
-      changes.push_back({server, "Drop", [name](size_t, const v1::Session& session) {
-                           v1::DropRequest request;
-                           *request.mutable_session() = session;
-                           request.set_variable(std::string(name));
-                           return Pack(request);
-                         }});
-    }
-    const Status status = cluster_->RunChanges(changes);
-    schemas_.Forget();
-    return status;
+    return ListingVariables(name, coordinator_.Drop(name));
   }
-
   Status Configure(std::string_view name, const SpecChanges& changes) override {
-    ASSIGN_OR_RETURN(VariableSpec spec, Spec(name));
-    const Status status = coordinator_.Configure(name, std::move(spec), changes);
-    schemas_.Forget();
-    return status;
+    return ListingVariables(name, coordinator_.Configure(name, changes));
   }
-
   StatusOr<uint64_t> Shrink(std::string_view name, const ShrinkOptions& options) override {
     return coordinator_.Shrink(name, options);
   }
 
   StatusOr<StoreStats> Stats(std::optional<std::string_view> name) override {
-    ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-    ASSIGN_OR_RETURN(StoreStats stats, FetchStats(name, /*specs_only=*/false));
-    for (const VariableStats& variable : stats.variables)
-      schemas_.ForgetIfChanged(variable.name, variable.spec);
-    return stats;
+    return WithView([&](const View& view) { return FetchStats(*cluster_, view, name); });
   }
 
   StatusOr<std::shared_ptr<const KnownSchema>> FindSchema(std::string_view name,
                                                           Lookup lookup) override {
+    if (lookup != Lookup::kCacheOnly)
+      return WithView([&](const View& view) { return SchemaIn(view, name, lookup); });
     ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-    return schemas_.Get(name, lookup);
+    const ViewPtr view = coordinator_.last_view();
+    return view && !view->outdated ? view->FindSchema(name) : nullptr;
   }
 
   Status Read(std::span<const ReadOp> ops) override {
-    return CheckAndSend<CheckedRead>(ops, SendReads);
+    return WithView([&](const View& view) -> Status {
+      ASSIGN_OR_RETURN(const auto reads, CheckAll<CheckedRead>(view, ops));
+      return SendReads(*cluster_, view, reads);
+    });
   }
   Status Write(std::span<const WriteOp> ops) override { return WriteWith(nullptr, ops); }
   Status WriteOnce(WriteId id, std::span<const WriteOp> ops) override {
@@ -175,17 +140,23 @@ class GrpcClient final : public Client, public GroupLink {
     std::vector<Call> calls;
     calls.reserve(replies.size());
     for (size_t i = 0; i < replies.size(); ++i) {
-      calls.push_back(cluster_->PlainCall(servers.begin + i, IsMeeting(request) ? "Meet" : "Await",
-                                          addressed, replies[i]));
+      calls.push_back(cluster_->PlainCall(servers.begin + i, /*view=*/nullptr,
+                                          IsMeeting(request) ? "Meet" : "Await", addressed,
+                                          replies[i]));
     }
     const bool brief = request.has_heartbeat() || request.has_abort();
     const Status status =
         RunCalls(calls, timeout, brief ? IfRecovering::kFail : IfRecovering::kWait);
     if (refused != nullptr) *refused = std::ranges::any_of(calls, &Call::refused);
     RETURN_IF_ERROR(status);
-    for (size_t i = 0; i < replies.size(); ++i) {
-      if (replies[i].has_receipt()) calls[i].server->KeepReceipt(FromProto(replies[i].receipt()));
+    const ViewPtr view = coordinator_.last_view();
+    for (size_t i = 0; view && i < replies.size(); ++i) {
+      if (replies[i].has_receipt())
+        view->receipts[servers.begin + i]->Keep(FromProto(replies[i].receipt()));
     }
+    if (request.has_join() && request.session().membership().group() == kTrainersGroup &&
+        !replies.empty() && !replies[0].pending())
+      trainers_id_ = replies[0].id();
     return replies;
   }
 
@@ -203,20 +174,21 @@ class GrpcClient final : public Client, public GroupLink {
     keys = keys.first(std::min(keys.size(), kMaxPrefetchKeys * cluster_->count()));
     ASSIGN_OR_RETURN(KeyBatch batch, KeyBatch::Group(keys, cluster_->routes()));
     batch.MergeRepeats();
-    std::vector<Call> calls;
-    for (size_t index = 0; index < cluster_->count(); ++index) {
-      if (index != 0 && batch.group(index).empty()) continue;
-      Connection& server = cluster_->server(index);
-      const auto message = [&server, name, entries = batch.group(index)](size_t, bool) {
-        v1::PrefetchRequest request;
-        server.FillSession(*request.mutable_session());
-        request.set_variable(std::string(name));
-        return Pack(request, PackKeys({&entries, 1}));
-      };
-      calls.push_back(
-          {&server, "Prefetch", message, [](const grpc::ByteBuffer&) { return OkStatus(); }});
-    }
-    return cluster_->Run(calls);
+    return WithView([&](const View& view) {
+      std::vector<Call> calls;
+      for (size_t index = 0; index < cluster_->count(); ++index) {
+        if (index != 0 && batch.group(index).empty()) continue;
+        const auto message = [&, index, entries = batch.group(index)](size_t, bool) {
+          v1::PrefetchRequest request;
+          cluster_->FillSession(index, &view, *request.mutable_session());
+          request.set_variable(std::string(name));
+          return Pack(request, PackKeys({&entries, 1}));
+        };
+        calls.push_back({&cluster_->server(index), "Prefetch", message,
+                         [](const grpc::ByteBuffer&) { return OkStatus(); }});
+      }
+      return cluster_->Run(calls);
+    });
   }
 
   StatusOr<ScanBatch> Scan(std::string_view name, std::span<const std::string> columns,
@@ -232,8 +204,10 @@ class GrpcClient final : public Client, public GroupLink {
     request.set_waiting_keys(cursor.waiting_keys);
     v1::ScanReply reply;
     const size_t server = cluster_->routes().OwnerOf(cursor.position);
-    Call call = cluster_->PlainCall(server, "Scan", request, reply);
-    RETURN_IF_ERROR(cluster_->Run({&call, 1}));
+    RETURN_IF_ERROR(WithView([&](const View& view) {
+      Call call = cluster_->PlainCall(server, &view, "Scan", request, reply);
+      return cluster_->Run({&call, 1});
+    }));
     ASSIGN_OR_RETURN(ScanBatch batch, DecodeScan(reply, columns.size(), cursor.position));
     // A server's final cursor is where the next server's keys begin, so the scan moves on by
     // itself.
@@ -251,53 +225,45 @@ class GrpcClient final : public Client, public GroupLink {
   StatusOr<std::optional<std::string>> LoadSave(std::optional<std::string_view> name,
                                                 const std::string& directory,
                                                 const LoadOptions& options) override {
-    auto attachment = coordinator_.Load(name, directory, options);
-    schemas_.Forget();
-    return attachment;
+    return coordinator_.Load(name, directory, options, trainers_id_);
   }
 
   Status DeleteSave(const std::string& directory) override {
     return coordinator_.DeleteSave(directory);
   }
 
+  Status AcceptLoss() override { return coordinator_.AcceptLoss(); }
+
   Status Close() override {
-    coordinator_.Close();
     gate_.Close();
+    coordinator_.Close();
     const MutexLock lock(close_mutex_);
     cluster_.reset();
     return OkStatus();
   }
 
  private:
-  StatusOr<StoreStats> FetchStats(std::optional<std::string_view> name, bool specs_only) const {
-    const size_t servers = specs_only ? 1 : cluster_->count();
-    v1::StatsRequest request;
-    request.set_specs_only(specs_only);
-    if (name) {
-      RETURN_IF_ERROR(CheckName(*name));
-      request.set_variable(std::string(*name));
-    }
-    std::vector<v1::StatsReply> replies(servers);
-    std::vector<Call> calls;
-    calls.reserve(servers);
-    for (size_t server = 0; server < servers; ++server)
-      calls.push_back(cluster_->PlainCall(server, "Stats", request, replies[server]));
-    RETURN_IF_ERROR(cluster_->Run(calls));
-    StoreStats stats{.servers = static_cast<uint32_t>(cluster_->count())};
-    std::map<std::string, VariableStats> variables;
-    for (size_t server = 0; server < servers; ++server) {
-      RETURN_IF_ERROR(AddStats(replies[server], variables, stats));
-      AddBackgroundErrors(replies[server], cluster_->server(server), stats.background_errors);
-    }
-    for (auto& entry : variables) stats.variables.push_back(std::move(entry.second));
-    if (name && stats.variables.size() != 1)
-      return DataLoss("the servers' reply does not describe \"{}\"", *name);
-    return stats;
+  // Like Coordinator::WithView, for an attempt that may return a value.
+  template <typename Attempt>
+  std::invoke_result_t<Attempt, const View&> WithView(const Attempt& attempt) {
+    ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+    std::invoke_result_t<Attempt, const View&> result;
+    RETURN_IF_ERROR(coordinator_.WithView(
+        [&](const ViewPtr& view) { return StatusOf(result = attempt(*view)); }));
+    return result;
   }
 
-  StatusOr<VariableSpec> FetchSpec(std::string_view name) const {
-    ASSIGN_OR_RETURN(const StoreStats stats, FetchStats(name, /*specs_only=*/true));
-    return stats.variables[0].spec;
+  StatusOr<std::shared_ptr<const KnownSchema>> SchemaIn(const View& view, std::string_view name,
+                                                        Lookup lookup) const {
+    if (auto schema = lookup == Lookup::kFresh ? nullptr : view.FindSchema(name)) return schema;
+    return FetchSchema(*cluster_, view, name);
+  }
+
+  // If `status` says that there is no such variable, returns an error that lists those that exist.
+  Status ListingVariables(std::string_view name, const Status& status) {
+    if (!absl::IsNotFound(status)) return status;
+    const Status found = FindSchema(name, Lookup::kFresh).status();
+    return absl::IsNotFound(found) ? found : status;
   }
 
   StatusOr<CheckedRead> Check(const ReadOp& op, Schema schema, RequestSize& size) const {
@@ -320,31 +286,37 @@ class GrpcClient final : public Client, public GroupLink {
                         wire_dtype};
   }
 
-  template <typename Checked, typename Op, typename Send>
-  Status CheckAndSend(std::span<const Op> ops, const Send& send) {
-    ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+  template <typename Checked, typename Op>
+  StatusOr<std::vector<Checked>> CheckAll(const View& view, std::span<const Op> ops) const {
     std::vector<Checked> checked;
     RETURN_IF_ERROR(CheckWithFreshSchemas([&](Lookup lookup) -> Status {
       checked.clear();
       RequestSize size;
       for (const Op& op : ops) {
-        ASSIGN_OR_RETURN(const auto schema, schemas_.Get(op.variable, lookup));
+        ASSIGN_OR_RETURN(const auto schema, SchemaIn(view, op.variable, lookup));
         ASSIGN_OR_RETURN(checked.emplace_back(), Check(op, schema->view(), size));
       }
       return OkStatus();
     }));
-    const Status status = send(*cluster_, checked);
-    // The server refused what our check passed, so the cached specs may be out of date.
-    if (absl::IsInvalidArgument(status) || absl::IsNotFound(status)) schemas_.Forget();
-    return status;
+    return checked;
   }
 
+  // A caller that passes `id` may itself repeat the write under that id.
   Status WriteWith(const v1::Membership* who, std::span<const WriteOp> ops,
                    std::optional<WriteId> id = std::nullopt) {
-    return CheckAndSend<CheckedWrite>(ops,
-                                      [&](Cluster& cluster, std::span<const CheckedWrite> writes) {
-                                        return SendWrites(cluster, writes, who, id);
-                                      });
+    WriteTries tries{id ? *id : coordinator_.writers().Take(), who};
+    const Status status = WithView([&](const View& view) -> Status {
+      ASSIGN_OR_RETURN(const auto writes, CheckAll<CheckedWrite>(view, ops));
+      return SendWrites(*cluster_, view, writes, tries);
+    });
+    if (!status.ok() && tries.may_have_run) {
+      // The write may still arrive, so its writer is never used again.
+      return {status.code(),
+              fmt::format("{}; the write may have {}", MessageOf(status),
+                          tries.servers > 1 ? "reached only some servers" : "been applied")};
+    }
+    if (!id) coordinator_.writers().GiveBack(tries.id);
+    return status;
   }
 
   // Close resets it, so use it only with a pass from gate_, or through coordinator_.
@@ -355,7 +327,8 @@ class GrpcClient final : public Client, public GroupLink {
   Coordinator coordinator_;
   CallGate gate_;
   Mutex close_mutex_;  // Keeps two calls of Close from resetting cluster_ at once.
-  SchemaCache schemas_{[this](std::string_view name) { return FetchSpec(name); }};
+  // The group of trainers that this client joined last. Its loads may replace that group's rows.
+  std::atomic<uint64_t> trainers_id_ = 0;
 };
 
 }  // namespace
@@ -364,7 +337,9 @@ StatusOr<std::unique_ptr<Client>> Client::Connect(std::string_view addresses,
                                                   const Options& options) {
   RETURN_IF_ERROR(CheckTimeout(options.timeout));
   ASSIGN_OR_RETURN(auto cluster, Cluster::Connect(addresses, options));
-  return std::make_unique<GrpcClient>(std::move(cluster), options.wire_dtype);
+  auto client = std::make_unique<GrpcClient>(std::move(cluster), options.wire_dtype);
+  RETURN_IF_ERROR(client->CheckServers());
+  return client;
 }
 
 }  // namespace sparsekv

@@ -28,13 +28,23 @@ struct CheckedWrite {
   DType wire_dtype = DType::kFloat32;  // Of the first column.
 };
 
-Status SendReads(Cluster& cluster, std::span<const CheckedRead> reads);
-// `who` is the member of a group that writes, or null for an ordinary write. For `id`, see
-// Cluster::RunChanges.
-Status SendWrites(Cluster& cluster, std::span<const CheckedWrite> writes, const v1::Membership* who,
-                  std::optional<Store::WriteId> id);
-Status SendCreate(Cluster& cluster, std::string_view name, const VariableSpec& spec,
-                  const CheckedWrite* first_rows);
+// One write, over all of its tries. A try that finds the view stale is followed by another.
+struct WriteTries {
+  Store::WriteId id;
+  // The member of a group that writes, or null for an ordinary write.
+  const v1::Membership* who = nullptr;
+  // For each server, a position that its log had reached before the first try. Empty until then.
+  std::vector<uint64_t> known_positions;
+  size_t servers = 0;  // How many it goes to.
+  bool may_have_run = false;
+};
+
+Status SendReads(const Cluster& cluster, const View& view, std::span<const CheckedRead> reads);
+// Makes one try. A server applies the write once, however many tries reach it.
+Status SendWrites(const Cluster& cluster, const View& view, std::span<const CheckedWrite> writes,
+                  WriteTries& tries);
+// Each server's share of an assign, as the body of a log record.
+std::vector<std::string> EncodeShares(const Cluster& cluster, const CheckedWrite& assign);
 
 Outgoing PackKeys(std::span<const Entries> runs);
 

@@ -43,9 +43,9 @@ std::vector<Piece> SplitIntoPieces(std::span<const CheckedRead> reads, size_t se
   return pieces;
 }
 
-grpc::ByteBuffer BuildRequest(const Connection& server, const Piece& piece) {
+grpc::ByteBuffer BuildRequest(const v1::Session& session, const Piece& piece) {
   v1::ReadRequest request;
-  server.FillSession(*request.mutable_session());
+  *request.mutable_session() = session;
   std::vector<Entries> keys;
   for (const auto& [read, entries] : piece) {
     v1::ReadRequest::Section& section = *request.add_sections();
@@ -107,14 +107,17 @@ void CopyToRepeats(const CheckedRead& read) {
 
 }  // namespace
 
-Status SendReads(Cluster& cluster, std::span<const CheckedRead> reads) {
+Status SendReads(const Cluster& cluster, const View& view, std::span<const CheckedRead> reads) {
   std::vector<std::vector<Piece>> pieces(cluster.count());
+  std::vector<v1::Session> sessions(cluster.count());
   std::vector<Call> calls;
   for (size_t index = 0; index < cluster.count(); ++index) {
-    Connection& server = cluster.server(index);
+    v1::Session& session = sessions[index];
+    cluster.FillSession(index, &view, session);
     pieces[index] = SplitIntoPieces(reads, index);
     for (const Piece& piece : pieces[index]) {
-      calls.push_back({&server, "Read", [&](size_t, bool) { return BuildRequest(server, piece); },
+      calls.push_back({&cluster.server(index), "Read",
+                       [&](size_t, bool) { return BuildRequest(session, piece); },
                        [&](const grpc::ByteBuffer& reply) { return Scatter(piece, reply); }});
     }
   }

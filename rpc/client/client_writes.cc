@@ -2,17 +2,17 @@
 #include <algorithm>
 
 #include "accessor/precision.h"
+#include "engine/log/log_record.h"
 #include "rpc/client/client_batches.h"
 
 namespace sparsekv {
 namespace {
 
-// One server's share of a call's writes, divided into pieces of at most `piece_bytes`. No key or
+// One server's share of a call's writes, divided into pieces of at most kPieceBytes. No key or
 // row is split between two pieces.
 class Share {
  public:
-  Share(size_t server, size_t piece_bytes)
-      : server_(server), piece_bytes_(piece_bytes), room_(piece_bytes) {}
+  explicit Share(size_t server) : server_(server) {}
 
   void Add(const CheckedWrite& write) {
     const KeyBatch& batch = write.merged.batch();
@@ -31,6 +31,7 @@ class Share {
     }
   }
 
+  size_t server() const { return server_; }
   bool empty() const { return writes_.empty(); }
   size_t pieces() const { return pieces_.size(); }
 
@@ -84,7 +85,7 @@ class Share {
     for (size_t first = 0; first < items;) {
       if (room_ < item_bytes) {
         pieces_.emplace_back();
-        room_ = piece_bytes_;
+        room_ = kPieceBytes;
       }
       const size_t count = std::min(items - first, room_ / item_bytes);
       place(pieces_.back(), first, count);
@@ -94,11 +95,27 @@ class Share {
   }
 
   size_t server_;
-  size_t piece_bytes_;
-  size_t room_;
+  size_t room_ = kPieceBytes;
   std::vector<const CheckedWrite*> writes_;
   std::vector<Piece> pieces_{1};
 };
+
+std::vector<Share> SplitByServer(size_t servers, std::span<const CheckedWrite> writes,
+                                 bool is_sync_step) {
+  std::vector<Share> shares;
+  for (size_t server = 0; server < servers; ++server) {
+    Share share(server);
+    for (const CheckedWrite& write : writes) {
+      // A write with no keys still goes to server 0, which checks that the variable exists.
+      const bool has_keys = !write.merged.batch().group(server).empty();
+      if (has_keys || write.to_all_servers || (server == 0 && write.op->keys.empty()))
+        share.Add(write);
+    }
+    // In a sync step, every server waits for every trainer, so even an empty share is sent.
+    if (!share.empty() || is_sync_step) shares.push_back(std::move(share));
+  }
+  return shares;
+}
 
 }  // namespace
 
@@ -113,54 +130,63 @@ Outgoing PackKeys(std::span<const Entries> runs) {
   return keys;
 }
 
-Status SendWrites(Cluster& cluster, std::span<const CheckedWrite> writes, const v1::Membership* who,
-                  std::optional<Store::WriteId> id) {
-  std::vector<Cluster::Change> changes;
-  for (size_t server = 0; server < cluster.count(); ++server) {
-    Share share(server, kPieceBytes);
-    for (const CheckedWrite& write : writes) {
-      // A write with no keys still goes to server 0, which checks that the variable exists.
-      const bool has_keys = !write.merged.batch().group(server).empty();
-      if (has_keys || write.to_all_servers || (server == 0 && write.op->keys.empty()))
-        share.Add(write);
-    }
-    // In a sync step, every server waits for every trainer, so even an empty share is sent.
-    if (share.empty() && (who == nullptr || who->step() == 0)) continue;
-    const size_t pieces = share.pieces();
-    const auto message = [who, share = std::move(share)](size_t index, const v1::Session& session) {
+Status SendWrites(const Cluster& cluster, const View& view, std::span<const CheckedWrite> writes,
+                  WriteTries& tries) {
+  const std::vector<Share> shares =
+      SplitByServer(cluster.count(), writes, tries.who != nullptr && tries.who->step() != 0);
+  tries.servers = shares.size();
+  const bool repeated = !tries.known_positions.empty();
+  for (size_t server = 0; !repeated && server < cluster.count(); ++server)
+    tries.known_positions.push_back(view.receipts[server]->known_position());
+
+  std::vector<Call> calls;
+  for (const Share& share : shares) {
+    const auto message = [&](size_t index, bool retry) {
       v1::WriteRequest request;
-      if (index == 0) {
-        *request.mutable_session() = session;
-        if (who != nullptr) *request.mutable_session()->mutable_membership() = *who;
-        share.Describe(request);
-      }
-      return share.PackPiece(index, request);
+      if (index != 0) return share.PackPiece(index, request);
+      v1::Session& session = *request.mutable_session();
+      cluster.FillSession(share.server(), &view, session);
+      session.set_writer(tries.id.writer);
+      session.set_sequence(tries.id.sequence);
+      session.set_retry(retry || repeated);
+      session.set_known_position(tries.known_positions[share.server()]);
+      session.set_servers(shares.size());
+      if (tries.who != nullptr) *session.mutable_membership() = *tries.who;
+      share.Describe(request);
+      return share.PackPiece(0, request);
     };
-    changes.push_back({server, pieces == 1 ? "Write" : "WriteStream", message, pieces});
+    const auto keep_receipt = [&](const grpc::ByteBuffer& bytes) -> Status {
+      v1::WriteReply reply;
+      RETURN_IF_ERROR(Unpack(bytes, reply).status());
+      view.receipts[share.server()]->Keep(FromProto(reply.receipt()));
+      return OkStatus();
+    };
+    calls.push_back({&cluster.server(share.server()), share.pieces() == 1 ? "Write" : "WriteStream",
+                     message, keep_receipt, share.pieces()});
   }
-  return cluster.RunChanges(changes, id);
+  const Status status = cluster.Run(calls);
+  tries.may_have_run |= std::ranges::any_of(calls, &Call::may_have_run);
+  return status;
 }
 
-Status SendCreate(Cluster& cluster, std::string_view name, const VariableSpec& spec,
-                  const CheckedWrite* first_rows) {
-  v1::CreateRequest request;
-  request.set_variable(std::string(name));
-  request.set_spec(ToJson(spec));
-  if (first_rows != nullptr) {
-    for (const ColumnIn& column : first_rows->op->columns)
-      request.add_columns(std::string(column.name));
-  }
-  std::vector<Cluster::Change> changes;
+std::vector<std::string> EncodeShares(const Cluster& cluster, const CheckedWrite& assign) {
+  const MergedWrite& merged = assign.merged;
+  std::vector<std::string> bodies;
   for (size_t server = 0; server < cluster.count(); ++server) {
-    Share share(server, kMaxMessageBytes);
-    if (first_rows != nullptr) share.Add(*first_rows);
-    changes.push_back({server, "Create",
-                       [&request, share = std::move(share)](size_t, const v1::Session& session) {
-                         *request.mutable_session() = session;
-                         return share.PackPiece(0, request);
-                       }});
+    std::vector<Key> keys;
+    for (const Entry& entry : merged.batch().group(server)) keys.push_back(entry.key);
+    WriteOp op{assign.op->kind, assign.op->variable, keys};
+    std::vector<std::vector<std::byte>> columns(merged.names().size());
+    for (size_t column = 0; column < columns.size(); ++column) {
+      std::vector<std::byte>& values = columns[column];
+      const std::byte* const* rows = merged.values(column) + merged.batch().start(server);
+      for (const std::byte* row : std::span(rows, keys.size()))
+        values.insert(values.end(), row, row + merged.places()[column].bytes);
+      op.columns.push_back({merged.names()[column], values});
+    }
+    bodies.push_back(EncodedRecord({}, "", {&op, 1}).Join());
   }
-  return cluster.RunChanges(changes);
+  return bodies;
 }
 
 }  // namespace sparsekv

@@ -2,16 +2,14 @@
 
 #include <grpcpp/create_channel.h>
 
-#include <algorithm>
-
 #include "rpc/wire/security.h"
 
 namespace sparsekv {
 namespace {
 
-// How many of the server's runs we keep a receipt for. One is not enough, since a reply from before
-// a restart can arrive after a reply from the new run.
-constexpr size_t kKeptRuns = 3;
+// However many threads are retrying, a server's name is looked up no more often than this.
+constexpr std::chrono::milliseconds kReopenInterval{100};
+constexpr int kConnectTimeoutMs = 5'000;
 
 std::shared_ptr<grpc::Channel> OpenChannel(
     const std::string& address, const std::shared_ptr<grpc::ChannelCredentials>& credentials) {
@@ -24,28 +22,26 @@ std::shared_ptr<grpc::Channel> OpenChannel(
   arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
-  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
-  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
+  // Despite its name, this is how long gRPC gives an attempt to connect.
+  arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, kConnectTimeoutMs);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveTimeoutMs);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   return grpc::CreateCustomChannel("dns:///" + address, credentials, arguments);
 }
 
 }  // namespace
 
-Connection::Connection(std::string address,
-                       const std::shared_ptr<grpc::ChannelCredentials>& credentials,
+Connection::Connection(std::string address, std::shared_ptr<grpc::ChannelCredentials> credentials,
                        std::string_view token)
     : address_(std::move(address)),
       authorization_(token.empty() ? "" : TokenHeaderValue(token)),
-      channel_(OpenChannel(address_, credentials)) {}
+      credentials_(std::move(credentials)),
+      channel_(OpenChannel(address_, credentials_)) {}
 
 void Connection::SetIdentity(const v1::HelloReply& hello) {
   index_ = hello.server_index();
   count_ = hello.server_count();
-  const MutexLock lock(mutex_);
-  known_position_ = hello.position();
 }
 
 std::string Connection::name() const {
@@ -53,36 +49,19 @@ std::string Connection::name() const {
                     : fmt::format("server {}", address_);
 }
 
-void Connection::FillSession(v1::Session& session, bool with_receipts) const {
-  session.set_server_index(index_);
-  session.set_server_count(count_);
-  session.clear_receipts();
-  if (!with_receipts) return;
+std::shared_ptr<grpc::Channel> Connection::channel() const {
   const MutexLock lock(mutex_);
-  for (const Receipt& receipt : receipts_) ToProto(receipt, *session.add_receipts());
+  return channel_;
 }
 
-void Connection::KeepReceipt(Receipt receipt) {
+void Connection::ReopenIfFailed() {
+  const auto now = std::chrono::steady_clock::now();
   const MutexLock lock(mutex_);
-  known_position_ = std::max(known_position_, receipt.position);
-  if (const auto kept = std::ranges::find(receipts_, receipt.run, &Receipt::run);
-      kept != receipts_.end()) {
-    kept->position = std::max(kept->position, receipt.position);
+  if (now < reopened_at_ + kReopenInterval ||
+      channel_->GetState(/*try_to_connect=*/false) != GRPC_CHANNEL_TRANSIENT_FAILURE)
     return;
-  }
-  receipts_.push_back(receipt);
-  if (receipts_.size() > kKeptRuns) receipts_.pop_front();
-}
-
-void Connection::ResetReceipts(Receipt receipt) {
-  const MutexLock lock(mutex_);
-  receipts_ = {receipt};
-  known_position_ = receipt.position;
-}
-
-uint64_t Connection::known_position() const {
-  const MutexLock lock(mutex_);
-  return known_position_;
+  channel_ = OpenChannel(address_, credentials_);
+  reopened_at_ = now;
 }
 
 }  // namespace sparsekv

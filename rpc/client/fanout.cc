@@ -5,10 +5,12 @@
 
 #include <algorithm>
 #include <array>
+#include <deque>
 #include <list>
 #include <map>
 
 #include "base/interrupt.h"
+#include "engine/request/requests.h"
 #include "rpc/wire/security.h"
 
 namespace sparsekv {
@@ -30,15 +32,14 @@ gpr_timespec ToGrpc(Clock::time_point time) {
                       gpr_time_from_micros(left.count(), GPR_TIMESPAN));
 }
 
-// One try of a call. It has one operation on the queue at a time, tagged with `tag`.
+// One try of a call. It has one operation on the queue at a time, tagged with `tag`. It fails at
+// once if there is no connection, since only then does gRPC give the reason.
 class Attempt {
  public:
   Attempt(Call& call, bool retry, Clock::time_point deadline, grpc::CompletionQueue& queue,
           void* tag)
       : call_(call), retry_(retry), tag_(tag) {
     context_.set_deadline(ToGrpc(deadline));
-    // Hello fails at once if there is no connection, since only then does gRPC give the reason.
-    context_.set_wait_for_ready(call.method != "Hello");
     if (const std::string& token = call.server->authorization(); !token.empty())
       context_.AddMetadata(kTokenHeader, token);
     grpc::GenericStub stub(call.server->channel());
@@ -209,6 +210,7 @@ class Fanout {
   }
 
   void Try(Active& active) {
+    if (!active.last_failure.ok()) active.call->server->ReopenIfFailed();
     // If the server was recovering, give this try a whole timeout. That costs nothing if it still
     // is, since it then answers at once. If it has finished, a nearly expired deadline would make
     // it drop the write.
@@ -257,9 +259,13 @@ class Fanout {
     FollowRecovery(active, *attempt, status.ok());
     if (attempt->worth_retrying() && ScheduleRetry(active, status)) return;
     if (status.ok()) status = call.take_reply(attempt->reply());
-    const bool out_of_time = active.recovery ? if_recovering_ == IfRecovering::kWait
-                                             : absl::IsDeadlineExceeded(status) && !call.refused;
-    if (out_of_time) status = TimedOut(active);
+    const bool unanswered = !attempt->refused_by_server() &&
+                            (absl::IsDeadlineExceeded(status) || attempt->worth_retrying());
+    if (unanswered && attempt->worth_retrying()) active.last_failure = status;
+    if (active.recovery ? if_recovering_ == IfRecovering::kWait : unanswered)
+      status = TimedOut(active);
+    // The caller repeats a stale call, which is of no use if another server has failed for good.
+    if (IsStale(failure_) && !status.ok()) failure_ = OkStatus();
     failure_.Update(WithContext(status, call.server->name()));
     active_.remove_if([&](const Active& other) { return &other == &active; });
     StartNext(target);
@@ -282,9 +288,12 @@ class Fanout {
                                  : fmt::format(" (last error: {})", MessageOf(active.last_failure));
     if (active.call->server->channel()->GetState(false) != GRPC_CHANNEL_READY) {
       // If only one side uses TLS, the server closes the connection without giving a reason.
-      const bool hung_up = std::ranges::any_of(
-          std::array{"closed", "reset", "Broken pipe", "write failed"},
-          [&](const char* phrase) { return last.find(phrase) != std::string::npos; });
+      const bool never_answered = active.call->server->count() == 0;
+      const bool hung_up =
+          never_answered &&
+          std::ranges::any_of(
+              std::array{"closed", "reset", "Broken pipe", "write failed"},
+              [&](const char* phrase) { return last.find(phrase) != std::string::npos; });
       return Unavailable(
           "could not connect within {} s{}{}", seconds, last,
           hung_up ? "; check that both sides' TLS settings agree, and the server's log" : "");

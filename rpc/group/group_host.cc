@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/interrupt.h"
 #include "engine/request/requests.h"
 #include "rpc/group/member.h"
 #include "rpc/wire/wire.h"
@@ -55,6 +56,20 @@ GroupHost::Reply ServeGather(GroupState& group, uint32_t rank, const Request::Ga
     if (data) gathered.set_data(*data);
   }
   return reply;
+}
+
+// The reply to a member that would replace `group`, or nothing if it may.
+std::optional<GroupHost::Reply> ProtectLiveGroup(const GroupState& group, uint32_t rank,
+                                                 const Request::Join& join) {
+  if (!group.IsLive()) return std::nullopt;
+  if (join.job() == group.job && join.size() == group.seats.size()) {
+    // This rank has finished, and begins again before the others have.
+    if (group.seats[rank].left) return Pending(group.Lacking([](uint32_t) { return false; }));
+    // This rank has died and is restarted. The group could not go on without it.
+    if (!group.seats[rank].IsLive()) return std::nullopt;
+  }
+  if (milliseconds(join.waited_ms()) < kLiveTime) return Pending();
+  return group.InUse(fmt::format("start a new group of \"{}\"", group.name));
 }
 
 v1::GroupReply ServeReceive(GroupState& group, uint32_t rank, uint64_t after) {
@@ -129,14 +144,19 @@ GroupHost::Reply GroupHost::Join(const v1::Membership& who, const Request::Join&
   const bool keeps_group =
       same_size &&
       (who.id() != 0 ? who.id() == old->id : has_seat || old->Admits(join.job(), join.size()));
-  if (old && !keeps_group && join.after() == old->id && old->HasLiveMember())
+  if (old && !keeps_group && join.after() == old->id && old->HasPresentMember())
     return Pending(old->Lacking([](uint32_t) { return false; }));
+  if (old && !keeps_group && who.id() == 0) {
+    if (std::optional<Reply> reply = ProtectLiveGroup(*old, who.rank(), join)) return *reply;
+  }
 
   GroupPtr group = old;
   if (!keeps_group) {
     const uint64_t id =
         who.id() != 0 ? who.id() : std::max(MicrosecondsNow(), old ? old->id + 1 : 0);
-    group = std::make_shared<GroupState>(GroupState{who.group(), id, RandomId(), join.job(),
+    // All servers derive the same writer, so that a cut can match their steps.
+    const uint64_t writer = HashText(fmt::format("{} {}", id, who.group()));
+    group = std::make_shared<GroupState>(GroupState{who.group(), id, writer, join.job(),
                                                     std::vector<GroupState::Seat>(join.size())});
   }
   if (!keeps_group || !has_seat) {
@@ -147,6 +167,7 @@ GroupHost::Reply GroupHost::Join(const v1::Membership& who, const Request::Join&
       return logged;
     }
     seat.inbox = std::move(before.inbox);
+    seat.NoteAlive();
     group->deserted = false;
     if (old && old != group && old->writes_in_progress != 0) replaced_.push_back(old);
     for (auto& [number, round] : group->rounds) round.data[who.rank()].reset();
@@ -181,7 +202,7 @@ GroupHost::Reply GroupHost::Leave(const v1::Membership& who, uint64_t rounds, Mu
   }
   group->NextMail(who.rank(), UINT64_MAX);
   group->ended = std::ranges::all_of(group->seats, &GroupState::Seat::left);
-  group->deserted = !group->HasLiveMember();
+  group->deserted = !group->HasPresentMember();
   ApplyStepIfReady(group, lock);
   AnswerWaiters(Clock::now(), /*changed=*/true);
   return WithReceipt({});
@@ -234,12 +255,15 @@ void GroupHost::ApplyStepIfReady(const GroupPtr& group, MutexLock& lock) {
   if (trainers.empty()) return;
   group->applying = true;
   const std::vector<HeldPush> pushes = Average(std::move(trainers));
-  const Status applied =
-      WriteUnlocked({group->writer, group->steps + 1}, OpsOf(pushes), *group, lock).status();
+  const Origin origin{.writer = group->writer,
+                      .sequence = group->steps + 1,
+                      .servers = engine_.options().server_count};
+  const Status applied = WriteUnlocked(origin, OpsOf(pushes), *group, lock).status();
   group->applying = false;
   group->gradient_bytes = 0;
   if (applied.ok()) ++group->steps;
-  if (!applied.ok())
+  // After Stale, the members are asked for their pushes again, and finish the undecided change.
+  if (!applied.ok() && !IsStale(applied))
     group->failure.Update(WithContext(applied, fmt::format("step {}", group->steps + 1)));
   AnswerWaiters(Clock::now(), /*changed=*/true);
 }
@@ -347,10 +371,27 @@ StatusOr<bool> GroupHost::Ended(const std::string& name) {
                             : group.failure;
 }
 
-bool GroupHost::HasLiveMember(const std::string& name) {
+Status GroupHost::AdmitLoad(uint64_t callers_group, OpenChanges::KeepWaiting keep_waiting) {
+  const Clock::time_point refuse_at = Clock::now() + kLiveTime;
+  for (;;) {
+    {
+      const MutexLock lock(mutex_);
+      const auto found = groups_.find(std::string(kTrainersGroup));
+      if (found == groups_.end()) return OkStatus();
+      const GroupState& group = *found->second;
+      // A job that is still gathering may load its checkpoint before its last rank joins.
+      if (group.id == callers_group || !group.IsFull() || !group.IsLive()) return OkStatus();
+      if (Clock::now() >= refuse_at) return group.InUse("load");
+    }
+    std::this_thread::sleep_for(kInterruptInterval);
+    RETURN_IF_ERROR(keep_waiting());
+  }
+}
+
+bool GroupHost::HasPresentMember(const std::string& name) {
   const MutexLock lock(mutex_);
   const auto found = groups_.find(name);
-  return found != groups_.end() && found->second->HasLiveMember();
+  return found != groups_.end() && found->second->HasPresentMember();
 }
 
 }  // namespace sparsekv

@@ -36,10 +36,14 @@ class GroupHost {
   StatusOr<Receipt> Write(const v1::Membership& who, const Origin& origin,
                           std::span<const WriteOp> ops);
 
+  // Refuses a load by anyone but the live job, if there is one. It first waits to see whether that
+  // job has just died. See JobRules.
+  Status AdmitLoad(uint64_t callers_group, OpenChanges::KeepWaiting keep_waiting);
+
   // Whether all of a group's members have left. Returns an error if a member has died or never
   // joined, and no new group has replaced this one within the members' timeout.
   StatusOr<bool> Ended(const std::string& name);
-  bool HasLiveMember(const std::string& name);
+  bool HasPresentMember(const std::string& name);
 
  private:
   using GroupPtr = std::shared_ptr<GroupState>;

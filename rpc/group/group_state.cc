@@ -8,6 +8,8 @@
 
 #include "base/hash.h"
 #include "base/json.h"
+#include "engine/state/activity.h"
+#include "rpc/group/member.h"
 
 namespace sparsekv {
 namespace {
@@ -28,7 +30,7 @@ uint64_t MicrosecondsNow() {
 }
 
 std::string NameRanks(std::string_view group, std::span<const uint32_t> ranks) {
-  const bool trainers = group == "trainers";
+  const bool trainers = group == kTrainersGroup;
   return fmt::format("{}{} {}{}{}", trainers ? "trainer" : "rank", ranks.size() == 1 ? "" : "s",
                      fmt::join(ranks.first(std::min(ranks.size(), kMaxNamedRanks)), ", "),
                      ranks.size() > kMaxNamedRanks ? " and more" : "",
@@ -72,11 +74,24 @@ std::vector<uint32_t> GroupState::Lacking(absl::FunctionRef<bool(uint32_t rank)>
 // That way a restarted job's trainers end up in one group, in whatever order they arrive.
 bool GroupState::Admits(std::string_view joiners_job, uint32_t size) const {
   const auto silent = [now = Clock::now()](const Seat& seat) { return seat.SilentAt(now); };
-  return failure.ok() && joiners_job == job && size == seats.size() &&
-         std::ranges::count(seats, 0, &Seat::member) != 0 && std::ranges::none_of(seats, silent);
+  return failure.ok() && joiners_job == job && size == seats.size() && !IsFull() &&
+         std::ranges::none_of(seats, silent);
 }
 
-bool GroupState::HasLiveMember() const {
+bool GroupState::IsFull() const { return std::ranges::count(seats, 0, &Seat::member) == 0; }
+
+bool GroupState::IsLive() const {
+  return failure.ok() && std::ranges::any_of(seats, &Seat::IsLive);
+}
+
+Status GroupState::InUse(std::string_view refused) const {
+  const auto live = Lacking([&](uint32_t rank) { return !seats[rank].IsLive(); });
+  return FailedPrecondition(
+      "cannot {} while {} is running here, with {}; stop that job first, or use other servers",
+      refused, job.empty() ? "another job" : "the job " + Quoted(job), NameRanks(name, live));
+}
+
+bool GroupState::HasPresentMember() const {
   return failure.ok() && std::ranges::any_of(seats, [now = Clock::now()](const Seat& seat) {
            return seat.member != 0 && !seat.left && !seat.SilentAt(now);
          });
@@ -91,6 +106,7 @@ Status GroupState::NeverJoined(std::chrono::milliseconds timeout) const {
 
 void GroupState::NoteHeartbeat(uint32_t rank, bool check_others) {
   const Clock::time_point now = Clock::now();
+  seats[rank].NoteAlive();
   // If this live member's heartbeat is late too, the server itself was probably paused. Then no
   // member is to blame for its silence.
   if (now - std::exchange(seats[rank].heard, now) > seats[rank].timeout / 2) {

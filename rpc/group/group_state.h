@@ -16,6 +16,9 @@ namespace sparsekv {
 // A member counts as dead after this fraction of its timeout without a heartbeat. It is below 1, so
 // that the others learn the cause before their own waits time out.
 inline constexpr double kSilentShare = 0.75;
+// A job is live while this run of the server has heard from it within this time. Another job can
+// neither replace its groups nor load over its rows.
+inline constexpr std::chrono::seconds kLiveTime{5};
 
 // Names ranks in an error message: `trainer 3`, or `ranks 1, 2 of "name"`.
 std::string NameRanks(std::string_view group, std::span<const uint32_t> ranks);
@@ -39,10 +42,18 @@ struct GroupState {
     uint64_t rounds = 0;  // How many collectives the member is known to have finished.
 
     Clock::time_point heard = Clock::now();  // The time of the last heartbeat.
+    // Until this time the member counts as live. Unlike `heard`, only the member itself moves it.
+    Clock::time_point live_until;
     uint64_t last_sequence = 0;  // The sequence of the last message that this member sent.
     std::deque<Mail> inbox;
     std::optional<std::vector<HeldPush>> gradients;  // For the next step.
 
+    void NoteAlive() {
+      live_until = Clock::now() +
+                   std::min<Clock::duration>(
+                       kLiveTime, std::chrono::floor<Clock::duration>(timeout * kSilentShare));
+    }
+    bool IsLive() const { return !left && Clock::now() < live_until; }
     bool SilentAt(Clock::time_point time) const {
       return member != 0 && !left && time - heard > timeout * kSilentShare;
     }
@@ -63,7 +74,13 @@ struct GroupState {
   std::vector<uint32_t> Lacking(absl::FunctionRef<bool(uint32_t rank)> has) const;
   // Whether a new member may join this group. If not, it begins a new one.
   bool Admits(std::string_view job, uint32_t size) const;
-  bool HasLiveMember() const;
+  // Whether some member has neither left nor timed out.
+  bool HasPresentMember() const;
+  // See kLiveTime.
+  bool IsLive() const;
+  bool IsFull() const;
+  // The error for another job, which wants to do what `refused` says.
+  Status InUse(std::string_view refused) const;
   Status NeverJoined(std::chrono::milliseconds timeout) const;
   // Records a heartbeat. With `check_others`, it fails the group if another member has gone silent.
   void NoteHeartbeat(uint32_t rank, bool check_others);

@@ -149,13 +149,17 @@ StatusOr<v1::GroupReply> Member::Poll(size_t servers, v1::GroupRequest request,
     if (request.has_gather()) request.mutable_gather()->set_recovery_advanced(advanced);
   };
   const milliseconds probe_interval = ProbeInterval(std::min(timeout, options_.timeout));
+  std::optional<Clock::time_point> first_answer;
   for (Clock::time_point probe_at = Clock::now() + probe_interval;;) {
     const Clock::time_point asked = Clock::now();
+    if (request.has_join() && first_answer)
+      request.mutable_join()->set_waited_ms((asked - *first_answer) / milliseconds(1));
     const auto left = std::chrono::ceil<milliseconds>(time_left());
     request.set_wait_ms(std::clamp(left, milliseconds(0), kPollTime).count());
     ASSIGN_OR_RETURN(std::vector<v1::GroupReply> replies,
                      link_->Ask({0, servers}, request, link_->timeout() + kPollTime, nullptr));
     const Clock::time_point answered = Clock::now();
+    first_answer = first_answer.value_or(answered);
     const auto pending = std::ranges::find_if(replies, &v1::GroupReply::pending);
     if (pending == replies.end()) return std::move(replies[0]);
     RETURN_IF_ERROR(request.has_join() ? OkStatus() : CheckPresent());
@@ -172,7 +176,9 @@ StatusOr<v1::GroupReply> Member::Poll(size_t servers, v1::GroupRequest request,
         spent > 2 * kPollTime && excused < link_->timeout()) {
       excused += spent;
     }
-    if (time_left() > Clock::duration::zero()) {
+    // The server itself limits the wait to see whether the last job is still alive.
+    const bool waiting_out_job = request.has_join() && pending->missing().empty();
+    if (waiting_out_job || time_left() > Clock::duration::zero()) {
       if (!resending) std::this_thread::sleep_until(asked + kRetryPause);
       continue;
     }

@@ -19,6 +19,9 @@ class GroupRequest;
 class Membership;
 }  // namespace v1
 
+// The group that communicators join.
+inline constexpr std::string_view kTrainersGroup = "trainers";
+
 Status CheckRank(uint32_t rank, uint32_t size);
 Status CheckTimeout(std::chrono::milliseconds timeout);
 // The store's timeout if it is a client, and otherwise a group's default timeout.

@@ -1,5 +1,7 @@
 #include "rpc/server/handlers.h"
 
+#include <nlohmann/json.hpp>
+
 #include "base/sizes.h"
 
 namespace sparsekv {
@@ -12,13 +14,32 @@ constexpr size_t kMaxCommandBytes = 256 * kMiB;
 // bytes.
 constexpr size_t kScanBytes = 24 * kMiB;
 
-Origin OriginOf(const v1::Session& session, const Incoming& message) {
-  return {session.writer(), session.sequence(), session.retry(), session.known_position(),
-          message.deadline};
+// For a client that keeps no view of the cluster, no change is too new.
+uint64_t KnownStamp(const v1::Session& session) {
+  return session.run() != 0 ? session.catalog_stamp() : UINT64_MAX;
 }
 
-Handlers::Reply Acknowledgement(const StatusOr<Receipt>& receipt) {
-  RETURN_IF_ERROR(receipt.status());
+Origin OriginOf(const v1::Session& session, const Incoming& message) {
+  return {session.writer(),         session.sequence(), session.retry(),
+          session.known_position(), message.deadline,   std::max(session.servers(), 1U),
+          KnownStamp(session)};
+}
+
+// A client that keeps no view of the cluster just repeats its call.
+Status ForClient(const v1::Session& session, const Status& status) {
+  return session.run() != 0 ? status : UnlessStale(status, absl::StatusCode::kUnavailable);
+}
+
+Status CheckOwnClient(const v1::Session& session) {
+  if (session.protocol_version() >= kProtocolVersion) return OkStatus();
+  return FailedPrecondition(
+      "this client is older than the server, which speaks version {} of the protocol; upgrade the "
+      "client to save, load, configure, shrink or join other trainers",
+      kProtocolVersion);
+}
+
+Handlers::Reply Acknowledgement(const v1::Session& session, const StatusOr<Receipt>& receipt) {
+  RETURN_IF_ERROR(ForClient(session, receipt.status()));
   v1::WriteReply reply;
   ToProto(*receipt, *reply.mutable_receipt());
   return Pack(reply);
@@ -96,6 +117,13 @@ class Handlers::Allowance {
   size_t bytes_ = 0;
 };
 
+Handlers::Handlers(Engine& engine, std::shared_ptr<GroupHost> groups, const Path& save_root,
+                   size_t max_bytes_in_flight)
+    : engine_(engine),
+      groups_(std::move(groups)),
+      jobs_(engine.NewJobs({save_root, std::bind_front(&GroupHost::AdmitLoad, groups_)})),
+      max_bytes_in_flight_(max_bytes_in_flight) {}
+
 template <typename Request>
 StatusOr<Payload> Handlers::Accept(const Incoming& message, Request& request) {
   constexpr size_t kLimit = std::is_same_v<Request, v1::StepRequest> ? kMaxMessageBytes
@@ -110,18 +138,25 @@ StatusOr<Payload> Handlers::Accept(const Incoming& message, Request& request) {
     return FailedPrecondition("this is now server {} of {}, not {} of {}", self.server_index,
                               self.server_count, session.server_index(), session.server_count());
   }
+  RETURN_IF_ERROR(engine_.CheckRun(session.run()));
   for (const v1::Receipt& receipt : session.receipts())
     RETURN_IF_ERROR(engine_.CheckReceipt(FromProto(receipt)));
   return payload;
 }
 
+Status Handlers::CheckView(const v1::Session& session, std::optional<std::string_view> variable) {
+  return ForClient(session, engine_.CheckUnchanged(variable, KnownStamp(session)));
+}
+
 template <typename Section>
-Status Handlers::Measure(const Section& section, RequestSize& size, WireColumns& out) {
+Status Handlers::Measure(const v1::Session& session, const Section& section, RequestSize& size,
+                         WireColumns& out) {
   if (!v1::DType_IsValid(section.weights_dtype()))
     return InvalidArgument("unknown dtype {}", static_cast<int>(section.weights_dtype()));
-  ASSIGN_OR_RETURN(const auto schema,
-                   engine_.FindSchema(section.variable(), Store::Lookup::kCacheFirst));
-  const std::vector<Column>& columns = schema->columns;
+  const auto schema = engine_.FindSchema(section.variable(), Store::Lookup::kCacheFirst);
+  RETURN_IF_ERROR(CheckView(session, section.variable()));
+  RETURN_IF_ERROR(schema.status());
+  const std::vector<Column>& columns = (*schema)->columns;
   if (section.dim() != 0 && section.dim() != columns[0].width) {
     return InVariable(InvalidArgument("its dim is {}, not {}", columns[0].width, section.dim()),
                       section.variable());
@@ -139,13 +174,21 @@ Status Handlers::Measure(const Section& section, RequestSize& size, WireColumns&
   return size.Add(section.key_count(), bytes_per_key);
 }
 
-Handlers::Reply Handlers::Hello(const Incoming& /*message*/) {
-  ASSIGN_OR_RETURN(const Receipt latest, engine_.LatestReceipt());
+Handlers::Reply Handlers::Hello(const Incoming& message) {
+  v1::HelloRequest request;
+  RETURN_IF_ERROR(Unpack(message.bytes, request, kMaxHeaderBytes).status());
+  Evidence evidence;
+  for (const v1::Receipt& receipt : request.receipts())
+    evidence.receipts.push_back(FromProto(receipt));
+  for (const auto& [writer, sequence] : request.sequences_by_writer())
+    evidence.witnesses[writer] = sequence;
+  ASSIGN_OR_RETURN(const Standing standing, engine_.DescribeStanding(evidence));
   v1::HelloReply reply;
   reply.set_protocol_version(kProtocolVersion);
   reply.set_server_index(engine_.options().server_index);
   reply.set_server_count(engine_.options().server_count);
-  reply.set_position(latest.position);
+  reply.set_position(standing.position);
+  reply.set_standing(Encode(standing).dump());
   return Pack(reply);
 }
 
@@ -172,26 +215,31 @@ Handlers::Reply Handlers::Create(const Incoming& message) {
   }
   if (described != values.size()) return WrongLength("values", values.size(), described);
   const bool has_rows = key_count != 0 || !first.columns.empty();
-  return Acknowledgement(engine_.CreateFrom(OriginOf(request.session(), message),
-                                            request.variable(), *spec,
-                                            has_rows ? &first : nullptr));
+  const Activity activity("create of " + Quoted(request.variable()), message.peer());
+  const StatusOr<Receipt> receipt = engine_.CreateFrom(
+      OriginOf(request.session(), message), request.variable(), *spec, has_rows ? &first : nullptr);
+  activity.LogOutcome(receipt.status());
+  return Acknowledgement(request.session(), receipt);
 }
 
 Handlers::Reply Handlers::Drop(const Incoming& message) {
   v1::DropRequest request;
   RETURN_IF_ERROR(Accept(message, request).status());
-  return Acknowledgement(
-      engine_.DropFrom(OriginOf(request.session(), message), request.variable()));
+  const Activity activity("drop of " + Quoted(request.variable()), message.peer());
+  const StatusOr<Receipt> receipt =
+      engine_.DropFrom(OriginOf(request.session(), message), request.variable());
+  activity.LogOutcome(receipt.status());
+  return Acknowledgement(request.session(), receipt);
 }
 
 Handlers::Reply Handlers::Stats(const Incoming& message) {
   v1::StatsRequest request;
   RETURN_IF_ERROR(Accept(message, request).status());
-  ASSIGN_OR_RETURN(
-      const StoreStats stats,
-      engine_.Describe(request.has_variable() ? std::optional<std::string_view>(request.variable())
-                                              : std::nullopt,
-                       !request.specs_only()));
+  const auto name =
+      request.has_variable() ? std::optional<std::string_view>(request.variable()) : std::nullopt;
+  StatusOr<StoreStats> described = engine_.Describe(name, !request.specs_only());
+  RETURN_IF_ERROR(CheckView(request.session(), name));
+  ASSIGN_OR_RETURN(const StoreStats stats, std::move(described));
   v1::StatsReply reply;
   for (const VariableStats& variable : stats.variables) {
     v1::StatsReply::Variable& out = *reply.add_variables();
@@ -230,7 +278,7 @@ Handlers::Reply Handlers::Read(const Incoming& message) {
   size_t key_count = 0;
   size_t found_count = 0;
   for (const auto& section : request.sections()) {
-    RETURN_IF_ERROR(Measure(section, size, columns));
+    RETURN_IF_ERROR(Measure(request.session(), section, size, columns));
     key_count += section.key_count();
     found_count += section.report_found() ? section.key_count() : 0;
   }
@@ -259,7 +307,9 @@ Handlers::Reply Handlers::Read(const Incoming& message) {
     op.found = {next_found, section.report_found() ? op.keys.size() : 0};
     next_found += op.found.size();
   }
-  RETURN_IF_ERROR(engine_.Read(ops));
+  const Status read = engine_.Read(ops);
+  for (const ReadOp& op : ops) RETURN_IF_ERROR(CheckView(request.session(), op.variable));
+  RETURN_IF_ERROR(read);
   if (columns.narrows()) columns.ToWire(wide.data(), values.bytes().data());
   return Pack(v1::ReadReply(), {}, values);
 }
@@ -277,7 +327,7 @@ Handlers::Reply Handlers::WriteStream(const Incoming& first, NextMessage next) {
   for (const auto& section : request.sections()) {
     if (!v1::WriteRequest::Kind_IsValid(section.kind()))
       return InvalidArgument("unknown kind of write {}", static_cast<int>(section.kind()));
-    RETURN_IF_ERROR(Measure(section, size, columns));
+    RETURN_IF_ERROR(Measure(request.session(), section, size, columns));
     key_count += section.key_count();
   }
   // The arrays below use no memory until they are filled, so a stream is charged piece by piece.
@@ -320,9 +370,9 @@ Handlers::Reply Handlers::WriteStream(const Incoming& first, NextMessage next) {
   key_counts_.written += key_count;
   const v1::Session& session = request.session();
   const Origin origin = OriginOf(session, first);
-  return Acknowledgement(session.has_membership()
-                             ? groups_->Write(session.membership(), origin, ops)
-                             : engine_.WriteFrom(origin, ops));
+  return Acknowledgement(session, session.has_membership()
+                                      ? groups_->Write(session.membership(), origin, ops)
+                                      : engine_.WriteFrom(origin, ops));
 }
 
 Handlers::Reply Handlers::Prefetch(const Incoming& message) {
@@ -333,6 +383,7 @@ Handlers::Reply Handlers::Prefetch(const Incoming& message) {
   const size_t count = payload.keys.size() / sizeof(Key);
   Assembly<Key> keys("keys", count);
   RETURN_IF_ERROR(keys.FillAll(payload.keys));
+  RETURN_IF_ERROR(CheckView(request.session(), request.variable()));
   RETURN_IF_ERROR(engine_.Prefetch(request.variable(), keys.Take(count)));
   return Pack(v1::PrefetchReply());
 }
@@ -344,7 +395,9 @@ Handlers::Reply Handlers::Scan(const Incoming& message) {
   Allowance allowance(*this);
   RETURN_IF_ERROR(allowance.Take(kScanBytes));
   ScanCursor cursor{.position = request.cursor(), .waiting_keys = request.waiting_keys()};
-  ASSIGN_OR_RETURN(const ScanBatch batch, engine_.Scan(request.variable(), columns, cursor));
+  StatusOr<ScanBatch> scanned = engine_.Scan(request.variable(), columns, cursor);
+  RETURN_IF_ERROR(CheckView(request.session(), request.variable()));
+  ASSIGN_OR_RETURN(const ScanBatch batch, std::move(scanned));
   v1::ScanReply reply;
   reply.set_cursor(cursor.position);
   reply.set_done(cursor.done);
@@ -356,12 +409,15 @@ Handlers::Reply Handlers::Scan(const Incoming& message) {
 Handlers::Reply Handlers::Step(const Incoming& message) {
   v1::StepRequest request;
   RETURN_IF_ERROR(Accept(message, request).status());
+  RETURN_IF_ERROR(CheckOwnClient(request.session()));
   if (!v1::StepRequest::Action_IsValid(request.action()))
     return InvalidArgument("unknown action {}", static_cast<int>(request.action()));
   if (request.command().json().size() > kMaxCommandBytes)
     return InvalidArgument("a command may have {} MiB at most", kMaxCommandBytes / kMiB);
-  PhaseRequest phase{request.job(), request.step(),
-                     static_cast<PhaseRequest::Action>(request.action())};
+  PhaseRequest phase{.job = request.job(),
+                     .phase = request.step(),
+                     .action = static_cast<PhaseRequest::Action>(request.action()),
+                     .peer = message.peer()};
   if (request.has_command()) phase.command = FromProto(request.command());
   ASSIGN_OR_RETURN(const PhaseReply result, jobs_->RunPhase(std::move(phase)));
   v1::StepReply reply;
@@ -373,6 +429,7 @@ Handlers::Reply Handlers::Step(const Incoming& message) {
 Handlers::Reply Handlers::Meet(const Incoming& message) {
   v1::GroupRequest request;
   RETURN_IF_ERROR(Accept(message, request).status());
+  RETURN_IF_ERROR(CheckOwnClient(request.session()));
   ASSIGN_OR_RETURN(const v1::GroupReply reply, groups_->Meet(request));
   return Pack(reply);
 }

@@ -10,6 +10,8 @@ namespace sparsekv {
 struct Incoming {
   const grpc::ByteBuffer& bytes;
   std::chrono::system_clock::time_point deadline;
+  // Gives the client's address. Only the calls that are logged pay for it.
+  std::function<std::string()> peer = [] { return "an unknown address"; };
 };
 
 // Thread-safe. Each method turns a request into its reply.
@@ -20,11 +22,7 @@ class Handlers {
   using NextMessage = absl::FunctionRef<bool(grpc::ByteBuffer&)>;
 
   Handlers(Engine& engine, std::shared_ptr<GroupHost> groups, const Path& save_root,
-           size_t max_bytes_in_flight)
-      : engine_(engine),
-        groups_(std::move(groups)),
-        jobs_(engine.NewJobs(save_root)),
-        max_bytes_in_flight_(max_bytes_in_flight) {}
+           size_t max_bytes_in_flight);
 
   Reply Hello(const Incoming& message);
   Reply Create(const Incoming& message);
@@ -52,10 +50,14 @@ class Handlers {
   // Unpacks a request, and checks its session.
   template <typename Request>
   StatusOr<Payload> Accept(const Incoming& message, Request& request);
+  // Returns Stale if the variable is no longer what the session's client takes it for. Call it
+  // after the variable was looked up or read, so that it vouches for that.
+  Status CheckView(const v1::Session& session, std::optional<std::string_view> variable);
   // Checks a section of a read or write against its variable. Adds the section's columns to `out`,
   // and its bytes to `size`.
   template <typename Section>
-  Status Measure(const Section& section, RequestSize& size, WireColumns& out);
+  Status Measure(const v1::Session& session, const Section& section, RequestSize& size,
+                 WireColumns& out);
 
   Engine& engine_;
   const std::shared_ptr<GroupHost> groups_;

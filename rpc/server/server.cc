@@ -100,7 +100,7 @@ class Service final : public grpc::Service {
   void AddUnary(std::string_view name, Handlers::Reply (Handlers::*method)(const Incoming&)) {
     const auto run = [name, method](Service* self, ServerContext* context,
                                     const ByteBuffer* request, ByteBuffer* reply) {
-      const Incoming message{*request, context->deadline()};
+      const Incoming message{*request, context->deadline(), [context] { return context->peer(); }};
       return self->Answer(name, *context, *reply, [&](Handlers& handlers) {
         return std::invoke(method, handlers, message);
       });

@@ -55,10 +55,11 @@ class TrainerStore final : public Communicator {
     if (IsRunning()) return OkStatus();
     const auto run = std::make_shared<Run>();
     // Starting again must not replace the group while a slower trainer is still in it.
-    ASSIGN_OR_RETURN(run->member, Member::Join(store_,
-                                               {"trainers", *options_.job, *options_.rank,
-                                                *options_.world_size, *options_.timeout},
-                                               {.on_all_servers = true, .after = last_group_}));
+    ASSIGN_OR_RETURN(run->member,
+                     Member::Join(store_,
+                                  {std::string(kTrainersGroup), *options_.job, *options_.rank,
+                                   *options_.world_size, *options_.timeout},
+                                  {.on_all_servers = true, .after = last_group_}));
     last_group_ = run->member->id();
     ASSIGN_OR_RETURN(run->mode, NewMode({store_, *run->member, options_}));
     const MutexLock lock(mutex_);
@@ -174,6 +175,10 @@ class TrainerStore final : public Communicator {
   }
   Status DeleteSave(const std::string& directory) override {
     return WithRun([&](Run*) { return store_.DeleteSave(directory); });
+  }
+  Status AcceptLoss() override {
+    ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+    return store_.AcceptLoss();
   }
 
   // The first Stop ends the calls that are waiting, so that the gate can close. The second undoes

@@ -45,8 +45,9 @@ class PeerRecoveries {
         deadline_(options.timeout, {}) {
     // A server must run even if its client options, such as TLS files, are wrong. In that case
     // peers_ stays null, and Probe does nothing.
-    if (role.servers.size() > 1)
-      peers_ = Cluster::ForProbing(AddressesOf(role), options).value_or(nullptr);
+    if (role.servers.size() <= 1) return;
+    if (auto servers = OpenConnections(AddressesOf(role), options); servers.ok())
+      peers_ = std::make_unique<Cluster>(*std::move(servers), options.timeout);
   }
 
   // Call it often while no worker is alive. Once an interval it asks the servers, and blocks
@@ -111,7 +112,7 @@ class FleetProcess final : public Fleet {
         const StatusOr<bool> ended = served_->groups->Ended(workers);
         if (ended.value_or(false)) return OkStatus();
         if (!recoveries || !recoveries->MayHoldWorkersUp()) RETURN_IF_ERROR(ended.status());
-        if (served_->groups->HasLiveMember(workers)) {
+        if (served_->groups->HasPresentMember(workers)) {
           recoveries.reset();
         } else if (!recoveries) {
           recoveries.emplace(role_, client_options_);
@@ -241,8 +242,8 @@ class FleetProcess final : public Fleet {
   Status StopServing() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const auto deadline = std::chrono::steady_clock::now() + client_options_.timeout;
     while (!aborted_ && std::chrono::steady_clock::now() < deadline && CheckInterrupt().ok() &&
-           (served_->groups->HasLiveMember(NameOf(World::kServers)) ||
-            served_->groups->HasLiveMember(NameOf(World::kAll)))) {
+           (served_->groups->HasPresentMember(NameOf(World::kServers)) ||
+            served_->groups->HasPresentMember(NameOf(World::kAll)))) {
       std::this_thread::sleep_for(kInterruptInterval);
     }
     served_->server.reset();

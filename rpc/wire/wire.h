@@ -14,14 +14,16 @@
 
 namespace sparsekv {
 
-inline constexpr uint32_t kProtocolVersion = 2;
+inline constexpr uint32_t kProtocolVersion = 3;
 inline constexpr std::string_view kMethodPrefix = "/sparsekv.v1.ParameterServer/";
 // A server attaches this trailer to the errors that it returns itself, so that a client can tell
 // them from network errors.
 inline constexpr const char* kOwnErrorTrailer = "sparsekv-error";
 // Leaves room for names and sections beside the largest request.
 inline constexpr int kMaxMessageBytes = 1600 << 20;
-inline constexpr int kKeepaliveMs = 10'000;
+// A client pings this often during a call, and drops a connection whose ping has no answer in time.
+inline constexpr int kKeepaliveMs = 3'000;
+inline constexpr int kKeepaliveTimeoutMs = 6'000;
 inline constexpr int kMaxFrameBytes = 4 << 20;
 
 // The size of `bytes` of float32 values once they are converted to `dtype`.

@@ -138,9 +138,7 @@ TEST(MissingRows, FailEveryCopyOfTheTable) {
   const TempDir dir;
   auto tiers =
       Must(Tiers::Open({.memory_bytes = 16 * kMiB, .directory = dir / "rows", .files = Files()}));
-  StoreState state(std::move(tiers));
-  Must(state.Create({}, "emb", PlainSgd(1), nullptr));
-  const VariablePtr variable = Must(state.catalog().Get("emb"));
+  const VariablePtr variable = NewVariable(*tiers, "emb", PlainSgd(1), 0);
   Must(IngestRows(*variable->table, KeyRange(0, 10), [](size_t, std::byte* payload) {
     StoreUnaligned(payload, 1.0F);
     return RowKind::kFull;
@@ -150,7 +148,8 @@ TEST(MissingRows, FailEveryCopyOfTheTable) {
   const auto progress = [](uint64_t) { return OkStatus(); };
   EXPECT_ERROR(BuildFromRows(*variable, {.dim = 1}, progress), kDataLoss, "emb", "10 of its 11");
   for (const uint32_t since : {0, 1}) {
-    auto snapshot = Must(VariableSnapshot::Begin(state.tiers(), Snapshot::Use::kSave, progress));
+    auto snapshot = Must(VariableSnapshot::Begin(*tiers, Snapshot::Use::kSave, progress));
+    Must(snapshot.PauseEviction(progress));
     snapshot.Add(variable, since);
     snapshot.Cut();
     PartWriter writer(Files(), dir.path(), "part");

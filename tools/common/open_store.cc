@@ -56,13 +56,18 @@ StatusOr<std::string> FindToken(const std::string& token_file) {
   return token != nullptr ? token : "";
 }
 
+StatusOr<Client::Options> ClientOptions(const StoreArgument& argument) {
+  Client::Options options = argument.client;
+  options.timeout = std::chrono::ceil<std::chrono::milliseconds>(
+      std::chrono::duration<double>(argument.timeout_seconds));
+  ASSIGN_OR_RETURN(options.token, FindToken(argument.token_file));
+  return options;
+}
+
 StatusOr<std::unique_ptr<Store>> OpenStore(const StoreArgument& argument, IfMissing if_missing) {
   const std::string& location = argument.location;
   if (argument.remote()) {
-    Client::Options options = argument.client;
-    options.timeout = std::chrono::ceil<std::chrono::milliseconds>(
-        std::chrono::duration<double>(argument.timeout_seconds));
-    ASSIGN_OR_RETURN(options.token, FindToken(argument.token_file));
+    ASSIGN_OR_RETURN(const Client::Options options, ClientOptions(argument));
     return Client::Connect(location, options);
   }
   if (argument.IsSave()) {

@@ -26,6 +26,8 @@ struct StoreArgument {
 // Reads the token from `token_file`, or from SPARSEKV_TOKEN if `token_file` is empty.
 StatusOr<std::string> FindToken(const std::string& token_file);
 
+StatusOr<Client::Options> ClientOptions(const StoreArgument& argument);
+
 enum class IfMissing : uint8_t { kCreate, kFail };
 
 // Opens a store that can be changed. A save is loaded into memory, so its files never change.

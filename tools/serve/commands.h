@@ -1,9 +1,10 @@
-// The subcommands that run servers: serve and launch.
+// The subcommands that run servers and watch them: serve, launch and status.
 #pragma once
 
 #include "engine/engine.h"
 #include "sparsekv/server.h"
 #include "tools/common/action.h"
+#include "tools/common/open_store.h"
 
 namespace sparsekv {
 
@@ -27,7 +28,11 @@ struct LaunchArguments {
 // forks. Only the child process returns; the parent exits with the child's status.
 Status Launch(const LaunchArguments& arguments);
 
+// Succeeds if any server answers, whatever state the cluster is in.
+Status ShowStatus(const StoreArgument& store, bool json);
+
 void AddServe(CLI::App& app, Action& action);
+void AddStatus(CLI::App& app, Action& action);
 void AddLaunch(CLI::App& app, Action& action, const std::vector<std::string>& trainer);
 // For `sparsekv launch ... -- COMMAND`, returns COMMAND and lowers `argc` to hide it from CLI11,
 // which would split a word such as [1,2]. For any other subcommand, returns nothing.

@@ -66,6 +66,17 @@ void AddServe(CLI::App& app, Action& action) {
   });
 }
 
+void AddStatus(CLI::App& app, Action& action) {
+  const auto store = std::make_shared<StoreArgument>(StoreArgument{.timeout_seconds = 2});
+  const auto json = std::make_shared<bool>();
+  CLI::App& command = *app.add_subcommand("status", "Show which of a cluster's servers are up");
+  command.add_option("STORE", store->location, "grpc://host:port,host:port")->required();
+  command.add_flag("--json", *json, "Print JSON");
+  AddConnection(command, *store);
+  command.callback(
+      [&action, store, json] { action = [store, json] { return ShowStatus(*store, *json); }; });
+}
+
 void AddLaunch(CLI::App& app, Action& action, const std::vector<std::string>& trainer) {
   const auto arguments = std::make_shared<LaunchArguments>();
   CLI::App& command = *app.add_subcommand("launch", "Run servers and trainers on this machine");

@@ -15,21 +15,30 @@ class WithALatePart final : public Participants {
   explicit WithALatePart(Path save) : save_(std::move(save)) {
     for (uint32_t i = 0; i < 2; ++i) {
       engines_[i] = Must(Engine::Open({.server_index = i, .server_count = 2}, {}));
-      jobs_[i] = engines_[i]->NewJobs(std::nullopt);
+      jobs_[i] = engines_[i]->NewJobs({});
     }
   }
 
   size_t count() const override { return 2; }
-  StatusOr<std::vector<PhaseReply>> RunPhase(std::vector<PhaseRequest> requests,
-                                             bool /*accept_loss*/) override {
+  std::string name(size_t server) const override { return std::to_string(server); }
+  std::chrono::milliseconds timeout() const override { return {}; }
+  std::chrono::milliseconds lease() const override { return kLongestLease; }
+  StatusOr<std::vector<Standing>> Greet(std::span<const Evidence> evidence) override {
+    return std::vector{Must(engines_[0]->DescribeStanding(evidence[0])),
+                       Must(engines_[1]->DescribeStanding(evidence[1]))};
+  }
+  StatusOr<std::vector<PhaseReply>> RunPhase(const View& /*view*/,
+                                             std::vector<PhaseRequest> requests) override {
     std::vector<PhaseReply> replies(requests.size());
     for (size_t i = 0; i < requests.size(); ++i) {
-      if (i == 1 && requests[i].action == PhaseRequest::Action::kEnd) {
+      const size_t server = requests[i].server;
+      if (server == 1 && requests[i].action == PhaseRequest::Action::kEnd &&
+          !std::filesystem::is_empty(save_)) {
         WriteFile(save_ / (SaveDirectory::PartPrefix(requests[i].job, 1) + "-00000.safetensors"),
                   "");
         ++late_parts;
       }
-      ASSIGN_OR_RETURN(replies[i], jobs_[i]->RunPhase(std::move(requests[i])));
+      ASSIGN_OR_RETURN(replies[i], jobs_[server]->RunPhase(std::move(requests[i])));
     }
     return replies;
   }
@@ -46,7 +55,8 @@ TEST(Coordinator, ACancelledSaveClearsUpAfterAServerThatCouldNot) {
   const TempDir dir;
   WithALatePart servers(dir.path());
   Coordinator coordinator(servers);
-  const auto until_begun = [&](uint64_t) { return std::filesystem::is_empty(dir.path()); };
+  // The second report comes once both servers have begun.
+  const auto until_begun = [reports = 0](uint64_t) mutable { return ++reports < 2; };
   EXPECT_ERROR(coordinator.StartSave(std::nullopt, dir.path(), {.progress = until_begun}),
                kCancelled, "cancelled");
   EXPECT_EQ(servers.late_parts, 1);
