@@ -137,8 +137,8 @@ class ChangeJob {
                                [&save](const std::string& file) { return save.Locate(file); },
                                progress, change_->replay_parts()});
     }
-    // After a loss this server may have to rewrite rows too. No write is whole then, so it needs no
-    // cut.
+    // After a loss, this server may have to rewrite rows to catch up with a configure. Clients
+    // cannot finish any write in that state, so there is no need to stop them at a cut.
     if (plan.at("after_loss")) frozen_ = state_.HoldWrites(std::nullopt);
 
     const auto texts = std::make_shared<std::pair<std::string, std::string>>(
@@ -164,12 +164,10 @@ class ChangeJob {
   Status Swap(Activity& activity) {
     ASSIGN_OR_RETURN(AtCut cut, AwaitCut(context_, job_));
     RETURN_IF_ERROR(state_.CheckRoomFor(change_->staged()));
-    // The other half of such a write must not land on rows that are new.
-    if (request_["job"] != "configure" && request_["job"] != "create")
-      state_.commit_order().ledger().Bar(cut.partial_writes);
+    change_->Overtake(std::move(cut.partial_writes));
     if (context_.server_count > 1) change_->EnterDoubt();
     cut.hold.reset();
-    // A store by itself has no doubt to keep writes from the old rows.
+    // The doubt now keeps writes away from the old rows. A lone server has none, and stays frozen.
     if (context_.server_count > 1) frozen_.reset();
     if (!is_first()) change_->Promise(std::exchange(activity, {}));
     job_.Reply({});

@@ -35,10 +35,8 @@ CatalogEntries DecodeEntries(const Json& json) {
 }
 
 Holdings Reference(std::span<const Holdings> servers) {
-  const auto progress = [](const Holdings& server) {
-    return std::pair(server.cluster.id != 0, server.cluster.version);
-  };
-  Holdings reference = *std::ranges::max_element(servers, {}, progress);
+  Holdings reference =
+      *std::ranges::max_element(servers, ClusterRecord::IsBehind, &Holdings::cluster);
   for (const Holdings& server : servers) {
     if (!server.cluster.HasSameHistory(reference.cluster)) continue;
     for (const auto& [name, entry] : server.variables) {
@@ -50,12 +48,8 @@ Holdings Reference(std::span<const Holdings> servers) {
 }
 
 std::optional<size_t> FindDissenter(std::span<const Holdings> servers, const Holdings& reference) {
-  const auto alike = [](const auto& a, const auto& b) {
-    return a.first == b.first && a.second.spec == b.second.spec &&
-           a.second.stored_seed == b.second.stored_seed;
-  };
   for (size_t i = 0; i < servers.size(); ++i) {
-    if (!std::ranges::equal(servers[i].variables, reference.variables, alike)) return i;
+    if (!HaveSameVariables(servers[i].variables, reference.variables)) return i;
   }
   return std::nullopt;
 }

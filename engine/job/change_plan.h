@@ -1,6 +1,8 @@
 // Works out each server's edits for a change of the catalog, from what the servers have.
 #pragma once
 
+#include <algorithm>
+
 #include "engine/state/staged_change.h"
 
 namespace sparsekv {
@@ -20,6 +22,15 @@ struct Holdings {
   ClusterRecord cluster;
   CatalogEntries variables;
 };
+
+// Compares two servers' maps of variables by name, apart from rows and counters.
+template <typename Variables>
+bool HaveSameVariables(const Variables& first, const Variables& second) {
+  return std::ranges::equal(first, second, [](const auto& a, const auto& b) {
+    return a.first == b.first && a.second.spec == b.second.spec &&
+           a.second.stored_seed == b.second.stored_seed;
+  });
+}
 
 CatalogEntry EntryOf(const Variable& variable);
 Json Encode(const CatalogEntries& entries);

@@ -101,6 +101,10 @@ Status Coordinator::RunPhases(Change& change, JobSession& session, Store::WriteI
   if (change.decided) return OkStatus();
 
   const bool after_loss = !session.view().loss.ok();
+  for (size_t i = 0; after_loss && i < servers.size(); ++i) {
+    if (!servers[i].cluster.HasSameHistory(session.view().servers[i].cluster()))
+      return Stale("another client has ended the loss meanwhile");
+  }
   Plan plan{std::vector<std::vector<Json>>(servers.size())};
   RETURN_IF_ERROR(change.plan(session.view(), servers, plan));
   if (!change.Is("load") && std::ranges::all_of(plan.edits, &std::vector<Json>::empty))

@@ -18,11 +18,7 @@ StatusOr<SavedVariables> JoinShares(const JobSession::Replies& replies) {
   SavedVariables joined = DecodeVariables(Parse(replies[0]));
   for (size_t server = 1; server < replies.size(); ++server) {
     SavedVariables share = DecodeVariables(Parse(replies[server]));
-    const auto alike = [](const auto& a, const auto& b) {
-      return a.first == b.first && a.second.spec == b.second.spec &&
-             a.second.stored_seed == b.second.stored_seed;
-    };
-    if (!std::ranges::equal(joined, share, alike)) {
+    if (!HaveSameVariables(joined, share)) {
       return Aborted(
           "servers 0 and {} have different variables, since a create or a drop has reached only "
           "some servers; repeat it, or drop the variable",

@@ -129,9 +129,12 @@ StatusOr<AtCut> AwaitCut(const JobContext& context, Job& job) {
     ASSIGN_OR_RETURN(const Json command, job.NextJson());
     const std::string action = command.at("cut");
     Json reply = Json::object();
-    if (action == "turn") {
+    // Server 0's turn orders the cuts. The others' turns keep a cut from overtaking an earlier one
+    // that server 0 has already finished.
+    if (!cut.turn && (action == "turn" || action == "hold")) {
       ASSIGN_OR_RETURN(cut.turn, context.changes.TakeTurnToCut([&] { return job.Progress(0); }));
-    } else if (action == "hold") {
+    }
+    if (action == "hold") {
       cut.hold = context.state.HoldWrites(std::nullopt);
       reply["standing"] = Encode(StandingOf(context.state, context.changes, {}));
       Json& open = reply["open_writes"] = Json::array();
@@ -143,13 +146,14 @@ StatusOr<AtCut> AwaitCut(const JobContext& context, Job& job) {
       reply = writes;
     } else if (action == "release") {
       cut.hold.reset();
-    } else {
+    } else if (action != "turn") {
       cut.command = command.dump();
       cut.partial_writes = command.at("partial_writes").get<Sequences>();
       if (!command.at("drained")) return cut;
       // Later cuts need not wait again for a writer that is gone.
       ledger.ForgetOpenWrites();
-      if (!cut.partial_writes.empty() && cut.turn) WarnOfPartialWrites(cut.partial_writes.size());
+      if (!cut.partial_writes.empty() && context.server_index == 0)
+        WarnOfPartialWrites(cut.partial_writes.size());
       return cut;
     }
     job.Reply({reply.dump()});

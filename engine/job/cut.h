@@ -26,7 +26,7 @@ StatusOr<CutOutcome> MakeCut(JobSession& session, CutRules rules, Json command);
 
 // A server at the cut. Destroying `hold` lets writes go on.
 struct AtCut {
-  std::unique_ptr<OpenChanges::Change> turn;  // Only server 0 has one. It keeps other cuts out.
+  std::unique_ptr<OpenChanges::Change> turn;  // It keeps other cuts out.
   std::unique_ptr<Barriers::Barrier> hold;
   std::string command;
   Sequences partial_writes;

@@ -19,6 +19,7 @@ Activity ActivityOf(const Job& job, const Json& request, const std::string& path
   const std::string kind = request.at("job");
   if (job.peer().empty() || kind == "finish") return {};
   std::string what = CheckName(kind).ok() ? kind : "an unknown job";
+  if (kind == "found") what = "founding of the cluster";
   if (request.contains("name")) {
     what += " of " + Quoted(request["name"].get<std::string>());
   } else if (kind == "save" || kind == "load") {

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <thread>
 
 #include "engine/job/job_session.h"
 
@@ -13,7 +14,10 @@ using Standings = std::vector<Standing>;
 
 // Servers answer at slightly different times, so a round can catch another client's change half
 // way. Under a steady stream of changes, a good share of the rounds still find them in step.
-constexpr int kMaxRounds = 1000;
+constexpr int kMaxRounds = 100;
+// After this many rounds, some server is probably waiting for its disk.
+constexpr int kRoundsWithoutPause = 5;
+constexpr std::chrono::milliseconds kPause{2};
 
 bool Has(const std::vector<uint64_t>& ids, uint64_t id) { return std::ranges::count(ids, id) != 0; }
 
@@ -29,9 +33,7 @@ bool SameHistories(const Standings& a, const Standings& b) {
 
 // The first of the servers that have finished the most changes.
 const Standing& Foremost(const Standings& servers) {
-  return *std::ranges::max_element(servers, {}, [](const Standing& server) {
-    return std::pair(server.cluster().id != 0, server.cluster().version);
-  });
+  return *std::ranges::max_element(servers, ClusterRecord::IsBehind, &Standing::cluster);
 }
 
 Status CheckOneCluster(const Participants& servers, const Standings& now, const View* known) {
@@ -41,8 +43,7 @@ Status CheckOneCluster(const Participants& servers, const Standings& now, const 
     if (now[i].cluster().id == 0 || now[i].cluster().id == id) continue;
     return FailedPrecondition(
         "{} belongs to the cluster {}, and {} to another cluster, {}; check the addresses, and "
-        "each "
-        "server's --dir",
+        "each server's --dir",
         servers.name(&foremost - now.data()), Hex(id), servers.name(i), Hex(now[i].cluster().id));
   }
   // Servers that all came back blank may have been founded anew. That is a loss, and no mix-up.
@@ -111,13 +112,14 @@ std::optional<bool> Verdict(const Standings& now, const Standing& server, uint64
   const ClusterRecord& own = server.cluster();
   const Standing& first = now[0];
   if (own.last_change == change) return true;
-  // A decision counts once server 0 has synced it, and then nobody has it open any more.
+  // A decision counts once server 0 has synced it, and server 0 keeps it open until then.
   if (Has(first.changes.open, change)) return std::nullopt;
   if (std::ranges::any_of(now, [&](const Standing& other) {
         return other.cluster().last_change == change && other.cluster().version > own.version;
       }))
     return true;
-  // A server 0 that has lost its record cannot tell. Ending that state undoes the change.
+  // A server 0 that has lost its record cannot tell. The next load_all or accept_loss undoes the
+  // change.
   const bool can_tell =
       own.id == 0 || (first.cluster().id == own.id && first.cluster().version >= own.version);
   return seen_before && can_tell ? std::optional(false) : std::nullopt;
@@ -190,8 +192,9 @@ StatusOr<ViewPtr> Settle(Participants& servers, const View* known) {
         return NewView(std::move(now), known, loss);
     }
     before = std::move(now);
+    if (round >= kRoundsWithoutPause) std::this_thread::sleep_for(kPause);
   }
-  return Unavailable("the servers never had the same catalog at once, in {} tries", kMaxRounds);
+  return Stale("some server has yet to finish a change of the catalog");
 }
 
 }  // namespace sparsekv

@@ -8,6 +8,7 @@ namespace sparsekv {
 
 // `known` is the client's last sound view, or null. Servers of different clusters are an error,
 // while lost rows are reported in View::loss. The cluster may be one that is not yet founded.
+// Returns Stale if a change stays half finished for long.
 StatusOr<ViewPtr> Settle(Participants& servers, const View* known);
 
 // Commits or undoes a change that this server has promised.

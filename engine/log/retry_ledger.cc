@@ -57,13 +57,8 @@ StatusOr<bool> RetryLedger::Applied(const Origin& origin) const {
   if (origin.writer == 0) return false;
   const MutexLock lock(mutex_);
   const auto last = writers_.find(origin.writer);
-  if (last != writers_.end() && origin.sequence <= last->second.sequence) return true;
-  if (const auto barred = barred_.find(origin.writer);
-      barred != barred_.end() && barred->second == origin.sequence) {
-    return Aborted("a load or a drop has gone ahead while this write was half done");
-  }
-  if (last != writers_.end() || !origin.retry || forgotten_through_ <= origin.known_position)
-    return false;
+  if (last != writers_.end()) return origin.sequence <= last->second.sequence;
+  if (!origin.retry || forgotten_through_ <= origin.known_position) return false;
   return Aborted("this writer has expired, so the server cannot tell whether it applied the write");
 }
 
@@ -97,10 +92,16 @@ void RetryLedger::ForgetOpenWrites() {
   open_writes_.clear();
 }
 
-void RetryLedger::Bar(const Sequences& writes) {
+void RetryLedger::Overtake(const Sequences& writes, const std::string& variable) {
   const MutexLock lock(mutex_);
-  if (barred_.size() > kMaxWriters) barred_.clear();
-  for (const auto& [writer, sequence] : writes) barred_[writer] = sequence;
+  if (overtaken_.size() > kMaxWriters) overtaken_.clear();
+  for (const auto& [writer, sequence] : writes) overtaken_.emplace(writer, sequence, variable);
+}
+
+bool RetryLedger::IsOvertaken(const Origin& origin, std::string_view variable) const {
+  const MutexLock lock(mutex_);
+  return !overtaken_.empty() &&
+         overtaken_.contains({origin.writer, origin.sequence, std::string(variable)});
 }
 
 SharedWrite RetryLedger::Witness() const {

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <deque>
 #include <map>
+#include <set>
 #include <unordered_map>
 
 #include "base/json.h"
@@ -57,7 +58,7 @@ class RetryLedger {
   Receipt Latest() const;
 
   // Whether the write was already applied. Fails if the writer has been forgotten, so that the
-  // ledger cannot tell, or if the write is barred.
+  // ledger cannot tell.
   StatusOr<bool> Applied(const Origin& origin) const;
   // An error if the store no longer has the write that it gave `receipt` for.
   Status CheckReceipt(Receipt receipt) const;
@@ -69,8 +70,10 @@ class RetryLedger {
   // before ForgetOpenWrites.
   std::vector<SharedWrite> OpenWrites() const;
   void ForgetOpenWrites();
-  // Refuses these writes from now on, unless they were applied. A restart forgets this.
-  void Bar(const Sequences& writes);
+  // Notes that the variable is dropped or loaded while these writes are half done. They count as
+  // having come before that, so their parts that arrive later must skip it. A restart forgets this.
+  void Overtake(const Sequences& writes, const std::string& variable);
+  bool IsOvertaken(const Origin& origin, std::string_view variable) const;
 
   // A recent write that all of its servers have acknowledged, since its writer has sent a later
   // one. A server that lacks it has gone back in time. Its `servers` is 0 if there is none.
@@ -99,7 +102,8 @@ class RetryLedger {
   std::unordered_map<uint64_t, LastWrite> writers_ ABSL_GUARDED_BY(mutex_);
   std::unordered_map<uint64_t, SharedWrite> open_writes_ ABSL_GUARDED_BY(mutex_);  // By writer.
   SharedWrite witness_ ABSL_GUARDED_BY(mutex_);
-  Sequences barred_ ABSL_GUARDED_BY(mutex_);
+  // By writer, sequence and variable.
+  std::set<std::tuple<uint64_t, uint64_t, std::string>> overtaken_ ABSL_GUARDED_BY(mutex_);
   Groups groups_ ABSL_GUARDED_BY(mutex_);
   // A writer whose last write was at or before this position may have been forgotten.
   uint64_t forgotten_through_ ABSL_GUARDED_BY(mutex_) = 0;

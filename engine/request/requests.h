@@ -15,7 +15,8 @@ inline constexpr size_t kMaxOps = 4 * kMaxVariables;  // The most ops in one wri
 inline constexpr size_t kMaxPrefetchKeys = 1 << 18;
 
 // The error for a call that rests on an old view of the cluster, or that meets an undecided change.
-// It has done nothing. Coordinator::WithView then takes a new view and repeats the call.
+// The server that returns it has done nothing, though others may have. Coordinator::WithView then
+// takes a new view and repeats the call.
 // NOLINTNEXTLINE(readability-identifier-naming): called like a function.
 inline constexpr ErrorMaker<absl::StatusCode::kOutOfRange> Stale;
 inline bool IsStale(const Status& status) { return absl::IsOutOfRange(status); }

@@ -10,6 +10,9 @@ namespace {
 
 // A change is normally decided and finished within two fsyncs.
 constexpr std::chrono::milliseconds kDoubtPatience{500};
+// Each waiting call takes one of a server's threads, and the call that lowers the barrier needs
+// one.
+constexpr size_t kMaxWaiting = 256;
 
 }  // namespace
 
@@ -47,7 +50,7 @@ const Barriers::Barrier* Barriers::Find(Test stops) const {
   return found == raised_.end() ? nullptr : *found;
 }
 
-Status Barriers::Await(Test stops) const {
+Status Barriers::Await(Test stops, bool can_retry) const {
   if (!any_raised_) return OkStatus();
   const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
   MutexLock lock(mutex_);
@@ -59,7 +62,11 @@ Status Barriers::Await(Test stops) const {
                       : Unavailable("waited {} s for a configure to rewrite the rows, or for a cut",
                                     kLongestWait.count());
     }
+    if (waiting_ >= kMaxWaiting && can_retry)
+      return Unavailable("{} calls are waiting for a cut", waiting_);
+    ++waiting_;
     changed_.wait_until(lock, until);
+    --waiting_;
   }
   return OkStatus();
 }
@@ -71,14 +78,18 @@ bool Barriers::BlocksWrite(const Origin& origin, std::span<const WriteOp> ops) c
 }
 
 Status Barriers::AwaitWrite(const Origin& origin, std::span<const WriteOp> ops) const {
-  return Await([&](const Barrier& barrier) { return Stops(barrier, origin, ops); });
+  // A write without a deadline is a sync step, or comes from this process. Nobody would repeat it.
+  const bool can_retry = origin.deadline != Origin().deadline;
+  return Await([&](const Barrier& barrier) { return Stops(barrier, origin, ops); }, can_retry);
 }
 
 Status Barriers::AwaitDecision(std::optional<std::string_view> name) const {
-  return Await([&](const Barrier& barrier) {
-    return barrier.kind_ == Kind::kDoubt &&
-           (!name || !barrier.scope_ || barrier.scope_->contains(*name));
-  });
+  return Await(
+      [&](const Barrier& barrier) {
+        return barrier.kind_ == Kind::kDoubt &&
+               (!name || !barrier.scope_ || barrier.scope_->contains(*name));
+      },
+      /*can_retry=*/true);
 }
 
 }  // namespace sparsekv

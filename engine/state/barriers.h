@@ -54,12 +54,13 @@ class Barriers {
 
   static bool Stops(const Barrier& barrier, const Origin& origin, std::span<const WriteOp> ops);
   const Barrier* Find(Test stops) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  Status Await(Test stops) const;
+  Status Await(Test stops, bool can_retry) const;
 
   // Lets calls skip the mutex while no barrier is up.
   std::atomic<bool> any_raised_ = false;
   mutable Mutex mutex_;  // It may be taken under the commit lock.
   mutable std::condition_variable changed_;
+  mutable size_t waiting_ ABSL_GUARDED_BY(mutex_) = 0;
   std::list<const Barrier*> raised_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -22,6 +22,10 @@ struct ClusterRecord {
   uint64_t version = 0;
   uint64_t last_change = 0;
 
+  // Whether `a` has finished fewer of the cluster's changes than `b`.
+  static bool IsBehind(const ClusterRecord& a, const ClusterRecord& b) {
+    return std::pair(a.id != 0, a.version) < std::pair(b.id != 0, b.version);
+  }
   bool HasSameHistory(const ClusterRecord& other) const {
     return id == other.id && version == other.version && last_change == other.last_change;
   }

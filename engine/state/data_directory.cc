@@ -282,7 +282,9 @@ Status DataDirectory::MakeRecoveryPoint() {
 void DataDirectory::RequestRecoveryPoint() { point_requested_ = skip_retry_pause_ = true; }
 
 std::unique_ptr<ReplayParts> DataDirectory::NewReplayParts() const {
-  if (options_.store.durability == Durability::kNone) return nullptr;
+  // Even without a log, a promise to server 0 must outlast a clean stop.
+  if (options_.store.durability == Durability::kNone && options_.store.server_index == 0)
+    return nullptr;
   return std::make_unique<ReplayParts>(files_, root_);
 }
 

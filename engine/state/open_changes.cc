@@ -254,6 +254,10 @@ Status OpenChanges::Change::MakeDurable(bool to_promise) {
   });
 }
 
+void OpenChanges::Change::Overtake(Sequences partial_writes) {
+  if (entry_->staged) entry_->staged->partial_writes = std::move(partial_writes);
+}
+
 void OpenChanges::Change::EnterDoubt() {
   entry_->doubt = std::make_unique<Barriers::Barrier>(owner_.state_.barriers(),
                                                       Barriers::Kind::kDoubt, entry_->scope);

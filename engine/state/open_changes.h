@@ -25,7 +25,7 @@ class OpenChanges {
     Change& operator=(const Change&) = delete;
     ~Change();
 
-    // Where a load copies the parts that it reads. Null if the store keeps no log.
+    // Where a load copies the parts that it reads. Null if no restart will need them.
     ReplayParts* replay_parts();
     // Builds the new variables. `record` has the result of EncodeChange, and any first rows. What
     // it points to must last as long as the change: `owner` is kept for that.
@@ -35,6 +35,8 @@ class OpenChanges {
     // Syncs what a replay of the change needs. With `to_promise`, also the change itself.
     Status MakeDurable(bool to_promise);
 
+    // Names the writes that were half done at the cut. See RetryLedger::Overtake.
+    void Overtake(Sequences partial_writes);
     // Makes calls on the variables wait for the decision.
     void EnterDoubt();
     // Commits the change here, as server 0 or a store by itself does. If this fails after the

@@ -3,6 +3,7 @@
 // so replay builds them again with this same code.
 #pragma once
 
+#include "engine/log/retry_ledger.h"
 #include "engine/save/rebuild.h"
 #include "engine/state/cluster_record.h"
 
@@ -20,6 +21,7 @@ struct StagedChange {
   uint64_t id = 0;  // 0 for a change that one server makes by itself.
   std::vector<Replacement> replacements;
   std::optional<ClusterRecord> cluster;
+  Sequences partial_writes;  // See RetryLedger::Overtake.
   // Whether it leaves files that only a recovery point frees, or is slow to replay.
   bool wants_recovery_point = false;
 };

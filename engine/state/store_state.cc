@@ -57,6 +57,11 @@ StatusOr<size_t> StoreState::TryWrite(const WriteArguments& arguments, bool& sta
     StatusOr<VariablePtr> found = catalog_.Get(op.variable);
     // In this order, a variable that passes the check is the one that the sender knows.
     RETURN_IF_ERROR(catalog_.CheckUnchanged(op.variable, origin.catalog_stamp));
+    if (commit_order_.ledger().IsOvertaken(origin, op.variable)) {
+      std::vector<WriteOp> rest(ops.begin(), ops.end());
+      std::erase_if(rest, [&](const WriteOp& each) { return each.variable == op.variable; });
+      return TryWrite({origin, rest, values}, start_over);
+    }
     ASSIGN_OR_RETURN(VariablePtr variable, std::move(found));
     if (table != nullptr && table != variable->table.get())
       return Aborted("variable \"{}\" was replaced during the shrink", variable->name);
@@ -124,6 +129,8 @@ StatusOr<std::vector<VariablePtr>> StoreState::Install(const LogRecord& record,
   const auto install = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) {
     for (const auto& [name, variable, keeps_table, least_counters] : staged.replacements) {
       const VariablePtr old = catalog_.Find(name);
+      if (!variable || (staged.id != 0 && variable->made_by == staged.id))
+        commit_order_.ledger().Overtake(staged.partial_writes, name);
       if (!variable) {
         if (old) replaced.push_back(catalog_.Remove(name));
         continue;

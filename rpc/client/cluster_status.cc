@@ -44,8 +44,10 @@ void InferIndexes(std::vector<ServerStatus>& servers) {
 // Returns the error that a new client's calls would get.
 Status FindProblem(std::string_view addresses, const Client::Options& options) {
   ASSIGN_OR_RETURN(const auto cluster, Cluster::Connect(addresses, options));
-  ASSIGN_OR_RETURN(const ViewPtr view, Settle(*cluster, /*known=*/nullptr));
-  return view->loss;
+  const StatusOr<ViewPtr> view = Settle(*cluster, /*known=*/nullptr);
+  // Clients wait for a slow change, and get no error.
+  if (IsStale(view.status())) return OkStatus();
+  return view.ok() ? (*view)->loss : view.status();
 }
 
 }  // namespace

@@ -138,6 +138,8 @@ StatusOr<Payload> Handlers::Accept(const Incoming& message, Request& request) {
     return FailedPrecondition("this is now server {} of {}, not {} of {}", self.server_index,
                               self.server_count, session.server_index(), session.server_count());
   }
+  if (std::is_same_v<Request, v1::StepRequest> || session.has_membership())
+    RETURN_IF_ERROR(CheckOwnClient(session));
   RETURN_IF_ERROR(engine_.CheckRun(session.run()));
   for (const v1::Receipt& receipt : session.receipts())
     RETURN_IF_ERROR(engine_.CheckReceipt(FromProto(receipt)));
@@ -409,7 +411,6 @@ Handlers::Reply Handlers::Scan(const Incoming& message) {
 Handlers::Reply Handlers::Step(const Incoming& message) {
   v1::StepRequest request;
   RETURN_IF_ERROR(Accept(message, request).status());
-  RETURN_IF_ERROR(CheckOwnClient(request.session()));
   if (!v1::StepRequest::Action_IsValid(request.action()))
     return InvalidArgument("unknown action {}", static_cast<int>(request.action()));
   if (request.command().json().size() > kMaxCommandBytes)
@@ -429,7 +430,6 @@ Handlers::Reply Handlers::Step(const Incoming& message) {
 Handlers::Reply Handlers::Meet(const Incoming& message) {
   v1::GroupRequest request;
   RETURN_IF_ERROR(Accept(message, request).status());
-  RETURN_IF_ERROR(CheckOwnClient(request.session()));
   ASSIGN_OR_RETURN(const v1::GroupReply reply, groups_->Meet(request));
   return Pack(reply);
 }

@@ -8,7 +8,7 @@ import pytest
 
 import sparsekv as skv
 import surface
-from support import ROOT, cli, contents, image
+from support import ROOT, Servers, cli, contents, image
 
 RELEASES = sorted(path.parent for path in ROOT.glob("tests/fixtures/releases/*/expected.json"))
 
@@ -48,6 +48,19 @@ def test_a_released_data_directory_opens_with_its_spilled_rows_and_its_log(relea
     for _ in range(2):
         with skv.LargeScaleKV(release / "data", memory="16MiB") as kv:
             assert_holds(kv, release, "data", pushes=3)
+
+
+def test_the_directories_of_a_cluster_from_before_identities_open_whole(tmp_path):
+    root = shutil.copytree(RELEASES[0] / "cluster", tmp_path / "cluster")
+    with skv.open(root, memory="64MiB") as kv:
+        assert_holds(kv, root, "data", pushes=2)
+    # The first client founds the cluster, and the second finds that record.
+    for _ in range(2):
+        with Servers(root, 2) as servers, skv.connect(servers.addresses) as kv:
+            assert_holds(kv, root, "data", pushes=2)
+            kv.save_all("save")
+    with skv.open(root / "save", memory="64MiB") as kv:
+        assert_holds(kv, root, "data", pushes=2)
 
 
 @pytest.mark.unsanitized
