@@ -17,14 +17,14 @@ class Stager {
   Status Stage(const Json& edit) {
     if (edit.contains("create")) return Create(edit);
     if (edit.contains("configure")) return Configure(edit);
-    staged_.wants_recovery_point = true;
-    if (edit.contains("load")) return Load(edit);
-    if (edit.contains("drop")) {
-      ASSIGN_OR_RETURN(const VariablePtr variable, catalog_.Get(edit["drop"].get<std::string>()));
-      staged_.replacements.push_back({variable->name});
+    if (edit.contains("cluster")) {
+      staged_.cluster = DecodeCluster(edit["cluster"]);
       return OkStatus();
     }
-    staged_.cluster = DecodeCluster(edit.at("cluster"));
+    staged_.wants_recovery_point = true;
+    if (edit.contains("load")) return Load(edit);
+    ASSIGN_OR_RETURN(const VariablePtr variable, catalog_.Get(edit.at("drop").get<std::string>()));
+    staged_.replacements.push_back({variable->name});
     return OkStatus();
   }
 

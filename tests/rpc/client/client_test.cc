@@ -34,6 +34,7 @@ TEST(Client, NamesAServerThatIsFrozenOrGone) {
   const SparseVariable emb = Must(client->CreateSparse("emb", PlainSgd(1)));
   const std::string name = "server 1 at " + servers[1].address();
   Floats rows(50);
+  Must(emb.Push(KeyRange(0, 50), rows));
 
   servers[1].process().Signal(SIGSTOP);
   ASSERT_TRUE(Eventually([&] {
@@ -100,9 +101,9 @@ TEST(Client, NoticesLostWritesUntilItLoadsASave) {
     for (int i = 0; i < 5; ++i)
       Must(Must(newcomer->CreateSparse("emb", PlainSgd(1))).Push(Keys{2}, Floats{1}));
     Floats row(1);
-    EXPECT_ERROR(emb.Push(Keys{1}, row), kDataLoss, server.address(), "lost writes");
-    EXPECT_ERROR(emb.Pull(Keys{1}, row), kDataLoss, "lost writes");
-    EXPECT_ERROR(client->SaveAll("save"), kDataLoss, "lost writes");
+    EXPECT_ERROR(emb.Push(Keys{1}, row), kDataLoss, server.address(), "has lost rows");
+    EXPECT_ERROR(emb.Pull(Keys{1}, row), kDataLoss, "has lost rows");
+    EXPECT_ERROR(client->SaveAll("save"), kDataLoss, "has lost rows");
     Must(client->LoadAll("save"));
     Must(emb.Push(Keys{1}, Floats{1}));
     EXPECT_THAT(Pull(*client, "emb", {1}), Each(-2));

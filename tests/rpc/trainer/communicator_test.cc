@@ -1,6 +1,7 @@
 // The four modes and the group of trainers, with a thread for each trainer.
 #include <cmath>
 
+#include "rpc/group/group_link.h"
 #include "tests/support/deployment.h"
 
 namespace sparsekv {
@@ -101,18 +102,36 @@ TEST_P(Trainers, AnAbortReachesTheOthersInEveryMode) {
 }
 
 TEST_P(Trainers, ANewGroupDiscardsTheOldStepAndRefusesLateWrites) {
-  const auto old_first = Start(0, 2);
-  const auto old_second = Start(1, 2);
-  Must(Push(*old_first, 1, 100));
-  auto unfinished = std::async(std::launch::async, [&] { return old_first->Step(); });
-  InThreads(2, [&](size_t rank) { Must(Push(*Start(rank, 2), 1, 1)); });
+  const auto survivor = Start(0, 2);
+  // The other trainer joins, and then freezes.
+  const auto link = Must(GroupLink::To(store()));
+  v1::GroupRequest request;
+  request.mutable_join()->set_size(2);
+  request.mutable_join()->set_timeout_ms(60'000);
+  v1::Membership& frozen = *request.mutable_session()->mutable_membership();
+  frozen.set_group("trainers");
+  frozen.set_rank(1);
+  frozen.set_member(7);
+  frozen.set_id(Must(link->Ask({0, 1}, request, link->timeout(), nullptr))[0].id());
+  Must(link->Ask({1, link->server_count()}, request, link->timeout(), nullptr));
+
+  Must(Push(*survivor, 1, 100));
+  auto unfinished = std::async(std::launch::async, [&] { return survivor->Step(); });
+  std::array<std::unique_ptr<Communicator>, 2> restarted;
+  for (const uint32_t rank : {1, 0}) restarted[rank] = Start(rank, 2);
+  InThreads(2, [&](size_t rank) {
+    Must(Push(*restarted[rank], 1, 1));
+    Must(restarted[rank]->Step());
+  });
   EXPECT_ERROR(unfinished.get(), kAborted, "replaced");
-  EXPECT_ERROR(SparseVariable(*old_second, "emb").Assign(Keys{1}, Floats{7}), kAborted, "replaced");
+  const Keys keys{1};
+  const WriteOp erase{WriteKind::kErase, "emb", keys};
+  EXPECT_ERROR(link->WriteAs(frozen, {&erase, 1}), kAborted, "replaced");
   EXPECT_EQ(Stored(1), -1);
 }
 
 TEST_P(Trainers, ANewJobsTrainersMeetInAnyOrder) {
-  const auto old = Start(0, 3);
+  Start(0, 3)->Abort("out of memory");
   InThreads(3, [&](size_t rank) { Must(Push(*Start(rank, 3, {.job = "next"}), 1, 1)); });
   // Without job names, a new trainer takes over its rank in a group that never filled.
   const auto stale = Start(0, 3);
@@ -176,6 +195,7 @@ TEST_P(Trainers, HalfAsyncThreadsPushTogetherAndWaitForNoTrainer) {
     Must(trainer->FinishThread());
   });
   EXPECT_EQ(Steps(), 30);
+  trainer->Abort("its peer never came");
   EXPECT_ERROR(
       Start(0, 1, {.mode = Mode::kHalfAsync, .timeout = milliseconds(500), .threads = 2})->Step(),
       kDeadlineExceeded, "1 of 2 threads");
