@@ -45,7 +45,7 @@ sparsekv_library(engine
 
 sparsekv_library(formats
   PUBLIC sparsekv::engine
-  PRIVATE absl::strings FastFloat::fast_float ${json} ZLIB::ZLIB)
+  PRIVATE absl::strings FastFloat::fast_float ${json} ZLIB::ZLIB PkgConfig::sparsekv_libzip)
 
 set(generated ${PROJECT_BINARY_DIR}/generated)
 add_custom_command(
@@ -97,7 +97,7 @@ if(SPARSEKV_TESTS)
 endif()
 if(SPARSEKV_SANITIZE MATCHES "fuzzer")
   add_executable(sparsekv_fuzz tests/fuzz/main.cc tests/fuzz/targets.cc)
-  target_link_libraries(sparsekv_fuzz PRIVATE sparsekv::formats ${json})
+  target_link_libraries(sparsekv_fuzz PRIVATE sparsekv::formats ${json} PkgConfig::sparsekv_libzip)
   target_link_options(sparsekv_fuzz PRIVATE -fsanitize=fuzzer)
 endif()
 if(SPARSEKV_BENCHMARKS)

@@ -17,6 +17,7 @@ dependencies:
   - libgrpc
   - libhwy
   - libprotobuf
+  - libzip
   - nlohmann_json
   - openssl
   - prometheus-cpp

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+import sparsekv as skv
 from bench.figures import COMMAND, Cell, compare, python_of
 from bench.sides import paddle_job as job
 
@@ -41,12 +42,14 @@ def generate(everything: Path, training: Path) -> None:
     factors = np.sin(ids * 78.233)
     logits = np.sin(ids * 12.9898).sum(1) / 2 + (factors[:, ::2] * factors[:, 1::2]).sum(1) / 2 - 1
     labels = rng.random(EXAMPLES) < 1 / (1 + np.exp(-logits))
+    # `sparsekv train` holds out one of each ten examples, chosen by the hash of the ten's number.
+    tens = [number.to_bytes(8, "little") for number in range(EXAMPLES // 10)]
+    held_out = (skv.hash_keys(tens).view(np.uint64) % 10).tolist()
     with everything.open("w") as all_lines, training.open("w") as training_lines:
-        for number, (own, label) in enumerate(zip(ids.tolist(), labels, strict=True), 1):
+        for index, (own, label) in enumerate(zip(ids.tolist(), labels, strict=True)):
             line = f"{len(own)} {' '.join(map(str, own))} 1 {label:d} 1 1\n"
             all_lines.write(line)
-            # Hold out every tenth example, as `sparsekv train` does.
-            if number % 10 != 0:
+            if index % 10 != held_out[index // 10]:
                 training_lines.write(line)
 
 

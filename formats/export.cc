@@ -1,16 +1,23 @@
 // Exports a variable to a user's file, from a store or straight from a save.
+#include <numeric>
+
 #include "accessor/dense.h"
 #include "base/interrupt.h"
 #include "base/scratch_directory.h"
 #include "engine/engine.h"
 #include "engine/save/part_file.h"
 #include "engine/save/save_directory.h"
+#include "formats/repeat_finder.h"
+#include "formats/tables/names.h"
 #include "formats/transfer.h"
 
 namespace sparsekv {
 namespace {
 
-Status ExportDense(Store& store, const std::string& name, const std::string& path, FileKind kind) {
+Status ExportDense(Store& store, const std::string& name, const std::string& path, const FileOptions& options) {
+  if (!options.names.empty() || options.paddle_shards)
+    return InvalidArgument("variable \"{}\" is dense, so --names and --shards do not apply", name);
+  const FileKind kind = options.kind;
   const bool named_npy = LowerCase(path).ends_with(".npy") || LowerCase(path).ends_with(".npy.gz");
   if (kind == FileKind::kDetect ? !named_npy : kind != FileKind::kNpy)
     return InvalidArgument("variable \"{}\" is dense, so it can only be written as .npy", name);
@@ -59,6 +66,75 @@ StatusOr<Transfer> WriteRows(const VariableSpec& spec, uint64_t expected_rows, b
   return result;
 }
 
+// Writes the rows of the next batch of names, in their order, and returns those rows' keys. At the
+// end of the names, returns nullopt.
+StatusOr<std::optional<std::vector<Key>>> WriteNextNames(Store& store, const VariableStats& variable,
+                                                         NameReader& reader, TableWriter& writer) {
+  const size_t row_bytes = variable.spec.dim * sizeof(float);
+  std::vector<std::string> names;
+  std::vector<Key> keys;
+  for (size_t bytes = 0; bytes < 4 * kMiB && keys.size() < 65536;) {
+    std::string_view name;
+    ASSIGN_OR_RETURN(const bool more, reader.Next(name));
+    if (!more) break;
+    keys.push_back(HashText(names.emplace_back(name)));
+    bytes += row_bytes + name.size();
+  }
+  if (keys.empty()) return std::nullopt;
+  std::vector<std::byte> weights(keys.size() * row_bytes);
+  std::vector<uint8_t> found(keys.size());
+  const ReadOp read{.variable = variable.name, .keys = keys, .columns = {{kWeights, weights}}, .found = found};
+  RETURN_IF_ERROR(store.Read({&read, 1}));
+  ScanBatch batch{.columns = {{}}};
+  std::vector<std::string> found_names;
+  for (size_t i = 0; i < keys.size(); ++i) {
+    if (found[i] == 0 && writer.has_names()) continue;
+    if (found[i] == 0) {
+      return InvalidArgument("{}: the name {} has no row, and this format needs a row for each name",
+                             reader.lines().path(), Excerpt(names[i]));
+    }
+    batch.keys.push_back(keys[i]);
+    const Bytes row = Bytes(weights).subspan(i * row_bytes, row_bytes);
+    batch.columns[0].insert(batch.columns[0].end(), row.begin(), row.end());
+    found_names.push_back(std::move(names[i]));
+  }
+  RETURN_IF_ERROR(writer.WriteNamed(batch, found_names));
+  return std::move(batch.keys);
+}
+
+StatusOr<Transfer> WriteNamedRows(Store& store, const VariableStats& variable,
+                                  const std::string& path, const TransferOptions& options) {
+  if (std::error_code ignored; std::filesystem::equivalent(path, options.file.names, ignored))
+    return InvalidArgument("{} has the names, so the dump cannot go there", path);
+  StatusOr<NameReader> names = NameReader::Open(options.file.names);
+  RETURN_IF_ERROR(WithContext(names.status(), "a store keeps only hashes, so --names must list the texts"));
+  ASSIGN_OR_RETURN(const auto scratch, ScratchDirectory::In(options.file.scratch));
+  FileOptions file = options.file;
+  file.scratch = scratch->path();
+  ASSIGN_OR_RETURN(const auto writer, OpenWriter(path, variable.spec, file));
+  RepeatFinder repeats(scratch->path());
+  Transfer result{.spec = variable.spec};
+  for (;;) {
+    RETURN_IF_ERROR(CheckInterrupt());
+    ASSIGN_OR_RETURN(const auto keys, WriteNextNames(store, variable, *names, *writer));
+    if (!keys) break;
+    std::vector<uint64_t> places(keys->size());
+    std::iota(places.begin(), places.end(), result.rows);
+    RETURN_IF_ERROR(repeats.Add(*keys, places));
+    result.rows += keys->size();
+    options.progress(result.rows, ShareOfFile(file.names, names->lines().bytes_read()));
+  }
+  ASSIGN_OR_RETURN(const std::vector<bool> repeated, repeats.MarkAll());
+  const uint64_t named = result.rows - std::count(repeated.begin(), repeated.end(), true);
+  if (named < variable.rows) {
+    return InvalidArgument("{} of the variable's {} rows have no name in {}; add their texts to it",
+                           variable.rows - named, variable.rows, file.names);
+  }
+  result.unused_names = names->count() - result.rows;
+  RETURN_IF_ERROR(writer->Finish());
+  return result;
+}
+
 ScanBatch ColumnsOfPart(const PartReader& part, const Accessor& accessor, int64_t clock,
                         std::span<const ColumnPlace> places) {
   ScanBatch batch{{part.keys().begin(), part.keys().end()}};
@@ -82,9 +158,10 @@ StatusOr<Transfer> Export(Store& store, const std::string& name, const std::stri
   ASSIGN_OR_RETURN(const StoreStats stats, store.Stats(name));
   const VariableStats& variable = stats.variables[0];
   if (variable.spec.shape) {
-    RETURN_IF_ERROR(ExportDense(store, name, path, options.file.kind));
+    RETURN_IF_ERROR(ExportDense(store, name, path, options.file));
     return Transfer{.spec = variable.spec};
   }
+  if (!options.file.names.empty()) return WriteNamedRows(store, variable, path, options);
   ScanCursor cursor;
   const auto next = [&](auto names, auto) -> StatusOr<std::optional<ScanBatch>> {
     if (cursor.done) return std::nullopt;
@@ -103,7 +180,7 @@ StatusOr<std::optional<Transfer>> ExportFromParts(const std::string& save, const
   ASSIGN_OR_RETURN(Manifest manifest, directory.Read());
   if (!manifest.variables.contains(name)) return NoSuchVariable(name, manifest.variables);
   SavedVariable& saved = manifest.variables[name];
-  if (saved.layers.size() != 1 || saved.spec.shape) return std::nullopt;
+  if (saved.layers.size() != 1 || saved.spec.shape || !options.file.names.empty()) return std::nullopt;
   std::erase_if(saved.layers[0].parts, [](const Part& part) {
     return part.erased() || part.row_kind == RowKind::kWaiting;
   });

@@ -1,7 +1,7 @@
 // Chooses the format of a table file, and opens its reader or writer. To add a format:
 //  1. Implement TableReader, and perhaps TableWriter, in formats/tables/. Declare the functions
 //     that make them in formats/tables/table_file.h, and add a value to FileKind there.
-//  2. In file_kinds.cc, give the format a name in FileKinds, and a case in OpenReader and
+//  2. In file_kinds.cc, give the format a name in FileKinds, and a case in OpenTable and
 //     OpenWriter. To have it detected, add its first bytes to KindOfContent and its extension to
 //     KindOfName.
 #pragma once

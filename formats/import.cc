@@ -101,35 +101,85 @@ WriteOp AssignOf(const FileRows& rows, const FileContents& file, Schema schema, 
   return assign;
 }
 
-Status AddRows(const TableReader& reader, const FileRows& rows, VariableDraft& draft) {
-  const Schema schema = draft.schema();
-  const WriteOp all = AssignOf(rows, reader.contents(), schema, 0, rows.keys.size());
+Status CheckRows(const TableReader& reader, const FileRows& rows, Schema schema) {
   // Check the whole batch at once. Only if that fails is each row checked, to name the bad one.
-  const Status checked = CheckValues(all, schema);
+  const Status checked =
+      CheckValues(AssignOf(rows, reader.contents(), schema, 0, rows.keys.size()), schema);
   for (size_t i = 0; !checked.ok() && i < rows.keys.size(); ++i) {
     const Status row = CheckValues(AssignOf(rows, reader.contents(), schema, i, 1), schema);
     RETURN_IF_ERROR(WithContext(row, reader.Where(rows.places[i])));
   }
-  return checked.ok() ? draft.Add(all) : checked;
+  return checked;
 }
 
-Status CopyRows(TableReader& reader, VariableDraft& draft, const Path& scratch,
-                const TransferOptions& options) {
-  RepeatFinder repeats(scratch);
+// Passes each batch of the file to `take`, once its values have been checked.
+Status ReadAll(TableReader& reader, Schema schema, const TransferOptions& options,
+               absl::FunctionRef<Status(FileRows&)> take) {
   uint64_t count = 0;
   for (FileRows rows;;) {
     RETURN_IF_ERROR(CheckInterrupt());
     rows.Clear(reader.contents().columns.size());
     RETURN_IF_ERROR(reader.Read(rows));
-    if (rows.keys.empty()) break;
-    RETURN_IF_ERROR(AddRows(reader, rows, draft));
-    RETURN_IF_ERROR(repeats.Add(rows.keys, rows.places));
+    if (rows.keys.empty()) return OkStatus();
+    RETURN_IF_ERROR(CheckRows(reader, rows, schema));
+    RETURN_IF_ERROR(take(rows));
     options.progress(count += rows.keys.size(), reader.share_read());
   }
+}
+
+Status AddRows(const FileRows& rows, const FileContents& file, VariableDraft& draft) {
+  return draft.Add(AssignOf(rows, file, draft.schema(), 0, rows.keys.size()));
+}
+
+Status CopyDistinctRows(TableReader& reader, VariableDraft& draft, const Path& scratch,
+                        const TransferOptions& options) {
+  RepeatFinder repeats(scratch);
+  RETURN_IF_ERROR(ReadAll(reader, draft.schema(), options, [&](FileRows& rows) {
+    RETURN_IF_ERROR(AddRows(rows, reader.contents(), draft));
+    return repeats.Add(rows.keys, rows.places);
+  }));
   ASSIGN_OR_RETURN(const auto repeat, repeats.Find());
   if (!repeat) return OkStatus();
-  return InvalidArgument("{}: its key is repeated from {}", reader.Where(repeat->second_place),
-                         reader.Where(repeat->first_place));
+  return InvalidArgument("{}: its key is repeated from {}; to load each key's first row, use --keep-first",
+                         reader.Where(repeat->second_place), reader.Where(repeat->first_place));
+}
+
+// Copies each key's first row, and returns how many rows that leaves out. The repeats are known
+// only at the end of the file, so the rows wait in a spool until then.
+StatusOr<uint64_t> CopyFirstRows(TableReader& reader, VariableDraft& draft, const Path& scratch,
+                                 const TransferOptions& options) {
+  const std::vector<Column>& columns = reader.contents().columns;
+  size_t row_bytes = sizeof(Key);
+  for (const Column& column : columns) row_bytes += column.row_bytes();
+  RepeatFinder repeats(scratch);
+  Spool spool(scratch);
+  std::vector<std::byte> packed;
+  RETURN_IF_ERROR(ReadAll(reader, draft.schema(), options, [&](FileRows& rows) {
+    std::iota(rows.places.begin(), rows.places.end(), spool.size() / row_bytes);
+    packed.resize(rows.keys.size() * row_bytes);
+    for (size_t i = 0; i < rows.keys.size(); ++i) {
+      std::byte* out = std::ranges::copy(BytesOf(rows.keys[i]), &packed[i * row_bytes]).out;
+      for (size_t j = 0; j < columns.size(); ++j)
+        out = std::copy_n(&rows.columns[j][i * columns[j].row_bytes()], columns[j].row_bytes(), out);
+    }
+    RETURN_IF_ERROR(spool.Append(packed));
+    return repeats.Add(rows.keys, rows.places);
+  }));
+  ASSIGN_OR_RETURN(const std::vector<bool> repeated, repeats.MarkAll());
+  uint64_t number = 0;
+  FileRows rows;
+  RETURN_IF_ERROR(spool.Replay((kMiB / row_bytes + 1) * row_bytes, [&](Bytes piece) {
+    rows.Clear(columns.size());
+    for (size_t at = 0; at < piece.size(); at += row_bytes, ++number) {
+      if (number < repeated.size() && repeated[number]) continue;
+      rows.keys.push_back(LoadUnaligned<Key>(&piece[at]));
+      const std::byte* in = &piece[at + sizeof(Key)];
+      for (size_t j = 0; j < columns.size(); in += columns[j++].row_bytes())
+        rows.columns[j].insert(rows.columns[j].end(), in, in + columns[j].row_bytes());
+    }
+    return AddRows(rows, reader.contents(), draft);
+  }));
+  return number - draft.rows();
 }
 
 StatusOr<Transfer> WriteSave(const SaveDirectory& directory, const std::string& name,
@@ -143,6 +193,9 @@ StatusOr<Transfer> WriteSave(const SaveDirectory& directory, const std::string& 
     file.dim = existing.spec->dim;
   }
   ASSIGN_OR_RETURN(std::unique_ptr<TableReader> reader, OpenReader(path, file));
+  const FileContents& given = reader->contents();
+  options.describe(given.dense ? given.description
+                               : fmt::format("{}, dim {}", given.description, given.dim()));
   if (reader->contents().dense ||
       (reader->contents().shape && existing.spec && existing.spec->shape)) {
     ASSIGN_OR_RETURN(reader, DenseFileReader::Of(*reader, name, existing));
@@ -155,9 +208,15 @@ StatusOr<Transfer> WriteSave(const SaveDirectory& directory, const std::string& 
       .spec = *spec, .stored_seed = StoredSeed(*spec, name), .counters = existing.counters};
   ASSIGN_OR_RETURN(const auto draft,
                    VariableDraft::Begin(directory, name, empty, existing.servers));
-  RETURN_IF_ERROR(CopyRows(*reader, *draft, scratch, options));
+  Transfer result{.spec = *spec};
+  // Published vocabularies have repeated tokens. A repeated id more often means a wrong column.
+  if (file.keep_first || file.key_kind() == KeyKind::kText) {
+    ASSIGN_OR_RETURN(result.repeats, CopyFirstRows(*reader, *draft, scratch, options));
+  } else {
+    RETURN_IF_ERROR(CopyDistinctRows(*reader, *draft, scratch, options));
+  }
   RETURN_IF_ERROR(draft->Commit());
-  Transfer result{draft->rows(), *spec};
+  result.rows = draft->rows();
   for (const Column& column : reader->contents().columns) {
     if (!HasColumn(draft->schema(), column)) result.left_out.push_back(column.name);
   }

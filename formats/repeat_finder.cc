@@ -25,21 +25,32 @@ Status RepeatFinder::Add(std::span<const Key> keys, std::span<const uint64_t> pl
 }
 
 StatusOr<std::optional<RepeatFinder::Repeat>> RepeatFinder::Find() {
-  RETURN_IF_ERROR(Search(all_, 0));
-  return earliest_;
+  std::optional<Repeat> earliest;
+  RETURN_IF_ERROR(Search(all_, 0, [&](Repeat repeat) {
+    if (!earliest || repeat.second_place < earliest->second_place) earliest = repeat;
+  }));
+  return earliest;
+}
+
+StatusOr<std::vector<bool>> RepeatFinder::MarkAll() {
+  std::vector<bool> marks;
+  RETURN_IF_ERROR(Search(all_, 0, [&](Repeat repeat) {
+    if (repeat.second_place >= marks.size()) marks.resize(repeat.second_place + 1);
+    marks[repeat.second_place] = true;
+  }));
+  return marks;
 }
 
 // Looks for repeats with a hash map. If the spool has too many distinct keys for memory, splits it
 // by the next bits of their hashes, and searches each branch. This ends, because distinct keys have
 // distinct hashes.
-Status RepeatFinder::Search(Spool& spool, int depth) {
+Status RepeatFinder::Search(Spool& spool, int depth, absl::FunctionRef<void(Repeat)> visit) {
   {
     absl::flat_hash_map<Key, uint64_t> seen;
     const Status status = spool.Replay(kPieceBytes, [&](Bytes piece) -> Status {
       for (const auto [key, place] : SpanOf<Sighting>(piece)) {
         const auto [first, added] = seen.try_emplace(key, place);
-        if (!added && (!earliest_ || place < earliest_->second_place))
-          earliest_ = {first->second, place};
+        if (!added) visit({first->second, place});
         if (seen.size() > keys_in_memory_) return absl::OutOfRangeError("");
       }
       return OkStatus();
@@ -57,7 +68,7 @@ Status RepeatFinder::Search(Spool& spool, int depth) {
     return OkStatus();
   }));
   for (; !branches.empty(); branches.pop_back())
-    RETURN_IF_ERROR(Search(branches.back(), depth + 1));
+    RETURN_IF_ERROR(Search(branches.back(), depth + 1, visit));
   return OkStatus();
 }
 

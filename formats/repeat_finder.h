@@ -1,4 +1,4 @@
-// Finds a key that occurs twice in a file, in bounded memory.
+// Finds the keys that occur twice in a file, in bounded memory.
 #pragma once
 
 #include <optional>
@@ -22,14 +22,17 @@ class RepeatFinder {
   Status Add(std::span<const Key> keys, std::span<const uint64_t> places);
   // Returns the repeat whose second place comes first, if any. Call it once, after the last Add.
   StatusOr<std::optional<Repeat>> Find();
+  // In place of Find, if the places count from 0. The result is true at each place whose key came
+  // earlier, and ends with the last of those.
+  StatusOr<std::vector<bool>> MarkAll();
 
  private:
-  Status Search(Spool& spool, int depth);
+  // It may visit a repeat more than once.
+  Status Search(Spool& spool, int depth, absl::FunctionRef<void(Repeat)> visit);
 
   const Path scratch_;
   const size_t keys_in_memory_;
   Spool all_;
-  std::optional<Repeat> earliest_;
 };
 
 }  // namespace sparsekv

@@ -12,6 +12,8 @@ struct TransferOptions {
   FileOptions file;
   // Changes the spec that an import would otherwise use.
   std::function<StatusOr<VariableSpec>(const VariableSpec&)> adjust = nullptr;
+  // Is told how an import reads the file, as soon as that is known.
+  std::function<void(const std::string&)> describe = [](const std::string&) {};
   // `share` is the progress from 0 to 1. It stays 0 if the total is not known.
   std::function<void(uint64_t rows, double share)> progress = [](uint64_t, double) {};
 };
@@ -21,6 +23,8 @@ struct Transfer {
   uint64_t rows = 0;
   VariableSpec spec;
   std::vector<std::string> left_out;  // Columns of the file that the variable's spec lacks.
+  uint64_t repeats = 0;  // Rows of the file that were dropped, since their key came earlier.
+  uint64_t unused_names = 0;  // Names that an export left out, since they have no row.
 };
 
 // Both replace all of the variable's rows with those of the file at `path`, or change nothing if
@@ -34,7 +38,7 @@ StatusOr<Transfer> Export(Store& store, const std::string& name, const std::stri
                           const TransferOptions& options);
 
 // Exports straight from a save's parts, without loading them into a store. That works only for a
-// sparse variable with no incremental layers; for any other, it writes nothing and returns nullopt.
+// sparse variable with no incremental layers, and without names; otherwise it writes nothing and returns nullopt.
 StatusOr<std::optional<Transfer>> ExportFromParts(const std::string& save, const std::string& name,
                                                   const std::string& path,
                                                   const TransferOptions& options);

@@ -7,7 +7,7 @@
   BUILD_PACKAGES=(
     g++ cmake ninja-build ccache pkgconf
     libabsl-dev libcli11-dev libfast-float-dev libfmt-dev libhwy-dev libjemalloc-dev libspdlog-dev
-    libxxhash-dev nlohmann-json3-dev
+    libxxhash-dev libzip-dev nlohmann-json3-dev
     libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc libssl-dev
     prometheus-cpp-dev
     # RocksDB's CMake package asks for the others on this line.

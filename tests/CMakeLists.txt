@@ -5,7 +5,7 @@ list(FILTER sources EXCLUDE REGEX "/(support/process|tsan/.*|fuzz/main|fixtures/
 add_executable(sparsekv_tests ${sources})
 target_link_libraries(sparsekv_tests PRIVATE
   ${runtime} sparsekv::tools sparsekv_process sparsekv_proto GTest::gmock_main hwy::hwy
-  nlohmann_json::nlohmann_json RocksDB::rocksdb-shared)
+  nlohmann_json::nlohmann_json PkgConfig::sparsekv_libzip RocksDB::rocksdb-shared)
 target_compile_definitions(sparsekv_tests PRIVATE SPARSEKV_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 set_source_files_properties(rpc/server/recovery_test.cc PROPERTIES
   COMPILE_DEFINITIONS SPARSEKV_COMMAND="$<TARGET_FILE:sparsekv>")

@@ -13,6 +13,17 @@ namespace {
 constexpr int kFailure = 1;
 constexpr int kWrongUsage = 2;
 
+// For launch and get, returns the words after "--", and lowers `argc` to hide them from CLI11. It
+// would split a word such as [1,2], and ends a subcommand at "--".
+std::vector<std::string> TakeLiteralWords(int& argc, const char* const* argv) {
+  const std::string_view subcommand = argc > 1 ? argv[1] : "";
+  if (subcommand != "launch" && subcommand != "get") return {};
+  const char* const* end = argv + argc;
+  const char* const* dashes = std::find(argv, end, std::string_view("--"));
+  argc = static_cast<int>(dashes - argv);
+  return {dashes == end ? end : dashes + 1, end};
+}
+
 }  // namespace
 
 int RunCommandLine(int argc, const char* const* argv) {
@@ -20,12 +31,13 @@ int RunCommandLine(int argc, const char* const* argv) {
   app.set_version_flag("--version", "sparsekv " SPARSEKV_VERSION);
   app.require_subcommand(1);
   app.option_defaults()->take_last();
-  const std::vector<std::string> trainer = TakeTrainerCommand(argc, argv);
+  const std::vector<std::string> literal_words = TakeLiteralWords(argc, argv);
   Action action;
   // --help lists the subcommands in this order.
-  for (const auto add : {AddServe, AddStatus, AddTrain, AddOfflineCommands, AddBench})
-    add(app, action);
-  AddLaunch(app, action, trainer);
+  for (const auto add : {AddServe, AddStatus, AddTrain}) add(app, action);
+  AddOfflineCommands(app, action, literal_words);
+  AddBench(app, action);
+  AddLaunch(app, action, literal_words);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

@@ -4,7 +4,7 @@
 #include <map>
 #include <set>
 
-#include "formats/text/fields.h"
+#include "formats/examples/features.h"
 
 namespace sparsekv {
 namespace {
@@ -97,7 +97,9 @@ bool LooksLikeMultiSlot(std::span<const std::string> first_lines) {
   const auto delimited = [](const std::string& line) {
     return Trim(line).find_first_of("\t,;|") != std::string::npos;
   };
-  return !LoneValues(first_lines).empty() && std::ranges::none_of(first_lines, delimited);
+  const size_t filled =
+      std::ranges::count_if(first_lines, [](const std::string& line) { return !Trim(line).empty(); });
+  return 2 * LoneValues(first_lines).size() >= std::max<size_t>(filled, 1) && std::ranges::none_of(first_lines, delimited);
 }
 
 StatusOr<Slots> Slots::Find(const DataOptions& options, std::span<const std::string> first_lines,
@@ -117,7 +119,8 @@ StatusOr<Slots> Slots::Find(const DataOptions& options, std::span<const std::str
   }
   const auto find = [&](const std::string& name) -> std::optional<size_t> {
     const auto slot = std::ranges::find(names, LowerCase(name), &SlotName::name);
-    return slot == names.end() ? std::nullopt : std::optional(slot - names.begin());
+    const size_t index = slot != names.end() ? slot - names.begin() : ParseCount(name).value_or(SIZE_MAX);
+    return index < names.size() ? std::optional(index) : std::nullopt;
   };
   std::optional<size_t> label = find(options.label);
   if (!label && options.label == DataOptions().label)
@@ -138,12 +141,20 @@ StatusOr<Slots> Slots::Find(const DataOptions& options, std::span<const std::str
   }
   slots.positive_from_ = options.positive_from;
   for (const SlotName& slot : names) slots.ignored_.push_back(slot.floats || slot.name == "show");
-  for (const std::string& name : options.ignored) {
-    const std::optional<size_t> slot = find(name);
-    if (!slot || slot == label)
-      return InvalidArgument("{}: {} is not a slot that can be ignored", path, Excerpt(name));
-    slots.ignored_[*slot] = true;
+  slots.numeric_.resize(names.size());
+  for (const auto* given : {&options.numeric, &options.ignored}) {
+    for (const std::string& name : *given) {
+      const std::optional<size_t> slot = find(name);
+      if (!slot || slot == label)
+        return InvalidArgument("{}: {} is not a slot of features", path, Excerpt(name));
+      slots.ignored_[*slot] = given == &options.ignored;
+      slots.numeric_[*slot] = given == &options.numeric;
+    }
   }
+  slots.ignored_[*label] = true;
+  slots.description_ = fmt::format("MultiSlot; label: {}; features: {} of the {} slots",
+                                   Excerpt(names[*label].name),
+                                   std::count(slots.ignored_.begin(), slots.ignored_.end(), false), names.size());
   return slots;
 }
 
@@ -165,21 +176,30 @@ StatusOr<bool> Slots::Next(LineReader& lines, Example& example) {
     return lines.ErrorHere(fmt::format(
         "slot {} is the label, and must hold one 0 or 1; see --label and --positive-from", label_));
   example.positive = *number >= positive_from_.value_or(1);
-  example.features.clear();
   for (size_t slot = 0; slot < ignored_.size(); ++slot) {
     if (slot == id_) example.id = slots_[slot].empty() ? "" : slots_[slot][0];
-    if (slot == label_ || ignored_[slot]) continue;
-    if (slot == watched_)
-      example.watched = {example.features.size(), example.features.size() + slots_[slot].size()};
-    for (const std::string_view word : slots_[slot]) {
-      const std::optional<Key> id = ParseId(word);
-      if (!id)
-        return lines.ErrorHere(fmt::format("{} in slot {} is not an id; --ignore a slot of floats",
-                                           Excerpt(word), slot));
-      example.features.push_back(*id);
-    }
+    if (ignored_[slot]) continue;
+    const size_t before = example.features.size();
+    if (const Status taken = TakeSlot(slot, example); !taken.ok()) return lines.ErrorHere(MessageOf(taken));
+    if (slot == watched_) example.watched = {before, example.features.size()};
   }
   return true;
+}
+
+Status Slots::TakeSlot(size_t slot, Example& example) const {
+  for (uint64_t position = 0; const std::string_view word : slots_[slot]) {
+    if (numeric_[slot]) {
+      const std::optional<double> number = ParseNumber(word);
+      if (!number) return InvalidArgument("{} in slot {} is not a number", Excerpt(word), slot);
+      AddNumber(*number, SeedOf(std::to_string(slot)) + position++, example);
+    } else if (const std::optional<Key> id = ParseId(word)) {
+      example.features.push_back(*id);
+    } else {
+      return InvalidArgument("{} in slot {} is not an id; for a slot of floats, use --numeric or --ignore",
+                             Excerpt(word), slot);
+    }
+  }
+  return OkStatus();
 }
 
 }  // namespace sparsekv

@@ -7,8 +7,6 @@
 
 namespace sparsekv {
 
-inline constexpr size_t kMultiSlotPreviewLines = 200;
-
 bool LooksLikeMultiSlot(std::span<const std::string> first_lines);
 
 // Knows which slot is the label and which are features, and parses lines accordingly. The slots are
@@ -18,11 +16,16 @@ class Slots {
   static StatusOr<Slots> Find(const DataOptions& options, std::span<const std::string> first_lines,
                               const std::string& path);
 
-  // Reads the next example. Returns false at the end of the file.
+  // Appends the next example's features. Returns false at the end of the file.
   StatusOr<bool> Next(LineReader& lines, Example& example);
+  const std::string& description() const { return description_; }
 
  private:
+  Status TakeSlot(size_t slot, Example& example) const;
+
+  std::string description_;
   std::vector<bool> ignored_;
+  std::vector<bool> numeric_;
   size_t label_ = 0;
   std::optional<size_t> id_;
   std::optional<size_t> watched_;

@@ -61,27 +61,27 @@ StatusOr<Table> FindTable(const Path& path, FileKind wanted) {
   if (!std::ranges::all_of(tables, dense)) std::erase_if(tables, dense);
   if (tables.size() == 1) return tables.begin()->second;
   if (tables.empty())
-    return InvalidArgument("{} is a directory, and holds neither a save nor a table of Paddle's",
+    return InvalidArgument("{} is a directory, and holds no save, no table of Paddle's and no parts",
                            path.native());
   return InvalidArgument("{} has {} tables; name one, such as {}", path.native(), tables.size(),
                          (path / tables.begin()->first).native());
 }
 
-// Checks that there is exactly one file for each shard number from 0. A missing or leftover file
-// would silently change the table.
-Status CheckNumbering(const Table& table) {
-  std::vector<uint64_t> numbers;
-  for (const std::string& path : table.paths) {
-    const size_t end = path.find_last_of("0123456789") + 1;
-    const size_t begin = path.find_last_not_of("0123456789", end - 1) + 1;
-    numbers.push_back(ParseCount(std::string_view(path).substr(begin, end - begin)).value_or(0));
-  }
-  std::ranges::sort(numbers);
-  for (size_t i = 0; i < numbers.size(); ++i) {
-    if (numbers[i] == i) continue;
-    return InvalidArgument("{} has {} file for shard {}",
-                           Path(table.paths[0]).parent_path().native(),
-                           numbers[i] < i ? "more than one" : "no", std::min(numbers[i], i));
+uint64_t ShardOf(std::string_view path) {
+  const size_t end = path.find_last_of("0123456789") + 1;
+  const size_t begin = path.find_last_not_of("0123456789", end - 1) + 1;
+  return ParseCount(path.substr(begin, end - begin)).value_or(0);
+}
+
+// Sorts the files by shard, and checks that there is exactly one for each number from 0. A missing
+// or leftover file would silently change the table.
+Status SortShards(std::vector<std::string>& paths) {
+  std::ranges::sort(paths, {}, ShardOf);
+  for (size_t i = 0; i < paths.size(); ++i) {
+    const uint64_t number = ShardOf(paths[i]);
+    if (number == i) continue;
+    return InvalidArgument("{} has {} file for shard {}", Path(paths[0]).parent_path().native(),
+                           number < i ? "more than one" : "no", std::min(number, i));
   }
   return OkStatus();
 }
@@ -99,18 +99,37 @@ ReaderOr ReadPaddle(const std::string& path, const FileOptions& options) {
   if (path == "-" || is_other(std::filesystem::status(path, ignored)))
     return InvalidArgument("Paddle's files cannot come through a pipe");
   ASSIGN_OR_RETURN(Table table, FindTable(path, options.kind));
+  RETURN_IF_ERROR(CheckNoChoice(options, path, "a table of Paddle's"));
+  if (options.paddle_shards.value_or(table.paths.size()) != table.paths.size()) {
+    return InvalidArgument("{} has {} of the table's files, and --shards says that there are {}",
+                           path, table.paths.size(), *options.paddle_shards);
+  }
   if (table.kind == FileKind::kPaddleKv) return ReadPaddleKv(table.paths, options);
-  if (IsDirectory(path)) RETURN_IF_ERROR(CheckNumbering(table));
-  if (table.kind == FileKind::kPaddleDense) return ReadPaddleDense(std::move(table.paths));
-  if (table.kind == FileKind::kPaddleCommon) return ReadPaddleCommon(std::move(table.paths));
-  return ReadPaddleSparse(std::move(table.paths), options);
+  if (IsDirectory(path)) RETURN_IF_ERROR(SortShards(table.paths));
+  PaddleFiles files{std::move(table.paths), IsDirectory(path) && !options.paddle_shards};
+  if (table.kind == FileKind::kPaddleDense) return ReadPaddleDense(std::move(files));
+  if (table.kind == FileKind::kPaddleCommon) return ReadPaddleCommon(std::move(files));
+  return ReadPaddleSparse(std::move(files), options);
+}
+
+Status PaddleTextReader::CheckComplete() const {
+  if (!shards_) return OkStatus();
+  const std::optional<uint64_t> likely = contents_.dense ? std::nullopt : shards_->LikelyShards();
+  if (contents_.dense ? !shards_->DenseEndsEarly() : !likely) return OkStatus();
+  return InvalidArgument(
+      "{0} lacks its last server's files: it has {1}, and {2}. Copy the rest there. Only if the "
+      "table really has {1}, say so with --shards {1}",
+      Path(paths_[0]).parent_path().native(), paths_.size(),
+      likely ? fmt::format("their keys belong to a table of {} shards", *likely)
+             : "the last of a dense table would be shorter");
 }
 
 Status PaddleTextReader::Read(FileRows& rows) {
   for (std::string_view line; !rows.full();) {
     ASSIGN_OR_RETURN(const bool more, Next(line));
-    if (!more) break;
+    if (!more) return CheckComplete();
     if (const Status taken = Take(line, rows); !taken.ok()) return WithContext(taken, Here());
+    if (shards_ && rows.places.size() < rows.keys.size()) shards_->Add(opened_ - 1, rows.keys.back());
     rows.places.resize(rows.keys.size(), place_);
   }
   return OkStatus();

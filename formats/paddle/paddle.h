@@ -1,6 +1,7 @@
 // Reads and writes PaddlePaddle's checkpoints. docs/migration.md describes them.
 #pragma once
 
+#include "formats/paddle/shard_check.h"
 #include "formats/tables/table_file.h"
 #include "formats/text/line_reader.h"
 
@@ -26,10 +27,20 @@ inline FileContents ContentsFor(uint32_t dim, bool adam) {
   return adam ? FileContents{ColumnsOf(spec), spec} : FileContents::OfWeights(dim);
 }
 
+// The text files of one table.
+struct PaddleFiles {
+  std::vector<std::string> paths;
+  // The paths are in the order of their shards, and the reader must check that none is missing
+  // after the last.
+  bool may_lack_last = false;
+};
+
 // The base of the readers of tables that are text files with one row on each line.
 class PaddleTextReader : public TableReader {
  public:
-  explicit PaddleTextReader(std::vector<std::string> paths) : paths_(std::move(paths)) {}
+  explicit PaddleTextReader(PaddleFiles files) : paths_(std::move(files.paths)) {
+    if (files.may_lack_last) shards_.emplace(paths_.size());
+  }
 
   Status Read(FileRows& rows) final;
   std::string Where(uint64_t place) const final;
@@ -52,7 +63,10 @@ class PaddleTextReader : public TableReader {
   std::vector<std::string_view> words_;
 
  private:
+  Status CheckComplete() const;
+
   const std::vector<std::string> paths_;
+  std::optional<ShardCheck> shards_;
   size_t opened_ = 0;  // How many of `paths_` have been opened.
   std::optional<LineReader> lines_;
   uint64_t place_ = 0;  // The file's index in the high bits, and the line number in the low ones.
@@ -72,9 +86,9 @@ struct SparseColumns {
   size_t long_width = 0;
 };
 
-ReaderOr ReadPaddleSparse(std::vector<std::string> paths, const FileOptions& options);
-ReaderOr ReadPaddleDense(std::vector<std::string> paths);
-ReaderOr ReadPaddleCommon(std::vector<std::string> paths);
+ReaderOr ReadPaddleSparse(PaddleFiles files, const FileOptions& options);
+ReaderOr ReadPaddleDense(PaddleFiles files);
+ReaderOr ReadPaddleCommon(PaddleFiles files);
 ReaderOr ReadPaddleKv(const std::vector<std::string>& paths, const FileOptions& options);
 
 }  // namespace sparsekv

@@ -29,7 +29,7 @@ class DenseReader final : public PaddleTextReader {
                                          : width_ == 3 ? Optimizer(Adam())
                                                        : AdamD2Sum(),
                             .shape = Shape{1}};
-    contents_ = {.columns = ColumnsOf(spec), .spec = spec, .dense = true};
+    contents_ = {.columns = ColumnsOf(spec), .spec = spec, .dense = true, .description = "Paddle's MemoryDenseTable"};
     Rewind();
     return OkStatus();
   }
@@ -79,6 +79,7 @@ class CommonReader final : public PaddleTextReader {
     const bool adam = std::ranges::all_of(
         kMoments, [&, dim = dim](const auto& moment) { return vectors[moment].second == dim; });
     contents_ = ContentsFor(dim, adam);
+    contents_.description = "Paddle's CommonSparseTable";
     starts_ = {start};
     for (size_t i = 0; adam && i < kMoments.size(); ++i)
       starts_.push_back(vectors[kMoments[i]].first);
@@ -118,15 +119,15 @@ class CommonReader final : public PaddleTextReader {
 
 }  // namespace
 
-ReaderOr ReadPaddleDense(std::vector<std::string> paths) {
-  auto reader = std::make_unique<DenseReader>(std::move(paths));
+ReaderOr ReadPaddleDense(PaddleFiles files) {
+  auto reader = std::make_unique<DenseReader>(std::move(files));
   RETURN_IF_ERROR(reader->Start());
   return reader;
 }
 
-ReaderOr ReadPaddleCommon(std::vector<std::string> paths) {
-  const Path meta = Path(paths[0]).replace_extension(".meta");
-  auto reader = std::make_unique<CommonReader>(std::move(paths));
+ReaderOr ReadPaddleCommon(PaddleFiles files) {
+  const Path meta = Path(files.paths[0]).replace_extension(".meta");
+  auto reader = std::make_unique<CommonReader>(std::move(files));
   RETURN_IF_ERROR(reader->Start(meta));
   return reader;
 }

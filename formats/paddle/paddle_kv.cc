@@ -78,7 +78,9 @@ ReaderOr ReadPaddleKv(const std::vector<std::string>& paths, const FileOptions& 
     RETURN_IF_ERROR(CheckSameIds(first.first, moment.first));
     columns.push_back(moment.second);
   }
-  return ReadTensors(first.first, std::move(columns), ContentsFor(first.second.width(), adam));
+  FileContents contents = ContentsFor(first.second.width(), adam);
+  contents.description = "Paddle's LargeScaleKV";
+  return ReadTensors(first.first, std::move(columns), std::move(contents));
 }
 
 }  // namespace sparsekv

@@ -28,8 +28,8 @@ std::vector<Optimizer> UsualRules() {
 
 class SparseReader final : public PaddleTextReader {
  public:
-  SparseReader(std::vector<std::string> paths, bool doubles)
-      : PaddleTextReader(std::move(paths)), doubles_(doubles) {}
+  SparseReader(PaddleFiles files, bool doubles)
+      : PaddleTextReader(std::move(files)), doubles_(doubles) {}
 
   Status Start(const FileOptions& options) {
     std::set<size_t> widths;
@@ -44,6 +44,7 @@ class SparseReader final : public PaddleTextReader {
     const std::vector<VariableSpec> fitting = SpecsThatFit(widths, options);
     if (fitting.size() == 1) {
       contents_ = {ColumnsOf(fitting[0]), fitting[0]};
+      contents_.description = fmt::format("Paddle's MemorySparseTable under {}", NameOf(fitting[0].optimizer));
       columns_.emplace(fitting[0]);
       return OkStatus();
     }
@@ -156,9 +157,9 @@ SparseColumns::SparseColumns(const VariableSpec& spec) : all(ColumnsOf(spec)) {
   }
 }
 
-ReaderOr ReadPaddleSparse(std::vector<std::string> paths, const FileOptions& options) {
+ReaderOr ReadPaddleSparse(PaddleFiles files, const FileOptions& options) {
   auto reader =
-      std::make_unique<SparseReader>(std::move(paths), options.kind == FileKind::kPaddleDouble);
+      std::make_unique<SparseReader>(std::move(files), options.kind == FileKind::kPaddleDouble);
   RETURN_IF_ERROR(reader->Start(options));
   return reader;
 }

@@ -13,6 +13,7 @@ namespace {
 // Rows are first sorted by shard into this many spools. Finish then writes out one spool at a time,
 // so that few files are open at once.
 constexpr size_t kSpools = 128;
+constexpr uint32_t kDefaultShards = 1000;
 constexpr uint32_t kMaxShards = 16384;
 
 // The spec as Paddle will see it. An optimizer that Paddle lacks becomes its Adagrad, with zeros
@@ -30,7 +31,7 @@ class PaddleWriter final : public TableWriter {
  public:
   PaddleWriter(Path directory, const VariableSpec& spec, const FileOptions& options)
       : directory_(std::move(directory)),
-        shards_(options.paddle_shards),
+        shards_(options.paddle_shards.value_or(kDefaultShards)),
         columns_(AsPaddleSpec(spec)) {
     const std::vector<Column> own = ColumnsOf(spec);
     for (const Column& column : columns_.all) {
@@ -122,9 +123,8 @@ WriterOr WritePaddle(const std::string& path, const VariableSpec& spec,
   if (path == "-" || path.empty())
     return InvalidArgument("Paddle's checkpoint is a directory, so it needs a name");
   if (spec.dim < 2) return InvalidArgument("Paddle's rows have at least two weights");
-  if (options.paddle_shards < 1 || options.paddle_shards > kMaxShards)
-    return InvalidArgument("there may be 1 to {} shards, not {}", kMaxShards,
-                           options.paddle_shards);
+  if (const uint32_t shards = options.paddle_shards.value_or(kDefaultShards); shards < 1 || shards > kMaxShards)
+    return InvalidArgument("there may be 1 to {} shards, not {}", kMaxShards, shards);
   Path directory = Path(path).has_filename() ? Path(path) : Path(path).parent_path();
   const std::string name = directory.filename();
   if (name.size() != 3 || !ParseCount(name)) directory /= "000";

@@ -8,7 +8,7 @@ namespace sparsekv {
 namespace {
 
 constexpr size_t kPrefixBytes = 12;
-constexpr size_t kMaxHeaderBytes = 64 * kKiB;
+constexpr size_t kMaxTextLength = 64 * kKiB;
 constexpr size_t kAlignment = 64;
 
 std::string KeysPath(std::string path) {
@@ -30,7 +30,32 @@ std::optional<std::string> Setting(const std::string& header, std::string_view n
   return header.substr(begin + start.size(), end - begin - start.size());
 }
 
-Status ParseHeader(std::string header, Tensor& tensor) {
+Status ParseType(const std::string& type, Tensor& tensor) {
+  const std::map<std::string, Element> elements{{"<f2", Element::kF16}, {"<f4", Element::kF32},
+                                                {"<f8", Element::kF64}, {"<i4", Element::kI32},
+                                                {"<u4", Element::kU32}, {"<i8", Element::kI64},
+                                                {"<u8", Element::kI64}};
+  if (elements.contains(type)) {
+    tensor.element = elements.at(type);
+    return OkStatus();
+  }
+  if (type == "|O")
+    return InvalidArgument("it has pickled objects; save it after astype(str) or astype(float)");
+  const bool unicode = type.starts_with("<U");
+  const uint64_t length =
+      unicode || type.starts_with("|S") ? ParseCount(type.substr(2)).value_or(0) : 0;
+  if (length == 0 || length > kMaxTextLength) {
+    return InvalidArgument(
+        "its type is {}; weights must be little-endian floats, and keys integers of 32 or 64 bits "
+        "or texts of up to {} characters",
+        Excerpt(type), kMaxTextLength);
+  }
+  tensor.element = unicode ? Element::kUtf32 : Element::kBytes;
+  tensor.text_bytes = length * (unicode ? 4 : 1);
+  return OkStatus();
+}
+
+Status ParseDictionary(std::string header, Tensor& tensor) {
   std::erase(header, ' ');
   std::ranges::replace(header, '"', '\'');
   const auto type = Setting(header, "descr", "'", "'");
@@ -38,16 +63,6 @@ Status ParseHeader(std::string header, Tensor& tensor) {
   const auto shape = Setting(header, "shape", "(", ")");
   if (!type || !shape || (order != "True" && order != "False"))
     return InvalidArgument("its header does not describe a plain array");
-  const std::map<std::string, Element> elements{{"<f2", Element::kF16}, {"<f4", Element::kF32},
-                                                {"<f8", Element::kF64}, {"<i4", Element::kI32},
-                                                {"<u4", Element::kU32}, {"<i8", Element::kI64},
-                                                {"<u8", Element::kI64}};
-  if (!elements.contains(*type)) {
-    return InvalidArgument(
-        "its type is {}; weights must be little-endian floats, and keys integers of 32 or 64 bits",
-        Excerpt(*type));
-  }
-  tensor.element = elements.at(*type);
   tensor.column_major = order == "True";
   for (const std::string& size :
        std::vector<std::string>(absl::StrSplit(*shape, absl::ByAnyChar(",L"), absl::SkipEmpty()))) {
@@ -56,22 +71,13 @@ Status ParseHeader(std::string header, Tensor& tensor) {
       return InvalidArgument("its shape {} is malformed", Excerpt(*shape));
     tensor.shape.push_back(*count);
   }
-  return OkStatus();
+  return ParseType(*type, tensor);
 }
 
 StatusOr<Tensor> OpenArray(Input input, const Path& scratch) {
   Tensor tensor{input.name()};
-  ASSIGN_OR_RETURN(const std::string_view start, input.Peek(kMaxHeaderBytes));
-  if (start.size() < kPrefixBytes || !start.starts_with(kNpyMagic) || start[6] < 1 || start[6] > 3)
-    return InvalidArgument("{} is not a .npy file of version 1 to 3", tensor.name);
-  const size_t prefix = start[6] == 1 ? 10 : kPrefixBytes;
-  const size_t length = start[6] == 1 ? LoadUnaligned<uint16_t>(&AsBytes(start)[8])
-                                      : LoadUnaligned<uint32_t>(&AsBytes(start)[8]);
-  tensor.offset = prefix + length;
-  if (tensor.offset > start.size())
-    return InvalidArgument("{}: its header is cut short, or too long", tensor.name);
-  RETURN_IF_ERROR(
-      WithContext(ParseHeader(std::string(start.substr(prefix, length)), tensor), tensor.name));
+  ASSIGN_OR_RETURN(const std::string_view start, input.Peek(kMaxNpyHeaderBytes));
+  RETURN_IF_ERROR(ParseNpyHeader(start, tensor));
   ASSIGN_OR_RETURN(tensor.file, OpenForSeeking(std::move(input), scratch));
   ASSIGN_OR_RETURN(const uint64_t end, tensor.End());
   if (end != tensor.file->size())
@@ -112,7 +118,22 @@ class NpyWriter final : public TensorWriter {
 
 }  // namespace
 
+Status ParseNpyHeader(std::string_view start, Tensor& tensor) {
+  if (start.size() < kPrefixBytes || !start.starts_with(kNpyMagic) || start[6] < 1 || start[6] > 3)
+    return InvalidArgument("{} is not a .npy file of version 1 to 3", tensor.name);
+  const size_t prefix = start[6] == 1 ? 10 : kPrefixBytes;
+  const size_t length = start[6] == 1 ? LoadUnaligned<uint16_t>(&AsBytes(start)[8])
+                                      : LoadUnaligned<uint32_t>(&AsBytes(start)[8]);
+  tensor.offset = prefix + length;
+  if (tensor.offset > start.size())
+    return InvalidArgument("{}: its header is cut short, or too long", tensor.name);
+  return WithContext(ParseDictionary(std::string(start.substr(prefix, length)), tensor), tensor.name);
+}
+
 ReaderOr ReadNpy(Input input, const FileOptions& options) {
+  const bool wants_keys = options.key_column != kNoKeyColumn;
+  if (wants_keys || !options.source.empty())
+    RETURN_IF_ERROR(CheckNoChoice(options, input.name(), "a single array"));
   std::optional<Tensor> keys;
   // Look for the keys' file with and without .gz, since the user may have compressed only one of
   // the two. If the weights' file is a symbolic link, also look beside its target.
@@ -122,12 +143,13 @@ ReaderOr ReadNpy(Input input, const FileOptions& options) {
   std::error_code ignored;
   const std::string beside_target = KeysPath(std::filesystem::canonical(input.name(), ignored));
   for (const std::string& path : {beside, other, beside_target}) {
-    if (keys || !input.regular() || !Files().Exists(path).value_or(false)) continue;
+    if (keys || !wants_keys || !input.regular() || !Files().Exists(path).value_or(false)) continue;
     ASSIGN_OR_RETURN(Input file, Input::Open(path));
     ASSIGN_OR_RETURN(keys, OpenArray(std::move(file), options.scratch));
   }
   ASSIGN_OR_RETURN(Tensor weights, OpenArray(std::move(input), options.scratch));
-  return ReadTensors(std::move(keys), {std::move(weights)});
+  const FileContents contents{.description = keys ? "npy, keys from " + keys->name : "npy, no keys"};
+  return ReadTensors(std::move(keys), {std::move(weights)}, contents, options.key_kind());
 }
 
 WriterOr WriteNpy(const std::string& path, uint32_t dim, const FileOptions& options) {

@@ -1,14 +1,13 @@
-// Reads and writes a safetensors file with the tensors "keys" and "weights".
+// Reads a table from a safetensors file, and writes one as the tensors "keys" and "weights".
 #include <nlohmann/json.hpp>
 
 #include "engine/save/safetensors_header.h"
-#include "engine/variable/catalog.h"
 #include "formats/tables/tensors.h"
 
 namespace sparsekv {
 namespace {
 
-constexpr size_t kMaxHeaderBytes = kMiB;
+constexpr size_t kMaxHeaderBytes = 16 * kMiB;
 
 // Fills in `tensor` from its entry in the header. Call it inside CatchBadJson, since a malformed
 // entry throws.
@@ -58,23 +57,29 @@ ReaderOr ReadSafetensors(Input input, const FileOptions& options) {
   Json header;
   const StatusOr<size_t> data_offset = DecodeSafetensorsHeader(start, kMaxHeaderBytes, header);
   if (!data_offset.ok()) return InvalidArgument("{}: {}", name, MessageOf(data_offset.status()));
-  if (!header.contains("keys") || !header.contains("weights")) {
-    return InvalidArgument("{} needs the tensors \"keys\" and \"weights\", and has: {}", name,
-                           Excerpt(ListNames(header.get_ref<const Json::object_t&>())));
-  }
+  header.erase("__metadata__");
+  std::vector<ArrayInfo> arrays;
+  const Status listed = CatchBadJson([&] {
+    for (const auto& [tensor, entry] : header.get_ref<const Json::object_t&>()) {
+      const std::string type = entry.at("dtype");
+      arrays.push_back({tensor, entry.at("shape").get<Shape>(), type.find('F') <= 1});
+    }
+    return OkStatus();
+  });
+  RETURN_IF_ERROR(WithContext(listed, name));
   ASSIGN_OR_RETURN(const std::shared_ptr<const InputFile> file,
                    OpenForSeeking(std::move(input), options.scratch));
-  Tensor keys{name + ", keys", file, *data_offset};
-  Tensor weights{name + ", weights", file, *data_offset};
-  Status described;
-  RETURN_IF_ERROR(WithContext(CatchBadJson([&] {
-                                described = Describe(header.at("keys"), keys);
-                                described.Update(Describe(header.at("weights"), weights));
-                                return OkStatus();
-                              }),
-                              name));
-  RETURN_IF_ERROR(described);
-  return ReadTensors(std::move(keys), {std::move(weights)});
+  return ReadChosenArrays(name, "safetensors", arrays, options, [&](size_t i) -> StatusOr<Tensor> {
+    Tensor tensor{fmt::format("{}, {}", name, Excerpt(arrays[i].name)), file, *data_offset};
+    Status described;
+    const Status parsed = CatchBadJson([&] {
+      described = Describe(header.at(arrays[i].name), tensor);
+      return OkStatus();
+    });
+    RETURN_IF_ERROR(WithContext(parsed, name));
+    RETURN_IF_ERROR(described);
+    return tensor;
+  });
 }
 
 WriterOr WriteSafetensors(const std::string& path, uint32_t dim, const FileOptions& options) {

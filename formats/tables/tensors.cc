@@ -1,6 +1,8 @@
 #include "formats/tables/tensors.h"
 
+#include <absl/cleanup/cleanup.h>
 #include <fmt/ranges.h>
+#include <iconv.h>
 
 #include <algorithm>
 
@@ -12,17 +14,19 @@ namespace {
 
 constexpr size_t kRunBytes = 4 * kMiB;
 
-size_t SizeOf(Element element) {
+bool IsText(Element element) { return element >= Element::kBytes; }
+
+size_t SizeOf(const Tensor& tensor) {
+  const Element element = tensor.element;
+  if (IsText(element)) return tensor.text_bytes;
   if (element == Element::kF16 || element == Element::kBF16) return 2;
   return element == Element::kF64 || element == Element::kI64 ? 8 : 4;
 }
 
-bool IsInteger(Element element) { return element >= Element::kI32; }
-
 // Reads the rows [first, first + count) in row-major order, whichever order the file has.
 StatusOr<Buffer<std::byte>> ReadRun(const Tensor& tensor, size_t width, uint64_t first,
                                     size_t count) {
-  const size_t size = SizeOf(tensor.element);
+  const size_t size = SizeOf(tensor);
   Buffer<std::byte> run(count * width * size);
   if (!tensor.column_major) {
     RETURN_IF_ERROR(tensor.file->Read(tensor.offset + first * width * size, run.span()));
@@ -56,15 +60,41 @@ Key KeyAt(Element element, const std::byte* run, size_t i) {
                                   : int64_t{LoadUnaligned<int32_t>(run + i * 4)};
 }
 
+// Appends the keys of `count` texts of NumPy's. `first` is the index of the first, for messages.
+Status ParseTexts(const Tensor& tensor, const std::byte* run, uint64_t first, size_t count,
+                  KeyKind kind, std::vector<Key>& keys) {
+  iconv_t converter = iconv_open("UTF-8", "UTF-32LE");
+  if (reinterpret_cast<intptr_t>(converter) == -1)
+    return IoError("cannot read {}: this system cannot convert UTF-32", tensor.name);
+  const absl::Cleanup close = [&] { iconv_close(converter); };
+  for (size_t i = 0; i < count; ++i) {
+    std::string stored(AsText({run + i * tensor.text_bytes, tensor.text_bytes}));
+    std::string text = stored;
+    char* in = stored.data();
+    char* out = text.data();
+    size_t in_left = tensor.element == Element::kUtf32 ? stored.size() : 0;
+    size_t out_left = in_left;
+    const bool converted = iconv(converter, &in, &in_left, &out, &out_left) == 0;
+    text.resize(text.size() - out_left);
+    text.resize(text.find_last_not_of('\0') + 1);
+    const StatusOr<Key> key =
+        converted ? ParseKey(text, kind) : InvalidArgument("the key is not Unicode");
+    if (!key.ok()) return WithContext(key.status(), fmt::format("{}, index {}", tensor.name, first + i));
+    keys.push_back(*key);
+  }
+  return OkStatus();
+}
+
 class TensorReader final : public TableReader {
  public:
-  TensorReader(std::optional<Tensor> keys, std::vector<Tensor> columns, FileContents contents)
-      : keys_(std::move(keys)), columns_(std::move(columns)) {
+  TensorReader(std::optional<Tensor> keys, std::vector<Tensor> columns, FileContents contents,
+               KeyKind key_kind)
+      : keys_(std::move(keys)), columns_(std::move(columns)), key_kind_(key_kind) {
     contents_ = std::move(contents);
   }
 
   Status Read(FileRows& rows) override {
-    size_t row_bytes = 2 * sizeof(Key);
+    size_t row_bytes = 2 * sizeof(Key) + (keys_ ? keys_->text_bytes : 0);
     for (const Column& column : contents_.columns) row_bytes += column.row_bytes();
     const size_t count =
         std::min(columns_[0].rows() - next_, std::max<size_t>(kRunBytes / row_bytes, 1));
@@ -73,8 +103,10 @@ class TensorReader final : public TableReader {
     if (keys_) {
       ASSIGN_OR_RETURN(keys, ReadRun(*keys_, 1, next_, count));
     }
+    const bool texts = contents_.keys == FileKeys::kTexts;
+    if (texts) RETURN_IF_ERROR(ParseTexts(*keys_, keys.data(), next_, count, key_kind_, rows.keys));
     for (size_t i = 0; i < count; ++i) {
-      rows.keys.push_back(keys_ ? KeyAt(keys_->element, keys.data(), i) : next_ + i);
+      if (!texts) rows.keys.push_back(keys_ ? KeyAt(keys_->element, keys.data(), i) : next_ + i);
       rows.places.push_back(next_ + i);
     }
     for (size_t i = 0; i < columns_.size(); ++i) {
@@ -99,17 +131,20 @@ class TensorReader final : public TableReader {
  private:
   const std::optional<Tensor> keys_;
   const std::vector<Tensor> columns_;
+  const KeyKind key_kind_;
   uint64_t next_ = 0;
 };
 
 }  // namespace
+
+bool IsFloat(Element element) { return element <= Element::kF64; }
 
 uint64_t Tensor::width() const {
   return shape.empty() ? 1 : ElementCount({shape.begin() + 1, shape.end()});
 }
 
 StatusOr<uint64_t> Tensor::End() const {
-  const uint64_t row_bytes = width() * SizeOf(element);
+  const uint64_t row_bytes = width() * SizeOf(*this);
   if (offset <= file->size() && (row_bytes == 0 || rows() <= (file->size() - offset) / row_bytes))
     return offset + rows() * row_bytes;
   return InvalidArgument("{}: the file is too short for the shape ({})", name,
@@ -117,7 +152,7 @@ StatusOr<uint64_t> Tensor::End() const {
 }
 
 ReaderOr ReadTensors(std::optional<Tensor> keys, std::vector<Tensor> columns,
-                     FileContents contents) {
+                     FileContents contents, KeyKind key_kind) {
   Tensor& weights = columns[0];
   if (weights.column_major && weights.shape.size() > 2)
     return InvalidArgument("{}: it has more than two axes in Fortran order; save it in C order",
@@ -130,15 +165,15 @@ ReaderOr ReadTensors(std::optional<Tensor> keys, std::vector<Tensor> columns,
                        ElementCount(shape) <= kMaxDenseElements;
     if (dense) weights.shape = {ElementCount(shape)};
     RETURN_IF_ERROR(WithContext(CheckWidth(weights.width()), weights.name));
-    contents = FileContents::OfWeights(weights.width());
+    contents.columns = FileContents::OfWeights(weights.width()).columns;
     if (!keys) contents.shape = shape;
     contents.dense = dense;
   }
   for (size_t i = 0; i < columns.size(); ++i) {
     const Tensor& column = columns[i];
     RETURN_IF_ERROR(column.End().status());
-    if (IsInteger(column.element))
-      return InvalidArgument("{} has integers, and weights must be floating-point", column.name);
+    if (!IsFloat(column.element))
+      return InvalidArgument("{}: weights must be floating-point", column.name);
     if (column.shape.size() > 2 || column.rows() != weights.rows() ||
         column.width() != contents.columns[i].width) {
       return InvalidArgument("{} has the shape ({}), and needs ({}, {})", column.name,
@@ -148,13 +183,29 @@ ReaderOr ReadTensors(std::optional<Tensor> keys, std::vector<Tensor> columns,
   }
   if (keys) {
     RETURN_IF_ERROR(keys->End().status());
-    if (!IsInteger(keys->element)) return InvalidArgument("{}: keys must be integers", keys->name);
+    if (IsFloat(keys->element)) return InvalidArgument("{}: keys must be integers or texts", keys->name);
     if (keys->rows() != weights.rows() || keys->width() != 1) {
       return InvalidArgument("{} has the shape ({}), and {} has {} rows", keys->name,
                              fmt::join(keys->shape, ", "), weights.name, weights.rows());
     }
   }
-  return std::make_unique<TensorReader>(std::move(keys), std::move(columns), std::move(contents));
+  contents.keys = !keys ? FileKeys::kNone : IsText(keys->element) ? FileKeys::kTexts : FileKeys::kIntegers;
+  return std::make_unique<TensorReader>(std::move(keys), std::move(columns), std::move(contents), key_kind);
+}
+
+ReaderOr ReadChosenArrays(const std::string& path, std::string_view format,
+                          std::span<const ArrayInfo> arrays, const FileOptions& options,
+                          absl::FunctionRef<StatusOr<Tensor>(size_t index)> open) {
+  const StatusOr<KeyChoice> choice = ChooseArrays(arrays, options);
+  RETURN_IF_ERROR(WithContext(choice.status(), path));
+  std::optional<Tensor> keys;
+  if (choice->key) {
+    ASSIGN_OR_RETURN(keys, open(*choice->key));
+  }
+  ASSIGN_OR_RETURN(Tensor weights, open(choice->weights[0]));
+  return ReadTensors(std::move(keys), {std::move(weights)},
+                     {.description = fmt::format("{}, {}", format, choice->description)},
+                     options.key_kind());
 }
 
 }  // namespace sparsekv

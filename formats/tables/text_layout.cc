@@ -1,10 +1,7 @@
 #include "formats/tables/text_layout.h"
 
 #include <algorithm>
-#include <array>
 #include <ranges>
-
-#include "formats/text/csv_reader.h"
 
 namespace sparsekv {
 namespace {
@@ -12,30 +9,42 @@ namespace {
 // In order of preference for a tie. Thus "1;0,5" is split at the semicolon, and has a decimal
 // comma.
 constexpr std::string_view kDelimiters = "\t;|, ";
-constexpr auto kKeyNames =
-    std::to_array<std::string_view>({"key", "keys", "id", "token", "word", "feasign"});
+constexpr size_t kSampleLines = 100;
 
-bool IsKeyName(std::string_view field) {
-  const std::string name = LowerCase(Trim(field));
-  return std::ranges::count(kKeyNames, name) != 0 || name.ends_with("_id");
+bool NamesKey(std::string_view field, const FileOptions& options) {
+  return IsKeyName(field) || (!field.empty() && !ParseFloat(field) && field != kNoKeyColumn &&
+                              LowerCase(field) == LowerCase(options.key_column));
 }
 
-// What data frames call their row numbers.
-bool IsIndexName(std::string_view field) {
-  return field.empty() || field == "index" || field == "Unnamed: 0";
+bool WantsNoKeys(const FileOptions& options) {
+  return options.key_column == kNoKeyColumn || (options.key_column.empty() && !options.names.empty());
 }
 
 // Whether the fields are 0, 1, 2... or 1, 2, 3..., as a data frame's default column names are. A
 // key's name, and text in the first field, do not count.
-bool CountsUp(Fields fields) {
+bool CountsUp(Fields fields, const FileOptions& options) {
   std::optional<uint64_t> last;
   for (size_t i = 0; i < fields.size(); ++i) {
-    if (IsKeyName(fields[i]) || (i == 0 && !ParseFloat(fields[0]))) continue;
+    if (NamesKey(fields[i], options) || (i == 0 && !ParseFloat(fields[0]))) continue;
     const std::optional<uint64_t> number = ParseCount(fields[i]);
     if (!number || (last ? *number != *last + 1 : *number > 1)) return false;
     last = number;
   }
   return true;
+}
+
+// Whether a field has the whole row. Without brackets it must be the last, and no other field may
+// look like a weight, since a row of numbers may mix tabs and spaces.
+bool HasVector(Fields fields, char delimiter) {
+  if (delimiter == ' ' || fields.empty()) return false;
+  const auto has_point = [](auto field) { return field.find('.') != std::string_view::npos; };
+  const auto bracketed = [](auto field) { return IsVector(field, /*bare=*/false); };
+  const auto weight = [&](auto field) { return has_point(field) && ParseFloat(field); };
+  if (std::ranges::any_of(fields.subspan(1), bracketed)) return true;
+  if (bracketed(fields[0])) return std::ranges::none_of(fields, weight);
+  return fields.size() > 1 && IsVector(fields.back(), /*bare=*/true) &&
+         (delimiter != ',' || has_point(fields.back())) &&
+         std::ranges::none_of(fields.subspan(1), weight);
 }
 
 // What one line looks like under one delimiter.
@@ -44,13 +53,13 @@ struct Line {
 
   Kind kind = Kind::kOther;
   size_t width = 0;  // The number of fields.
-  // For a header: how many fields are named like a key, and which field is the key.
-  size_t key_names = 0;
-  size_t key_field = 0;
-  bool has_index = false;
+  bool names_key = false;
   // See CountsUp. Such a line could be a header or a row.
   bool counts_up = false;
-  // For a row: whether its first value has a decimal point.
+  bool starts_at_zero = false;
+  bool has_vector = false;
+  // For a row: whether its first field, and its second, have a decimal point.
+  bool starts_with_point = false;
   bool has_points = false;
   // For a row: whether its key ends in another delimiter and a value, as in "cat 0.5,0.25".
   bool key_ends_in_value = false;
@@ -58,33 +67,50 @@ struct Line {
   std::optional<std::pair<uint64_t, uint64_t>> counts = std::nullopt;
 };
 
-Line Classify(Fields fields, char delimiter, KeyKind keys) {
+Fields FieldsOf(std::string_view text, Splitter& splitter) {
+  if (!splitter.Split(text)) splitter.SplitLiterally(text);
+  const Fields fields = WithoutTrailingBlanks(splitter.fields());
+  // numpy.savetxt puts "# " before a header.
+  const bool commented = fields.size() > 2 && fields[0] == "#" &&
+                         std::ranges::none_of(fields, [](auto f) { return !!ParseFloat(f); });
+  return fields.subspan(commented ? 1 : 0);
+}
+
+Line Classify(Fields fields, char delimiter, const FileOptions& options) {
+  Line line{.width = fields.size(), .has_vector = HasVector(fields, delimiter)};
+  std::vector<std::string_view> words(fields.begin(), fields.end());
+  if (fields.size() == 1) SplitWords(fields[0], words);
+  if (words.size() == 2 && ParseCount(words[0]) && ParseCount(words[1]))
+    line.counts = {*ParseCount(words[0]), *ParseCount(words[1])};
+  if (line.has_vector) line.kind = Line::Kind::kRow;
+  if (fields.size() == 1 && WantsNoKeys(options) && ParseFloat(fields[0]))
+    line.kind = Line::Kind::kRow;
+  if (line.has_vector || fields.size() < 2) return line;
+
   const size_t numbers =
       std::ranges::count_if(fields, [](auto field) { return ParseFloat(field).has_value(); });
-  if (numbers == 0 && fields.size() > 2 && fields[0] == "#") fields = fields.subspan(1);
-  Line line{.width = fields.size()};
-  if (fields.size() < 2) return line;
-  line.key_names = std::ranges::count_if(fields, IsKeyName);
-  line.counts_up = CountsUp(fields);
-  const bool named = line.key_names != 0 || IsIndexName(fields[0]) ||
-                     (keys == KeyKind::kId && !ParseFloat(fields[0]) && fields.size() > 2);
+  line.names_key = std::ranges::any_of(fields, [&](auto name) { return NamesKey(name, options); });
+  line.counts_up = CountsUp(fields, options);
+  line.starts_at_zero = fields[0] == "0";
+  const bool named =
+      line.names_key || IsIndexName(fields[0]) ||
+      (options.key_kind() == KeyKind::kId && !ParseFloat(fields[0]) && fields.size() > 2);
   // A header's names differ. Equal neighbours suggest a row of missing values, such as "NA,NA".
   const bool distinct = std::ranges::adjacent_find(fields) == fields.end();
-  if ((numbers == 0 && distinct) || (delimiter != ' ' && named && line.counts_up)) {
+  // The names of a data frame that has an index, a column of keys, and then columns 0, 1, 2...
+  const bool numbered_after_index = fields[0].empty() && fields.size() > 3 && fields[2] == "0" &&
+                                    CountsUp(fields.subspan(1), options);
+  if ((numbers == 0 && distinct) ||
+      (delimiter != ' ' && ((named && line.counts_up) || numbered_after_index))) {
     line.kind = Line::Kind::kHeader;
-    line.key_field = static_cast<size_t>(std::ranges::find_if(fields, IsKeyName) - fields.begin()) %
-                     fields.size();
-    line.has_index = line.key_field != 0 && IsIndexName(fields[0]);
   } else if (numbers + 1 >= fields.size() && (delimiter != ' ' || ParseFloat(fields.back()))) {
     line.kind = Line::Kind::kRow;
+    line.starts_with_point = ParseFloat(fields[0]) && !ParseId(fields[0]);
     line.has_points = fields[1].find('.') != std::string_view::npos;
     const size_t cut = fields[0].find_last_of(kDelimiters);
     const std::string_view end = cut == std::string_view::npos ? "" : fields[0].substr(cut + 1);
     line.key_ends_in_value = end.find('.') != std::string_view::npos && ParseFloat(end);
   }
-  const auto rows = ParseCount(fields[0]);
-  const auto dim = ParseCount(fields[1]);
-  if (fields.size() == 2 && rows && dim) line.counts = {*rows, *dim};
   return line;
 }
 
@@ -92,104 +118,208 @@ Line Classify(Fields fields, char delimiter, KeyKind keys) {
 struct Reading {
   char delimiter = ' ';
   std::vector<Line> lines;
-  size_t width = 0;   // The commonest width among the rows.
-  size_t rows = 0;    // How many rows have that width.
-  size_t widest = 0;  // The width of the widest header.
+  size_t width = 0;         // The commonest width among the rows.
+  size_t rows = 0;          // How many rows have that width.
+  bool of_vectors = false;  // Whether most of those have a vector in one field.
+  size_t widest = 0;        // The width of the widest header, if there are no rows.
 
-  // The best delimiter gives the most rows of equal width, and then the widest rows.
-  auto merit() const { return std::tuple(rows, width, widest); }
+  // The best delimiter gives the most rows of equal width, then vectors, and then the widest rows.
+  auto merit() const { return std::tuple(rows, of_vectors, width, widest); }
+  bool IsRow(const Line& line) const {
+    return line.kind == Line::Kind::kRow && line.width == width;
+  }
 };
 
-Reading ReadAs(std::span<const std::string> lines, char delimiter, KeyKind keys) {
+Reading ReadAs(std::span<const std::string> lines, char delimiter, const FileOptions& options) {
   Reading reading{delimiter};
-  Splitter splitter(/*of_tokens=*/true);
+  Splitter splitter({.delimiter = delimiter, .of_tokens = true});
   std::map<size_t, size_t> rows_by_width;
   for (const std::string& text : lines) {
-    const Line& line = reading.lines.emplace_back(
-        splitter.Split(text, delimiter)
-            ? Classify(WithoutTrailingBlanks(splitter.fields()), delimiter, keys)
-            : Line{.width = 1});
+    const Line& line =
+        reading.lines.emplace_back(Classify(FieldsOf(text, splitter), delimiter, options));
     if (line.kind == Line::Kind::kRow) ++rows_by_width[line.width];
     if (line.kind == Line::Kind::kHeader) reading.widest = std::max(reading.widest, line.width);
   }
   for (const auto& [width, rows] : rows_by_width) {
     if (rows >= reading.rows) std::tie(reading.width, reading.rows) = std::pair(width, rows);
   }
+  const size_t vectors = std::ranges::count_if(
+      reading.lines, [&](const Line& line) { return reading.IsRow(line) && line.has_vector; });
+  reading.of_vectors = 2 * vectors > reading.rows;
+  // A header's names may contain spaces, which would favour the space as the delimiter.
+  if (reading.rows != 0) reading.widest = 0;
   return reading;
 }
 
-}  // namespace
-
-Fields WithoutTrailingBlanks(Fields fields) {
-  while (!fields.empty() && Trim(fields.back()).empty()) fields = fields.first(fields.size() - 1);
-  return fields;
-}
-
-StatusOr<TextLayout> FindLayout(std::span<const std::string> lines, const FileOptions& options) {
+Reading BestReading(std::span<const std::string> lines, const FileOptions& options) {
   const FileKind kind = options.kind;
   const std::string_view delimiters = kind == FileKind::kDetect ? kDelimiters
                                       : kind == FileKind::kTsv  ? "\t"
                                       : kind == FileKind::kCsv  ? kDelimiters.substr(0, 4)
                                                                 : " ";
-  std::optional<Reading> best;
-  for (const char delimiter : delimiters) {
-    Reading reading = ReadAs(lines, delimiter, options.keys);
-    // Headers break a tie only if there are no rows. A header's names may contain spaces, which
-    // would favour the space as the delimiter.
-    if (reading.rows != 0) reading.widest = 0;
-    if (!best || reading.merit() > best->merit()) best = std::move(reading);
+  Reading best = ReadAs(lines, delimiters[0], options);
+  for (const char delimiter : delimiters.substr(1)) {
+    if (Reading reading = ReadAs(lines, delimiter, options); reading.merit() > best.merit())
+      best = std::move(reading);
   }
-  if (!best) return TextLayout();
-  const std::vector<Line>& all = best->lines;
-  const auto first_row = std::ranges::find_if(all, [&](const Line& line) {
-    return line.kind == Line::Kind::kRow && line.width == best->width;
-  });
-  TextLayout layout{.delimiter = best->delimiter, .dim = best->width - 1};
-  if (first_row == all.end()) {
-    const auto first = std::ranges::find_if(all, [](const Line& line) { return line.width != 0; });
-    layout.dim = first == all.end() ? 0 : first->width - 1;
-  }
+  return best;
+}
 
-  const bool spaced = layout.delimiter == ' ';
-  const auto is_row = [](const Line& line) {
-    return line.kind == Line::Kind::kRow && !line.counts;
+// The file's first lines. NumPy prints a long vector on many lines. Those are joined to their
+// first, and left blank, so that every line keeps its number.
+StatusOr<std::vector<std::string>> Sample(LineReader& reader) {
+  const auto opens_vector = [](const std::string& line) {
+    const size_t start = line.rfind("\"[");
+    return start != std::string::npos && line.find_first_of("\"\t", start + 1) == std::string::npos &&
+           line.find(' ', start) != std::string::npos;
   };
-  auto rows = all | std::views::filter(is_row);
+  ASSIGN_OR_RETURN(std::vector<std::string> lines, reader.Preview(kSampleLines));
+  if (std::ranges::none_of(lines, opens_vector)) return lines;
+  ASSIGN_OR_RETURN(lines, reader.Preview(CsvReader::kMaxLinesPerRecord));
+  for (size_t first = 0, next = 1; first < lines.size(); first = next++) {
+    for (bool open = opens_vector(lines[first]); open && next < lines.size(); ++next) {
+      open = lines[next].find('"') == std::string::npos;
+      lines[first].append("\n").append(std::exchange(lines[next], {}));
+    }
+  }
+  return lines;
+}
+
+struct Header {
+  size_t line = 0;  // Counts from 1. It is 0 if the file has no header.
+  bool of_counts = false;
+};
+
+// Chooses the header among the lines before the first row. The best is as wide as the rows, and
+// names a key. Only lines above a header are skipped as titles; any other odd line may be a
+// damaged row, which the reader should report.
+StatusOr<Header> FindHeader(const Reading& reading, const FileOptions& options) {
+  const std::vector<Line>& all = reading.lines;
+  const auto is_row = [&](const Line& line) { return reading.IsRow(line); };
+  const auto first_row = std::ranges::find_if(all, is_row);
+  const size_t first_number = first_row - all.begin() + 1;
+  auto rows = all | std::views::filter([](const Line& line) {
+                return line.kind == Line::Kind::kRow && !line.counts;
+              });
   if (!rows.empty() && std::ranges::all_of(rows, &Line::key_ends_in_value))
     return InvalidArgument("line {}: its key and its values are not parted by the same delimiter",
-                           first_row - all.begin() + 1);
+                           first_number);
 
-  // Choose the header among the lines before the first row. The best is as wide as the rows, and
-  // names a key. Only lines above a header are skipped as titles; any other odd line may be a
-  // damaged row, which the reader should report.
+  const bool spaced = reading.delimiter == ' ';
+  Header header;
   int best_fit = 0;
   for (auto line = all.begin(); line != all.end() && line <= first_row; ++line) {
-    const size_t above = line - all.begin() + 1;
-    if (line->counts && kind != FileKind::kGlove && (spaced || line != first_row))
-      return TextLayout{layout.delimiter, above, line->counts->second, line->counts->first};
-    const bool as_wide = line->width == best->width;
-    const bool named = line->key_names != 0;
-    const int fit = as_wide                            ? (named ? 4 : 3)
-                    : named                            ? 2
+    const size_t number = line - all.begin() + 1;
+    if (line->counts && options.kind != FileKind::kGlove && (spaced || line != first_row))
+      return Header{number, true};
+    const bool as_wide = line->width == reading.width;
+    const int fit = as_wide                            ? (line->names_key ? 4 : 3)
+                    : line->names_key                  ? 2
                     : spaced || first_row == all.end() ? 0
                                                        : 1;
     if (line->kind != Line::Kind::kHeader || fit <= best_fit ||
         (spaced && !as_wide && first_row != all.end()))
       continue;
-    if (line->key_names > 1)
-      return InvalidArgument("line {}: more than one column has the name of a key", above);
     best_fit = fit;
-    layout = {layout.delimiter, above,           line->width - (line->has_index ? 2 : 1),
-              std::nullopt,     line->key_field, line->has_index};
+    header.line = number;
   }
-  if (best_fit == 0 && all.end() - first_row > 1 && first_row->counts_up && first_row->width > 2 &&
-      first_row[1].has_points && kind != FileKind::kGlove) {
-    return InvalidArgument(
-        "line {}: it may be a header or a row; name a header's first column key, or write a row's "
-        "values with decimal points",
-        first_row - all.begin() + 1);
+  if (header.line != 0 || first_row == all.end() || !first_row->counts_up ||
+      options.kind == FileKind::kGlove)
+    return header;
+  const auto second_row = std::find_if(first_row + 1, all.end(), is_row);
+  if (second_row == all.end() || !second_row->has_points) return header;
+  // A data frame of weights alone, under the names 0, 1, 2...
+  if (second_row->starts_with_point && first_row->starts_at_zero) return Header{first_number};
+  if (first_row->width == 2) return header;
+  return InvalidArgument(
+      "line {}: it may be a header or a row; name a header's first column key, or write a row's "
+      "values with decimal points",
+      first_number);
+}
+
+// Completes a layout whose dialect and `lines_above` are set, for a file with word2vec's header.
+Status UseCounts(const Reading& reading, const FileOptions& options, TextLayout& layout) {
+  RETURN_IF_ERROR(CheckWidth(layout.dim));
+  const bool keyed = !WantsNoKeys(options) || reading.width != layout.dim;
+  if (keyed || !options.source.empty())
+    RETURN_IF_ERROR(CheckNoChoice(options, "the file", "in word2vec's format"));
+  layout.width = layout.dim + (keyed ? 1 : 0);
+  layout.width_seen = std::ranges::any_of(
+      reading.lines, [&](const Line& line) { return line.width == layout.width && !line.counts; });
+  if (keyed) layout.columns.key = 0;
+  for (size_t i = layout.width - layout.dim; i < layout.width; ++i)
+    layout.columns.weights.push_back(i);
+  layout.columns.description = keyed ? "keys from column 0" : "no key column";
+  return OkStatus();
+}
+
+// As UseCounts, for any other file. `header` is null if there is none.
+Status UseColumns(const std::string* header, std::span<const std::string> rows,
+                  const FileOptions& options, TextLayout& layout) {
+  RETURN_IF_ERROR(layout.width > 2 * kMaxDim ? CheckWidth(layout.width - 1) : OkStatus());
+  Splitter splitter(layout.dialect);
+  std::vector<ColumnSample> columns(layout.width);
+  for (size_t i = 0; const auto name : header ? FieldsOf(*header, splitter) : Fields())
+    columns[i++].name = name;
+  bool all_have_quotes = true;
+  for (const std::string& row : rows) {
+    const Fields fields = FieldsOf(row, splitter);
+    if (fields.size() != layout.width) continue;
+    all_have_quotes = all_have_quotes && row.find('"') != std::string::npos;
+    for (size_t i = 0; i < layout.width; ++i) columns[i].values.emplace_back(fields[i]);
   }
+  layout.dialect.quotes_sparingly = layout.dialect.delimiter == '\t' && !all_have_quotes;
+  ASSIGN_OR_RETURN(layout.columns, ChooseColumns(columns, header != nullptr, options));
+  if (layout.rows) return CheckWidth(layout.dim);
+  layout.dim = layout.columns.weights.size();
+  if (layout.dim == 0)
+    return InvalidArgument("{} is not a key followed by numbers",
+                           Excerpt(header != nullptr ? *header : rows[0]));
+  if (layout.columns.one_vector) {
+    std::vector<std::string_view> values;
+    SplitVector(columns[layout.columns.weights[0]].values[0], values);
+    layout.dim = values.size();
+  }
+  return CheckWidth(layout.dim);
+}
+
+}  // namespace
+
+StatusOr<TextLayout> FindLayout(LineReader& lines, const FileOptions& options) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> sample, Sample(lines));
+  const Reading reading = BestReading(sample, options);
+  const size_t filled =
+      std::ranges::find_if(reading.lines, [](const Line& line) { return line.width != 0; }) -
+      reading.lines.begin();
+  if (filled == sample.size())
+    return InvalidArgument("{} is empty, or starts with {} blank lines", lines.path(), kSampleLines);
+  const StatusOr<Header> header = FindHeader(reading, options);
+  if (!header.ok()) return InvalidArgument("{}, {}", lines.path(), MessageOf(header.status()));
+
+  TextLayout layout{.dialect = {.delimiter = reading.delimiter, .of_tokens = true},
+                    .lines_above = header->line};
+  const size_t first = header->line != 0 ? header->line - 1 : filled;
+  const bool named = header->line != 0 && !header->of_counts;
+  layout.width = named || reading.rows == 0 ? reading.lines[first].width : reading.width;
+  if (header->of_counts) std::tie(layout.rows, layout.dim) = *reading.lines[first].counts;
+  Status status;
+  if (options.kind == FileKind::kWord2Vec && !layout.rows) {
+    status = InvalidArgument(
+        "it is not a count of rows and a width; if the file has none, use --format glove");
+  } else if (header->of_counts && !reading.of_vectors) {
+    status = UseCounts(reading, options, layout);
+  } else {
+    status = UseColumns(named ? &sample[first] : nullptr,
+                        std::span(sample).subspan(std::max(header->line, filled)), options, layout);
+  }
+  RETURN_IF_ERROR(WithContext(status, fmt::format("{}, line {}", lines.path(), first + 1)));
   return layout;
+}
+
+bool EndsName(std::string_view word, bool counted, bool confirmed) {
+  const std::optional<float> number = ParseFloat(word);
+  // "Route 66" and "USB 3.1" are names, and "cat 0.25" is more likely a damaged row.
+  return !number || (counted && (ParseCount(word) || (confirmed && *number >= 1)));
 }
 
 }  // namespace sparsekv

@@ -1,25 +1,27 @@
 // Works out the layout of a text file of vectors from its first lines.
 #pragma once
 
-#include "formats/tables/table_file.h"
+#include "formats/tables/key_choice.h"
+#include "formats/text/csv_reader.h"
 
 namespace sparsekv {
 
-inline constexpr size_t kLayoutLines = 100;
-
 struct TextLayout {
-  char delimiter = ' ';
-  size_t lines_above = 0;  // How many lines to skip: any titles, and the header.
-  uint64_t dim = 0;
+  Dialect dialect;
+  size_t lines_above = 0;        // How many lines to skip: any titles, and the header.
   std::optional<uint64_t> rows;  // The number of rows, if a word2vec header gives it.
-  size_t key_field = 0;
-  bool has_index = false;  // The first field is a data frame's row number.
+  size_t width = 0;              // The number of fields in a row.
+  bool width_seen = false;       // Whether one of the first rows has exactly that many.
+  KeyChoice columns;
+  uint64_t dim = 0;
 };
 
-// An error's message starts with "line N", so that the caller can put the file's name before it.
-StatusOr<TextLayout> FindLayout(std::span<const std::string> lines, const FileOptions& options);
+// Only previews the lines.
+StatusOr<TextLayout> FindLayout(LineReader& lines, const FileOptions& options);
 
-// Drops the empty fields at the end, which spreadsheets add.
-Fields WithoutTrailingBlanks(Fields fields);
+// Whether the word, which comes just before a row's values in a file with spaces, ends a name of
+// several words. If not, it is taken for a value too many. `counted` says that a header gives the
+// width, and `confirmed` that some rows bear the header out.
+bool EndsName(std::string_view word, bool counted, bool confirmed);
 
 }  // namespace sparsekv

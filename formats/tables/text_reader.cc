@@ -1,17 +1,26 @@
 // Reads CSV, TSV, word2vec text, fastText and GloVe files.
 #include <algorithm>
+#include <cmath>
 
 #include "formats/tables/text_layout.h"
-#include "formats/text/csv_reader.h"
 
 namespace sparsekv {
 namespace {
 
 class TextReader final : public TableReader {
  public:
-  TextReader(LineReader lines, const TextLayout& layout, KeyKind keys)
-      : csv_(std::move(lines), layout.delimiter, /*of_tokens=*/true), layout_(layout), keys_(keys) {
-    contents_ = FileContents::OfWeights(layout.dim);
+  TextReader(LineReader lines, TextLayout layout, KeyKind keys)
+      : csv_(std::move(lines), layout.dialect, layout.width),
+        layout_(std::move(layout)),
+        keys_(keys) {
+    contents_ = FileContents::OfWeights(layout_.dim);
+    contents_.keys = layout_.columns.key ? FileKeys::kTexts : FileKeys::kNone;
+    const std::string_view format = layout_.rows                       ? "word2vec text"
+                                    : layout_.dialect.delimiter == ' ' ? "GloVe text"
+                                                                       : layout_.dialect.name();
+    contents_.description = fmt::format("{} with {} header, {}", format,
+                                        layout_.lines_above != 0 ? "a" : "no",
+                                        layout_.columns.description);
   }
 
   Status Read(FileRows& rows) override {
@@ -53,42 +62,65 @@ class TextReader final : public TableReader {
         rows_read_, Hint());
   }
 
+  Status WrongCount(size_t values) const {
+    return InvalidArgument("it has {} values, and {} are expected{}", values, layout_.dim, Hint());
+  }
+
   Status Take(Fields fields, FileRows& rows) {
-    const size_t first_value = layout_.has_index ? 1 : 0;
-    const size_t width = first_value + 1 + layout_.dim;
-    const bool spaced = layout_.delimiter == ' ';
-    std::string_view key = fields[std::min(layout_.key_field, fields.size() - 1)];
-    // Some of GloVe's tokens contain spaces, such as ". . .", so extra fields join the key.
-    if (spaced && keys_ == KeyKind::kText && layout_.key_field == 0 && fields.size() > width &&
-        !ParseFloat(fields[fields.size() - width])) {
+    const KeyChoice& columns = layout_.columns;
+    const size_t width = layout_.width;
+    std::string_view key = fields[std::min(columns.key.value_or(0), fields.size() - 1)];
+    // Names may contain spaces, as GloVe's ". . ." does, so extra fields join the key.
+    if (csv_.delimiter() == ' ' && columns.key == 0 && fields.size() > width &&
+        (keys_ == KeyKind::kText || !ParseId(key)) &&
+        EndsName(fields[fields.size() - width], layout_.rows.has_value(), layout_.width_seen)) {
       fields = fields.last(width);
       key = {key.begin(), fields[0].end()};
     }
-    if (fields.size() != width) {
-      return InvalidArgument("it has {} values, and {} are expected{}",
-                             fields.size() - std::min(fields.size(), first_value + 1), layout_.dim,
-                             Hint());
+    // The last columns may be blank if they are left out.
+    if (fields.size() > width ||
+        fields.size() <= std::max(columns.weights.back(), columns.key.value_or(0))) {
+      if (columns.one_vector)
+        return InvalidArgument("it has {} fields, and {} are expected", fields.size(), width);
+      return WrongCount(fields.size() - std::min(fields.size(), width - layout_.dim));
     }
+    ASSIGN_OR_RETURN(rows.keys.emplace_back(), columns.key ? KeyOf(key) : rows_read_ - 1);
+    if (columns.one_vector) {
+      SplitVector(fields[columns.weights[0]], values_);
+      if (values_.size() != layout_.dim) return WrongCount(values_.size());
+    } else {
+      values_.resize(layout_.dim);
+      for (size_t i = 0; i < layout_.dim; ++i) values_[i] = fields[columns.weights[i]];
+    }
+    return PutValues(rows.columns[0]);
+  }
+
+  StatusOr<Key> KeyOf(std::string_view text) const {
+    if (csv_.delimiter() == ' ') return ParseKey(text, keys_);
     // Parse a rounded id as an id even if keys are text, so that ParseKey rejects it.
-    const bool rounded = !spaced && RoundedBySpreadsheet(key);
-    ASSIGN_OR_RETURN(rows.keys.emplace_back(), ParseKey(key, rounded ? KeyKind::kId : keys_));
-    for (size_t i = first_value; i < width; ++i) {
-      if (i == layout_.key_field) continue;
-      ASSIGN_OR_RETURN(const float value, ParseValue(fields[i]));
-      points_ = points_ || fields[i].find('.') != std::string_view::npos;
-      commas_ = commas_ || fields[i].find(',') != std::string_view::npos;
-      if (points_ && commas_)
-        return InvalidArgument(
-            "the file has decimal points, so its commas may mark thousands; write numbers without "
-            "them");
-      rows.Put(0, value);
+    if (RoundedBySpreadsheet(text)) return ParseKey(text, KeyKind::kId);
+    return ParseKey(text.substr(text.starts_with('\'') && IsFormula(text) ? 1 : 0), keys_);
+  }
+
+  Status PutValues(std::vector<std::byte>& weights) {
+    size_t at = weights.size();
+    weights.resize(at + values_.size() * sizeof(float));
+    for (const std::string_view text : values_) {
+      const std::optional<float> value = ParseFloat(text);
+      if (!value || !std::isfinite(*value)) return ParseValue(text).status();
+      StoreUnaligned(&weights[std::exchange(at, at + sizeof(float))], *value);
+      points_ = points_ || text.find('.') != std::string_view::npos;
+      commas_ = commas_ || text.find(',') != std::string_view::npos;
     }
-    return OkStatus();
+    if (!points_ || !commas_) return OkStatus();
+    return InvalidArgument(
+        "the file has decimal points, so its commas may mark thousands; write numbers without them");
   }
 
   CsvReader csv_;
   const TextLayout layout_;
   const KeyKind keys_;
+  std::vector<std::string_view> values_;  // Of the current row.
   uint64_t rows_read_ = 0;
   // Whether any value so far has had a decimal point, and whether any has had a comma.
   bool points_ = false;
@@ -99,27 +131,10 @@ class TextReader final : public TableReader {
 
 ReaderOr ReadText(Input input, const FileOptions& options) {
   ASSIGN_OR_RETURN(LineReader lines, LineReader::Open(std::move(input)));
-  ASSIGN_OR_RETURN(const std::vector<std::string> first, lines.Preview(kLayoutLines));
-  const auto filled =
-      std::ranges::find_if(first, [](const std::string& line) { return !Trim(line).empty(); });
-  if (filled == first.end())
-    return InvalidArgument("{} is empty, or starts with {} blank lines", lines.path(),
-                           kLayoutLines);
-  const StatusOr<TextLayout> found = FindLayout(first, options);
-  if (!found.ok()) return InvalidArgument("{}, {}", lines.path(), MessageOf(found.status()));
-  const TextLayout& layout = *found;
-  const std::string where =
-      fmt::format("{}, line {}", lines.path(),
-                  std::max<size_t>(layout.lines_above, filled - first.begin() + 1));
-  if (layout.dim == 0 && !layout.rows)
-    return InvalidArgument("{}: {} is not a key followed by numbers", where, Excerpt(*filled));
-  if (options.kind == FileKind::kWord2Vec && !layout.rows)
-    return InvalidArgument(
-        "{}: it is not a count of rows and a width; without those, the format is glove", where);
-  RETURN_IF_ERROR(WithContext(CheckWidth(layout.dim), where));
+  ASSIGN_OR_RETURN(TextLayout layout, FindLayout(lines, options));
   for (std::string_view line; lines.line_number() < layout.lines_above;)
     RETURN_IF_ERROR(lines.Next(line).status());
-  return std::make_unique<TextReader>(std::move(lines), layout, options.keys);
+  return std::make_unique<TextReader>(std::move(lines), std::move(layout), options.key_kind());
 }
 
 }  // namespace sparsekv

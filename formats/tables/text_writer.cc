@@ -1,5 +1,5 @@
 // Writes the formats whose keys are text: CSV, TSV, GloVe, and word2vec's text and binary formats.
-#include "formats/tables/table_file.h"
+#include "formats/tables/text_layout.h"
 #include "formats/text/output.h"
 
 namespace sparsekv {
@@ -16,11 +16,19 @@ class TextWriter final : public TableWriter {
     text_ += '\n';
   }
 
-  Status Write(const ScanBatch& rows) override {
+  Status Write(const ScanBatch& rows) override { return WriteNamed(rows, {}); }
+
+  bool has_names() const override { return true; }
+
+  Status WriteNamed(const ScanBatch& rows, std::span<const std::string> names) override {
     const std::span<const float> weights = SpanOf<float>(Bytes(rows.columns[0]));
     for (size_t i = 0; i < rows.keys.size(); ++i, ++rows_) {
       const std::span<const float> row = weights.subspan(i * dim_, dim_);
-      text_ += fmt::format_int(rows.keys[i]).c_str();
+      if (names.empty()) {
+        text_ += fmt::format_int(rows.keys[i]).c_str();
+      } else {
+        RETURN_IF_ERROR(AppendName(names[i]));
+      }
       if (kind_ == FileKind::kWord2VecBinary) {
         text_.append(" ").append(AsText(std::as_bytes(row)));
       } else {
@@ -43,6 +51,29 @@ class TextWriter final : public TableWriter {
   // Whether the first line gives the number of rows. If so, the rows wait in `spool_` until Finish.
   bool counts_rows() const {
     return kind_ == FileKind::kWord2Vec || kind_ == FileKind::kWord2VecBinary;
+  }
+
+  Status AppendName(const std::string& name) {
+    if (delimiter_ != ' ') {
+      const std::string field = IsFormula(name) ? "'" + name : name;
+      if (field.find_first_of("\",;\t") != std::string::npos || field.starts_with(' ') ||
+          field.ends_with(' ')) {
+        AppendQuoted(field, text_);
+      } else {
+        text_ += field;
+      }
+      return OkStatus();
+    }
+    const size_t space = name.find_last_of(" \t");
+    if (space != std::string::npos &&
+        (kind_ == FileKind::kWord2VecBinary || name.find_first_of(" \t") == 0 ||
+         space + 1 == name.size() ||
+         !EndsName(name.substr(space + 1), counts_rows(), /*confirmed=*/false))) {
+      return InvalidArgument("the name {} would not read back from this format; use --format csv",
+                             Excerpt(name));
+    }
+    text_ += name;
+    return OkStatus();
   }
 
   Status Flush() {

@@ -33,6 +33,8 @@ class BinaryReader final : public TableReader {
   BinaryReader(Input input, const Header& header, KeyKind keys)
       : input_(std::move(input)), rows_(header.rows), keys_(keys) {
     contents_ = FileContents::OfWeights(header.dim);
+    contents_.keys = FileKeys::kTexts;
+    contents_.description = "word2vec binary, keys from the start of each row";
   }
 
   Status Read(FileRows& rows) override {
@@ -100,13 +102,14 @@ bool IsWord2VecBinary(std::string_view start) {
 }
 
 ReaderOr ReadWord2VecBinary(Input input, const FileOptions& options) {
+  RETURN_IF_ERROR(CheckNoChoice(options, input.name(), "in word2vec's binary format"));
   ASSIGN_OR_RETURN(const std::string_view start, input.Peek(kMaxHeaderBytes));
   const std::optional<Header> header = ParseHeader(start);
   if (!header)
     return InvalidArgument("{}, line 1: it is not a count of rows and a width", input.name());
   RETURN_IF_ERROR(WithContext(CheckWidth(header->dim), input.name()));
   input.Skip(header->bytes);
-  return std::make_unique<BinaryReader>(std::move(input), *header, options.keys);
+  return std::make_unique<BinaryReader>(std::move(input), *header, options.key_kind());
 }
 
 }  // namespace sparsekv

@@ -1,6 +1,7 @@
 #include "formats/text/fields.h"
 
 #include <fast_float/fast_float.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
@@ -40,6 +41,8 @@ std::optional<Integer> ParseWhole(std::string_view text) {
 
 std::string_view Trim(std::string_view text) {
   constexpr std::string_view kNoBreakSpace = "\xc2\xa0";
+  const auto plain = [](char c) { return c > ' ' && c <= '~'; };
+  if (text.empty() || (plain(text.front()) && plain(text.back()))) return text;
   for (size_t before = 0; before != text.size();) {
     before = text.size();
     if (text.starts_with(' ') || text.starts_with('\t')) text.remove_prefix(1);
@@ -93,12 +96,20 @@ std::optional<uint64_t> ParseCount(std::string_view text) {
   return count;
 }
 
+std::string_view WithoutZeroFraction(std::string_view text) {
+  const size_t point = text.find_last_not_of('0');
+  if (point == std::string_view::npos || (text[point] != '.' && text[point] != ',')) return text;
+  const size_t zeros = text.size() - point - 1;
+  const size_t sign = text.starts_with('-') || text.starts_with('+') ? 1 : 0;
+  // Three zeros may be thousands. Only up to 15 digits is a float64 sure to be exact.
+  const bool whole =
+      zeros != 0 && zeros != 3 && point - sign <= 15 && ParseCount(text.substr(sign, point - sign));
+  return whole ? text.substr(0, point) : text;
+}
+
 std::optional<Key> ParseId(std::string_view text) {
   if (const std::optional<Key> plain = ParseCount(text)) return plain;
-  text = Trim(text);
-  // Accept "123.0", which is an id that has been through a float64. Only up to 15 digits is that
-  // sure to be exact.
-  if (text.size() <= 17 && (text.ends_with(".0") || text.ends_with(",0"))) text.remove_suffix(2);
+  text = WithoutZeroFraction(Trim(text));
   if (!text.starts_with('-')) return ParseCount(text.substr(text.starts_with('+') ? 1 : 0));
   return ParseWhole<int64_t>(text);
 }
@@ -112,14 +123,76 @@ StatusOr<Key> ParseKey(std::string_view text, KeyKind kind) {
   if (text.empty()) return InvalidArgument("the key is empty");
   if (kind == KeyKind::kText) return HashText(text);
   if (const std::optional<Key> id = ParseId(text)) return *id;
-  if (ParseNumber(text).value_or(0) >= 1e11 &&
-      text.find_first_of("eE.,") != std::string_view::npos) {
+  const std::optional<double> number = ParseNumber(text);
+  if (!number || text.find_first_of("eE.,") == std::string_view::npos) {
+    return InvalidArgument(
+        "the key {} is not a 64-bit integer; if the keys are texts, use --keys text",
+        Excerpt(text));
+  }
+  // numpy.savetxt writes 12 as 1.200000000000000000e+01, with more digits than could be lost.
+  if (text.size() >= 24 && std::abs(*number) < 1e15 && *number == std::floor(*number))
+    return static_cast<int64_t>(*number);
+  if (std::abs(*number) >= 1e11) {
     return InvalidArgument(
         "the key {} looks like an id that a spreadsheet has rounded; export the column as text",
         Excerpt(text));
   }
-  return InvalidArgument("the key {} is not a 64-bit integer; to hash text keys, use --keys text",
-                         Excerpt(text));
+  return InvalidArgument("the key {} is a number, and not written as an integer", Excerpt(text));
+}
+
+bool IsIndexName(std::string_view name) {
+  const std::string lower = LowerCase(name);
+  return lower.empty() || lower == "index" || lower.starts_with("unnamed: 0") ||
+         lower.starts_with("__index_level_");
+}
+
+char ClosingBracket(std::string_view text) {
+  return text.starts_with('[') ? ']' : text.starts_with('{') ? '}' : text.starts_with('(') ? ')' : 0;
+}
+
+void SplitVector(std::string_view field, std::vector<std::string_view>& values) {
+  field = Trim(field);
+  const bool bracketed = ClosingBracket(field) != 0 && field.ends_with(ClosingBracket(field));
+  if (bracketed) field = field.substr(1, field.size() - 2);
+  // Commas are decimal commas in "0,5 1,5" and in "[0,5 1,5]". `gap` finds the latter's space.
+  const auto gap = [&] {
+    return std::ranges::adjacent_find(field, [](char before, char c) {
+             return c == ' ' && before >= '0' && before <= '9';
+           }) != field.end();
+  };
+  const bool commas = field.find('.') != field.rfind('.') || (bracketed && !gap());
+  const auto separates = [&](char c) { return c == ' ' || (c >= '\t' && c <= '\r') || c == ';' || (commas && c == ','); };
+  values.clear();
+  for (const char* at = field.begin();
+       (at = std::find_if_not(at, field.end(), separates)) != field.end();
+       at = values.back().end())
+    values.emplace_back(at, std::find_if(at, field.end(), separates));
+}
+
+bool IsVector(std::string_view field, bool bare) {
+  const char closing = ClosingBracket(field);
+  const bool bracketed = closing != 0 && field.ends_with(closing);
+  if (!bracketed && !bare) return false;
+  std::vector<std::string_view> values;
+  SplitVector(field, values);
+  // NumPy prints "..." for the middle of a long array. The reader reports that.
+  return values.size() >= (bracketed ? 1 : 2) && std::ranges::all_of(values, [&](auto value) {
+           return ParseFloat(value) || (bracketed && values.size() > 1 && value == "...");
+         });
+}
+
+bool IsFormula(std::string_view text) {
+  text.remove_prefix(std::min(text.find_first_not_of('\''), text.size()));
+  if (text.find_first_of("=+-@") != 0) return false;
+  // Tokens such as "-", "==" and "@user" call nothing, so they stay as they are.
+  return std::ranges::any_of(text, [](unsigned char c) { return std::isalnum(c) != 0; }) &&
+         (text[0] == '=' || text.find_first_of("(|!") != std::string_view::npos);
+}
+
+void AppendQuoted(std::string_view text, std::string& out) {
+  out += '"';
+  for (const char c : text) out.append(c == '"' ? 2 : 1, c);
+  out += '"';
 }
 
 void AppendFloat(float value, std::string& out) {
@@ -143,6 +216,12 @@ std::string Excerpt(std::string_view text) {
   std::string shown(text.substr(0, kShown));
   std::ranges::replace_if(shown, [](unsigned char c) { return c < 0x20 || c == 0x7f; }, '?');
   return fmt::format("\"{}{}\"", shown, text.size() > kShown ? "..." : "");
+}
+
+std::string ListSome(std::span<const std::string> items) {
+  const size_t shown = std::min<size_t>(items.size(), 12);
+  const std::string list = fmt::format("{}", fmt::join(items.first(shown), ", "));
+  return shown == items.size() ? list : fmt::format("{} and {} more", list, items.size() - shown);
 }
 
 }  // namespace sparsekv

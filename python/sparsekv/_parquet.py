@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from sparsekv import _native
 from sparsekv._arrays import Floats, Keys, as_keys, hash_keys
 from sparsekv._errors import ArgumentError, Error, FileError
+from sparsekv._file_options import FileOptions, naming_file
 from sparsekv._rows import WEIGHTS, Rows
 
 try:
@@ -21,38 +23,44 @@ except ImportError as missing:
     raise ImportError('Parquet needs pyarrow: pip install "sparsekv[parquet]"') from missing
 
 _BATCH_ROWS = 1024
-_KEY_NAMES = ("key", "keys", "id", "token", "word")
+_SAMPLE_ROWS = 100
 
 
 @contextmanager
-def naming_errors(path: Path, copy: Path | None = None) -> Iterator[None]:
-    """Turns errors into sparsekv's, and makes them name `path` instead of its temporary `copy`."""
+def _naming_errors(path: Path) -> Iterator[None]:
+    """Turns pyarrow's errors into sparsekv's."""
     try:
         yield
-    except Error as error:
-        if copy is None:
-            raise
-        raise type(error)(str(error).replace(str(copy), str(path))) from None
+    except Error:
+        raise
     except OSError as error:
         raise FileError(f"{path}: {error}") from None
     except pa.ArrowException as error:
         raise ArgumentError(f"{path}: {error}") from None
 
 
-def write(rows: Rows, name: str, path: Path) -> int:
-    """Replaces the file with a sparse variable's keys and weights, and returns how many rows."""
+def write(rows: Rows, name: str, path: Path, names: list[bytes] | None) -> int:
+    """Replaces the file with a sparse variable's keys and weights, and returns how many rows.
+
+    With `names`, the keys are written as those texts.
+    """
     spec = rows.fetch(name).spec
     if spec.shape is not None:
         raise ArgumentError(f'variable "{name}" is dense, so it can only be written as .npy')
-    schema = pa.schema([("key", pa.int64()), ("weights", pa.list_(pa.float32(), spec.dim))])
+    texts = dict(zip(hash_keys(names).tolist(), names, strict=True)) if names else {}
+    key_type = pa.int64() if names is None else pa.string()
+    schema = pa.schema([("key", key_type), ("weights", pa.list_(pa.float32(), spec.dim))])
     draft = path.with_name(f".sparsekv-{secrets.token_hex(8)}.tmp")
     count = 0
-    with naming_errors(path):
+    with _naming_errors(path):
         try:
             with pq.ParquetWriter(draft, schema, use_dictionary=False) as writer:
                 for keys, columns in rows.scan(name, [WEIGHTS]):
+                    column = pa.array(keys if names is None else map(texts.get, keys.tolist()))
+                    if column.null_count:
+                        raise ArgumentError("some rows have no name; add their texts to names=")
                     weights = pa.FixedSizeListArray.from_arrays(columns[WEIGHTS].ravel(), spec.dim)
-                    writer.write_table(pa.table([keys, weights], schema=schema))
+                    writer.write_table(pa.table([column.cast(key_type), weights], schema=schema))
                     count += keys.size
             os.replace(draft, path)
         finally:
@@ -60,41 +68,50 @@ def write(rows: Rows, name: str, path: Path) -> int:
     return count
 
 
-def _choose_columns(path: Path, schema: Any) -> tuple[str, list[str]]:
-    """Returns the name of the key column, and the names of the columns of weights."""
-    keys = [field.name for field in schema if field.name.lower() in _KEY_NAMES]
-    others = [f for f in schema if f.name not in keys and not f.name.startswith("__index_level_")]
-    lists = [field for field in others if hasattr(field.type, "value_type")]
-    lists = [field for field in lists if pa.types.is_floating(field.type.value_type)]
-    lists = [field for field in lists if field.name.lower() == "weights"] or lists
-    if len(keys) == 1 and len(lists) == 1:
-        return keys[0], [lists[0].name]
-    if len(keys) == 1 and others and all(pa.types.is_floating(field.type) for field in others):
-        return keys[0], [field.name for field in others]
-    raise ArgumentError(
-        f"{path} needs one column named {' or '.join(_KEY_NAMES)}, and one list of floats or only"
-        f" columns of floats; it has {schema.names[:20]}"
-    )
+def _is_number(kind: Any) -> bool:
+    return bool(pa.types.is_floating(kind) or pa.types.is_integer(kind))
 
 
-def _keys_of(path: Path, column: Any, text_keys: bool) -> Keys:
+def _is_vector(kind: Any) -> bool:
+    is_list = hasattr(kind, "value_type") and not pa.types.is_dictionary(kind)
+    return is_list and pa.types.is_floating(kind.value_type)
+
+
+def _batches(path: Path, rows: int, columns: list[str] | None = None) -> Iterator[Any]:
+    with _naming_errors(path), pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        yield from file.iter_batches(rows, columns=columns)
+
+
+def _samples(path: Path, schema: Any) -> list[tuple[str, list[str]]]:
+    """Returns each column's first values as a text file would have them, for the shared rule."""
+    numbers = [field.name for field in schema if _is_number(field.type)]
+    first = next(_batches(path, _SAMPLE_ROWS, numbers), None) if numbers else None
+
+    def sample(field: Any) -> list[str]:
+        if field.name not in numbers:
+            return ["[0.5]" if _is_vector(field.type) else "text"]
+        values = [] if first is None else first[field.name].drop_null().to_pylist()
+        return [str(value) for value in values]
+
+    return [(field.name, sample(field)) for field in schema]
+
+
+def _keys_of(path: Path, column: Any, first: int, options: FileOptions) -> Keys:
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
-    if text_keys:
-        return hash_keys(
-            column.cast(pa.string()).to_pylist() if _is_id(column) else column.to_pylist()
-        )
-    if not _is_id(column):
-        raise ArgumentError(f'{path}: its keys are {column.type}; to hash text, use keys="text"')
-    return as_keys(column.to_numpy())
-
-
-def _is_id(column: Any) -> bool:
-    return bool(pa.types.is_integer(column.type))
+    if pa.types.is_integer(column.type) and not options.text_keys:
+        return as_keys(column.to_numpy())
+    if pa.types.is_floating(column.type):
+        values = column.to_numpy()
+        if np.abs(values).max() >= 2.0 ** (np.finfo(values.dtype).nmant + 1):
+            raise ArgumentError(f"{path}: its ids are {column.type}, which has rounded them")
+    texts = [v if isinstance(v, bytes) else str(v).encode() for v in column.to_pylist()]
+    with naming_file(path, ", "):
+        return _native.parse_keys(texts, first, options.native())
 
 
 def _weights_of(path: Path, columns: list[Any], first: int, dim: int | None) -> Floats:
-    if pa.types.is_floating(columns[0].type):
+    if not _is_vector(columns[0].type):
         return np.stack([each.to_numpy() for each in columns], 1, dtype=np.float32)
     lengths = pc.list_value_length(columns[0]).to_numpy()
     dim = lengths[0] if dim is None else dim
@@ -106,34 +123,61 @@ def _weights_of(path: Path, columns: list[Any], first: int, dim: int | None) -> 
     return np.asarray(flat, np.float32).reshape(len(lengths), dim)
 
 
-def convert_to_npy(path: Path, copy: Path, text_keys: bool) -> None:
-    """Writes the weights to the .npy file `copy`, and the keys to a .keys.npy file beside it."""
-    with (
-        naming_errors(path),
-        pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as source,
-        copy.open("wb") as weights_file,
-        copy.with_suffix(".keys.npy").open("wb") as keys_file,
-    ):
-        key, names = _choose_columns(path, source.schema_arrow)
-        count, done, dim = source.metadata.num_rows, 0, None
+def _inspect(parts: list[Path]) -> tuple[Any, list[int]]:
+    """Returns the parts' one schema, and how many rows each has."""
+    schemas, counts = [], []
+    for part in parts:
+        with _naming_errors(part), pq.ParquetFile(part) as file:
+            schemas.append(file.schema_arrow)
+            counts.append(file.metadata.num_rows)
+        if (schemas[-1].names, schemas[-1].types) != (schemas[0].names, schemas[0].types):
+            raise ArgumentError(f"{part} has other columns than {parts[0]}")
+    if len(set(schemas[0].names)) != len(schemas[0].names):
+        raise ArgumentError(f"{parts[0]}: two columns have the same name")
+    return schemas[0], counts
 
-        def write_header(file: Any, descr: str, *shape: int) -> None:
-            header = {"descr": descr, "fortran_order": False, "shape": shape}
-            np.lib.format.write_array_header_1_0(file, header)
 
-        write_header(keys_file, "<i8", count)
-        for batch in source.iter_batches(_BATCH_ROWS, columns=[key, *names]):
-            for name, column in zip(batch.schema.names, batch.columns, strict=True):
-                if column.null_count:
-                    index = done + pc.index(column.is_null(), True).as_py()
-                    raise ArgumentError(f"{path}, index {index}: {name} is null")
-            rows = _weights_of(path, [batch[name] for name in names], done, dim)
-            if dim is None:
-                write_header(weights_file, "<f4", count, dim := rows.shape[1])
-            keys_file.write(_keys_of(path, batch[key], text_keys).tobytes())
-            weights_file.write(rows.tobytes())
-            done += len(rows)
+def _write_header(file: Any, descr: str, *shape: int) -> None:
+    header = {"descr": descr, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(file, header)
+
+
+def convert_to_npy(parts: list[Path], copy: Path, keys_copy: Path, options: FileOptions) -> str:
+    """Writes the parts' weights, and any keys, as .npy files. Returns how it read the parts."""
+    schema, counts = _inspect(parts)
+    largest = parts[counts.index(max(counts))]
+    samples = _samples(largest, schema)
+    with naming_file(largest):
+        key, indexes, description = _native.choose_columns(samples, options.native())
+    fields = [schema[i] for i in indexes]
+    if not fields or not all(_is_number(f.type) or _is_vector(f.type) for f in fields):
+        raise ArgumentError(
+            f"{largest} needs one list of floats, or only numbers beside its keys; it has "
+            + ", ".join(f"{field.name} ({field.type})" for field in list(schema)[:20])
+        )
+    names = [field.name for field in fields]
+    wanted = names if key is None else [schema.names[key], *names]
+    dim = None
+    with _naming_errors(copy), copy.open("wb") as weights, keys_copy.open("wb") as keys:
+        _write_header(keys, "<i8", sum(counts))
+        for part in parts:
+            done = 0
+            for batch in _batches(part, _BATCH_ROWS, wanted):
+                for name in wanted:
+                    if batch[name].null_count:
+                        index = done + pc.index(batch[name].is_null(), True).as_py()
+                        raise ArgumentError(f"{part}, index {index}: {name} is null")
+                rows = _weights_of(part, [batch[name] for name in names], done, dim)
+                if dim is None:
+                    _write_header(weights, "<f4", sum(counts), dim := rows.shape[1])
+                if key is not None:
+                    keys.write(_keys_of(part, batch[wanted[0]], done, options).tobytes())
+                weights.write(rows.tobytes())
+                done += len(rows)
         if dim is None:
-            kind = source.schema_arrow.field(names[0]).type
-            width = len(names) if pa.types.is_floating(kind) else getattr(kind, "list_size", 0)
-            write_header(weights_file, "<f4", 0, width)
+            kind = fields[0].type
+            dim = getattr(kind, "list_size", 0) if _is_vector(kind) else len(names)
+            _write_header(weights, "<f4", 0, dim)
+    if key is None:
+        keys_copy.unlink()
+    return f"Parquet, {description.decode(errors='backslashreplace')}, dim {dim}"

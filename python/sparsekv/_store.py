@@ -26,6 +26,7 @@ from sparsekv._arrays import (
     as_number,
     as_path,
 )
+from sparsekv._file_options import FileOptions, KeyKind
 from sparsekv._errors import ArgumentError, ArgumentTypeError, UnknownVariableError
 from sparsekv._optimizers import Adagrad, Optimizer
 from sparsekv._results import SaveResult, StoreStats, decode_stats
@@ -308,17 +309,23 @@ class Store(StoreBase):
         path: PathLike,
         *,
         format: str | None = None,
-        keys: _files.KeyKind = "id",
+        keys: KeyKind | None = None,
+        key_column: str | int | None = None,
+        names: PathLike | None = None,
+        source: str | None = None,
+        keep_first: bool = False,
+        shards: int | None = None,
         scratch: PathLike | None = None,
     ) -> Any:
         """Replaces a variable's rows with a file's, or changes nothing, and returns the variable.
 
-        This process reads the file, even on a client. The format is detected from the content, as
-        by `sparsekv load`, and may also be Parquet. keys="text" hashes the keys. A variable that
-        exists keeps its spec. `scratch` needs room for a copy of the rows.
+        This process reads the file, even on a client. The options are those of `sparsekv load`, and
+        the file may also be Parquet or from torch.save. The logger "sparsekv" is told how the file
+        was read. A variable that exists keeps its spec. `scratch` needs room for a copy of the rows.
         """
+        options = FileOptions(format, keys, key_column, source, keep_first, names, scratch, shards)
         with self._replacing(as_name(name)):
-            _files.load(self, name, path, format, keys, scratch)
+            _files.load(self, name, path, options)
         return self[name]
 
     def load_all(self, directory: PathLike, *, weights_only: bool = False) -> bytes | None:

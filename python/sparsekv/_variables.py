@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from sparsekv import _caches, _files
 from sparsekv._arrays import Floats, Keys, PathLike, as_floats, as_integer, as_keys, as_number
+from sparsekv._file_options import FileOptions
 from sparsekv._errors import ArgumentError, ArgumentTypeError, Error
 from sparsekv._native import WriteKind
 from sparsekv._optimizers import Optimizer
@@ -77,16 +78,19 @@ class Variable:
         *,
         format: str | None = None,
         scratch: PathLike | None = None,
-        shards: int = 1000,
+        shards: int | None = None,
+        names: PathLike | None = None,
     ) -> int:
         """Writes the weights to a file, and returns how many rows it wrote.
 
         This process writes the file, even on a client. The format follows the file's name, as for
-        `sparsekv dump`, and may also be Parquet. `shards` is for format="paddle". Some formats need
-        room for a copy in `scratch`.
+        `sparsekv dump`, and may also be Parquet. `shards` is for format="paddle", and is 1000 by
+        default. `names` is a file of the keys' texts, which are then written in place of their
+        hashes. Some formats need room for a copy in `scratch`.
         """
         _caches.write_back(self._store, self.name)
-        return _files.dump(self._store, self.name, path, format, scratch, shards)
+        options = FileOptions(format, names=names, scratch=scratch, shards=shards)
+        return _files.dump(self._store, self.name, path, options)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Variable) and (other.store, other.name) == (self.store, self.name)

@@ -20,5 +20,18 @@ TEST(RepeatFinder, FindsTheEarliestAmongMoreKeysThanItHolds) {
   EXPECT_EQ(find(Keys(3000, 5)), std::pair(0UL, 1UL));
 }
 
+TEST(RepeatFinder, MarksEveryRepeatAmongMoreKeysThanItHolds) {
+  const TempDir dir;
+  Keys keys = KeyRange(7, 3000, 13);
+  std::vector<bool> expected(2992);
+  for (size_t place = 11; place < 3000; place += 10) {
+    keys[place] = keys[place / 20 * 10];
+    expected[place] = true;
+  }
+  RepeatFinder finder(dir.path(), /*keys_in_memory=*/20);
+  Must(finder.Add(keys, KeyRange(0, keys.size())));
+  EXPECT_EQ(Must(finder.MarkAll()), expected);
+}
+
 }  // namespace
 }  // namespace sparsekv

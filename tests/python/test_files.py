@@ -145,7 +145,8 @@ def test_a_bad_array(kv, tmp_path, array, keys, phrase):
         ({"key": [1, 2], "v": [[1.0], [2.0, 3.0]]}, "t.parquet, index 1: it has 2 values"),
         ({"key": [1, 1], "v": [[1.0], [2.0]]}, "t.parquet, index 1: its key is repeated"),
         ({"key": ["a"], "v": [[1.0]]}, 'keys="text"'),
-        ({"a": [1], "b": [1.0]}, "one column named key"),
+        ({"a": [1], "b": ["x"]}, "needs one list of floats"),
+        ({"key": np.float32([2**24]), "v": [[1.0]]}, "has rounded them"),
     ],
 )
 def test_a_bad_parquet_file(kv, tmp_path, columns, phrase):
@@ -222,7 +223,7 @@ BAD_FILES = [
     (b"key,a,b\nx,NA,no\n2,1,2\n", "line 2: the key"),
     (b"id,key,a,b\n0,2,1,2\n", "line 1: more than one column"),
     (b"0,1,2\n5,0.5,2\n", "line 1: it may be a header or a row"),
-    (b"1\t0.5,1.5,2.5\n", "same delimiter"),
+    (b"1 0.5,1.5,2.5\n", "same delimiter"),
     (b'1,"1,234",2\n2,2.5,1\n', "line 2: the file has decimal points"),
     (b"1,1,2,3\n", "rows of dim 2, and the file rows of dim 3"),
 ]

@@ -86,12 +86,47 @@ def test_a_real_table_with_double_counts(tmp_path):
 def test_what_the_files_do_not_say_is_asked_for(kv, tmp_path):
     error = cli("load", tmp_path / "save", "emb", FIXTURES / "adam", status=1).stderr
     assert "paddle_adam (dim 5), --optimizer paddle_shared_adam (dim 11)" in error
+    (tmp_path / "part-000-00000").write_text("42 1 0 1.1 2 1 -0.5 0.04\n")
+    load = ["load", tmp_path / "short", "emb", tmp_path / "part-000-00000"]
+    assert "--embed-optimizer and --dim" in cli(*load, "--optimizer=paddle_adagrad", status=1).stderr
+    cli(*load, "--optimizer=paddle_adagrad", "--embed-optimizer=paddle_adagrad", "--dim=3")
+    assert saved(tmp_path / "short") == {42: [-0.5, 0, 0]}
     emb = kv.create_sparse("emb", 5, optimizer=skv.PaddleAdam(0.5), accessor=skv.ClickThrough())
     assert len(kv.load_file("emb", FIXTURES / "adam")) == 70 and emb.spec.optimizer.lr == 0.5
     shutil.copytree(FIXTURES / "adagrad", tmp_path / "copy")
     (tmp_path / "copy/000/part-000-00001.gz").unlink()
     with pytest.raises(skv.ArgumentError, match="no file for shard 1"):
         kv.load_file("other", tmp_path / "copy")
+
+
+@pytest.mark.parametrize("lost", ["part-001-*", "part-*-00003.gz"])
+def test_a_table_without_its_last_files_is_refused(tmp_path, lost):
+    shutil.copytree(FIXTURES / "adagrad", tmp_path / "copy")
+    for file in (tmp_path / "copy/000").glob(lost):
+        file.unlink()
+    load = ["load", tmp_path / "save", "emb", tmp_path / "copy"]
+    assert "belong to a table of 4 shards" in cli(*load, status=1).stderr
+    assert "--shards says that there are 4" in cli(*load, "--shards", 4, status=1).stderr
+    assert not (tmp_path / "save").exists()
+
+
+def test_a_dense_table_without_its_last_file_is_refused(kv, tmp_path):
+    for server in range(2):
+        (tmp_path / f"part-00{server}").write_text("0.5\n1.5\n")
+    with pytest.raises(skv.ArgumentError, match="lacks its last server's files"):
+        kv.load_file("w", tmp_path)
+    (tmp_path / "part-002").write_text("2.5\n")
+    assert kv.load_file("w", tmp_path).pull().tolist() == [0.5, 1.5, 0.5, 1.5, 2.5]
+
+
+def test_a_whole_table_whose_ids_look_like_part_of_one(kv, tmp_path):
+    emb = kv.create_sparse("emb", 2)
+    emb.assign([8 * i + i % 2 for i in range(50)], np.ones((50, 2)))
+    emb.dump(tmp_path / "000", format="paddle", shards=2)
+    load = ["load", tmp_path / "save", "emb", tmp_path / "000", "--optimizer", "paddle_adagrad"]
+    assert "say so with --shards 2" in cli(*load, status=1).stderr
+    cli(*load, "--shards", 2)
+    assert saved(tmp_path / "save") == contents(emb)
 
 
 def test_any_variable_can_be_written_for_paddle(kv, tmp_path):

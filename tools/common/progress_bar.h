@@ -22,6 +22,7 @@ class ProgressBar {
   void Update(uint64_t done, uint64_t count);
   // Like Update, with the progress as a share from 0 to 1. A share of 0 shows only the count.
   void UpdateShare(double share, uint64_t count);
+  bool visible() const { return visible_; }
 
  private:
   using Clock = std::chrono::steady_clock;

@@ -21,9 +21,7 @@ struct FileArguments {
   std::string variable;
   std::string path;
   FileOptions file;
-  // Only load uses these two.
-  TableOptions table;
-  std::string source;  // The variable's name in the save at `path`, if it differs.
+  TableOptions table;  // Only load uses it.
 };
 Status Dump(const FileArguments& arguments);
 Status Load(const FileArguments& arguments);
@@ -54,6 +52,7 @@ struct ShrinkArguments {
 };
 Status ShrinkStore(const ShrinkArguments& arguments);
 
-void AddOfflineCommands(CLI::App& app, Action& action);
+// `literal_words` are those after the "--" of a get.
+void AddOfflineCommands(CLI::App& app, Action& action, const std::vector<std::string>& literal_words);
 
 }  // namespace sparsekv

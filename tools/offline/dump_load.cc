@@ -50,6 +50,9 @@ StatusOr<std::unique_ptr<Store>> OpenToChange(StoreArgument store) {
 
 StatusOr<Transfer> LoadFile(const FileArguments& arguments, Store* store, ProgressBar& bar) {
   TransferOptions options = OptionsOf(arguments, bar);
+  options.describe = [&](const std::string& description) {
+    fmt::print(stderr, "reading {} as {}\n", arguments.path, description);
+  };
   options.adjust = [&](const VariableSpec& spec) -> StatusOr<VariableSpec> {
     ASSIGN_OR_RETURN(VariableSpec adjusted, arguments.table.ApplyTo(spec));
     if (arguments.file.dim == 0 || arguments.file.dim == spec.dim) return adjusted;
@@ -70,8 +73,13 @@ StatusOr<Transfer> LoadFile(const FileArguments& arguments, Store* store, Progre
 StatusOr<Transfer> LoadSave(const FileArguments& arguments, Store* store, ProgressBar& bar) {
   if (arguments.table != TableOptions())
     return InvalidArgument("{} is a save, which brings its own spec", arguments.path);
+  if (const FileOptions& file = arguments.file;
+      file.kind != FileKind::kDetect || file.keys == KeyKind::kText || !file.key_column.empty() ||
+      !file.names.empty() || file.keep_first || file.dim != 0 || file.paddle_shards) {
+    return InvalidArgument("{} is a save; of the flags for files, only --source applies to it", arguments.path);
+  }
   ASSIGN_OR_RETURN(const DirectorySummary save, Summarize(Files(), arguments.path));
-  LoadOptions options{.source = arguments.source,
+  LoadOptions options{.source = arguments.file.source,
                       .progress =
                           [&bar](uint64_t rows) {
                             bar.UpdateShare(0, rows);
@@ -113,6 +121,8 @@ Status Dump(const FileArguments& arguments) {
   ASSIGN_OR_RETURN(const Transfer dumped, DumpFile(arguments, OptionsOf(arguments, *bar)));
   bar.reset();
   // The message goes to standard error, since the dump itself may be on standard output.
+  if (dumped.unused_names != 0)
+    fmt::print(stderr, "left out {} of the names, which have no row\n", FormatCount(dumped.unused_names));
   fmt::print(stderr, "dumped {} to {}\n", Describe(dumped), arguments.path);
   return OkStatus();
 }
@@ -125,8 +135,6 @@ Status Load(const FileArguments& arguments) {
   if (source.IsDataDirectory() || source.IsFolderOfServers())
     return InvalidArgument("{} is a data directory; save it first, and load the save",
                            arguments.path);
-  if (!source.IsSave() && !arguments.source.empty())
-    return InvalidArgument("--source goes with a save, and {} is none", arguments.path);
   ASSIGN_OR_RETURN(const auto store, OpenToChange(arguments.store));
   std::optional<ProgressBar> bar(std::in_place, "loading", "rows", 0);
   ASSIGN_OR_RETURN(const Transfer loaded,
@@ -136,6 +144,8 @@ Status Load(const FileArguments& arguments) {
   if (!loaded.left_out.empty())
     fmt::print(stderr, "the variable has no room for the file's {}\n",
                fmt::join(loaded.left_out, ", "));
+  if (loaded.repeats != 0)
+    fmt::print(stderr, "left out {} repeated key{}, and kept the first row of each\n", FormatCount(loaded.repeats), loaded.repeats == 1 ? "" : "s");
   fmt::print("loaded {} into {}\n", Describe(loaded), arguments.variable);
   return OkStatus();
 }

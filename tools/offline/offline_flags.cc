@@ -26,8 +26,9 @@ void AddStoreToRead(CLI::App& command, StoreArgument& store) {
   command.add_flag("--partial", store.partial, "Accept the directory of one of several servers");
 }
 
-void AddKeys(CLI::App& command, KeyKind& kind) {
-  AddChoice(command, "--keys", kind, {{"id", KeyKind::kId}, {"text", KeyKind::kText}},
+template <typename Kind>
+void AddKeys(CLI::App& command, Kind& kind) {
+  AddChoice<Kind>(command, "--keys", kind, {{"id", KeyKind::kId}, {"text", KeyKind::kText}},
             "Keys are 64-bit integers (the default), or text to hash");
 }
 
@@ -114,25 +115,31 @@ void AddShrink(CLI::App& app, Action& action) {
       [&action, arguments] { action = [arguments] { return ShrinkStore(*arguments); }; });
 }
 
-void AddGet(CLI::App& app, Action& action) {
+void AddGet(CLI::App& app, Action& action, const std::vector<std::string>& literal_words) {
   const auto arguments = std::make_shared<GetArguments>();
   CLI::App& command = *app.add_subcommand("get", "Print some keys' rows, or a dense variable");
   AddStoreToRead(command, arguments->store);
-  command.add_option("VARIABLE", arguments->variable)->required();
+  command.add_option("VARIABLE", arguments->variable);
+  // These two may come after "--" as well, so the callback checks that they were given.
+  command.get_option("STORE")->required(false);
   // The keys are taken as unparsed extras, because CLI11 would split a word such as [CLS].
-  command.allow_extras()->footer("After VARIABLE come the keys.");
+  command.allow_extras()->footer("After VARIABLE come the keys. Put -- before any that start with a dash.");
   AddKeys(command, arguments->key_kind);
   command.add_option("--columns", arguments->columns, "Such as weights,sum (default: weights)")
       ->delimiter(',')
       ->allow_extra_args(false)
       ->take_all();
-  command.callback([&action, &command, arguments] {
-    bool literal = false;
-    for (const std::string& word : command.remaining()) {
-      if (word == "--" && !std::exchange(literal, true)) continue;
-      if (!literal && word.starts_with("--")) throw CLI::ExtrasError({word});
-      arguments->keys.push_back(word);
+  command.callback([&action, &command, arguments, literal_words] {
+    arguments->keys = command.remaining();
+    for (const std::string& word : arguments->keys) {
+      if (word.starts_with("--")) throw CLI::ExtrasError({word});
     }
+    auto literal = literal_words.begin();
+    for (std::string* value : {&arguments->store.location, &arguments->variable}) {
+      if (value->empty() && literal != literal_words.end()) *value = *literal++;
+      if (value->empty()) throw CLI::RequiredError(value == &arguments->variable ? "VARIABLE" : "STORE");
+    }
+    arguments->keys.insert(arguments->keys.end(), literal, literal_words.end());
     action = Interruptible([arguments] { return Get(*arguments); });
   });
 }
@@ -145,8 +152,9 @@ void AddDump(CLI::App& app, Action& action) {
   command.add_option("FILE", arguments->path, "- is standard output, and .gz compresses")
       ->required();
   AddChoice(command, "--format", arguments->file.kind, FileKinds(), "Default: told from the name");
-  command.add_option("--shards", arguments->file.paddle_shards, "The shard_num of Paddle's table")
-      ->capture_default_str();
+  command.add_option("--shards", arguments->file.paddle_shards, "The shard_num of Paddle's table (default: 1000)");
+  command.add_option("--names", arguments->file.names,
+                     "The keys' texts, one on each line. The dump has those texts, in that order");
   command.callback(
       [&action, arguments] { action = Interruptible([arguments] { return Dump(*arguments); }); });
 }
@@ -159,12 +167,21 @@ void AddLoad(CLI::App& app, Action& action) {
   command.add_option("VARIABLE", arguments->variable)->required();
   command
       .add_option("FILE", arguments->path,
-                  "A file, a save, a checkpoint of Paddle's, or - for standard input")
+                  "A file, a save, a folder of parts, a checkpoint of Paddle's, or - for standard input")
       ->required();
   AddChoice(command, "--format", arguments->file.kind, FileKinds(),
             "Default: told from the content");
   AddKeys(command, arguments->file.keys);
-  command.add_option("--source", arguments->source, "The variable's name in a save, if it differs");
+  command.add_option("--key-column", arguments->file.key_column,
+                     "The column or array with the keys: its name, a column's number from 0, or none");
+  command.add_option("--names", arguments->file.names,
+                     "For a file without keys: each row's text, one on each line");
+  command.add_option("--source", arguments->file.source,
+                     "The tensor, the column of vectors or the save's variable, if there are several");
+  command.add_flag("--keep-first", arguments->file.keep_first,
+                   "Of rows with the same id, load the first (default: an error)");
+  command.add_option("--shards", arguments->file.paddle_shards,
+                     "How many files Paddle's table has (default: told from the keys)");
   command
       .add_option("--dim", arguments->file.dim,
                   "The weights in a row, where Paddle's files do not show it")
@@ -191,9 +208,10 @@ void AddDiff(CLI::App& app, Action& action) {
 
 }  // namespace
 
-void AddOfflineCommands(CLI::App& app, Action& action) {
-  for (const auto add :
-       {AddInspect, AddGet, AddDump, AddLoad, AddDiff, AddSave, AddVerify, AddShrink})
+void AddOfflineCommands(CLI::App& app, Action& action, const std::vector<std::string>& literal_words) {
+  AddInspect(app, action);
+  AddGet(app, action, literal_words);
+  for (const auto add : {AddDump, AddLoad, AddDiff, AddSave, AddVerify, AddShrink})
     add(app, action);
 }
 

@@ -34,8 +34,5 @@ Status ShowStatus(const StoreArgument& store, bool json);
 void AddServe(CLI::App& app, Action& action);
 void AddStatus(CLI::App& app, Action& action);
 void AddLaunch(CLI::App& app, Action& action, const std::vector<std::string>& trainer);
-// For `sparsekv launch ... -- COMMAND`, returns COMMAND and lowers `argc` to hide it from CLI11,
-// which would split a word such as [1,2]. For any other subcommand, returns nothing.
-std::vector<std::string> TakeTrainerCommand(int& argc, const char* const* argv);
 
 }  // namespace sparsekv

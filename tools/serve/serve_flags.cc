@@ -105,12 +105,4 @@ void AddLaunch(CLI::App& app, Action& action, const std::vector<std::string>& tr
   });
 }
 
-std::vector<std::string> TakeTrainerCommand(int& argc, const char* const* argv) {
-  if (argc <= 1 || std::string_view(argv[1]) != "launch") return {};
-  const char* const* end = argv + argc;
-  const char* const* dashes = std::find(argv, end, std::string_view("--"));
-  argc = static_cast<int>(dashes - argv);
-  return {dashes == end ? end : dashes + 1, end};
-}
-
 }  // namespace sparsekv

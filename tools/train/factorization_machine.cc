@@ -112,10 +112,13 @@ StatusOr<std::span<const float>> FactorizationMachine::Predict(std::span<const E
 
   logits_.assign(batch.size(), bias);
   factor_sums_.assign(batch.size() * factors_, 0);
-  const float* row = rows_.data();
+  float* row = rows_.data();
   for (size_t i = 0; i < batch.size(); ++i) {
     float* sums = factor_sums_.data() + i * factors_;
     for (size_t feature = 0; feature < batch[i].features.size(); ++feature, row += 1 + factors_) {
+      // Scale the row in place, so that here and in Update it is the feature's whole effect.
+      if (const float value = batch[i].value(feature); value != 1)
+        Combine(value, row, 0, row, {row, 1 + factors_});
       // Add the feature's own weight, and its interactions with all earlier features.
       logits_[i] += row[0] + Dot(sums, row + 1, factors_);
       AddTo(sums, row + 1, factors_);
@@ -136,11 +139,12 @@ Status FactorizationMachine::Update(std::span<const Example> batch) {
     const float* sums = factor_sums_.data() + i * factors_;
     bias_gradient += error;
     for (size_t feature = 0; feature < batch[i].features.size(); ++feature, row += 1 + factors_) {
-      row[0] = error;
-      // The factors' gradient is error * (sums - factors). Subtracting first makes it exactly 0 for
+      const float slope = error * batch[i].value(feature);
+      row[0] = slope;
+      // The factors' gradient is slope * (sums - factors). Subtracting first makes it exactly 0 for
       // an example with one feature.
       Combine(1, sums, -1, row + 1, {row + 1, factors_});
-      Combine(error, row + 1, 0, sums, {row + 1, factors_});
+      Combine(slope, row + 1, 0, sums, {row + 1, factors_});
     }
   }
   const Key bias_key = FirstBlockKey(kBias);

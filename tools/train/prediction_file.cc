@@ -12,9 +12,9 @@ namespace {
 // also gets a leading apostrophe.
 std::string AsField(std::string_view id) {
   if (ParseId(id) && id.find(',') == std::string_view::npos) return std::string(id);
-  std::string field = id.find_first_of("=+-@\t\r") == 0 ? "\"'" : "\"";
-  for (const char c : id) field.append(c == '"' ? 2 : 1, c);
-  return field + '"';
+  std::string field;
+  AppendQuoted(fmt::format("{}{}", id.find_first_of("=+-@\t\r") == 0 ? "'" : "", id), field);
+  return field;
 }
 
 }  // namespace

@@ -10,10 +10,10 @@
 #include "base/sizes.h"
 #include "rpc/group/member.h"
 #include "sparsekv/fleet.h"
-#include "tools/common/progress_bar.h"
 #include "tools/train/batches.h"
 #include "tools/train/classifier_scores.h"
 #include "tools/train/factorization_machine.h"
+#include "tools/train/pass_progress.h"
 #include "tools/train/prediction_file.h"
 
 namespace sparsekv {
@@ -27,10 +27,18 @@ constexpr uint64_t kHoldOutEvery = 10;
 struct Census {
   uint64_t examples = 0;
   uint64_t bytes = 0;
+
+  // One of each ten examples is held out. Its place among them varies, since data often has a
+  // period of its own, such as a positive and then four sampled negatives. `index` counts from 0.
+  bool IsHeldOut(uint64_t index) const {
+    const uint64_t block = index / kHoldOutEvery;
+    return block < examples / kHoldOutEvery &&
+           index % kHoldOutEvery == HashBytes(BytesOf(block)) % kHoldOutEvery;
+  }
 };
 
 // Reads all files once, so that a bad line is reported before the store has changed.
-StatusOr<Census> CheckData(const DataOptions& data) {
+StatusOr<Census> CheckData(const DataOptions& data, bool describe) {
   Census census;
   for (const std::string& path : data.files) {
     std::error_code error;
@@ -39,10 +47,14 @@ StatusOr<Census> CheckData(const DataOptions& data) {
       return InvalidArgument("{} is not a regular file; training reads it several times", path);
     if (error) return IoError("cannot read {}: {}", path, error.message());
   }
-  ProgressBar bar("checking", "examples", census.bytes);
-  RETURN_IF_ERROR(ForEachExample(data, [&](Example&, uint64_t bytes_read) {
-    bar.Update(bytes_read, ++census.examples);
+  PassProgress progress("checking", census.bytes);
+  const auto count = [&](Example&, uint64_t bytes_read) {
+    progress.Update(bytes_read, ++census.examples);
     return OkStatus();
+  };
+  std::string last;  // Of many files that are read alike, only the first is described.
+  RETURN_IF_ERROR(ForEachExample(data, count, [&](const std::string& path, const std::string& how) {
+    if (describe && std::exchange(last, how) != how) fmt::print(stderr, "reading {} as {}\n", path, how);
   }));
   if (census.examples == 0) return InvalidArgument("{} has no examples", data.files[0]);
   return census;
@@ -155,8 +167,7 @@ class Trainer {
   Status FeedEpoch(uint32_t epoch, BatchWorkers& workers) {
     const std::string label = fmt::format("epoch {}/{}", epoch, arguments_.epochs);
     const Clock::time_point start = Clock::now();
-    std::optional<ProgressBar> bar(std::in_place, label, "examples",
-                                   training_examples() / role_.workers);
+    std::optional<PassProgress> bar(std::in_place, label, training_examples() / role_.workers);
     Batcher batcher(arguments_.batch, [&](Batch batch) {
       bar->Update(trained_, trained_);
       return workers.Add(batch);
@@ -187,14 +198,14 @@ class Trainer {
       held_out.clear();
       return OkStatus();
     });
-    ProgressBar bar("predicting", "examples", census_.examples);
+    PassProgress bar("predicting", census_.examples);
     uint64_t number = 0;
     RETURN_IF_ERROR(ForEachExample(arguments_.data, [&](Example& example, uint64_t) {
       bar.Update(number, number);
       if (number++ % role_.workers != role_.index) return OkStatus();
       if (arguments_.data.id_column.empty()) example.id = std::to_string(number);
       if (!file.Samples(example)) return OkStatus();
-      held_out.push_back(number % kHoldOutEvery == 0);
+      held_out.push_back(census_.IsHeldOut(number - 1));
       return batcher.Add(example);
     }));
     RETURN_IF_ERROR(batcher.Flush());
@@ -206,7 +217,7 @@ class Trainer {
     ASSIGN_OR_RETURN(FactorizationMachine model,
                      FactorizationMachine::Open(store_, arguments_.table));
     Metrics metrics;
-    ProgressBar bar("evaluating", "examples", census_.examples / kHoldOutEvery / role_.workers);
+    PassProgress bar("evaluating", census_.examples / kHoldOutEvery / role_.workers);
     Batcher batcher(arguments_.batch, [&](Batch batch) -> Status {
       ASSIGN_OR_RETURN(const std::span<const float> logits, model.Predict(batch));
       for (size_t i = 0; i < batch.size(); ++i) metrics.Add(logits[i], batch[i].positive);
@@ -266,7 +277,7 @@ class Trainer {
     uint64_t number = 0;
     uint64_t of_this_kind = 0;
     return ForEachExample(arguments_.data, [&](Example& example, uint64_t) {
-      const bool own = (++number % kHoldOutEvery == 0) == held_out &&
+      const bool own = census_.IsHeldOut(number++) == held_out &&
                        of_this_kind++ % role_.workers == role_.index;
       return own ? visit(example) : OkStatus();
     });
@@ -304,7 +315,7 @@ Status Train(const TrainArguments& arguments) {
 
   // A lone trainer checks the files before OpenStore can create a directory. Several trainers join
   // their group first, because the check may take longer than the timeout for joining.
-  StatusOr<Census> census = role.workers == 1 ? CheckData(arguments.data) : Census();
+  StatusOr<Census> census = role.workers == 1 ? CheckData(arguments.data, /*describe=*/true) : Census();
   RETURN_IF_ERROR(census.status());
   ASSIGN_OR_RETURN(const std::unique_ptr<Store> store, OpenStore(where, IfMissing::kCreate));
   std::unique_ptr<Group> group;
@@ -312,7 +323,7 @@ Status Train(const TrainArguments& arguments) {
     ASSIGN_OR_RETURN(const auto timeout, TimeoutOf(*store));
     ASSIGN_OR_RETURN(group, Group::Join(*store, {"train", role.workers_job(), role.index,
                                                  role.workers, timeout}));
-    census = CheckData(arguments.data);
+    census = CheckData(arguments.data, /*describe=*/role.index == 0);
     if (census.ok()) RETURN_IF_ERROR(group->Barrier(kLongestTimeout));
   }
   const Status status =

@@ -1,0 +1,293 @@
+#include "formats/tables/key_choice.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+namespace sparsekv {
+namespace {
+
+using Indexes = std::vector<size_t>;
+
+template <typename Test>
+Indexes Select(size_t count, const Test& test) {
+  Indexes selected;
+  for (size_t i = 0; i < count; ++i) {
+    if (test(i)) selected.push_back(i);
+  }
+  return selected;
+}
+
+template <typename Label>
+std::string List(const Indexes& indexes, const Label& label) {
+  std::vector<std::string> labels(indexes.size());
+  std::ranges::transform(indexes, labels.begin(), label);
+  return labels.empty() ? "none" : ListSome(labels);
+}
+
+bool IsPlainKeyName(std::string_view name) {
+  constexpr auto kNames =
+      std::to_array<std::string_view>({"key", "keys", "id", "token", "word", "feasign"});
+  return std::ranges::count(kNames, LowerCase(name)) != 0;
+}
+
+// What most of a column's sample is.
+enum class Holds : uint8_t {
+  kIntegers,
+  kWholeFloats,  // Such as 12.0. They may be ids or weights.
+  kFractions,
+  kTexts,
+  kVectors,
+};
+
+Holds Examine(std::span<const std::string> values, bool last_of_several) {
+  size_t vectors = 0;
+  size_t texts = 0;
+  size_t fractions = 0;
+  size_t nonzero_wholes = 0;
+  bool digits_only = true;
+  for (const std::string& value : values) {
+    const std::optional<double> number = ParseNumber(value);
+    if (!number) {
+      ++(IsVector(value, last_of_several) ? vectors : texts);
+      continue;
+    }
+    digits_only = digits_only && value.find_first_of(".,eE") == std::string::npos;
+    if (*number != 0) ++(*number == std::floor(*number) ? nonzero_wholes : fractions);
+  }
+  if (2 * vectors > values.size()) return Holds::kVectors;
+  if (2 * texts >= std::max<size_t>(values.size(), 1)) return Holds::kTexts;
+  if (fractions > nonzero_wholes) return Holds::kFractions;
+  return digits_only ? Holds::kIntegers : Holds::kWholeFloats;
+}
+
+bool CountsRows(std::span<const std::string> values) {
+  const uint64_t first = !values.empty() && values[0] == "1" ? 1 : 0;
+  return Select(values.size(), [&](size_t i) { return ParseCount(values[i]) != first + i; }).empty();
+}
+
+class ColumnChooser {
+ public:
+  ColumnChooser(std::span<const ColumnSample> columns, bool named, const FileOptions& options)
+      : columns_(columns), named_(named), options_(options) {
+    for (size_t i = 0; i < columns.size(); ++i) {
+      holds_.push_back(Examine(columns[i].values, i != 0 && i + 1 == columns.size()));
+      // A data frame's index comes first in text, and last in Parquet.
+      is_index_.push_back(named && IsIndexName(columns[i].name) &&
+                          (i == 0 || is_index_[i - 1] || columns[i].name.starts_with("__")));
+    }
+    vectors_ = Where([&](size_t i) { return holds_[i] == Holds::kVectors; });
+  }
+
+  StatusOr<KeyChoice> Choose() const {
+    KeyChoice choice;
+    ASSIGN_OR_RETURN(choice.key, ChooseKey());
+    ASSIGN_OR_RETURN(choice.weights, ChooseWeights(choice.key));
+    choice.one_vector = choice.weights.size() == 1 && holds_[choice.weights[0]] == Holds::kVectors;
+    const Indexes unused = Where(
+        [&](size_t i) { return i != choice.key && !std::ranges::binary_search(choice.weights, i); });
+    if (!named_ && !unused.empty()) {
+      return InvalidArgument("it has {} columns beside its vectors; add a header that names them",
+                             columns_.size() - 1);
+    }
+    choice.description = choice.key ? "keys from column " + Label(*choice.key) : "no key column";
+    if (choice.one_vector) choice.description += ", vectors from column " + Label(choice.weights[0]);
+    if (!unused.empty())
+      choice.description += fmt::format(", leaving out column{} {}", unused.size() > 1 ? "s" : "",
+                                        Labels(unused));
+    return choice;
+  }
+
+ private:
+  using Column = std::optional<size_t>;
+
+  template <typename Test>
+  Indexes Where(const Test& test) const {
+    return Select(columns_.size(), test);
+  }
+  std::string Label(size_t i) const {
+    return named_ && !columns_[i].name.empty() ? Excerpt(columns_[i].name) : std::to_string(i);
+  }
+  std::string Labels(const Indexes& indexes) const {
+    return List(indexes, [&](size_t i) { return Label(i); });
+  }
+
+  // Finds a column by its name, or by its number from 0.
+  StatusOr<size_t> Find(const std::string& wanted) const {
+    const Indexes same = Where(
+        [&](size_t i) { return named_ && LowerCase(Trim(columns_[i].name)) == LowerCase(wanted); });
+    const size_t index = same.empty() ? ParseCount(wanted).value_or(SIZE_MAX) : same[0];
+    if (index < columns_.size()) return index;
+    return InvalidArgument("there is no column {}; the columns are {}", Excerpt(wanted),
+                           Labels(Where([](size_t) { return true; })));
+  }
+
+  StatusOr<Column> ChooseKey() const {
+    if (options_.key_column == kNoKeyColumn) return Column();
+    if (!options_.key_column.empty()) return Find(options_.key_column);
+    Indexes keys;
+    // Beside a vector, other ids cannot be taken for weights, so the plainest name is enough.
+    if (!vectors_.empty())
+      keys = Where([&](size_t i) { return named_ && IsPlainKeyName(columns_[i].name); });
+    if (keys.empty()) keys = Where([&](size_t i) { return named_ && IsKeyName(columns_[i].name); });
+    if (keys.empty()) {
+      // "userid" is a key, and "centroid" is not.
+      keys = Where([&](size_t i) {
+        return named_ && LowerCase(columns_[i].name).ends_with("id") &&
+               holds_[i] != Holds::kFractions && holds_[i] != Holds::kVectors;
+      });
+    }
+    if (keys.empty()) return ChooseKeyByContent();
+    if (keys.size() == 1) return keys[0];
+    return InvalidArgument("more than one column has the name of a key: {}; choose one, as in "
+                           "--key-column {}",
+                           Labels(keys), Label(keys[0]));
+  }
+
+  StatusOr<Column> ChooseKeyByContent() const {
+    const Indexes indexes = Where([&](size_t i) { return is_index_[i]; });
+    const Indexes others =
+        Where([&](size_t i) { return !is_index_[i] && holds_[i] != Holds::kVectors; });
+    const Holds first = others.empty() ? Holds::kFractions : holds_[others[0]];
+    const bool among_fractions =
+        !vectors_.empty() || std::ranges::count(holds_, Holds::kFractions) != 0;
+    // Whether the first column differs from the weights. One that is named like "e0" is a weight.
+    const bool stands_out =
+        first == Holds::kTexts ||
+        (first != Holds::kFractions && among_fractions &&
+         (named_ ? columns_[others[0]].name.find_last_of("0123456789") + 1 !=
+                       columns_[others[0]].name.size()
+                 : first == Holds::kIntegers));
+    if (!options_.names.empty()) return stands_out ? Column(others[0]) : Column();
+    if (!indexes.empty()) {
+      if (!stands_out) return indexes.back();
+      if (first == Holds::kTexts || CountsRows(columns_[indexes[0]].values)) return others[0];
+      return InvalidArgument(
+          "the keys may be the data frame's index or the column {0}; choose --key-column {1} or "
+          "--key-column {0}",
+          Label(others[0]), Label(indexes.back()));
+    }
+    if (first != Holds::kFractions) return others[0];
+    for (const size_t i : others) {
+      if (holds_[i] != Holds::kTexts && holds_[i] != Holds::kIntegers) continue;
+      return InvalidArgument(
+          "the first column has weights, and column {0} may have keys; choose --key-column {0} or "
+          "--key-column none",
+          Label(i));
+    }
+    return Column();
+  }
+
+  StatusOr<Indexes> ChooseWeights(Column key) const {
+    if (!options_.source.empty()) {
+      ASSIGN_OR_RETURN(const size_t source, Find(options_.source));
+      if (holds_[source] == Holds::kVectors && source != key) return Indexes{source};
+      return InvalidArgument("--source needs a column of vectors, and {} is none", Label(source));
+    }
+    Indexes vectors = vectors_;
+    std::erase(vectors, key);
+    if (vectors.size() == 1) return vectors;
+    for (const size_t i : vectors) {
+      if (named_ && LowerCase(columns_[i].name) == kWeights) return Indexes{i};
+    }
+    if (!vectors.empty()) {
+      return InvalidArgument("the columns {} all have vectors; choose one, as in --source {}",
+                             Labels(vectors), Label(vectors[0]));
+    }
+    return Where([&](size_t i) {
+      return i != key && !is_index_[i] && !(named_ && IsKeyName(columns_[i].name));
+    });
+  }
+
+  const std::span<const ColumnSample> columns_;
+  const bool named_;
+  const FileOptions& options_;
+  std::vector<Holds> holds_;
+  std::vector<bool> is_index_;
+  Indexes vectors_;
+};
+
+// Splits "user.keys" into "user." and "keys".
+std::pair<std::string_view, std::string_view> SplitModule(std::string_view name) {
+  const size_t start = name.rfind('.') + 1;
+  return {name.substr(0, start), name.substr(start)};
+}
+
+}  // namespace
+
+bool IsKeyName(std::string_view name) {
+  name = Trim(name);
+  const std::string lower = LowerCase(name);
+  const bool camel_case = name.size() > 2 && (name.ends_with("Id") || name.ends_with("ID")) &&
+                          std::islower(static_cast<unsigned char>(name[name.size() - 3])) != 0;
+  return IsPlainKeyName(name) || camel_case || lower.ends_with("_id") || lower.ends_with(" id");
+}
+
+StatusOr<KeyChoice> ChooseColumns(std::span<const ColumnSample> columns, bool named,
+                                  const FileOptions& options) {
+  return ColumnChooser(columns, named, options).Choose();
+}
+
+StatusOr<KeyChoice> ChooseArrays(std::span<const ArrayInfo> arrays, const FileOptions& options) {
+  const auto where = [&](const auto& test) {
+    return Select(arrays.size(), [&](size_t i) { return test(arrays[i]); });
+  };
+  const auto named = [&](std::string_view name) {
+    return where([&](const ArrayInfo& array) { return array.name == name; });
+  };
+  // Not an Excerpt, since the user must be able to copy a long name.
+  const auto label = [&](size_t i) { return fmt::format("\"{:.200}\"", arrays[i].name); };
+  const std::string all = List(where([](const ArrayInfo&) { return true; }), label);
+
+  const Indexes matrices =
+      where([](const ArrayInfo& array) { return array.floats && array.shape.size() == 2; });
+  Indexes weights = named(options.source.empty() ? kWeights : options.source);
+  if (weights.empty() && options.source.empty()) weights = matrices;
+  if (weights.size() != 1) {
+    if (matrices.empty()) return InvalidArgument("it has no matrix of floats; it has {}", all);
+    // The tallest matrices come first, since one of them is most likely the embedding table.
+    Indexes tallest = matrices;
+    std::ranges::stable_sort(tallest, std::greater(), [&](size_t i) { return arrays[i].shape[0]; });
+    return InvalidArgument("{}; choose from {}, as in --source {}",
+                           weights.empty() ? "it has no array " + Excerpt(options.source)
+                                           : "it has several matrices",
+                           List(tallest, label), label(tallest[0]));
+  }
+
+  const ArrayInfo& matrix = arrays[weights[0]];
+  Indexes keys;
+  if (options.key_column.empty()) {
+    const auto is_beside = [&](const ArrayInfo& array) {
+      return &array != &matrix && SplitModule(array.name).first == SplitModule(matrix.name).first;
+    };
+    const auto fits = [&](const ArrayInfo& array) {
+      return is_beside(array) && !array.floats && !matrix.shape.empty() &&
+             (array.shape == Shape{matrix.shape[0]} || array.shape == Shape{matrix.shape[0], 1});
+    };
+    keys = where([&](const ArrayInfo& array) {
+      std::string_view name = SplitModule(array.name).second;
+      if (name.ends_with('s')) name.remove_suffix(1);
+      // With one matrix, keys that do not fit it are an error, which ReadTensors reports.
+      return fits(array) ? IsKeyName(name)
+                         : is_beside(array) && matrices.size() <= 1 && IsPlainKeyName(name);
+    });
+    if (const Indexes maybe = keys.empty() ? where(fits) : keys;
+        keys.size() != 1 && !maybe.empty()) {
+      return InvalidArgument(
+          "the keys may be in {}; choose one, as in --key-column {}, or --key-column none",
+          List(maybe, label), label(maybe[0]));
+    }
+  } else if (options.key_column != kNoKeyColumn) {
+    keys = named(options.key_column);
+    if (keys.empty())
+      return InvalidArgument("it has no array {}; it has {}", Excerpt(options.key_column), all);
+  }
+  return KeyChoice{
+      .key = keys.empty() ? std::nullopt : std::optional(keys[0]),
+      .weights = weights,
+      .description = fmt::format("{}, weights from {}",
+                                 keys.empty() ? "no keys" : "keys from " + label(keys[0]),
+                                 label(weights[0]))};
+}
+
+}  // namespace sparsekv

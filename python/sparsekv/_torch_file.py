@@ -1,0 +1,51 @@
+"""Reads a table from a file that torch.save wrote: a tensor, a state dict, or a checkpoint."""
+
+import pickle
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from sparsekv import _native
+from sparsekv._errors import ArgumentError, FileError
+from sparsekv._file_options import FileOptions, naming_file
+
+try:
+    import torch
+except ImportError as missing:
+    raise ImportError('torch.save\'s files need PyTorch: pip install "sparsekv[torch]"') from missing
+
+_MAX_DEPTH = 16
+
+
+def _tensors(value: object, path: tuple[str, ...] = ()) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yields the tensors in nested dicts, under their keys joined by dots."""
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
+        yield ".".join(path) or "weights", value.detach()
+    elif isinstance(value, Mapping) and len(path) < _MAX_DEPTH:
+        for key, item in value.items():
+            yield from _tensors(item, (*path, str(key)))
+
+
+def convert_to_npy(path: Path, copy: Path, keys_copy: Path, options: FileOptions) -> str:
+    """Writes the weights, and any keys, as .npy files. Returns how it read the file."""
+    try:
+        # weights_only keeps the file from running code.
+        loaded = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except OSError as error:
+        raise FileError(f"{path}: {error}") from None
+    except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
+        raise ArgumentError(
+            f"{path} is damaged, or has objects whose loading could run code; save only tensors,"
+            " as in a state_dict()"
+        ) from error
+    tensors = list(_tensors(loaded))
+    listed = [(name, list(each.shape), each.is_floating_point()) for name, each in tensors]
+    with naming_file(path):
+        key, [index], description = _native.choose_arrays(listed, options.native())
+    for file, chosen in ((copy, index), (keys_copy, key)):
+        if chosen is not None:
+            tensor = tensors[chosen][1]
+            np.save(file, (tensor.float() if tensor.is_floating_point() else tensor.long()).numpy())
+    return f"a file of torch.save's, {description.decode(errors='backslashreplace')}"
