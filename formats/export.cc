@@ -14,7 +14,8 @@
 namespace sparsekv {
 namespace {
 
-Status ExportDense(Store& store, const std::string& name, const std::string& path, const FileOptions& options) {
+Status ExportDense(Store& store, const std::string& name, const std::string& path,
+                   const FileOptions& options) {
   if (!options.names.empty() || options.paddle_shards)
     return InvalidArgument("variable \"{}\" is dense, so --names and --shards do not apply", name);
   const FileKind kind = options.kind;
@@ -68,7 +69,8 @@ StatusOr<Transfer> WriteRows(const VariableSpec& spec, uint64_t expected_rows, b
 
 // Writes the rows of the next batch of names, in their order, and returns those rows' keys. At the
 // end of the names, returns nullopt.
-StatusOr<std::optional<std::vector<Key>>> WriteNextNames(Store& store, const VariableStats& variable,
+StatusOr<std::optional<std::vector<Key>>> WriteNextNames(Store& store,
+                                                         const VariableStats& variable,
                                                          NameReader& reader, TableWriter& writer) {
   const size_t row_bytes = variable.spec.dim * sizeof(float);
   std::vector<std::string> names;
@@ -83,15 +85,17 @@ StatusOr<std::optional<std::vector<Key>>> WriteNextNames(Store& store, const Var
   if (keys.empty()) return std::nullopt;
   std::vector<std::byte> weights(keys.size() * row_bytes);
   std::vector<uint8_t> found(keys.size());
-  const ReadOp read{.variable = variable.name, .keys = keys, .columns = {{kWeights, weights}}, .found = found};
+  const ReadOp read{
+      .variable = variable.name, .keys = keys, .columns = {{kWeights, weights}}, .found = found};
   RETURN_IF_ERROR(store.Read({&read, 1}));
   ScanBatch batch{.columns = {{}}};
   std::vector<std::string> found_names;
   for (size_t i = 0; i < keys.size(); ++i) {
     if (found[i] == 0 && writer.has_names()) continue;
     if (found[i] == 0) {
-      return InvalidArgument("{}: the name {} has no row, and this format needs a row for each name",
-                             reader.lines().path(), Excerpt(names[i]));
+      return InvalidArgument(
+          "{}: the name {} has no row, and this format needs a row for each name",
+          reader.lines().path(), Excerpt(names[i]));
     }
     batch.keys.push_back(keys[i]);
     const Bytes row = Bytes(weights).subspan(i * row_bytes, row_bytes);
@@ -107,7 +111,8 @@ StatusOr<Transfer> WriteNamedRows(Store& store, const VariableStats& variable,
   if (std::error_code ignored; std::filesystem::equivalent(path, options.file.names, ignored))
     return InvalidArgument("{} has the names, so the dump cannot go there", path);
   StatusOr<NameReader> names = NameReader::Open(options.file.names);
-  RETURN_IF_ERROR(WithContext(names.status(), "a store keeps only hashes, so --names must list the texts"));
+  RETURN_IF_ERROR(
+      WithContext(names.status(), "a store keeps only hashes, so --names must list the texts"));
   ASSIGN_OR_RETURN(const auto scratch, ScratchDirectory::In(options.file.scratch));
   FileOptions file = options.file;
   file.scratch = scratch->path();
@@ -180,7 +185,8 @@ StatusOr<std::optional<Transfer>> ExportFromParts(const std::string& save, const
   ASSIGN_OR_RETURN(Manifest manifest, directory.Read());
   if (!manifest.variables.contains(name)) return NoSuchVariable(name, manifest.variables);
   SavedVariable& saved = manifest.variables[name];
-  if (saved.layers.size() != 1 || saved.spec.shape || !options.file.names.empty()) return std::nullopt;
+  if (saved.layers.size() != 1 || saved.spec.shape || !options.file.names.empty())
+    return std::nullopt;
   std::erase_if(saved.layers[0].parts, [](const Part& part) {
     return part.erased() || part.row_kind == RowKind::kWaiting;
   });

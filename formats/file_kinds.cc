@@ -24,7 +24,8 @@ StatusOr<FileKind> KindOfContent(Input& input) {
   if (start.starts_with("\0\0\0\0"sv)) return FileKind::kPaddleKv;
   if (start.starts_with("PAR1\x15")) return NeedsPython(input.name(), "Parquet");
   if (start.starts_with("PK\3\4")) return FileKind::kNpz;
-  if (start.starts_with("\x80\x02\x8a\x0al\xfc\x9c")) return NeedsPython(input.name(), "a file of torch.save's");
+  if (start.starts_with("\x80\x02\x8a\x0al\xfc\x9c"))
+    return NeedsPython(input.name(), "a file of torch.save's");
   if (start.starts_with("\xba\x16\x4f\x2f"))
     return InvalidArgument("{} is a whole fastText model; load its .vec file", input.name());
   // zstd, xz and bzip2.
@@ -76,7 +77,8 @@ ReaderOr OpenTable(const std::string& path, FileOptions options) {
   if (options.paddle_shards)
     return InvalidArgument("{} is no checkpoint of Paddle's, so --shards does not apply", path);
   if (!parts.empty())
-    return ReadParts(std::move(parts), [options](Input input) { return OpenPart(std::move(input), options); });
+    return ReadParts(std::move(parts),
+                     [options](Input input) { return OpenPart(std::move(input), options); });
   ASSIGN_OR_RETURN(Input input, Input::Open(path));
   if (options.kind == FileKind::kDetect) {
     ASSIGN_OR_RETURN(options.kind, KindOfContent(input));
@@ -108,7 +110,7 @@ const std::map<std::string, FileKind>& FileKinds() {
                                                      {"glove", FileKind::kGlove},
                                                      {"word2vec-binary", FileKind::kWord2VecBinary},
                                                      {"npy", FileKind::kNpy},
-{"npz", FileKind::kNpz},
+                                                     {"npz", FileKind::kNpz},
                                                      {"safetensors", FileKind::kSafetensors},
                                                      {"paddle", FileKind::kPaddle},
                                                      {"paddle-double", FileKind::kPaddleDouble},
@@ -124,10 +126,11 @@ ReaderOr OpenReader(const std::string& path, const FileOptions& options) {
   if (!options.names.empty()) return WithNames(std::move(reader), path, options);
   const FileContents& contents = reader->contents();
   if (options.keys == KeyKind::kText && contents.keys != FileKeys::kTexts) {
-    return InvalidArgument(
-        "{} has no texts for --keys text to hash ({}); {}", path, contents.description,
-        contents.keys == FileKeys::kNone ? "give each row's text with --names"
-                                         : "its keys are integers, and --names is for a file without keys");
+    return InvalidArgument("{} has no texts for --keys text to hash ({}); {}", path,
+                           contents.description,
+                           contents.keys == FileKeys::kNone
+                               ? "give each row's text with --names"
+                               : "its keys are integers, and --names is for a file without keys");
   }
   if (options.keep_first && contents.keys == FileKeys::kNone)
     return InvalidArgument("{} has no keys, so --keep-first does not apply", path);
@@ -143,7 +146,8 @@ WriterOr OpenWriter(const std::string& path, const VariableSpec& spec, const Fil
   if (IsPaddle(chosen.kind) && chosen.kind != FileKind::kPaddle)
     return InvalidArgument("that format of Paddle's can only be read; \"paddle\" can be written");
   if (chosen.kind == FileKind::kPaddle ? !options.names.empty() : options.paddle_shards.has_value())
-    return InvalidArgument("{} does not apply to this format", IsPaddle(chosen.kind) ? "--names" : "--shards");
+    return InvalidArgument("{} does not apply to this format",
+                           IsPaddle(chosen.kind) ? "--names" : "--shards");
   switch (chosen.kind) {
     case FileKind::kNpy:
       return WriteNpy(path, spec.dim, chosen);

@@ -140,8 +140,9 @@ Status CopyDistinctRows(TableReader& reader, VariableDraft& draft, const Path& s
   }));
   ASSIGN_OR_RETURN(const auto repeat, repeats.Find());
   if (!repeat) return OkStatus();
-  return InvalidArgument("{}: its key is repeated from {}; to load each key's first row, use --keep-first",
-                         reader.Where(repeat->second_place), reader.Where(repeat->first_place));
+  return InvalidArgument(
+      "{}: its key is repeated from {}; to load each key's first row, use --keep-first",
+      reader.Where(repeat->second_place), reader.Where(repeat->first_place));
 }
 
 // Copies each key's first row, and returns how many rows that leaves out. The repeats are known
@@ -160,7 +161,8 @@ StatusOr<uint64_t> CopyFirstRows(TableReader& reader, VariableDraft& draft, cons
     for (size_t i = 0; i < rows.keys.size(); ++i) {
       std::byte* out = std::ranges::copy(BytesOf(rows.keys[i]), &packed[i * row_bytes]).out;
       for (size_t j = 0; j < columns.size(); ++j)
-        out = std::copy_n(&rows.columns[j][i * columns[j].row_bytes()], columns[j].row_bytes(), out);
+        out =
+            std::copy_n(&rows.columns[j][i * columns[j].row_bytes()], columns[j].row_bytes(), out);
     }
     RETURN_IF_ERROR(spool.Append(packed));
     return repeats.Add(rows.keys, rows.places);

@@ -23,7 +23,7 @@ struct Transfer {
   uint64_t rows = 0;
   VariableSpec spec;
   std::vector<std::string> left_out;  // Columns of the file that the variable's spec lacks.
-  uint64_t repeats = 0;  // Rows of the file that were dropped, since their key came earlier.
+  uint64_t repeats = 0;       // Rows of the file that were dropped, since their key came earlier.
   uint64_t unused_names = 0;  // Names that an export left out, since they have no row.
 };
 
@@ -38,7 +38,8 @@ StatusOr<Transfer> Export(Store& store, const std::string& name, const std::stri
                           const TransferOptions& options);
 
 // Exports straight from a save's parts, without loading them into a store. That works only for a
-// sparse variable with no incremental layers, and without names; otherwise it writes nothing and returns nullopt.
+// sparse variable with no incremental layers, and without names; otherwise it writes nothing and
+// returns nullopt.
 StatusOr<std::optional<Transfer>> ExportFromParts(const std::string& save, const std::string& name,
                                                   const std::string& path,
                                                   const TransferOptions& options);

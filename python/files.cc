@@ -1,5 +1,5 @@
-// Binds dumps and loads of other systems' file formats, and the rules that the package's own readers
-// share with the library's.
+// Binds dumps and loads of other systems' file formats, and the rules that the package's own
+// readers share with the library's.
 #include "formats/tables/key_choice.h"
 #include "formats/tables/names.h"
 #include "formats/tables/part_folder.h"
@@ -20,10 +20,11 @@ std::tuple<uint64_t, uint64_t, nb::bytes> DumpOrLoad(Direction direction, const 
   std::string description;
   const Transfer done = self.With([&](Store& store) {
     ProgressBar bar(direction == Export ? "dumping" : "loading", "rows", 0);
-    return direction(store, name, where,
-                     {.file = file,
-                      .describe = [&](const std::string& how) { description = how; },
-                      .progress = [&bar](uint64_t rows, double share) { bar.UpdateShare(share, rows); }});
+    return direction(
+        store, name, where,
+        {.file = file,
+         .describe = [&](const std::string& how) { description = how; },
+         .progress = [&bar](uint64_t rows, double share) { bar.UpdateShare(share, rows); }});
   });
   return {done.rows, done.repeats, ToBytes(description)};
 }
@@ -49,7 +50,8 @@ StatusOr<std::vector<std::string>> ReadNames(const std::string& path) {
 }
 
 // `first` is the index of the first text in its file, for messages.
-StatusOr<std::vector<Key>> ParseKeys(const std::vector<std::string>& texts, uint64_t first, KeyKind kind) {
+StatusOr<std::vector<Key>> ParseKeys(const std::vector<std::string>& texts, uint64_t first,
+                                     KeyKind kind) {
   std::vector<Key> keys;
   for (const std::string& text : texts) {
     const StatusOr<Key> key = ParseKey(text, kind);
@@ -60,13 +62,15 @@ StatusOr<std::vector<Key>> ParseKeys(const std::vector<std::string>& texts, uint
 }
 
 void BindRules(nb::module_& module) {
-  module.def("choose_columns", [](const std::vector<std::pair<std::string, std::vector<std::string>>>& samples,
-                                  const FileOptions& options) {
-    std::vector<ColumnSample> columns;
-    columns.reserve(samples.size());
-    for (const auto& [name, values] : samples) columns.push_back({name, values});
-    return ToTuple(Call([&] { return ChooseColumns(columns, /*named=*/true, options); }));
-  });
+  module.def(
+      "choose_columns",
+      [](const std::vector<std::pair<std::string, std::vector<std::string>>>& samples,
+         const FileOptions& options) {
+        std::vector<ColumnSample> columns;
+        columns.reserve(samples.size());
+        for (const auto& [name, values] : samples) columns.push_back({name, values});
+        return ToTuple(Call([&] { return ChooseColumns(columns, /*named=*/true, options); }));
+      });
   module.def("choose_arrays", [](const std::vector<std::tuple<std::string, Shape, bool>>& listed,
                                  const FileOptions& options) {
     std::vector<ArrayInfo> arrays;
@@ -74,7 +78,8 @@ void BindRules(nb::module_& module) {
     for (const auto& [name, shape, floats] : listed) arrays.push_back({name, shape, floats});
     return ToTuple(Call([&] { return ChooseArrays(arrays, options); }));
   });
-  module.def("parse_keys", [](const std::vector<nb::bytes>& given, uint64_t first, const FileOptions& options) {
+  module.def("parse_keys", [](const std::vector<nb::bytes>& given, uint64_t first,
+                              const FileOptions& options) {
     std::vector<std::string> texts(given.size());
     std::ranges::transform(given, texts.begin(), FromBytes);
     return ToArray<int64_t>(Call([&] { return ParseKeys(texts, first, options.key_kind()); }));
@@ -111,7 +116,9 @@ void BindFiles(nb::module_& module, nb::class_<StoreHandle>& store) {
   store
       .def("dump",
            [](const StoreHandle& self, const std::string& name, const nb::bytes& path,
-              const FileOptions& file) { return std::get<0>(DumpOrLoad(Export, self, name, path, file)); })
+              const FileOptions& file) {
+             return std::get<0>(DumpOrLoad(Export, self, name, path, file));
+           })
       .def("load_file",
            [](const StoreHandle& self, const std::string& name, const nb::bytes& path,
               const FileOptions& file) { return DumpOrLoad(Import, self, name, path, file); });

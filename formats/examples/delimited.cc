@@ -18,7 +18,8 @@ void AddCategory(std::string_view text, uint64_t seed, Example& example) {
 
 }  // namespace
 
-DelimitedExamples::DelimitedExamples(LineReader lines, ExampleHeader header, const DataOptions& options)
+DelimitedExamples::DelimitedExamples(LineReader lines, ExampleHeader header,
+                                     const DataOptions& options)
     : options_(&options),
       header_(std::move(header)),
       csv_(std::move(lines), {header_.delimiter}, header_.names.size()) {}
@@ -56,12 +57,13 @@ Status DelimitedExamples::AssignRoles() {
   if (header_.criteo && columns_[label].name != "label")
     return InvalidArgument("Criteo's label is its column \"label\", so --label does not apply");
   columns_[label].role = Role::kLabel;
-  for (const auto& [names, role] : {std::pair(&options_->numeric, Role::kNumber),
-                                    {&options_->ignored, Role::kIgnored}}) {
+  for (const auto& [names, role] :
+       {std::pair(&options_->numeric, Role::kNumber), {&options_->ignored, Role::kIgnored}}) {
     for (const std::string& name : *names) {
       ASSIGN_OR_RETURN(const size_t index, Find(name));
       if (index == label)
-        return InvalidArgument("the label cannot be {}", role == Role::kIgnored ? "ignored" : "a feature");
+        return InvalidArgument("the label cannot be {}",
+                               role == Role::kIgnored ? "ignored" : "a feature");
       columns_[index].role = role;
     }
   }
@@ -73,8 +75,9 @@ Status DelimitedExamples::AssignRoles() {
   const auto is_feature = [](const ColumnUse& column) {
     return column.role != Role::kIgnored && column.role != Role::kLabel;
   };
-  return std::ranges::any_of(columns_, is_feature) ? OkStatus()
-                                                   : InvalidArgument("no column is left to learn from");
+  return std::ranges::any_of(columns_, is_feature)
+             ? OkStatus()
+             : InvalidArgument("no column is left to learn from");
 }
 
 StatusOr<size_t> DelimitedExamples::Find(const std::string& name) const {
@@ -83,13 +86,14 @@ StatusOr<size_t> DelimitedExamples::Find(const std::string& name) const {
   if (index == names.size()) index = ParseCount(name).value_or(index);
   if (index < names.size()) return index;
   std::ranges::transform(names, names.begin(), Excerpt);
-  return InvalidArgument("there is no column {}; the columns are {}", Excerpt(name), ListSome(names));
+  return InvalidArgument("there is no column {}; the columns are {}", Excerpt(name),
+                         ListSome(names));
 }
 
 std::string DelimitedExamples::description() const {
-  std::string text = fmt::format("{} with {} header",
-                                 header_.criteo ? "Criteo's format" : Dialect{header_.delimiter}.name(),
-                                 header_.in_file ? "a" : "no");
+  std::string text = fmt::format(
+      "{} with {} header", header_.criteo ? "Criteo's format" : Dialect{header_.delimiter}.name(),
+      header_.in_file ? "a" : "no");
   for (const auto& [role, title] : {std::pair(Role::kLabel, "label"),
                                     {Role::kCategory, "categories"},
                                     {Role::kNumber, "numbers"},
@@ -129,8 +133,9 @@ Status DelimitedExamples::TakeField(const ColumnUse& column, std::string_view fi
   if (column.role != Role::kCategory) {
     const std::optional<double> number = ParseNumber(field);
     if (!number) {
-      return csv_.ErrorHere(fmt::format("{} in column {} is not a number; leave a missing one blank",
-                                        Excerpt(field), Excerpt(column.name)));
+      return csv_.ErrorHere(
+          fmt::format("{} in column {} is not a number; leave a missing one blank", Excerpt(field),
+                      Excerpt(column.name)));
     }
     if (column.role == Role::kNumber) {
       RETURN_IF_ERROR(CheckComma(field, "the number"));
@@ -163,8 +168,9 @@ Status DelimitedExamples::TakeField(const ColumnUse& column, std::string_view fi
 Status DelimitedExamples::CheckComma(std::string_view number, std::string_view what) const {
   if (number.size() < 4 || number[number.size() - 4] != ',' || csv_.delimiter() == ';')
     return OkStatus();
-  return csv_.ErrorHere(fmt::format("the comma in {} {} may mark decimals or thousands; write it without",
-                                    what, Excerpt(number)));
+  return csv_.ErrorHere(
+      fmt::format("the comma in {} {} may mark decimals or thousands; write it without", what,
+                  Excerpt(number)));
 }
 
 Status DelimitedExamples::TakeLabel(std::string_view field, Example& example) const {

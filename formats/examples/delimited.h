@@ -8,7 +8,8 @@ namespace sparsekv {
 class DelimitedExamples {
  public:
   // `options` must outlive the reader.
-  static StatusOr<DelimitedExamples> Open(LineReader lines, std::span<const std::string> first_lines,
+  static StatusOr<DelimitedExamples> Open(LineReader lines,
+                                          std::span<const std::string> first_lines,
                                           const DataOptions& options);
 
   // Appends the next example's features. Returns false at the end of the file.

@@ -27,9 +27,9 @@ StatusOr<DataFormat> FormatOf(const DataOptions& options, std::span<const std::s
 
 }  // namespace
 
-Status ForEachExample(const DataOptions& options,
-                      absl::FunctionRef<Status(Example&, uint64_t bytes_read)> visit,
-                      const std::function<void(const std::string& path, const std::string& how)>& describe) {
+Status ForEachExample(
+    const DataOptions& options, absl::FunctionRef<Status(Example&, uint64_t bytes_read)> visit,
+    const std::function<void(const std::string& path, const std::string& how)>& describe) {
   uint64_t earlier_bytes = 0;
   Example example;
   std::optional<Slots> slots;
@@ -55,17 +55,23 @@ Status ForEachExample(const DataOptions& options,
       if (!slots) {
         ASSIGN_OR_RETURN(slots, Slots::Find(options, first_lines, path));
       }
-      RETURN_IF_ERROR(visit_all(lines, slots->description(), [&] { return slots->Next(lines, example); }));
-    } else if (format == DataFormat::kLibSvm || format == DataFormat::kLibFfm || format == DataFormat::kSlots) {
+      RETURN_IF_ERROR(
+          visit_all(lines, slots->description(), [&] { return slots->Next(lines, example); }));
+    } else if (format == DataFormat::kLibSvm || format == DataFormat::kLibFfm ||
+               format == DataFormat::kSlots) {
       if (!pairs.contains(format)) {
-        ASSIGN_OR_RETURN(PairExamples found, PairExamples::Find(format, options, first_lines, path));
+        ASSIGN_OR_RETURN(PairExamples found,
+                         PairExamples::Find(format, options, first_lines, path));
         pairs.emplace(format, std::move(found));
       }
       PairExamples& reader = pairs.at(format);
-      RETURN_IF_ERROR(visit_all(lines, reader.description(), [&] { return reader.Next(lines, example); }));
+      RETURN_IF_ERROR(
+          visit_all(lines, reader.description(), [&] { return reader.Next(lines, example); }));
     } else {
-      ASSIGN_OR_RETURN(DelimitedExamples reader, DelimitedExamples::Open(std::move(lines), first_lines, options));
-      RETURN_IF_ERROR(visit_all(reader.lines(), reader.description(), [&] { return reader.Next(example); }));
+      ASSIGN_OR_RETURN(DelimitedExamples reader,
+                       DelimitedExamples::Open(std::move(lines), first_lines, options));
+      RETURN_IF_ERROR(
+          visit_all(reader.lines(), reader.description(), [&] { return reader.Next(example); }));
     }
   }
   return OkStatus();

@@ -19,7 +19,7 @@ struct Example {
   std::vector<Key> features;
   // Each feature's value. It may be shorter than `features`, and the rest then have the value 1.
   std::vector<float> values = {};
-  std::string id = {};        // From DataOptions::id_column.
+  std::string id = {};  // From DataOptions::id_column.
   // The range of `features`, [first, second), that comes from DataOptions::watched_column.
   std::pair<uint32_t, uint32_t> watched = {0, 0};
 

@@ -45,8 +45,9 @@ void AddValue(Key feature, float value, Example& example) {
 }
 
 void AddNumber(double number, uint64_t seed, Example& example) {
-  const double place = kPointsPerLogUnit *
-                       std::asinh(std::clamp(number, -kLargestNumber, kLargestNumber) / kSmallNumber);
+  const double place =
+      kPointsPerLogUnit *
+      std::asinh(std::clamp(number, -kLargestNumber, kLargestNumber) / kSmallNumber);
   const auto below = static_cast<int64_t>(std::floor(place));
   const auto share_above = static_cast<float>(place - static_cast<double>(below));
   AddValue(HashBytes(BytesOf(below), seed), 1 - share_above, example);

@@ -8,7 +8,8 @@ namespace sparsekv {
 
 // A number, or true or false.
 std::optional<double> LabelValue(std::string_view field);
-// Whether the label is positive. Without `positive_from` it must be 0 or 1, or -1 if `may_be_signed`.
+// Whether the label is positive. Without `positive_from` it must be 0 or 1, or -1 if
+// `may_be_signed`.
 StatusOr<bool> ParseLabel(std::string_view field, std::optional<double> positive_from,
                           bool may_be_signed = false);
 

@@ -43,7 +43,8 @@ Names CriteoNames(const Names& first) {
   Names names(CriteoOffset(first), "id");
   names.emplace_back("label");
   for (size_t i = 1; i <= kCriteoIntegers; ++i) names.push_back(fmt::format("i{}", i));
-  for (size_t i = 1; i < kCriteoFields - kCriteoIntegers; ++i) names.push_back(fmt::format("c{}", i));
+  for (size_t i = 1; i < kCriteoFields - kCriteoIntegers; ++i)
+    names.push_back(fmt::format("c{}", i));
   return names;
 }
 
@@ -59,7 +60,8 @@ std::optional<ExampleHeader> SeekByName(std::span<const std::string> lines,
               ? HasCriteoWidth(fields)
               : detect && (IsCriteoHeader(fields) || (!names_label && IsCriteoRow(fields)))) {
         const bool is_header = !IsCriteoRow(fields);
-        return ExampleHeader{delimiter, i + (is_header ? 1 : 0), is_header, true, CriteoNames(fields)};
+        return ExampleHeader{delimiter, i + (is_header ? 1 : 0), is_header, true,
+                             CriteoNames(fields)};
       }
       if (names_label && options.format != DataFormat::kCriteo)
         return ExampleHeader{delimiter, i + 1, true, false, fields};
@@ -99,7 +101,8 @@ FirstRecord FindFirstRecord(std::span<const std::string> lines) {
 bool IsHeader(const Names& fields, size_t label, const DataOptions& options) {
   if (label >= fields.size()) return IndexOf(fields, options.label) < fields.size();
   if (!LabelValue(fields[label]))
-    return std::ranges::none_of(fields, [](const auto& field) { return ParseNumber(field).has_value(); });
+    return std::ranges::none_of(fields,
+                                [](const auto& field) { return ParseNumber(field).has_value(); });
   // A data frame's default names are 0, 1, 2..., after a blank for any index. A short line of
   // those may be an example, unless its label is impossible.
   const size_t first = fields[0].empty() ? 1 : 0;
@@ -116,12 +119,14 @@ std::string ListFields(Names fields) {
 
 }  // namespace
 
-StatusOr<ExampleHeader> FindHeader(std::span<const std::string> first_lines, const std::string& path,
-                                   const DataOptions& options) {
-  const auto filled = std::ranges::find_if(first_lines, [](auto& line) { return !Trim(line).empty(); });
+StatusOr<ExampleHeader> FindHeader(std::span<const std::string> first_lines,
+                                   const std::string& path, const DataOptions& options) {
+  const auto filled =
+      std::ranges::find_if(first_lines, [](auto& line) { return !Trim(line).empty(); });
   if (filled == first_lines.end()) return InvalidArgument("{} is empty", path);
   const std::optional<uint64_t> number = ParseCount(options.label);
-  const bool by_name = options.format == DataFormat::kCriteo || (!number && options.columns.empty());
+  const bool by_name =
+      options.format == DataFormat::kCriteo || (!number && options.columns.empty());
   if (by_name) {
     if (std::optional<ExampleHeader> header = SeekByName(first_lines, options)) return *header;
   }

@@ -15,7 +15,7 @@ struct ExampleHeader {
   std::vector<std::string> names;
 };
 
-StatusOr<ExampleHeader> FindHeader(std::span<const std::string> first_lines, const std::string& path,
-                                   const DataOptions& options);
+StatusOr<ExampleHeader> FindHeader(std::span<const std::string> first_lines,
+                                   const std::string& path, const DataOptions& options);
 
 }  // namespace sparsekv

@@ -97,9 +97,10 @@ bool LooksLikeMultiSlot(std::span<const std::string> first_lines) {
   const auto delimited = [](const std::string& line) {
     return Trim(line).find_first_of("\t,;|") != std::string::npos;
   };
-  const size_t filled =
-      std::ranges::count_if(first_lines, [](const std::string& line) { return !Trim(line).empty(); });
-  return 2 * LoneValues(first_lines).size() >= std::max<size_t>(filled, 1) && std::ranges::none_of(first_lines, delimited);
+  const size_t filled = std::ranges::count_if(
+      first_lines, [](const std::string& line) { return !Trim(line).empty(); });
+  return 2 * LoneValues(first_lines).size() >= std::max<size_t>(filled, 1) &&
+         std::ranges::none_of(first_lines, delimited);
 }
 
 StatusOr<Slots> Slots::Find(const DataOptions& options, std::span<const std::string> first_lines,
@@ -119,7 +120,8 @@ StatusOr<Slots> Slots::Find(const DataOptions& options, std::span<const std::str
   }
   const auto find = [&](const std::string& name) -> std::optional<size_t> {
     const auto slot = std::ranges::find(names, LowerCase(name), &SlotName::name);
-    const size_t index = slot != names.end() ? slot - names.begin() : ParseCount(name).value_or(SIZE_MAX);
+    const size_t index =
+        slot != names.end() ? slot - names.begin() : ParseCount(name).value_or(SIZE_MAX);
     return index < names.size() ? std::optional(index) : std::nullopt;
   };
   std::optional<size_t> label = find(options.label);
@@ -152,9 +154,9 @@ StatusOr<Slots> Slots::Find(const DataOptions& options, std::span<const std::str
     }
   }
   slots.ignored_[*label] = true;
-  slots.description_ = fmt::format("MultiSlot; label: {}; features: {} of the {} slots",
-                                   Excerpt(names[*label].name),
-                                   std::count(slots.ignored_.begin(), slots.ignored_.end(), false), names.size());
+  slots.description_ =
+      fmt::format("MultiSlot; label: {}; features: {} of the {} slots", Excerpt(names[*label].name),
+                  std::count(slots.ignored_.begin(), slots.ignored_.end(), false), names.size());
   return slots;
 }
 
@@ -180,7 +182,8 @@ StatusOr<bool> Slots::Next(LineReader& lines, Example& example) {
     if (slot == id_) example.id = slots_[slot].empty() ? "" : slots_[slot][0];
     if (ignored_[slot]) continue;
     const size_t before = example.features.size();
-    if (const Status taken = TakeSlot(slot, example); !taken.ok()) return lines.ErrorHere(MessageOf(taken));
+    if (const Status taken = TakeSlot(slot, example); !taken.ok())
+      return lines.ErrorHere(MessageOf(taken));
     if (slot == watched_) example.watched = {before, example.features.size()};
   }
   return true;
@@ -195,8 +198,9 @@ Status Slots::TakeSlot(size_t slot, Example& example) const {
     } else if (const std::optional<Key> id = ParseId(word)) {
       example.features.push_back(*id);
     } else {
-      return InvalidArgument("{} in slot {} is not an id; for a slot of floats, use --numeric or --ignore",
-                             Excerpt(word), slot);
+      return InvalidArgument(
+          "{} in slot {} is not an id; for a slot of floats, use --numeric or --ignore",
+          Excerpt(word), slot);
     }
   }
   return OkStatus();

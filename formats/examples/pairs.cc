@@ -16,7 +16,8 @@ constexpr uint64_t kLargeCount = 100;
 // libsvm's comments run from a word that starts with "#" to the end of the line.
 void SplitLine(std::string_view line, std::vector<std::string_view>& words) {
   SplitWords(Trim(line), words);
-  words.erase(std::ranges::find_if(words, [](auto word) { return word.starts_with('#'); }), words.end());
+  words.erase(std::ranges::find_if(words, [](auto word) { return word.starts_with('#'); }),
+              words.end());
 }
 
 // Splits at the first colon. Without one, the second part is empty.
@@ -64,7 +65,8 @@ struct Survey {
 // Values up to 1 stay as they are. Larger ones grow as their logarithm, since one large value,
 // squared by the model's interactions, would swamp every other feature.
 float Compress(double value) {
-  return static_cast<float>(std::abs(value) <= 1 ? value : std::copysign(1 + std::log(std::abs(value)), value));
+  return static_cast<float>(
+      std::abs(value) <= 1 ? value : std::copysign(1 + std::log(std::abs(value)), value));
 }
 
 }  // namespace
@@ -76,8 +78,8 @@ StatusOr<DataFormat> DetectPairs(std::span<const std::string> first_lines, const
   for (const std::string& line : first_lines) {
     SplitLine(line, words);
     // The header of a TSV file whose other columns hold times or URLs.
-    if (survey.lines == 0 && line.find('\t') != std::string::npos && line.find(':') == std::string::npos &&
-        words.size() > 1)
+    if (survey.lines == 0 && line.find('\t') != std::string::npos &&
+        line.find(':') == std::string::npos && words.size() > 1)
       return DataFormat::kDetect;
     survey.Add(words);
   }
@@ -102,9 +104,11 @@ StatusOr<PairExamples> PairExamples::Find(DataFormat format, const DataOptions& 
   if (format == DataFormat::kSlots) {
     RETURN_IF_ERROR(WithContext(pairs.FindSlots(first_lines), path));
   } else if (options.label != DataOptions().label || !options.numeric.empty()) {
-    return InvalidArgument("{} has its label first, and a value for each feature, so {} does not apply",
-                           path, options.numeric.empty() ? "--label" : "--numeric");
-  } else if (std::ranges::any_of(first_lines, [](auto& line) { return line.find("qid:") != line.npos; })) {
+    return InvalidArgument(
+        "{} has its label first, and a value for each feature, so {} does not apply", path,
+        options.numeric.empty() ? "--label" : "--numeric");
+  } else if (std::ranges::any_of(first_lines,
+                                 [](auto& line) { return line.find("qid:") != line.npos; })) {
     pairs.slots_["qid"].role = Role::kIgnored;
   }
   std::vector<std::string> given = options.ignored;
@@ -114,9 +118,10 @@ StatusOr<PairExamples> PairExamples::Find(DataFormat format, const DataOptions& 
   }
   for (const std::string& name : given) {
     // A numbered slot may be rare, and so absent from the first lines.
-    const bool occurs = ParseCount(name) || std::ranges::any_of(first_lines, [&](const std::string& line) {
-      return line.find(name + ":") != std::string::npos;
-    });
+    const bool occurs =
+        ParseCount(name) || std::ranges::any_of(first_lines, [&](const std::string& line) {
+          return line.find(name + ":") != std::string::npos;
+        });
     if (!occurs || name == pairs.label_)
       return InvalidArgument("{}: its first lines have no feature {}", path, Excerpt(name));
   }
@@ -142,7 +147,9 @@ Status PairExamples::FindSlots(std::span<const std::string> first_lines) {
   }
   if (names.contains("show")) slots_["show"].role = Role::kIgnored;
   const bool chosen = options_->label != DataOptions().label;
-  label_ = chosen || names.contains("label") ? options_->label : names.contains("click") ? "click" : "";
+  label_ = chosen || names.contains("label") ? options_->label
+           : names.contains("click")         ? "click"
+                                             : "";
   if (label_.empty() && bare_label) return OkStatus();
   slots_[label_].role = Role::kLabel;
   if (names.contains(label_)) return OkStatus();
@@ -157,7 +164,8 @@ std::string PairExamples::description() const {
                      : format_ == DataFormat::kLibFfm ? "libffm (FIELD:INDEX:VALUE)"
                                                       : "slots (SLOT:ID)";
   text += "; label: " + (label_.empty() ? "the first word" : Excerpt(label_));
-  for (const auto& [role, title] : {std::pair(Role::kNumber, "numbers"), {Role::kIgnored, "ignored"}}) {
+  for (const auto& [role, title] :
+       {std::pair(Role::kNumber, "numbers"), {Role::kIgnored, "ignored"}}) {
     std::vector<std::string> names;
     for (const auto& [name, slot] : slots_) {
       if (slot.role == role) names.push_back(Excerpt(name));
@@ -206,16 +214,19 @@ Status PairExamples::TakeLine(Example& example) {
     }
   }
   if (labels_ == 1) return OkStatus();
-  return InvalidArgument("the label {} occurs {} times, and must occur once", Excerpt(label_), labels_);
+  return InvalidArgument("the label {} occurs {} times, and must occur once", Excerpt(label_),
+                         labels_);
 }
 
 Status PairExamples::TakeLabel(std::string_view text, Example& example) {
   ++labels_;
-  ASSIGN_OR_RETURN(example.positive, ParseLabel(text, options_->positive_from, /*may_be_signed=*/true));
+  ASSIGN_OR_RETURN(example.positive,
+                   ParseLabel(text, options_->positive_from, /*may_be_signed=*/true));
   return OkStatus();
 }
 
-Status PairExamples::TakeSlot(std::string_view name, std::string_view text, Slot& slot, Example& example) {
+Status PairExamples::TakeSlot(std::string_view name, std::string_view text, Slot& slot,
+                              Example& example) {
   if (slot.role == Role::kIgnored) return OkStatus();
   if (slot.role == Role::kLabel) return TakeLabel(text, example);
   if (format_ != DataFormat::kSlots) return TakeValue(name, text, example);
@@ -225,20 +236,23 @@ Status PairExamples::TakeSlot(std::string_view name, std::string_view text, Slot
   }
   const std::optional<double> number = ParseNumber(text);
   if (slot.role == Role::kNumber) {
-    if (!number) return InvalidArgument("{} in slot {} is not a number", Excerpt(text), Excerpt(name));
+    if (!number)
+      return InvalidArgument("{} in slot {} is not a number", Excerpt(text), Excerpt(name));
     // A dense slot lists different quantities, so each position has its own features.
     AddNumber(*number, SeedOf(name) + slot.numbers++, example);
     return OkStatus();
   }
   if (number && text.find('.') != std::string_view::npos) {
-    return InvalidArgument("{0} in slot {1} is not an id; if the slot has numbers, use --numeric {1}",
-                           Excerpt(text), Excerpt(name));
+    return InvalidArgument(
+        "{0} in slot {1} is not an id; if the slot has numbers, use --numeric {1}", Excerpt(text),
+        Excerpt(name));
   }
   example.features.push_back(HashBytes(AsBytes(text), SeedOf(name)));
   return OkStatus();
 }
 
-Status PairExamples::TakeValue(std::string_view name, std::string_view text, Example& example) const {
+Status PairExamples::TakeValue(std::string_view name, std::string_view text,
+                               Example& example) const {
   const bool has_field = format_ == DataFormat::kLibFfm;
   const auto [index, value_text] = has_field ? SplitPair(text) : std::pair(name, text);
   const std::optional<Key> id = ParseId(index);

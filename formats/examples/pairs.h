@@ -20,7 +20,8 @@ class PairExamples {
  public:
   // `options` must outlive the result.
   static StatusOr<PairExamples> Find(DataFormat format, const DataOptions& options,
-                                     std::span<const std::string> first_lines, const std::string& path);
+                                     std::span<const std::string> first_lines,
+                                     const std::string& path);
 
   // Appends the next example's features. Returns false at the end of the file.
   StatusOr<bool> Next(LineReader& lines, Example& example);
@@ -37,7 +38,8 @@ class PairExamples {
     uint64_t numbers = 0;  // How many the current line has had.
   };
 
-  PairExamples(DataFormat format, const DataOptions& options) : format_(format), options_(&options) {}
+  PairExamples(DataFormat format, const DataOptions& options)
+      : format_(format), options_(&options) {}
 
   Status FindSlots(std::span<const std::string> first_lines);
   Status TakeLine(Example& example);

@@ -61,8 +61,8 @@ StatusOr<Table> FindTable(const Path& path, FileKind wanted) {
   if (!std::ranges::all_of(tables, dense)) std::erase_if(tables, dense);
   if (tables.size() == 1) return tables.begin()->second;
   if (tables.empty())
-    return InvalidArgument("{} is a directory, and holds no save, no table of Paddle's and no parts",
-                           path.native());
+    return InvalidArgument(
+        "{} is a directory, and holds no save, no table of Paddle's and no parts", path.native());
   return InvalidArgument("{} has {} tables; name one, such as {}", path.native(), tables.size(),
                          (path / tables.begin()->first).native());
 }
@@ -129,7 +129,8 @@ Status PaddleTextReader::Read(FileRows& rows) {
     ASSIGN_OR_RETURN(const bool more, Next(line));
     if (!more) return CheckComplete();
     if (const Status taken = Take(line, rows); !taken.ok()) return WithContext(taken, Here());
-    if (shards_ && rows.places.size() < rows.keys.size()) shards_->Add(opened_ - 1, rows.keys.back());
+    if (shards_ && rows.places.size() < rows.keys.size())
+      shards_->Add(opened_ - 1, rows.keys.back());
     rows.places.resize(rows.keys.size(), place_);
   }
   return OkStatus();

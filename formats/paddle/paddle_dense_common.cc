@@ -29,7 +29,10 @@ class DenseReader final : public PaddleTextReader {
                                          : width_ == 3 ? Optimizer(Adam())
                                                        : AdamD2Sum(),
                             .shape = Shape{1}};
-    contents_ = {.columns = ColumnsOf(spec), .spec = spec, .dense = true, .description = "Paddle's MemoryDenseTable"};
+    contents_ = {.columns = ColumnsOf(spec),
+                 .spec = spec,
+                 .dense = true,
+                 .description = "Paddle's MemoryDenseTable"};
     Rewind();
     return OkStatus();
   }

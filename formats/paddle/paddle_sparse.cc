@@ -44,7 +44,8 @@ class SparseReader final : public PaddleTextReader {
     const std::vector<VariableSpec> fitting = SpecsThatFit(widths, options);
     if (fitting.size() == 1) {
       contents_ = {ColumnsOf(fitting[0]), fitting[0]};
-      contents_.description = fmt::format("Paddle's MemorySparseTable under {}", NameOf(fitting[0].optimizer));
+      contents_.description =
+          fmt::format("Paddle's MemorySparseTable under {}", NameOf(fitting[0].optimizer));
       columns_.emplace(fitting[0]);
       return OkStatus();
     }

@@ -123,7 +123,8 @@ WriterOr WritePaddle(const std::string& path, const VariableSpec& spec,
   if (path == "-" || path.empty())
     return InvalidArgument("Paddle's checkpoint is a directory, so it needs a name");
   if (spec.dim < 2) return InvalidArgument("Paddle's rows have at least two weights");
-  if (const uint32_t shards = options.paddle_shards.value_or(kDefaultShards); shards < 1 || shards > kMaxShards)
+  if (const uint32_t shards = options.paddle_shards.value_or(kDefaultShards);
+      shards < 1 || shards > kMaxShards)
     return InvalidArgument("there may be 1 to {} shards, not {}", kMaxShards, shards);
   Path directory = Path(path).has_filename() ? Path(path) : Path(path).parent_path();
   const std::string name = directory.filename();

@@ -63,7 +63,8 @@ Holds Examine(std::span<const std::string> values, bool last_of_several) {
 
 bool CountsRows(std::span<const std::string> values) {
   const uint64_t first = !values.empty() && values[0] == "1" ? 1 : 0;
-  return Select(values.size(), [&](size_t i) { return ParseCount(values[i]) != first + i; }).empty();
+  return Select(values.size(), [&](size_t i) { return ParseCount(values[i]) != first + i; })
+      .empty();
 }
 
 class ColumnChooser {
@@ -84,17 +85,19 @@ class ColumnChooser {
     ASSIGN_OR_RETURN(choice.key, ChooseKey());
     ASSIGN_OR_RETURN(choice.weights, ChooseWeights(choice.key));
     choice.one_vector = choice.weights.size() == 1 && holds_[choice.weights[0]] == Holds::kVectors;
-    const Indexes unused = Where(
-        [&](size_t i) { return i != choice.key && !std::ranges::binary_search(choice.weights, i); });
+    const Indexes unused = Where([&](size_t i) {
+      return i != choice.key && !std::ranges::binary_search(choice.weights, i);
+    });
     if (!named_ && !unused.empty()) {
       return InvalidArgument("it has {} columns beside its vectors; add a header that names them",
                              columns_.size() - 1);
     }
     choice.description = choice.key ? "keys from column " + Label(*choice.key) : "no key column";
-    if (choice.one_vector) choice.description += ", vectors from column " + Label(choice.weights[0]);
+    if (choice.one_vector)
+      choice.description += ", vectors from column " + Label(choice.weights[0]);
     if (!unused.empty())
-      choice.description += fmt::format(", leaving out column{} {}", unused.size() > 1 ? "s" : "",
-                                        Labels(unused));
+      choice.description +=
+          fmt::format(", leaving out column{} {}", unused.size() > 1 ? "s" : "", Labels(unused));
     return choice;
   }
 
@@ -139,9 +142,10 @@ class ColumnChooser {
     }
     if (keys.empty()) return ChooseKeyByContent();
     if (keys.size() == 1) return keys[0];
-    return InvalidArgument("more than one column has the name of a key: {}; choose one, as in "
-                           "--key-column {}",
-                           Labels(keys), Label(keys[0]));
+    return InvalidArgument(
+        "more than one column has the name of a key: {}; choose one, as in "
+        "--key-column {}",
+        Labels(keys), Label(keys[0]));
   }
 
   StatusOr<Column> ChooseKeyByContent() const {
@@ -152,12 +156,11 @@ class ColumnChooser {
     const bool among_fractions =
         !vectors_.empty() || std::ranges::count(holds_, Holds::kFractions) != 0;
     // Whether the first column differs from the weights. One that is named like "e0" is a weight.
-    const bool stands_out =
-        first == Holds::kTexts ||
-        (first != Holds::kFractions && among_fractions &&
-         (named_ ? columns_[others[0]].name.find_last_of("0123456789") + 1 !=
-                       columns_[others[0]].name.size()
-                 : first == Holds::kIntegers));
+    const bool stands_out = first == Holds::kTexts ||
+                            (first != Holds::kFractions && among_fractions &&
+                             (named_ ? columns_[others[0]].name.find_last_of("0123456789") + 1 !=
+                                           columns_[others[0]].name.size()
+                                     : first == Holds::kIntegers));
     if (!options_.names.empty()) return stands_out ? Column(others[0]) : Column();
     if (!indexes.empty()) {
       if (!stands_out) return indexes.back();
@@ -248,10 +251,10 @@ StatusOr<KeyChoice> ChooseArrays(std::span<const ArrayInfo> arrays, const FileOp
     // The tallest matrices come first, since one of them is most likely the embedding table.
     Indexes tallest = matrices;
     std::ranges::stable_sort(tallest, std::greater(), [&](size_t i) { return arrays[i].shape[0]; });
-    return InvalidArgument("{}; choose from {}, as in --source {}",
-                           weights.empty() ? "it has no array " + Excerpt(options.source)
-                                           : "it has several matrices",
-                           List(tallest, label), label(tallest[0]));
+    return InvalidArgument(
+        "{}; choose from {}, as in --source {}",
+        weights.empty() ? "it has no array " + Excerpt(options.source) : "it has several matrices",
+        List(tallest, label), label(tallest[0]));
   }
 
   const ArrayInfo& matrix = arrays[weights[0]];
@@ -285,9 +288,9 @@ StatusOr<KeyChoice> ChooseArrays(std::span<const ArrayInfo> arrays, const FileOp
   return KeyChoice{
       .key = keys.empty() ? std::nullopt : std::optional(keys[0]),
       .weights = weights,
-      .description = fmt::format("{}, weights from {}",
-                                 keys.empty() ? "no keys" : "keys from " + label(keys[0]),
-                                 label(weights[0]))};
+      .description =
+          fmt::format("{}, weights from {}",
+                      keys.empty() ? "no keys" : "keys from " + label(keys[0]), label(weights[0]))};
 }
 
 }  // namespace sparsekv

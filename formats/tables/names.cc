@@ -52,9 +52,10 @@ class NamedReader final : public TableReader {
       RETURN_IF_ERROR(table_->Read(rows));
       rows_ += rows.keys.size();
     } while (!rows.keys.empty());
-    return InvalidArgument("{} has {} rows, and {} has {} names; it needs one line for each row, "
-                           "and no header",
-                           path_, rows_, names_.lines().path(), names_.count());
+    return InvalidArgument(
+        "{} has {} rows, and {} has {} names; it needs one line for each row, "
+        "and no header",
+        path_, rows_, names_.lines().path(), names_.count());
   }
 
   const std::unique_ptr<TableReader> table_;
@@ -87,7 +88,8 @@ ReaderOr WithNames(std::unique_ptr<TableReader> table, const std::string& path,
   if (table->contents().dense)
     return InvalidArgument("{} is a dense array, to which --names does not apply", path);
   ASSIGN_OR_RETURN(NameReader names, NameReader::Open(options.names));
-  return std::make_unique<NamedReader>(std::move(table), path, std::move(names), options.key_kind());
+  return std::make_unique<NamedReader>(std::move(table), path, std::move(names),
+                                       options.key_kind());
 }
 
 }  // namespace sparsekv

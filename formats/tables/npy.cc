@@ -127,7 +127,8 @@ Status ParseNpyHeader(std::string_view start, Tensor& tensor) {
   tensor.offset = prefix + length;
   if (tensor.offset > start.size())
     return InvalidArgument("{}: its header is cut short, or too long", tensor.name);
-  return WithContext(ParseDictionary(std::string(start.substr(prefix, length)), tensor), tensor.name);
+  return WithContext(ParseDictionary(std::string(start.substr(prefix, length)), tensor),
+                     tensor.name);
 }
 
 ReaderOr ReadNpy(Input input, const FileOptions& options) {
@@ -148,7 +149,8 @@ ReaderOr ReadNpy(Input input, const FileOptions& options) {
     ASSIGN_OR_RETURN(keys, OpenArray(std::move(file), options.scratch));
   }
   ASSIGN_OR_RETURN(Tensor weights, OpenArray(std::move(input), options.scratch));
-  const FileContents contents{.description = keys ? "npy, keys from " + keys->name : "npy, no keys"};
+  const FileContents contents{.description =
+                                  keys ? "npy, keys from " + keys->name : "npy, no keys"};
   return ReadTensors(std::move(keys), {std::move(weights)}, contents, options.key_kind());
 }
 

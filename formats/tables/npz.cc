@@ -19,7 +19,8 @@ StatusOr<Archive> OpenArchive(const std::string& path) {
   if (archive) return archive;
   zip_error_t error;
   zip_error_init_with_code(&error, code);
-  const Status status = InvalidArgument("{} is no whole zip archive: {}", path, zip_error_strerror(&error));
+  const Status status =
+      InvalidArgument("{} is no whole zip archive: {}", path, zip_error_strerror(&error));
   zip_error_fini(&error);
   return status;
 }
@@ -27,7 +28,7 @@ StatusOr<Archive> OpenArchive(const std::string& path) {
 // One array of the archive.
 struct Member {
   uint64_t index;
-  Tensor tensor;  // It has no file until it is unpacked.
+  Tensor tensor;               // It has no file until it is unpacked.
   Status usable = OkStatus();  // An array that we cannot read is an error only if it is chosen.
 };
 
@@ -41,7 +42,8 @@ Status ReadMember(zip_t* archive, const Member& member, size_t piece_bytes,
   for (std::string piece(piece_bytes, '\0');;) {
     RETURN_IF_ERROR(CheckInterrupt());
     const int64_t got = zip_fread(file.get(), piece.data(), piece.size());
-    if (got < 0) return InvalidArgument("{}: {}", member.tensor.name, zip_file_strerror(file.get()));
+    if (got < 0)
+      return InvalidArgument("{}: {}", member.tensor.name, zip_file_strerror(file.get()));
     ASSIGN_OR_RETURN(const bool more, take(std::string_view(piece).substr(0, got)));
     if (!more || got == 0) return OkStatus();
   }

@@ -33,7 +33,8 @@ class PartsReader final : public TableReader {
   }
 
   std::string Where(uint64_t place) const override {
-    return fmt::format("{}, line {}", paths_[place >> kLineBits], place % (uint64_t{1} << kLineBits));
+    return fmt::format("{}, line {}", paths_[place >> kLineBits],
+                       place % (uint64_t{1} << kLineBits));
   }
   double share_read() const override {
     return (static_cast<double>(opened_) - (part_ ? 1 - part_->share_read() : 0)) /
@@ -92,13 +93,15 @@ StatusOr<std::vector<std::string>> ListParts(const std::string& path) {
   const bool finished = std::ranges::count(names, "_SUCCESS") != 0;
   for (const std::string& name : names) {
     if (finished && name.find('=') != std::string::npos && is_directory(Path(path) / name, ignored))
-      return InvalidArgument("{} is partitioned into folders such as {}; write it without partitionBy",
-                             path, Excerpt(name));
+      return InvalidArgument(
+          "{} is partitioned into folders such as {}; write it without partitionBy", path,
+          Excerpt(name));
     if (IsPartName(name) && !name.ends_with(".crc")) parts.push_back(Path(path) / name);
   }
   if (finished || parts.empty()) return parts;
   return InvalidArgument(
-      "{} has no file _SUCCESS, so parts may be missing; if it is complete, create that file", path);
+      "{} has no file _SUCCESS, so parts may be missing; if it is complete, create that file",
+      path);
 }
 
 ReaderOr ReadParts(std::vector<std::string> paths, std::function<ReaderOr(Input)> open) {

@@ -38,13 +38,15 @@ StatusOr<float> ParseValue(std::string_view field) {
   const std::optional<float> value = ParseFloat(field);
   if (value && std::isfinite(*value)) return *value;
   if (field == "...")
-    return InvalidArgument("NumPy has printed \"...\" for most of the values; write them as a list");
+    return InvalidArgument(
+        "NumPy has printed \"...\" for most of the values; write them as a list");
   return InvalidArgument("{} is not a {}", Excerpt(field), value ? "finite float32" : "number");
 }
 
 Status NeedsPython(std::string_view path, std::string_view format) {
   return InvalidArgument(
-      "{} is {}, which needs the Python package; see Store.load_file and Variable.dump", path, format);
+      "{} is {}, which needs the Python package; see Store.load_file and Variable.dump", path,
+      format);
 }
 
 Status CheckNoChoice(const FileOptions& options, std::string_view path, std::string_view format) {

@@ -55,9 +55,7 @@ struct FileOptions {
   // For Paddle's tables: the number of files.
   std::optional<uint32_t> paddle_shards;
 
-  KeyKind key_kind() const {
-    return keys.value_or(names.empty() ? KeyKind::kId : KeyKind::kText);
-  }
+  KeyKind key_kind() const { return keys.value_or(names.empty() ? KeyKind::kId : KeyKind::kText); }
 };
 
 inline constexpr std::string_view kNoKeyColumn = "none";

@@ -79,7 +79,8 @@ Status ParseTexts(const Tensor& tensor, const std::byte* run, uint64_t first, si
     text.resize(text.find_last_not_of('\0') + 1);
     const StatusOr<Key> key =
         converted ? ParseKey(text, kind) : InvalidArgument("the key is not Unicode");
-    if (!key.ok()) return WithContext(key.status(), fmt::format("{}, index {}", tensor.name, first + i));
+    if (!key.ok())
+      return WithContext(key.status(), fmt::format("{}, index {}", tensor.name, first + i));
     keys.push_back(*key);
   }
   return OkStatus();
@@ -151,8 +152,8 @@ StatusOr<uint64_t> Tensor::End() const {
                          fmt::join(shape, ", "));
 }
 
-ReaderOr ReadTensors(std::optional<Tensor> keys, std::vector<Tensor> columns,
-                     FileContents contents, KeyKind key_kind) {
+ReaderOr ReadTensors(std::optional<Tensor> keys, std::vector<Tensor> columns, FileContents contents,
+                     KeyKind key_kind) {
   Tensor& weights = columns[0];
   if (weights.column_major && weights.shape.size() > 2)
     return InvalidArgument("{}: it has more than two axes in Fortran order; save it in C order",
@@ -183,14 +184,18 @@ ReaderOr ReadTensors(std::optional<Tensor> keys, std::vector<Tensor> columns,
   }
   if (keys) {
     RETURN_IF_ERROR(keys->End().status());
-    if (IsFloat(keys->element)) return InvalidArgument("{}: keys must be integers or texts", keys->name);
+    if (IsFloat(keys->element))
+      return InvalidArgument("{}: keys must be integers or texts", keys->name);
     if (keys->rows() != weights.rows() || keys->width() != 1) {
       return InvalidArgument("{} has the shape ({}), and {} has {} rows", keys->name,
                              fmt::join(keys->shape, ", "), weights.name, weights.rows());
     }
   }
-  contents.keys = !keys ? FileKeys::kNone : IsText(keys->element) ? FileKeys::kTexts : FileKeys::kIntegers;
-  return std::make_unique<TensorReader>(std::move(keys), std::move(columns), std::move(contents), key_kind);
+  contents.keys = !keys                   ? FileKeys::kNone
+                  : IsText(keys->element) ? FileKeys::kTexts
+                                          : FileKeys::kIntegers;
+  return std::make_unique<TensorReader>(std::move(keys), std::move(columns), std::move(contents),
+                                        key_kind);
 }
 
 ReaderOr ReadChosenArrays(const std::string& path, std::string_view format,

@@ -17,7 +17,8 @@ bool NamesKey(std::string_view field, const FileOptions& options) {
 }
 
 bool WantsNoKeys(const FileOptions& options) {
-  return options.key_column == kNoKeyColumn || (options.key_column.empty() && !options.names.empty());
+  return options.key_column == kNoKeyColumn ||
+         (options.key_column.empty() && !options.names.empty());
 }
 
 // Whether the fields are 0, 1, 2... or 1, 2, 3..., as a data frame's default column names are. A
@@ -170,7 +171,8 @@ Reading BestReading(std::span<const std::string> lines, const FileOptions& optio
 StatusOr<std::vector<std::string>> Sample(LineReader& reader) {
   const auto opens_vector = [](const std::string& line) {
     const size_t start = line.rfind("\"[");
-    return start != std::string::npos && line.find_first_of("\"\t", start + 1) == std::string::npos &&
+    return start != std::string::npos &&
+           line.find_first_of("\"\t", start + 1) == std::string::npos &&
            line.find(' ', start) != std::string::npos;
   };
   ASSIGN_OR_RETURN(std::vector<std::string> lines, reader.Preview(kSampleLines));
@@ -292,7 +294,8 @@ StatusOr<TextLayout> FindLayout(LineReader& lines, const FileOptions& options) {
       std::ranges::find_if(reading.lines, [](const Line& line) { return line.width != 0; }) -
       reading.lines.begin();
   if (filled == sample.size())
-    return InvalidArgument("{} is empty, or starts with {} blank lines", lines.path(), kSampleLines);
+    return InvalidArgument("{} is empty, or starts with {} blank lines", lines.path(),
+                           kSampleLines);
   const StatusOr<Header> header = FindHeader(reading, options);
   if (!header.ok()) return InvalidArgument("{}, {}", lines.path(), MessageOf(header.status()));
 

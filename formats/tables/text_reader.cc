@@ -18,9 +18,9 @@ class TextReader final : public TableReader {
     const std::string_view format = layout_.rows                       ? "word2vec text"
                                     : layout_.dialect.delimiter == ' ' ? "GloVe text"
                                                                        : layout_.dialect.name();
-    contents_.description = fmt::format("{} with {} header, {}", format,
-                                        layout_.lines_above != 0 ? "a" : "no",
-                                        layout_.columns.description);
+    contents_.description =
+        fmt::format("{} with {} header, {}", format, layout_.lines_above != 0 ? "a" : "no",
+                    layout_.columns.description);
   }
 
   Status Read(FileRows& rows) override {
@@ -114,7 +114,8 @@ class TextReader final : public TableReader {
     }
     if (!points_ || !commas_) return OkStatus();
     return InvalidArgument(
-        "the file has decimal points, so its commas may mark thousands; write numbers without them");
+        "the file has decimal points, so its commas may mark thousands; write numbers without "
+        "them");
   }
 
   CsvReader csv_;

@@ -82,8 +82,8 @@ bool Splitter::Split(std::string_view text) {
       const std::string_view after = text.substr(closed, end_from(closed) - closed);
       // The quotes in `"a"b` cannot be a writer's, so they are part of the text.
       if (dialect_.may_have_stray_quotes() &&
-          (!Strip(after).empty() ||
-           (dialect_.quotes_sparingly && !NeedsQuotes(std::string_view(unquoted_).substr(begin))))) {
+          (!Strip(after).empty() || (dialect_.quotes_sparingly &&
+                                     !NeedsQuotes(std::string_view(unquoted_).substr(begin))))) {
         unquoted_.resize(begin);
       } else {
         end = closed + after.size();

@@ -147,7 +147,10 @@ bool IsIndexName(std::string_view name) {
 }
 
 char ClosingBracket(std::string_view text) {
-  return text.starts_with('[') ? ']' : text.starts_with('{') ? '}' : text.starts_with('(') ? ')' : 0;
+  return text.starts_with('[')   ? ']'
+         : text.starts_with('{') ? '}'
+         : text.starts_with('(') ? ')'
+                                 : 0;
 }
 
 void SplitVector(std::string_view field, std::vector<std::string_view>& values) {
@@ -161,11 +164,12 @@ void SplitVector(std::string_view field, std::vector<std::string_view>& values) 
            }) != field.end();
   };
   const bool commas = field.find('.') != field.rfind('.') || (bracketed && !gap());
-  const auto separates = [&](char c) { return c == ' ' || (c >= '\t' && c <= '\r') || c == ';' || (commas && c == ','); };
+  const auto separates = [&](char c) {
+    return c == ' ' || (c >= '\t' && c <= '\r') || c == ';' || (commas && c == ',');
+  };
   values.clear();
   for (const char* at = field.begin();
-       (at = std::find_if_not(at, field.end(), separates)) != field.end();
-       at = values.back().end())
+       (at = std::find_if_not(at, field.end(), separates)) != field.end(); at = values.back().end())
     values.emplace_back(at, std::find_if(at, field.end(), separates));
 }
 

@@ -99,4 +99,6 @@ def load(store: StoreBase, name: str, path: PathLike, options: FileOptions) -> N
             how = described.decode(errors="backslashreplace")
     logger.info("read %s as %s", file, how)
     if repeats:
-        logger.warning("%s: left out %d repeated keys, and kept each one's first row", file, repeats)
+        logger.warning(
+            "%s: left out %d repeated keys, and kept each one's first row", file, repeats
+        )

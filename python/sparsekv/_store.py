@@ -26,8 +26,8 @@ from sparsekv._arrays import (
     as_number,
     as_path,
 )
-from sparsekv._file_options import FileOptions, KeyKind
 from sparsekv._errors import ArgumentError, ArgumentTypeError, UnknownVariableError
+from sparsekv._file_options import FileOptions, KeyKind
 from sparsekv._optimizers import Adagrad, Optimizer
 from sparsekv._results import SaveResult, StoreStats, decode_stats
 from sparsekv._rows import WEIGHTS, Read, Write
@@ -321,7 +321,7 @@ class Store(StoreBase):
 
         This process reads the file, even on a client. The options are those of `sparsekv load`, and
         the file may also be Parquet or from torch.save. The logger "sparsekv" is told how the file
-        was read. A variable that exists keeps its spec. `scratch` needs room for a copy of the rows.
+        was read. A variable that exists keeps its spec. `scratch` needs room for the rows.
         """
         options = FileOptions(format, keys, key_column, source, keep_first, names, scratch, shards)
         with self._replacing(as_name(name)):

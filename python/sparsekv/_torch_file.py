@@ -14,7 +14,9 @@ from sparsekv._file_options import FileOptions, naming_file
 try:
     import torch
 except ImportError as missing:
-    raise ImportError('torch.save\'s files need PyTorch: pip install "sparsekv[torch]"') from missing
+    raise ImportError(
+        'torch.save\'s files need PyTorch: pip install "sparsekv[torch]"'
+    ) from missing
 
 _MAX_DEPTH = 16
 

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from sparsekv import _caches, _files
 from sparsekv._arrays import Floats, Keys, PathLike, as_floats, as_integer, as_keys, as_number
-from sparsekv._file_options import FileOptions
 from sparsekv._errors import ArgumentError, ArgumentTypeError, Error
+from sparsekv._file_options import FileOptions
 from sparsekv._native import WriteKind
 from sparsekv._optimizers import Optimizer
 from sparsekv._rows import WEIGHTS, Read, Write

@@ -1,7 +1,7 @@
 #include "tests/fuzz/targets.h"
 
-#include <nlohmann/json.hpp>
 #include <zip.h>
+#include <nlohmann/json.hpp>
 
 #include "accessor/vectors.h"
 #include "base/scratch_directory.h"
@@ -90,48 +90,49 @@ Status Text(std::string_view data) {
   const bool spark = variant == 11;
   Put("spark/_SUCCESS", "");
   Put(spark ? "spark/part-00000" : "paddle/part-000-00000", first);
-  return ReadTable(Put(spark ? "spark/part-00001" : "paddle/part-001-00001", second).parent_path(), {});
+  return ReadTable(Put(spark ? "spark/part-00001" : "paddle/part-001-00001", second).parent_path(),
+                   {});
 }
 
 Seeds TextSeeds() {
-  return Prefixed({
-      {0, "Title\n\nKey;w0;w1\r\n1;0,5;\"2\"\r\n-7;1e-45;3\r\n"},
-      {0, ",id,0,1\n0,5,1,2\n"},
-      {1, "2 2\nthe 0.1 0.2\n. . . 1 2\n"},
-      {0, "movieId,title,v\n1,a,\"[0.1 0.2\n 0.3]\"\n2,b,{1,2,3}\n"},
-      {0, "0.5 1.5\n2.5 3.5\n"},
-      {1, "2 1\nRoute 66 0.5\n'=a 1\n"},
-      {1, "\"the\t0.5 1\nend\"\t1 2\n\"a\"\t3 4\n"},
-      {2, "1,0.5\n"},
-      {3, "a 1 2\n"},
-      {4, "42 1 0 1.1 2 1 -0.01 0.04\n7 0 0 4 8 4 1 2 3 4 5 6 7\n"},
-      {5, "7 0 4.4 8 4 -0.04 0.6 0 0 1 2\n"},
-      {6, "0.1 0.2 0.3\n"},
-      {7, "1 0 0 0 2 1 0.5 1 2 3 0.9 0.99\n"},
-      {8, "row_names=Param,Moment1,Moment2\nrow_dims=1,1,1\n\f5\t2\t0\t1\t1,2,3\n"},
-      {9, "0.5\t1.5\n2.5\t3.5\n\fcat\ndog\n"},
-      {10, "u,item,v\n[1],7,[0.5]\n"},
-      {11, "id,a\n1,0.5\n\fid,a\n2,1.5\n"},
-      {12, "42 1 0 1.1 2 1 -0.01 0.04\n\f7 0 0 4 8 4 1 2 3 4 5 6 7\n"}});
+  return Prefixed({{0, "Title\n\nKey;w0;w1\r\n1;0,5;\"2\"\r\n-7;1e-45;3\r\n"},
+                   {0, ",id,0,1\n0,5,1,2\n"},
+                   {1, "2 2\nthe 0.1 0.2\n. . . 1 2\n"},
+                   {0, "movieId,title,v\n1,a,\"[0.1 0.2\n 0.3]\"\n2,b,{1,2,3}\n"},
+                   {0, "0.5 1.5\n2.5 3.5\n"},
+                   {1, "2 1\nRoute 66 0.5\n'=a 1\n"},
+                   {1, "\"the\t0.5 1\nend\"\t1 2\n\"a\"\t3 4\n"},
+                   {2, "1,0.5\n"},
+                   {3, "a 1 2\n"},
+                   {4, "42 1 0 1.1 2 1 -0.01 0.04\n7 0 0 4 8 4 1 2 3 4 5 6 7\n"},
+                   {5, "7 0 4.4 8 4 -0.04 0.6 0 0 1 2\n"},
+                   {6, "0.1 0.2 0.3\n"},
+                   {7, "1 0 0 0 2 1 0.5 1 2 3 0.9 0.99\n"},
+                   {8, "row_names=Param,Moment1,Moment2\nrow_dims=1,1,1\n\f5\t2\t0\t1\t1,2,3\n"},
+                   {9, "0.5\t1.5\n2.5\t3.5\n\fcat\ndog\n"},
+                   {10, "u,item,v\n[1],7,[0.5]\n"},
+                   {11, "id,a\n1,0.5\n\fid,a\n2,1.5\n"},
+                   {12, "42 1 0 1.1 2 1 -0.01 0.04\n\f7 0 0 4 8 4 1 2 3 4 5 6 7\n"}});
 }
 
 Status Examples(std::string_view data) {
-  std::array<DataOptions, 9> variants{{{},
-                                       {.format = DataFormat::kMultiSlot},
-                                       {.label = "2", .positive_from = 4, .numeric = {"1"}},
-                                       {.columns = {"user", "label"}},
-                                       {.format = DataFormat::kLibSvm},
-                                       {.format = DataFormat::kLibFfm, .ignored = {"1"}},
-                                       {.format = DataFormat::kSlots, .id_column = "1", .watched_column = "2"},
-                                       {.format = DataFormat::kMultiSlot, .numeric = {"1"}}}};
+  std::array<DataOptions, 9> variants{
+      {{},
+       {.format = DataFormat::kMultiSlot},
+       {.label = "2", .positive_from = 4, .numeric = {"1"}},
+       {.columns = {"user", "label"}},
+       {.format = DataFormat::kLibSvm},
+       {.format = DataFormat::kLibFfm, .ignored = {"1"}},
+       {.format = DataFormat::kSlots, .id_column = "1", .watched_column = "2"},
+       {.format = DataFormat::kMultiSlot, .numeric = {"1"}}}};
   const size_t variant = Choose(data, variants.size());
   DataOptions& options = variants.at(variant);
   const auto [first, second] = SplitFiles(data);
   if (variant == 8) options.slots = Put("slots", first);
   options.files = {Put("rows", variant == 8 ? second : data)};
   return ForEachExample(options, [](Example& example, uint64_t) {
-    if (example.values.size() > example.features.size() || example.watched.second > example.features.size() ||
-        !AllFinite(example.values))
+    if (example.values.size() > example.features.size() ||
+        example.watched.second > example.features.size() || !AllFinite(example.values))
       std::abort();
     return OkStatus();
   });
@@ -140,34 +141,36 @@ Status Examples(std::string_view data) {
 Seeds ExampleSeeds() {
   std::string criteo = "1\t5";
   for (int i = 2; i < 40; ++i) criteo += '\t';
-  return Prefixed({{0, "label,a\n1,\"x\ny\"\n0,a|12.0\n"},
-                   {0, "label\ta\n1\t\"the\n0\tend\"\n"},
-                   {0, criteo},
-                   {0, "+1 qid:2 3:0.5 7:1 # why\n-1 2:40\n"},
-                   {0, "click:1 dense:0.5 dense:0 3:77 user:ann\n"},
-                   {1, "1 1 2 7 8 0\n1 0 1 9 1 4\n"},
-                   {2, "1::19.5::5::9783\n1::661::3::9783\n"},
-                   {3, "7\t1\n8\t0\n"},
-                   {4, "1 3:500\n"},
-                   {5, "1 0:3:1 1:7:0.5\n"},
-                   {6, "1 2:5 1:7 3:0.5 2:6\n"},
-                   {7, "1 0 2 0.5 7\n"},
-                   {8, "slots { name: \"click\" }\nslots { name: \"a\" type: \"float\" }\f1 0 1 0.5\n"}});
+  return Prefixed(
+      {{0, "label,a\n1,\"x\ny\"\n0,a|12.0\n"},
+       {0, "label\ta\n1\t\"the\n0\tend\"\n"},
+       {0, criteo},
+       {0, "+1 qid:2 3:0.5 7:1 # why\n-1 2:40\n"},
+       {0, "click:1 dense:0.5 dense:0 3:77 user:ann\n"},
+       {1, "1 1 2 7 8 0\n1 0 1 9 1 4\n"},
+       {2, "1::19.5::5::9783\n1::661::3::9783\n"},
+       {3, "7\t1\n8\t0\n"},
+       {4, "1 3:500\n"},
+       {5, "1 0:3:1 1:7:0.5\n"},
+       {6, "1 2:5 1:7 3:0.5 2:6\n"},
+       {7, "1 0 2 0.5 7\n"},
+       {8, "slots { name: \"click\" }\nslots { name: \"a\" type: \"float\" }\f1 0 1 0.5\n"}});
 }
 
 Status Binary(std::string_view data) {
   const size_t variant = Choose(data, 6);
-  const std::array kinds{FileKind::kDetect, FileKind::kWord2VecBinary, FileKind::kNpy,
-                         FileKind::kSafetensors, FileKind::kPaddleKv, FileKind::kNpz};
-  return ReadTable(Put("rows", data), {.kind = kinds.at(variant), .keys = variant == 1 ? KeyKind::kText : KeyKind::kId});
+  const std::array kinds{FileKind::kDetect,      FileKind::kWord2VecBinary, FileKind::kNpy,
+                         FileKind::kSafetensors, FileKind::kPaddleKv,       FileKind::kNpz};
+  return ReadTable(Put("rows", data), {.kind = kinds.at(variant),
+                                       .keys = variant == 1 ? KeyKind::kText : KeyKind::kId});
 }
 
 std::string NpzOf(const std::map<std::string, std::string>& arrays) {
   const Path path = Scratch() / "seed.npz";
   zip_t* archive = zip_open(path.c_str(), ZIP_CREATE | ZIP_TRUNCATE, nullptr);
   for (const auto& [name, bytes] : arrays) {
-    const int64_t index =
-        zip_file_add(archive, name.c_str(), zip_source_buffer(archive, bytes.data(), bytes.size(), 0), 0);
+    const int64_t index = zip_file_add(
+        archive, name.c_str(), zip_source_buffer(archive, bytes.data(), bytes.size(), 0), 0);
     zip_set_file_compression(archive, index, ZIP_CM_STORE, 0);
   }
   if (zip_close(archive) != 0) std::abort();
@@ -177,8 +180,9 @@ std::string NpzOf(const std::map<std::string, std::string>& arrays) {
 // Packs two arrays, since a mutant of a whole archive seldom gets past its checksums.
 Status Arrays(std::string_view data) {
   const size_t split = Choose(data, 256);
-  const std::string npz = NpzOf({{"words.npy", std::string(data.substr(0, split))},
-                                 {"value.npy", std::string(data.substr(std::min(split, data.size())))}});
+  const std::string npz =
+      NpzOf({{"words.npy", std::string(data.substr(0, split))},
+             {"value.npy", std::string(data.substr(std::min(split, data.size())))}});
   return ReadTable(Put("rows", npz), {.keys = KeyKind::kText});
 }
 
@@ -186,12 +190,14 @@ Seeds ArraySeeds() {
   const auto npy = [](std::string_view type, std::string_view shape, const std::string& values) {
     const std::string header =
         fmt::format("{{'descr': '{}', 'fortran_order': False, 'shape': ({})}}", type, shape);
-    return fmt::format("{}\1{}{}{}{}{}", kNpyMagic, '\0', static_cast<char>(header.size()), '\0', header, values);
+    return fmt::format("{}\1{}{}{}{}{}", kNpyMagic, '\0', static_cast<char>(header.size()), '\0',
+                       header, values);
   };
   Seeds seeds;
   for (const char* type : {"<U1", "|S4"}) {
     const std::string words = npy(type, "2,", std::string("a\0\0\0b\0\0\0", 8));
-    seeds.push_back(static_cast<char>(words.size()) + words + npy("<f4", "2, 1", std::string(8, '\0')));
+    seeds.push_back(static_cast<char>(words.size()) + words +
+                    npy("<f4", "2, 1", std::string(8, '\0')));
   }
   return seeds;
 }
@@ -207,7 +213,8 @@ Seeds BinarySeeds() {
     seeds.push_back(++variant + Get(Scratch() / name));
     seeds.push_back('\0' + Get(Scratch() / name));
   }
-  seeds.push_back('\5' + NpzOf({{"key.npy", Get(Scratch() / "seed.keys.npy")}, {"value.npy", Get(Scratch() / "seed.npy")}}));
+  seeds.push_back('\5' + NpzOf({{"key.npy", Get(Scratch() / "seed.keys.npy")},
+                                {"value.npy", Get(Scratch() / "seed.npy")}}));
   return seeds;
 }
 

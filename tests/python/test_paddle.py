@@ -88,7 +88,9 @@ def test_what_the_files_do_not_say_is_asked_for(kv, tmp_path):
     assert "paddle_adam (dim 5), --optimizer paddle_shared_adam (dim 11)" in error
     (tmp_path / "part-000-00000").write_text("42 1 0 1.1 2 1 -0.5 0.04\n")
     load = ["load", tmp_path / "short", "emb", tmp_path / "part-000-00000"]
-    assert "--embed-optimizer and --dim" in cli(*load, "--optimizer=paddle_adagrad", status=1).stderr
+    assert (
+        "--embed-optimizer and --dim" in cli(*load, "--optimizer=paddle_adagrad", status=1).stderr
+    )
     cli(*load, "--optimizer=paddle_adagrad", "--embed-optimizer=paddle_adagrad", "--dim=3")
     assert saved(tmp_path / "short") == {42: [-0.5, 0, 0]}
     emb = kv.create_sparse("emb", 5, optimizer=skv.PaddleAdam(0.5), accessor=skv.ClickThrough())

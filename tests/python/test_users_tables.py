@@ -244,7 +244,9 @@ def test_a_word2vec_header_settles_the_width():
     expected = by_text({name: [i + 0.5, 1, 2] for i, name in enumerate(names)})
     assert follow("file", "--keys text") == expected
     assert "line 3: it has 3 values" in refusal(write("2 2\na 1 2\nb 0.1 1 2\n"), "--keys", "text")
-    assert follow(write("7 0.5 -1.25\n9 2.5 0.125\n"), "--format glove", "--format=word2vec") == BY_ID
+    assert (
+        follow(write("7 0.5 -1.25\n9 2.5 0.125\n"), "--format glove", "--format=word2vec") == BY_ID
+    )
 
 
 def test_a_models_tensors(kv):
@@ -330,7 +332,22 @@ def test_get_takes_any_token_after_two_dashes():
     assert "VARIABLE" in cli("get", "save", status=2).stderr
 
 
-NAMES = ["a", '"a', '"a"', "a,b", "猫", "[1]", "[CLS]", "New York", "--", "=", "=A1", "'=A1", "#", "12"]
+NAMES = [
+    "a",
+    '"a',
+    '"a"',
+    "a,b",
+    "猫",
+    "[1]",
+    "[CLS]",
+    "New York",
+    "--",
+    "=",
+    "=A1",
+    "'=A1",
+    "#",
+    "12",
+]
 
 
 @pytest.mark.parametrize(

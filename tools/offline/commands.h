@@ -53,6 +53,7 @@ struct ShrinkArguments {
 Status ShrinkStore(const ShrinkArguments& arguments);
 
 // `literal_words` are those after the "--" of a get.
-void AddOfflineCommands(CLI::App& app, Action& action, const std::vector<std::string>& literal_words);
+void AddOfflineCommands(CLI::App& app, Action& action,
+                        const std::vector<std::string>& literal_words);
 
 }  // namespace sparsekv

@@ -76,7 +76,8 @@ StatusOr<Transfer> LoadSave(const FileArguments& arguments, Store* store, Progre
   if (const FileOptions& file = arguments.file;
       file.kind != FileKind::kDetect || file.keys == KeyKind::kText || !file.key_column.empty() ||
       !file.names.empty() || file.keep_first || file.dim != 0 || file.paddle_shards) {
-    return InvalidArgument("{} is a save; of the flags for files, only --source applies to it", arguments.path);
+    return InvalidArgument("{} is a save; of the flags for files, only --source applies to it",
+                           arguments.path);
   }
   ASSIGN_OR_RETURN(const DirectorySummary save, Summarize(Files(), arguments.path));
   LoadOptions options{.source = arguments.file.source,
@@ -122,7 +123,8 @@ Status Dump(const FileArguments& arguments) {
   bar.reset();
   // The message goes to standard error, since the dump itself may be on standard output.
   if (dumped.unused_names != 0)
-    fmt::print(stderr, "left out {} of the names, which have no row\n", FormatCount(dumped.unused_names));
+    fmt::print(stderr, "left out {} of the names, which have no row\n",
+               FormatCount(dumped.unused_names));
   fmt::print(stderr, "dumped {} to {}\n", Describe(dumped), arguments.path);
   return OkStatus();
 }
@@ -145,7 +147,8 @@ Status Load(const FileArguments& arguments) {
     fmt::print(stderr, "the variable has no room for the file's {}\n",
                fmt::join(loaded.left_out, ", "));
   if (loaded.repeats != 0)
-    fmt::print(stderr, "left out {} repeated key{}, and kept the first row of each\n", FormatCount(loaded.repeats), loaded.repeats == 1 ? "" : "s");
+    fmt::print(stderr, "left out {} repeated key{}, and kept the first row of each\n",
+               FormatCount(loaded.repeats), loaded.repeats == 1 ? "" : "s");
   fmt::print("loaded {} into {}\n", Describe(loaded), arguments.variable);
   return OkStatus();
 }

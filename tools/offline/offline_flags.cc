@@ -29,7 +29,7 @@ void AddStoreToRead(CLI::App& command, StoreArgument& store) {
 template <typename Kind>
 void AddKeys(CLI::App& command, Kind& kind) {
   AddChoice<Kind>(command, "--keys", kind, {{"id", KeyKind::kId}, {"text", KeyKind::kText}},
-            "Keys are 64-bit integers (the default), or text to hash");
+                  "Keys are 64-bit integers (the default), or text to hash");
 }
 
 // The arguments of inspect and save.
@@ -123,7 +123,8 @@ void AddGet(CLI::App& app, Action& action, const std::vector<std::string>& liter
   // These two may come after "--" as well, so the callback checks that they were given.
   command.get_option("STORE")->required(false);
   // The keys are taken as unparsed extras, because CLI11 would split a word such as [CLS].
-  command.allow_extras()->footer("After VARIABLE come the keys. Put -- before any that start with a dash.");
+  command.allow_extras()->footer(
+      "After VARIABLE come the keys. Put -- before any that start with a dash.");
   AddKeys(command, arguments->key_kind);
   command.add_option("--columns", arguments->columns, "Such as weights,sum (default: weights)")
       ->delimiter(',')
@@ -137,7 +138,8 @@ void AddGet(CLI::App& app, Action& action, const std::vector<std::string>& liter
     auto literal = literal_words.begin();
     for (std::string* value : {&arguments->store.location, &arguments->variable}) {
       if (value->empty() && literal != literal_words.end()) *value = *literal++;
-      if (value->empty()) throw CLI::RequiredError(value == &arguments->variable ? "VARIABLE" : "STORE");
+      if (value->empty())
+        throw CLI::RequiredError(value == &arguments->variable ? "VARIABLE" : "STORE");
     }
     arguments->keys.insert(arguments->keys.end(), literal, literal_words.end());
     action = Interruptible([arguments] { return Get(*arguments); });
@@ -152,7 +154,8 @@ void AddDump(CLI::App& app, Action& action) {
   command.add_option("FILE", arguments->path, "- is standard output, and .gz compresses")
       ->required();
   AddChoice(command, "--format", arguments->file.kind, FileKinds(), "Default: told from the name");
-  command.add_option("--shards", arguments->file.paddle_shards, "The shard_num of Paddle's table (default: 1000)");
+  command.add_option("--shards", arguments->file.paddle_shards,
+                     "The shard_num of Paddle's table (default: 1000)");
   command.add_option("--names", arguments->file.names,
                      "The keys' texts, one on each line. The dump has those texts, in that order");
   command.callback(
@@ -166,18 +169,21 @@ void AddLoad(CLI::App& app, Action& action) {
                       std::string(kStoreHelp) + "; one that does not exist becomes a save");
   command.add_option("VARIABLE", arguments->variable)->required();
   command
-      .add_option("FILE", arguments->path,
-                  "A file, a save, a folder of parts, a checkpoint of Paddle's, or - for standard input")
+      .add_option(
+          "FILE", arguments->path,
+          "A file, a save, a folder of parts, a checkpoint of Paddle's, or - for standard input")
       ->required();
   AddChoice(command, "--format", arguments->file.kind, FileKinds(),
             "Default: told from the content");
   AddKeys(command, arguments->file.keys);
-  command.add_option("--key-column", arguments->file.key_column,
-                     "The column or array with the keys: its name, a column's number from 0, or none");
+  command.add_option(
+      "--key-column", arguments->file.key_column,
+      "The column or array with the keys: its name, a column's number from 0, or none");
   command.add_option("--names", arguments->file.names,
                      "For a file without keys: each row's text, one on each line");
-  command.add_option("--source", arguments->file.source,
-                     "The tensor, the column of vectors or the save's variable, if there are several");
+  command.add_option(
+      "--source", arguments->file.source,
+      "The tensor, the column of vectors or the save's variable, if there are several");
   command.add_flag("--keep-first", arguments->file.keep_first,
                    "Of rows with the same id, load the first (default: an error)");
   command.add_option("--shards", arguments->file.paddle_shards,
@@ -208,7 +214,8 @@ void AddDiff(CLI::App& app, Action& action) {
 
 }  // namespace
 
-void AddOfflineCommands(CLI::App& app, Action& action, const std::vector<std::string>& literal_words) {
+void AddOfflineCommands(CLI::App& app, Action& action,
+                        const std::vector<std::string>& literal_words) {
   AddInspect(app, action);
   AddGet(app, action, literal_words);
   for (const auto add : {AddDump, AddLoad, AddDiff, AddSave, AddVerify, AddShrink})

@@ -54,7 +54,8 @@ StatusOr<Census> CheckData(const DataOptions& data, bool describe) {
   };
   std::string last;  // Of many files that are read alike, only the first is described.
   RETURN_IF_ERROR(ForEachExample(data, count, [&](const std::string& path, const std::string& how) {
-    if (describe && std::exchange(last, how) != how) fmt::print(stderr, "reading {} as {}\n", path, how);
+    if (describe && std::exchange(last, how) != how)
+      fmt::print(stderr, "reading {} as {}\n", path, how);
   }));
   if (census.examples == 0) return InvalidArgument("{} has no examples", data.files[0]);
   return census;
@@ -277,8 +278,8 @@ class Trainer {
     uint64_t number = 0;
     uint64_t of_this_kind = 0;
     return ForEachExample(arguments_.data, [&](Example& example, uint64_t) {
-      const bool own = census_.IsHeldOut(number++) == held_out &&
-                       of_this_kind++ % role_.workers == role_.index;
+      const bool own =
+          census_.IsHeldOut(number++) == held_out && of_this_kind++ % role_.workers == role_.index;
       return own ? visit(example) : OkStatus();
     });
   }
@@ -315,7 +316,8 @@ Status Train(const TrainArguments& arguments) {
 
   // A lone trainer checks the files before OpenStore can create a directory. Several trainers join
   // their group first, because the check may take longer than the timeout for joining.
-  StatusOr<Census> census = role.workers == 1 ? CheckData(arguments.data, /*describe=*/true) : Census();
+  StatusOr<Census> census =
+      role.workers == 1 ? CheckData(arguments.data, /*describe=*/true) : Census();
   RETURN_IF_ERROR(census.status());
   ASSIGN_OR_RETURN(const std::unique_ptr<Store> store, OpenStore(where, IfMissing::kCreate));
   std::unique_ptr<Group> group;

@@ -7,8 +7,8 @@ namespace sparsekv {
 void AddTrain(CLI::App& app, Action& action) {
   const auto arguments = std::make_shared<TrainArguments>();
   DataOptions& data = arguments->data;
-  CLI::App& command =
-      *app.add_subcommand("train", "Fit a click model to CSV, Criteo, libsvm, libffm or Paddle's files");
+  CLI::App& command = *app.add_subcommand(
+      "train", "Fit a click model to CSV, Criteo, libsvm, libffm or Paddle's files");
   command.add_option("FILE", data.files, "One example in ten is held out")->required()->take_all();
   command.add_option("--store", arguments->store.location,
                      "grpc://host:port,..., a data directory, or a save to start from (default: "
@@ -31,15 +31,22 @@ void AddTrain(CLI::App& app, Action& action) {
   AddChoice(command, "--format", data.format,
             {{"csv", DataFormat::kCsv},
              {"criteo", DataFormat::kCriteo},
-             {"multislot", DataFormat::kMultiSlot}, {"libsvm", DataFormat::kLibSvm}, {"libffm", DataFormat::kLibFfm}, {"slots", DataFormat::kSlots}},
+             {"multislot", DataFormat::kMultiSlot},
+             {"libsvm", DataFormat::kLibSvm},
+             {"libffm", DataFormat::kLibFfm},
+             {"slots", DataFormat::kSlots}},
             "Default: told from the content");
   command.add_option("--slots", data.slots,
                      "Paddle's data feed file, which names a MultiSlot file's slots");
-  command.add_option("--columns", data.columns, "Names for a CSV file's columns, such as user,item,rating")
+  command
+      .add_option("--columns", data.columns,
+                  "Names for a CSV file's columns, such as user,item,rating")
       ->delimiter(',')
       ->allow_extra_args(false)
       ->take_all();
-  command.add_option("--label", data.label, "The column to predict: its name, or its number from 0")->capture_default_str();
+  command
+      .add_option("--label", data.label, "The column to predict: its name, or its number from 0")
+      ->capture_default_str();
   command
       .add_option_function<double>(
           "--positive-from", [&data](double x) { data.positive_from = x; },
@@ -48,7 +55,9 @@ void AddTrain(CLI::App& app, Action& action) {
   command.add_option("--ignore", data.ignored, "A column to leave out; may be repeated")
       ->allow_extra_args(false)
       ->take_all();
-  command.add_option("--numeric", data.numeric, "A column of quantities, and not of categories; may be repeated")
+  command
+      .add_option("--numeric", data.numeric,
+                  "A column of quantities, and not of categories; may be repeated")
       ->allow_extra_args(false)
       ->take_all();
   AddChoice(command, "--model", arguments->factorize, {{"lr", false}, {"fm", true}},
