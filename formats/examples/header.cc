@@ -26,6 +26,23 @@ size_t IndexOf(const Names& names, const std::string& name) {
   return std::ranges::find(names, LowerCase(name), LowerCase) - names.begin();
 }
 
+bool HasNumber(const Names& fields) {
+  return std::ranges::any_of(fields, [](auto& field) { return ParseNumber(field).has_value(); });
+}
+
+size_t CountFilled(const Names& fields) { return fields.size() - std::ranges::count(fields, ""); }
+
+// How many lines to skip in a file that has no header. A line with a number in it, or with as many
+// fields as a record, may be a damaged example, which the reader should report.
+size_t CountTitles(std::span<const std::string> lines, char delimiter, size_t width) {
+  return std::ranges::find_if(lines,
+                              [&](const std::string& line) {
+                                const Names fields = Split(line, delimiter);
+                                return HasNumber(fields) || CountFilled(fields) >= width;
+                              }) -
+         lines.begin();
+}
+
 // The number of columns before the label. Some copies of the Criteo data have an Id column first.
 size_t CriteoOffset(const Names& fields) { return fields.size() - kCriteoFields; }
 bool HasCriteoWidth(const Names& fields) {
@@ -48,20 +65,31 @@ Names CriteoNames(const Names& first) {
   return names;
 }
 
+// Whether the 41st field of these lines comes from a delimiter at their ends, and not from an Id.
+bool IsPaddedCriteo(std::span<const std::string> lines, char delimiter) {
+  return std::ranges::all_of(lines, [&](const std::string& line) {
+    const Names fields = Split(line, delimiter);
+    return fields.back().empty() && (fields[0].size() <= 1 || LowerCase(fields[0]) == "label");
+  });
+}
+
 // Finds the first line that names the label, or that is Criteo's.
 std::optional<ExampleHeader> SeekByName(std::span<const std::string> lines,
                                         const DataOptions& options) {
   const bool detect = options.format == DataFormat::kDetect && LowerCase(options.label) == "label";
   for (size_t i = 0; i < std::min(lines.size(), kMaxLinesAboveHeader); ++i) {
     for (const char delimiter : kDelimiters) {
-      const Names fields = Split(lines[i], delimiter);
+      Names fields = Split(lines[i], delimiter);
+      if (fields.size() == kCriteoFields + 1 && IsPaddedCriteo(lines.subspan(i), delimiter))
+        fields.pop_back();
       const bool names_label = fields.size() > 1 && IndexOf(fields, options.label) < fields.size();
       if (options.format == DataFormat::kCriteo
               ? HasCriteoWidth(fields)
               : detect && (IsCriteoHeader(fields) || (!names_label && IsCriteoRow(fields)))) {
-        const bool is_header = !IsCriteoRow(fields);
-        return ExampleHeader{delimiter, i + (is_header ? 1 : 0), is_header, true,
-                             CriteoNames(fields)};
+        const bool in_file = !HasNumber(fields);
+        return ExampleHeader{
+            delimiter, in_file ? i + 1 : CountTitles(lines.first(i), delimiter, kCriteoFields),
+            in_file, true, CriteoNames(fields)};
       }
       if (names_label && options.format != DataFormat::kCriteo)
         return ExampleHeader{delimiter, i + 1, true, false, fields};
@@ -85,8 +113,7 @@ FirstRecord FindFirstRecord(std::span<const std::string> lines) {
     std::map<size_t, std::vector<size_t>> lines_by_width;
     for (size_t i = 0; i < lines.size(); ++i) {
       const Names fields = Split(lines[i], delimiter);
-      if (fields.size() > 1 && !std::ranges::all_of(fields, &std::string::empty))
-        lines_by_width[fields.size()].push_back(i);
+      if (CountFilled(fields) > 1) lines_by_width[fields.size()].push_back(i);
     }
     for (const auto& [width, indexes] : lines_by_width) {
       if (indexes.size() <= most || (delimiter == ' ' && 2 * most > indexes.size())) continue;
@@ -100,9 +127,7 @@ FirstRecord FindFirstRecord(std::span<const std::string> lines) {
 // Whether the record is a header, in a file whose label is in column number `label`.
 bool IsHeader(const Names& fields, size_t label, const DataOptions& options) {
   if (label >= fields.size()) return IndexOf(fields, options.label) < fields.size();
-  if (!LabelValue(fields[label]))
-    return std::ranges::none_of(fields,
-                                [](const auto& field) { return ParseNumber(field).has_value(); });
+  if (!LabelValue(fields[label])) return !HasNumber(fields);
   // A data frame's default names are 0, 1, 2..., after a blank for any index. A short line of
   // those may be an example, unless its label is impossible.
   const size_t first = fields[0].empty() ? 1 : 0;
@@ -152,8 +177,9 @@ StatusOr<ExampleHeader> FindHeader(std::span<const std::string> first_lines,
   }
   if (label == options.columns.size()) label = *number;
   header.in_file = IsHeader(first.fields, label, options);
-  // Without a header, no line is a title. An odd first line is then the reader's to report.
-  header.lines_above = header.in_file ? first.index + 1 : 0;
+  header.lines_above = header.in_file ? first.index + 1
+                                      : CountTitles(first_lines.first(first.index), first.delimiter,
+                                                    first.fields.size());
   if (!header.names.empty()) {
     while (first.fields.size() > header.names.size() && first.fields.back().empty())
       first.fields.pop_back();

@@ -61,6 +61,16 @@ Holds Examine(std::span<const std::string> values, bool last_of_several) {
   return digits_only ? Holds::kIntegers : Holds::kWholeFloats;
 }
 
+// Whether the column has words, such as titles, and never a number. A column of damaged weights
+// must not pass for one.
+bool IsProse(std::span<const std::string> values) {
+  const auto has_word = [](const std::string& value) {
+    return std::ranges::count_if(value, [](unsigned char c) { return std::isalpha(c) != 0; }) > 2;
+  };
+  return std::ranges::any_of(values, has_word) &&
+         std::ranges::none_of(values, [](auto& value) { return ParseFloat(value).has_value(); });
+}
+
 bool CountsRows(std::span<const std::string> values) {
   const uint64_t first = !values.empty() && values[0] == "1" ? 1 : 0;
   return Select(values.size(), [&](size_t i) { return ParseCount(values[i]) != first + i; })
@@ -198,7 +208,8 @@ class ColumnChooser {
                              Labels(vectors), Label(vectors[0]));
     }
     return Where([&](size_t i) {
-      return i != key && !is_index_[i] && !(named_ && IsKeyName(columns_[i].name));
+      return i != key && !is_index_[i] &&
+             !(named_ && (IsKeyName(columns_[i].name) || IsProse(columns_[i].values)));
     });
   }
 

@@ -76,6 +76,7 @@ StatusOr<bool> NameReader::Next(std::string_view& name) {
   do {
     ASSIGN_OR_RETURN(const bool more, lines_.Next(name));
     if (!more) return false;
+    name = name.substr(0, name.find_last_not_of(" \t") + 1);
   } while (name.empty());
   // SentencePiece and others put a score after each name.
   if (count_++ == 0 && Trim(name).find('\t') != std::string_view::npos)

@@ -6,7 +6,7 @@
 
 namespace sparsekv {
 
-// Each line that is not empty is one name, with any spaces and quotes that it has.
+// Each line that is not blank is one name, with any quotes and leading spaces that it has.
 class NameReader {
  public:
   static StatusOr<NameReader> Open(const std::string& path);

@@ -101,6 +101,11 @@ Line Classify(Fields fields, char delimiter, const FileOptions& options) {
   // The names of a data frame that has an index, a column of keys, and then columns 0, 1, 2...
   const bool numbered_after_index = fields[0].empty() && fields.size() > 3 && fields[2] == "0" &&
                                     CountsUp(fields.subspan(1), options);
+  // What is left of "0,5;1,5" if it is cut at its decimal commas.
+  const auto two_numbers = [](auto field) { return IsVector(field, /*bare=*/true); };
+  if (delimiter == ',' && numbers + 1 == fields.size() &&
+      std::ranges::any_of(fields.subspan(1), two_numbers))
+    return line;
   if ((numbers == 0 && distinct) ||
       (delimiter != ' ' && ((named && line.counts_up) || numbered_after_index))) {
     line.kind = Line::Kind::kHeader;

@@ -56,8 +56,7 @@ class TextWriter final : public TableWriter {
   Status AppendName(const std::string& name) {
     if (delimiter_ != ' ') {
       const std::string field = IsFormula(name) ? "'" + name : name;
-      if (field.find_first_of("\",;\t") != std::string::npos || field.starts_with(' ') ||
-          field.ends_with(' ')) {
+      if (field.find_first_of("\",;\t") != std::string::npos || field.starts_with(' ')) {
         AppendQuoted(field, text_);
       } else {
         text_ += field;
@@ -67,7 +66,6 @@ class TextWriter final : public TableWriter {
     const size_t space = name.find_last_of(" \t");
     if (space != std::string::npos &&
         (kind_ == FileKind::kWord2VecBinary || name.find_first_of(" \t") == 0 ||
-         space + 1 == name.size() ||
          !EndsName(name.substr(space + 1), counts_rows(), /*confirmed=*/false))) {
       return InvalidArgument("the name {} would not read back from this format; use --format csv",
                              Excerpt(name));

@@ -179,8 +179,10 @@ bool IsVector(std::string_view field, bool bare) {
   if (!bracketed && !bare) return false;
   std::vector<std::string_view> values;
   SplitVector(field, values);
+  // An accountant's "(1.5)" is no vector.
+  const size_t fewest = bracketed && closing != ')' ? 1 : 2;
   // NumPy prints "..." for the middle of a long array. The reader reports that.
-  return values.size() >= (bracketed ? 1 : 2) && std::ranges::all_of(values, [&](auto value) {
+  return values.size() >= fewest && std::ranges::all_of(values, [&](auto value) {
            return ParseFloat(value) || (bracketed && values.size() > 1 && value == "...");
          });
 }

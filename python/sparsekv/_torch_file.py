@@ -39,8 +39,8 @@ def convert_to_npy(path: Path, copy: Path, keys_copy: Path, options: FileOptions
         raise FileError(f"{path}: {error}") from None
     except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
         raise ArgumentError(
-            f"{path} is damaged, or has objects whose loading could run code; save only tensors,"
-            " as in a state_dict()"
+            f"{path} has objects whose loading could run code, is damaged, or is in the format of"
+            " before PyTorch 1.6; save only its tensors, as a state_dict() has them"
         ) from error
     tensors = list(_tensors(loaded))
     listed = [(name, list(each.shape), each.is_floating_point()) for name, each in tensors]

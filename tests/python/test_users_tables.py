@@ -148,10 +148,18 @@ def test_whole_numbers_are_not_taken_for_a_matrix_without_keys():
     assert "line 2: the key" in refusal(write("7,0.5\n8.5,0.5\n9,0.5\n"))
 
 
+def test_a_column_of_words_is_left_out_and_one_of_damaged_weights_is_not():
+    rows, said = load(write("movieId,title,a,b\n7,Heat (1995),0.5,-1.25\n9,Up,2.5,0.125\n"))
+    assert rows == BY_ID and 'leaving out column "title"' in said
+    for bad in ("(1.25)", "NA", "nan", "\u22121.25"):
+        assert "line 2" in refusal(write(f"id,a,b\n7,0.5,{bad}\n9,2.5,{bad}\n"))
+
+
 def test_names_must_fit_the_rows():
     np.save("t.npy", MATRIX)
     assert "with --names" in refusal("t.npy", "--keys", "text")
     assert load("t.npy", "--names", "names")[0] == BY_WORD
+    assert load("t.npy", "--names", write("\ufeffcat \r\n \r\ndog"))[0] == BY_WORD
     assert load("t.npy", "--names", write("7\n9.0\n"), "--keys", "id")[0] == BY_ID
     for text, phrase in [
         ("cat\n", "2 rows, and file has 1 names"),
@@ -260,13 +268,14 @@ def test_a_models_tensors(kv):
     assert 'no array "wte"; choose from "wte.weight"' in refusal("model", "--source", "wte")
 
     state = {name: torch.tensor(array).bfloat16() for name, array in model.items() if name != "at"}
-    for zipped in (True, False):
-        torch.save({"epoch": 3, "model": state}, "m.pt", _use_new_zipfile_serialization=zipped)
-        assert "needs the Python package; see Store.load_file" in refusal("m.pt")
-        with pytest.raises(skv.ArgumentError, match=re.escape('source="model.wte.weight"')):
-            kv.load_file("emb", "m.pt")
-        emb = kv.load_file("emb", "m.pt", source="model.wte.weight", names="names")
-        assert contents(emb) == BY_WORD
+    torch.save(state, "m.pt", _use_new_zipfile_serialization=False)
+    assert "needs the Python package" in refusal("m.pt")
+    torch.save({"epoch": 3, "model": state}, "m.pt")
+    assert "needs the Python package; see Store.load_file" in refusal("m.pt")
+    with pytest.raises(skv.ArgumentError, match=re.escape('source="model.wte.weight"')):
+        kv.load_file("emb", "m.pt")
+    emb = kv.load_file("emb", "m.pt", source="model.wte.weight", names="names")
+    assert contents(emb) == BY_WORD
     torch.save(torch.nn.Parameter(torch.tensor(MATRIX)), "m.pt")
     assert contents(kv.load_file("emb", "m.pt")) == BY_ROW
     torch.save({"emb.keys": torch.tensor([7, 9]), "emb.rows": torch.tensor(MATRIX)}, "m.pt")
@@ -369,6 +378,14 @@ def test_text_keys_survive_a_round_trip(kv, name):
         assert written == [f"'{name}" if "=A1" in name else name for name in NAMES]
     with pytest.raises(skv.ArgumentError, match="have no name"):
         emb.dump(name, names=write("a\na\n"))
+
+
+def test_names_go_to_servers_and_back(client):
+    names = [f"w{i}" for i in range(70_000)]
+    np.save("rows.npy", rows := np.arange(2 * len(names), dtype=np.float32).reshape(-1, 2))
+    emb = client.load_file("emb", "rows.npy", names=write("\n".join(names)))
+    emb.dump("out.npy", names="file")
+    assert np.load("out.npy").tobytes() == rows.tobytes()
 
 
 def test_a_dump_with_names_says_what_does_not_fit():

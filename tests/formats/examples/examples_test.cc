@@ -109,6 +109,14 @@ TEST(Criteo, ReadsTheOriginalAndItsCopies) {
                "\"i1\" is not a number");
 }
 
+TEST(Criteo, SkipsATitleAndNeverADamagedFirstLine) {
+  const std::string line = CriteoLine("1", '\t', "100");
+  const Parsed expected = Must(Parse(line));
+  EXPECT_EQ(Must(Parse("Day one\n" + line)), expected);
+  EXPECT_EQ(Must(Parse(line.substr(0, line.size() - 1) + "\t\n")), expected);
+  EXPECT_ERROR(Parse(CriteoLine("n/a", '\t', "100") + line), kInvalidArgument, "line 1", "n/a");
+}
+
 TEST(Criteo, BucketsIntegersByTheSquareOfTheirLogarithm) {
   const auto features = [](std::string_view integer) {
     return Must(Parse(CriteoLine("1", '\t', integer)));
