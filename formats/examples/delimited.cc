@@ -12,6 +12,11 @@ namespace {
 
 constexpr size_t kMaxColumns = 4096;
 
+// A shortcut for the commonest fields: they have no bar, point, comma or plus to look into.
+bool IsPlainCategory(std::string_view field) {
+  return !field.empty() && std::ranges::all_of(field, [](char c) { return c >= '0' && c <= 'z'; });
+}
+
 void AddCategory(std::string_view text, uint64_t seed, Example& example) {
   example.features.push_back(HashBytes(AsBytes(WithoutZeroFraction(text)), seed));
 }
@@ -119,7 +124,11 @@ StatusOr<bool> DelimitedExamples::Next(Example& example) {
   }
   for (size_t i = 0; i < columns_.size(); ++i) {
     const size_t before = example.features.size();
-    RETURN_IF_ERROR(TakeField(columns_[i], fields[i], example));
+    if (columns_[i].role == Role::kCategory && IsPlainCategory(fields[i])) {
+      example.features.push_back(HashBytes(AsBytes(fields[i]), columns_[i].seed));
+    } else {
+      RETURN_IF_ERROR(TakeField(columns_[i], fields[i], example));
+    }
     if (i == id_column_) example.id = fields[i];
     if (i == watched_column_) example.watched = {before, example.features.size()};
   }

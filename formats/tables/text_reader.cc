@@ -109,8 +109,9 @@ class TextReader final : public TableReader {
       const std::optional<float> value = ParseFloat(text);
       if (!value || !std::isfinite(*value)) return ParseValue(text).status();
       StoreUnaligned(&weights[std::exchange(at, at + sizeof(float))], *value);
-      points_ = points_ || text.find('.') != std::string_view::npos;
-      commas_ = commas_ || text.find(',') != std::string_view::npos;
+      // A number has one mark at most, which is usually among its first characters.
+      const auto* mark = std::ranges::find_if(text, [](char c) { return c == '.' || c == ','; });
+      if (mark != text.end()) (*mark == '.' ? points_ : commas_) = true;
     }
     if (!points_ || !commas_) return OkStatus();
     return InvalidArgument(

@@ -73,7 +73,15 @@ bool Splitter::Split(std::string_view text) {
   bool brackets_may_close = dialect_.of_tokens && delimiter == ',';
   for (size_t at = 0; at <= text.size();) {
     size_t end = end_from(at);
-    std::string_view field = Strip(text.substr(at, end - at));
+    std::string_view field = text.substr(at, end - at);
+    // Most fields start and end with a digit, a letter or a minus, and need no more work.
+    const auto is_plain = [](char c) { return c >= '-' && c <= 'z' && c != '['; };
+    if (!field.empty() && is_plain(field.front()) && is_plain(field.back())) {
+      fields_.push_back(field);
+      at = end + 1;
+      continue;
+    }
+    field = Strip(field);
     const size_t start = field.data() - text.data();
     if (field.starts_with('"')) {
       const size_t begin = unquoted_.size();
