@@ -53,7 +53,11 @@ class SafetensorsWriter final : public TensorWriter {
 
 ReaderOr ReadSafetensors(Input input, const FileOptions& options) {
   const std::string name = input.name();
-  ASSIGN_OR_RETURN(const std::string_view start, input.Peek(sizeof(uint64_t) + kMaxHeaderBytes));
+  ASSIGN_OR_RETURN(std::string_view start, input.Peek(sizeof(uint64_t)));
+  if (start.size() == sizeof(uint64_t)) {
+    const uint64_t length = std::min(LoadUnaligned<uint64_t>(start.data()), kMaxHeaderBytes);
+    ASSIGN_OR_RETURN(start, input.Peek(sizeof(uint64_t) + length));
+  }
   Json header;
   const StatusOr<size_t> data_offset = DecodeSafetensorsHeader(start, kMaxHeaderBytes, header);
   if (!data_offset.ok()) return InvalidArgument("{}: {}", name, MessageOf(data_offset.status()));

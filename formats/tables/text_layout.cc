@@ -277,7 +277,7 @@ Status UseColumns(const std::string* header, std::span<const std::string> rows,
   }
   layout.dialect.quotes_sparingly = layout.dialect.delimiter == '\t' && !all_have_quotes;
   ASSIGN_OR_RETURN(layout.columns, ChooseColumns(columns, header != nullptr, options));
-  if (layout.rows) return CheckWidth(layout.dim);
+  if (layout.rows && layout.columns.one_vector) return CheckWidth(layout.dim);
   layout.dim = layout.columns.weights.size();
   if (layout.dim == 0)
     return InvalidArgument("{} is not a key followed by numbers",

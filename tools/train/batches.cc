@@ -14,7 +14,12 @@ Status ShuffleBuffer::Add(Example& example, Sink sink) {
     features_ += held_.emplace_back(example).features.size();
     return OkStatus();
   }
-  if (!held_.empty()) std::swap(example, held_[random_() % held_.size()]);
+  if (held_.empty()) return sink(example);
+  std::swap(example, held_[next_ ? *next_ : random_() % held_.size()]);
+  // Choose one step ahead, so that the cache miss overlaps with reading the next line.
+  next_ = random_() % held_.size();
+  __builtin_prefetch(&held_[*next_].features);
+  __builtin_prefetch(&held_[*next_].watched);
   return sink(example);
 }
 

@@ -32,6 +32,7 @@ class ShuffleBuffer {
   std::mt19937_64 random_;
   std::vector<Example> held_;
   size_t features_ = 0;
+  std::optional<size_t> next_;  // The index in `held_` of the example that leaves next.
 };
 
 // Collects examples, and calls `use` on each full batch. Flush passes on the last, partial batch.
