@@ -161,6 +161,9 @@ StatusOr<ExampleHeader> FindHeader(std::span<const std::string> first_lines,
     return InvalidArgument("{}: a Criteo line has {} fields, and the first one here has {}", path,
                            kCriteoFields, first.fields.size());
   }
+  if (by_name && first.delimiter == ' ' &&
+      IndexOf(first.fields, options.label) < first.fields.size())
+    return ExampleHeader{' ', first.index + 1, true, false, first.fields};
   if (by_name || first.fields.size() == 1) {
     return InvalidArgument(
         "{}: found no header with the column {} and at least one other; the first record has: {}. "

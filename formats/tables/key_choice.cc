@@ -180,6 +180,8 @@ class ColumnChooser {
           "--key-column {0}",
           Label(others[0]), Label(indexes.back()));
     }
+    // Numbers such as 1.0 may be ids, but are hardly texts.
+    if (first == Holds::kWholeFloats && options_.keys == KeyKind::kText && !named_) return Column();
     if (first != Holds::kFractions) return others[0];
     for (const size_t i : others) {
       if (holds_[i] != Holds::kTexts && holds_[i] != Holds::kIntegers) continue;

@@ -115,7 +115,8 @@ Line Classify(Fields fields, char delimiter, const FileOptions& options) {
     line.has_points = fields[1].find('.') != std::string_view::npos;
     const size_t cut = fields[0].find_last_of(kDelimiters);
     const std::string_view end = cut == std::string_view::npos ? "" : fields[0].substr(cut + 1);
-    line.key_ends_in_value = end.find('.') != std::string_view::npos && ParseFloat(end);
+    line.key_ends_in_value =
+        ParseFloat(end) && (end.find('.') != std::string_view::npos || fields[0][cut] == '\t');
   }
   return line;
 }
@@ -239,8 +240,9 @@ StatusOr<Header> FindHeader(const Reading& reading, const FileOptions& options) 
   if (second_row->starts_with_point && first_row->starts_at_zero) return Header{first_number};
   if (first_row->width == 2) return header;
   return InvalidArgument(
-      "line {}: it may be a header or a row; name a header's first column key, or write a row's "
-      "values with decimal points",
+      "line {}: it may be a header or a row; for a header, give its first name to --key-column, or "
+      "change that name to key; "
+      "for a row, write its values with decimal points",
       first_number);
 }
 

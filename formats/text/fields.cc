@@ -157,13 +157,15 @@ void SplitVector(std::string_view field, std::vector<std::string_view>& values) 
   field = Trim(field);
   const bool bracketed = ClosingBracket(field) != 0 && field.ends_with(ClosingBracket(field));
   if (bracketed) field = field.substr(1, field.size() - 2);
-  // Commas are decimal commas in "0,5 1,5" and in "[0,5 1,5]". `gap` finds the latter's space.
+  // The commas are decimal ones in "0,5", "0,5 1,5" and "[0,5;1,5]". `gap` finds what parts the
+  // latter.
   const auto gap = [&] {
     return std::ranges::adjacent_find(field, [](char before, char c) {
-             return c == ' ' && before >= '0' && before <= '9';
+             return (c == ' ' || c == ';') && before >= '0' && before <= '9';
            }) != field.end();
   };
-  const bool commas = field.find('.') != field.rfind('.') || (bracketed && !gap());
+  const auto twice = [&](char c) { return field.find(c) != field.rfind(c); };
+  const bool commas = twice('.') || ((bracketed || twice(',')) && !gap());
   const auto separates = [&](char c) {
     return c == ' ' || (c >= '\t' && c <= '\r') || c == ';' || (commas && c == ',');
   };

@@ -62,6 +62,10 @@ def test_a_numbered_label_may_have_a_header(header):
     assert_learned(train("file", "--label", 2))
 
 
+def test_spaces_may_separate_named_columns():
+    assert_learned(train(write(["user item label", *(" ".join(map(str, row)) for row in CLICKS)])))
+
+
 @pytest.mark.parametrize("delimiter", ["::", "\t"])
 def test_movielens_as_published(delimiter):
     write(delimiter.join(map(str, [*row[:2], 3 + 2 * row[2], 978300760])) for row in CLICKS)

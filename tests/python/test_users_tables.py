@@ -145,7 +145,14 @@ def test_a_matrix_without_keys(kv, text):
 def test_whole_numbers_are_not_taken_for_a_matrix_without_keys():
     np.savetxt("file", [[7, *A], [9, *B]])
     assert load("file")[0] == BY_ID
+    assert "with --names" in refusal("file", "--keys", "text")
     assert "line 2: the key" in refusal(write("7,0.5\n8.5,0.5\n9,0.5\n"))
+
+
+def test_a_header_of_numbers_above_texts():
+    write("name,0,1\ncat,0.5,-1.25\ndog,2.5,0.125\n")
+    assert "give its first name to --key-column" in refusal("file", "--keys", "text")
+    assert load("file", "--keys", "text", "--key-column", "name")[0] == BY_WORD
 
 
 def test_a_column_of_words_is_left_out_and_one_of_damaged_weights_is_not():
@@ -231,6 +238,7 @@ def test_vectors_as_pandas_writes_them():
     loaded, said = load("file")
     assert loaded == {5 * i: row.tolist() for i, row in enumerate(rows)}
     assert 'vectors from column "embedding", leaving out columns 0, "text"' in said
+    assert load(write("7\t1,2,3\n9\t4,5.5,6\n"))[0] == {7: [1, 2, 3], 9: [4, 5.5, 6]}
     assert 'printed "..."' in refusal(write(f'7,"{np.ones(2000)}"\n'))
     assert "line 2: it has 1 values, and 2" in refusal(write("7,[1 2]\n9,[1]\n"))
 

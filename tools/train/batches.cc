@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/prefetch.h"
+
 namespace sparsekv {
 namespace {
 
@@ -18,8 +20,7 @@ Status ShuffleBuffer::Add(Example& example, Sink sink) {
   std::swap(example, held_[next_ ? *next_ : random_() % held_.size()]);
   // Choose one step ahead, so that the cache miss overlaps with reading the next line.
   next_ = random_() % held_.size();
-  __builtin_prefetch(&held_[*next_].features);
-  __builtin_prefetch(&held_[*next_].watched);
+  PrefetchBytes(&held_[*next_], sizeof(Example));
   return sink(example);
 }
 
