@@ -263,7 +263,8 @@ StatusOr<KeyChoice> ChooseArrays(std::span<const ArrayInfo> arrays, const FileOp
     if (matrices.empty()) return InvalidArgument("it has no matrix of floats; it has {}", all);
     // The tallest matrices come first, since one of them is most likely the embedding table.
     Indexes tallest = matrices;
-    std::ranges::stable_sort(tallest, std::greater(), [&](size_t i) { return arrays[i].shape[0]; });
+    std::ranges::sort(tallest, std::greater(),
+                      [&](size_t i) { return std::pair(arrays[i].shape[0], arrays.size() - i); });
     return InvalidArgument(
         "{}; choose from {}, as in --source {}",
         weights.empty() ? "it has no array " + Excerpt(options.source) : "it has several matrices",
