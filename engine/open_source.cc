@@ -54,7 +54,7 @@ Status CatchUp(const StoppedStore& server, const StoppedStore& first, const Clus
     RETURN_IF_ERROR(copy.Install(record, staged, /*check_room=*/false).status());
   }
   if (copy.cluster().HasSameHistory(decided)) return OkStatus();
-  return DataLoss("{} and {} are from different {}, and so are no one store", first.root.native(),
+  return DataLoss("{} and {} are from different {}, and so are not one store", first.root.native(),
                   server.root.native(), copy.cluster().id == decided.id ? "times" : "clusters");
 }
 
@@ -83,7 +83,7 @@ Status CopyServers(const std::vector<StoppedStore>& servers, TierOptions tiers, 
              a->accessor.stored_seed() == b->accessor.stored_seed();
     };
     if (!std::ranges::equal(shares, wholes, alike)) {
-      return DataLoss("{} and {} have different variables, and so are no one store",
+      return DataLoss("{} and {} have different variables, and so are not one store",
                       servers[0].root.native(), server.root.native());
     }
     for (size_t i = 0; i < shares.size(); ++i) RETURN_IF_ERROR(AddShare(*shares[i], *wholes[i]));

@@ -105,7 +105,7 @@ def isolated(command):
         import fcntl, os, socket, struct, sys
         SIOCSIFFLAGS, IFF_UP = 0x8914, 1
         fcntl.ioctl(socket.socket(), SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
-        os.execv(sys.argv[1], sys.argv[1:])
+        os.execvp(sys.argv[1], sys.argv[1:])
     """
     return [*unshare, *python_command(code, *command)]
 

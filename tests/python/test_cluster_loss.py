@@ -125,7 +125,8 @@ def test_an_old_copy_of_a_directory_is_a_loss(servers, client, victim, missed, t
     client.save_all("save")
     copy = back_up(servers[victim], tmp_path / "copy")
     {
-        "push": lambda: emb.push(KEYS, ONES),
+        # Only the second push tells the other servers that the first has reached them all.
+        "push": lambda: [emb.push(KEYS, ONES) for _ in range(2)],
         "create": lambda: client.create_sparse("late", 1),
         "configure": lambda: emb.configure(optimizer=skv.Adam()),
         "drop": lambda: client.drop("spare"),

@@ -216,7 +216,7 @@ def test_metrics(serve, tmp_path):
     assert figures["rows", name, "memory"] + figures["rows", name, "disk"] == 6000
     assert figures["calls_total", "OK", "Write"] == figures["steps_total", name] == 30
     assert figures["call_seconds_bucket", "+Inf", "Write"] == 30
-    assert figures["calls_total", "NOT_FOUND", "Stats"] == 1
+    assert figures["calls_total", "NOT_FOUND", "Stats"] == 2  # A create looks for its name too.
     assert (figures["keys_total", "write"], figures["keys_total", "read"]) == (6000, 200)
     assert 0 < figures["hit_ratio",] < 1
     for positive in [

@@ -61,5 +61,5 @@ def test_a_missing_or_foreign_directory_is_an_error(expected, tmp_path, tmp_path
     with Servers(other := tmp_path_factory.mktemp("other"), 3):
         pass
     shutil.copytree(other / "server-2", tmp_path / "server-2")
-    with pytest.raises(skv.DataLossError, match="different variables"):
+    with pytest.raises(skv.DataLossError, match="from different clusters"):
         skv.open(tmp_path, memory="16MiB")
