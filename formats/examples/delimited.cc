@@ -86,13 +86,12 @@ Status DelimitedExamples::AssignRoles() {
 }
 
 StatusOr<size_t> DelimitedExamples::Find(const std::string& name) const {
-  std::vector<std::string> names = header_.names;
+  const std::vector<std::string>& names = header_.names;
   size_t index = std::ranges::find(names, LowerCase(name), LowerCase) - names.begin();
   if (index == names.size()) index = ParseCount(name).value_or(index);
   if (index < names.size()) return index;
-  std::ranges::transform(names, names.begin(), Excerpt);
   return InvalidArgument("there is no column {}; the columns are {}", Excerpt(name),
-                         ListSome(names));
+                         ListExcerpts(names));
 }
 
 std::string DelimitedExamples::description() const {

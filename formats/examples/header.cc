@@ -137,11 +137,6 @@ bool IsHeader(const Names& fields, size_t label, const DataOptions& options) {
   return fields.size() > 3 || !ParseLabel(fields[label], options.positive_from).ok();
 }
 
-std::string ListFields(Names fields) {
-  std::ranges::transform(fields, fields.begin(), Excerpt);
-  return ListSome(fields);
-}
-
 }  // namespace
 
 StatusOr<ExampleHeader> FindHeader(std::span<const std::string> first_lines,
@@ -169,7 +164,7 @@ StatusOr<ExampleHeader> FindHeader(std::span<const std::string> first_lines,
         "{}: found no header with the column {} and at least one other; the first record has: {}. "
         "Give --label the column's name, or its number from 0. To name the columns of a file that "
         "has no header, use --columns",
-        path, Excerpt(options.label), ListFields(first.fields));
+        path, Excerpt(options.label), ListExcerpts(first.fields));
   }
 
   ExampleHeader header{.delimiter = first.delimiter, .names = options.columns};

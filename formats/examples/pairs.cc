@@ -153,10 +153,8 @@ Status PairExamples::FindSlots(std::span<const std::string> first_lines) {
   if (label_.empty() && bare_label) return OkStatus();
   slots_[label_].role = Role::kLabel;
   if (names.contains(label_)) return OkStatus();
-  std::vector<std::string> shown(names.size());
-  std::ranges::transform(names, shown.begin(), Excerpt);
   return InvalidArgument("it has no slot {}; say with --label which is the label, of {}",
-                         Excerpt(options_->label), ListSome(shown));
+                         Excerpt(options_->label), ListExcerpts({names.begin(), names.end()}));
 }
 
 std::string PairExamples::description() const {
@@ -172,7 +170,8 @@ std::string PairExamples::description() const {
     }
     if (!names.empty()) text += fmt::format("; {}: {}", title, ListSome(names));
   }
-  return text + "; every other pair is a feature";
+  text += "; every other pair is a feature";
+  return format_ == DataFormat::kSlots ? text : text + "; a value v above 1 counts as 1 + ln v";
 }
 
 StatusOr<bool> PairExamples::Next(LineReader& lines, Example& example) {

@@ -115,8 +115,10 @@ std::optional<Key> ParseId(std::string_view text) {
 }
 
 bool RoundedBySpreadsheet(std::string_view text) {
-  return text.size() >= 5 && text.substr(text.size() - 4).starts_with("E+") &&
-         ParseNumber(text).value_or(0) >= 1e11;
+  if (text.size() < 5 || text[text.size() - 3] != '+') return false;
+  // pandas rounds long ids too, once their column has had a gap. It writes 1.2345678901234568e+17.
+  const double size = std::abs(ParseNumber(text).value_or(0));
+  return text[text.size() - 4] == 'E' ? size >= 1e11 : size >= 1e16 && text.size() > 15;
 }
 
 StatusOr<Key> ParseKey(std::string_view text, KeyKind kind) {
@@ -157,8 +159,8 @@ void SplitVector(std::string_view field, std::vector<std::string_view>& values) 
   field = Trim(field);
   const bool bracketed = ClosingBracket(field) != 0 && field.ends_with(ClosingBracket(field));
   if (bracketed) field = field.substr(1, field.size() - 2);
-  // The commas are decimal ones in "0,5", "0,5 1,5" and "[0,5;1,5]". `gap` finds what parts the
-  // latter.
+  // The commas are decimal ones in "0,5", "0,5 1,5" and "[0,5;1,5]". `gap` looks for a space or a
+  // semicolon after a digit, as the last two have.
   const auto gap = [&] {
     return std::ranges::adjacent_find(field, [](char before, char c) {
              return (c == ' ' || c == ';') && before >= '0' && before <= '9';
@@ -230,6 +232,11 @@ std::string ListSome(std::span<const std::string> items) {
   const size_t shown = std::min<size_t>(items.size(), 12);
   const std::string list = fmt::format("{}", fmt::join(items.first(shown), ", "));
   return shown == items.size() ? list : fmt::format("{} and {} more", list, items.size() - shown);
+}
+
+std::string ListExcerpts(std::vector<std::string> texts) {
+  std::ranges::transform(texts, texts.begin(), Excerpt);
+  return ListSome(texts);
 }
 
 }  // namespace sparsekv

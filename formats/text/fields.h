@@ -61,5 +61,7 @@ std::string LowerCase(std::string_view text);
 std::string Excerpt(std::string_view text);
 // Joins the first few items with commas, and counts the rest.
 std::string ListSome(std::span<const std::string> items);
+// As ListSome, with an Excerpt of each text.
+std::string ListExcerpts(std::vector<std::string> texts);
 
 }  // namespace sparsekv

@@ -148,7 +148,8 @@ def test_pairs_that_may_be_ids_or_values():
 def test_libsvms_values_count():
     values = _random.normal(size=(COUNT, 2))
     assert_learned(train(write(f"{a > b:d} 1:{a} 2:{b}" for a, b in values)), rows=2)
-    assert_learned(train(write(f"{a > 0:d} 1:{a * 1e6} 2:{b}" for a, b in values)), rows=2)
+    assert_learned(large := train(write(f"{a > 0:d} 1:{a * 1e6} 2:{b}" for a, b in values)), rows=2)
+    assert "counts as 1 + ln v" in large["said"]
     # One step of plain SGD moves each weight in proportion to its value.
     rule = ["--model", "lr", "--optimizer", "sgd,lr=100", "--epochs", 1, "--save", "save"]
     train(write(["1 1:1 2:0.5 3:-0.25"]), *rule)
@@ -176,8 +177,9 @@ def test_slots_may_be_numbers():
     assert train("file", "--numeric", 1)["auc"] > 0.97 and train("file", "--ignore", 1)["rows"] == 1
 
 
-def test_a_rounded_column_can_be_ignored():
-    write(["order,user,item,label", *(f"1.23457E+17,{u},{i},{click}" for u, i, click in CLICKS)])
+@pytest.mark.parametrize("order", ["1.23457E+17", "-1.2345678901234568e+17"])
+def test_a_rounded_column_can_be_ignored(order):
+    write(["order,user,item,label", *(f"{order},{u},{i},{click}" for u, i, click in CLICKS)])
     assert "--ignore it" in refusal("file")
     assert_learned(train("file", "--ignore", "order"))
 
