@@ -75,7 +75,7 @@ ReaderOr OpenTable(const std::string& path, FileOptions options) {
   if (parts.empty() && options.kind == FileKind::kDetect && LooksLikePaddle(path))
     return ReadPaddle(path, options);
   if (options.paddle_shards)
-    return InvalidArgument("{} is no checkpoint of Paddle's, so --shards does not apply", path);
+    return InvalidArgument("{} is not a Paddle checkpoint, so --shards does not apply", path);
   if (!parts.empty())
     return ReadParts(std::move(parts),
                      [options](Input input) { return OpenPart(std::move(input), options); });

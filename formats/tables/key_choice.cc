@@ -3,11 +3,15 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <set>
 
 namespace sparsekv {
 namespace {
 
 using Indexes = std::vector<size_t>;
+
+// Fewer rows than this may count up by chance.
+constexpr size_t kTellingRows = 10;
 
 template <typename Test>
 Indexes Select(size_t count, const Test& test) {
@@ -61,20 +65,36 @@ Holds Examine(std::span<const std::string> values, bool last_of_several) {
   return digits_only ? Holds::kIntegers : Holds::kWholeFloats;
 }
 
-// Whether the column has words, such as titles, and never a number. A column of damaged weights
-// must not pass for one.
+// Whether the column has words, such as titles, and never a number. Damaged weights must not pass
+// for words, nor must vectors that we cannot read, such as "tensor([0.5, 1.5])".
 bool IsProse(std::span<const std::string> values) {
   const auto has_word = [](const std::string& value) {
-    return std::ranges::count_if(value, [](unsigned char c) { return std::isalpha(c) != 0; }) > 2;
+    // Any character beyond ASCII counts as a letter, up to the block of full-width digits.
+    const auto is_letter = [](unsigned char c) {
+      return std::isalpha(c) != 0 || (c >= 0xc0 && c < 0xef);
+    };
+    return std::ranges::count_if(value, is_letter) > 2;
   };
-  return std::ranges::any_of(values, has_word) &&
-         std::ranges::none_of(values, [](auto& value) { return ParseFloat(value).has_value(); });
+  const auto has_numbers = [](const std::string& value) {
+    const size_t open = value.find('[');
+    const size_t close = value.find(']', open);
+    if (close == std::string::npos) return ParseFloat(value).has_value();
+    const std::string_view inside = std::string_view(value).substr(open, close - open);
+    return std::ranges::adjacent_find(inside, [](char digit, char point) {
+             return digit >= '0' && digit <= '9' && point == '.';
+           }) != inside.end();
+  };
+  return std::ranges::any_of(values, has_word) && std::ranges::none_of(values, has_numbers);
 }
 
 bool CountsRows(std::span<const std::string> values) {
   const uint64_t first = !values.empty() && values[0] == "1" ? 1 : 0;
   return Select(values.size(), [&](size_t i) { return ParseCount(values[i]) != first + i; })
       .empty();
+}
+
+size_t CountDistinct(std::span<const std::string> values) {
+  return std::set<std::string_view>(values.begin(), values.end()).size();
 }
 
 class ColumnChooser {
@@ -93,6 +113,7 @@ class ColumnChooser {
   StatusOr<KeyChoice> Choose() const {
     KeyChoice choice;
     ASSIGN_OR_RETURN(choice.key, ChooseKey());
+    if (choice.key && options_.key_column.empty()) RETURN_IF_ERROR(CheckGuess(*choice.key));
     ASSIGN_OR_RETURN(choice.weights, ChooseWeights(choice.key));
     choice.one_vector = choice.weights.size() == 1 && holds_[choice.weights[0]] == Holds::kVectors;
     const Indexes unused = Where([&](size_t i) {
@@ -125,10 +146,22 @@ class ColumnChooser {
     return List(indexes, [&](size_t i) { return Label(i); });
   }
 
-  // Finds a column by its name, or by its number from 0.
+  // Whether the column's name is like "e0" or "0", as those of weights are.
+  bool IsNumbered(size_t i) const {
+    const std::string& name = columns_[i].name;
+    return name.find_last_of("0123456789") + 1 == name.size();
+  }
+  bool HasRepeats(size_t i) const {
+    return CountDistinct(columns_[i].values) < columns_[i].values.size();
+  }
+
+  // Finds a column by its name, or by its number from 0. A data frame names its weights 0, 1, 2...,
+  // and those names must not hide the numbers of the columns before them.
   StatusOr<size_t> Find(const std::string& wanted) const {
-    const Indexes same = Where(
-        [&](size_t i) { return named_ && LowerCase(Trim(columns_[i].name)) == LowerCase(wanted); });
+    const Indexes same = Where([&](size_t i) {
+      return named_ && LowerCase(Trim(columns_[i].name)) == LowerCase(wanted) &&
+             !(ParseCount(wanted) && holds_[i] == Holds::kFractions);
+    });
     const size_t index = same.empty() ? ParseCount(wanted).value_or(SIZE_MAX) : same[0];
     if (index < columns_.size()) return index;
     return InvalidArgument("there is no column {}; the columns are {}", Excerpt(wanted),
@@ -166,15 +199,16 @@ class ColumnChooser {
     const bool among_fractions =
         !vectors_.empty() || std::ranges::count(holds_, Holds::kFractions) != 0;
     // Whether the first column differs from the weights. One that is named like "e0" is a weight.
-    const bool stands_out = first == Holds::kTexts ||
-                            (first != Holds::kFractions && among_fractions &&
-                             (named_ ? columns_[others[0]].name.find_last_of("0123456789") + 1 !=
-                                           columns_[others[0]].name.size()
-                                     : first == Holds::kIntegers));
+    const bool stands_out =
+        first == Holds::kTexts || (first != Holds::kFractions && among_fractions &&
+                                   (named_ ? !IsNumbered(others[0]) : first == Holds::kIntegers));
     if (!options_.names.empty()) return stands_out ? Column(others[0]) : Column();
     if (!indexes.empty()) {
       if (!stands_out) return indexes.back();
-      if (first == Holds::kTexts || CountsRows(columns_[indexes[0]].values)) return others[0];
+      // Filtering or sorting a frame leaves an index of integers that no longer counts its rows.
+      const bool only_texts = first == Holds::kTexts && options_.keys == KeyKind::kText &&
+                              holds_[indexes.back()] != Holds::kTexts;
+      if (only_texts || CountsRows(columns_[indexes[0]].values)) return others[0];
       return InvalidArgument(
           "the keys may be the data frame's index or the column {0}; choose --key-column {1} or "
           "--key-column {0}",
@@ -193,11 +227,35 @@ class ColumnChooser {
     return Column();
   }
 
+  // Fails if another column looks more like the keys than the one that the rules chose.
+  Status CheckGuess(size_t key) const {
+    const Indexes rivals = Where([&](size_t i) {
+      return i != key && !is_index_[i] && !columns_[i].values.empty() && !HasRepeats(i) &&
+             (holds_[i] == Holds::kIntegers || holds_[i] == Holds::kTexts);
+    });
+    if (rivals.empty()) return OkStatus();
+    if (named_ && HasRepeats(key) && !IsPlainKeyName(columns_[key].name)) {
+      return InvalidArgument(
+          "column {0} has repeated values, so the keys may be in column {1}; choose --key-column "
+          "{1} or --key-column {0}",
+          Label(key), Label(rivals[0]));
+    }
+    const std::vector<std::string>& keys = columns_[key].values;
+    if (!named_ && rivals[0] == 1 && keys.size() >= kTellingRows && CountsRows(keys) &&
+        std::ranges::count(holds_, Holds::kFractions) != 0) {
+      return InvalidArgument(
+          "column 0 may be a data frame's index, and column 1 the keys; if so, save the file with "
+          "its header, or without the index. If column 1 has weights, use --key-column 0");
+    }
+    return OkStatus();
+  }
+
   StatusOr<Indexes> ChooseWeights(Column key) const {
     if (!options_.source.empty()) {
       ASSIGN_OR_RETURN(const size_t source, Find(options_.source));
       if (holds_[source] == Holds::kVectors && source != key) return Indexes{source};
-      return InvalidArgument("--source needs a column of vectors, and {} is none", Label(source));
+      return InvalidArgument("--source needs a column of vectors, and {} is not one",
+                             Label(source));
     }
     Indexes vectors = vectors_;
     std::erase(vectors, key);
@@ -209,9 +267,18 @@ class ColumnChooser {
       return InvalidArgument("the columns {} all have vectors; choose one, as in --source {}",
                              Labels(vectors), Label(vectors[0]));
     }
+    const Indexes fractions = Where([&](size_t i) { return holds_[i] == Holds::kFractions; });
+    const bool numbered =
+        std::ranges::count_if(fractions, [&](size_t i) { return IsNumbered(i); }) > 1;
     return Where([&](size_t i) {
+      const ColumnSample& column = columns_[i];
+      // Such as "year" or "count" beside e0, e1, e2...
+      const bool extra_integers = numbered && !IsNumbered(i) && CountDistinct(column.values) > 1 &&
+                                  std::ranges::all_of(column.values, [](const std::string& value) {
+                                    return value.empty() || ParseId(value);
+                                  });
       return i != key && !is_index_[i] &&
-             !(named_ && (IsKeyName(columns_[i].name) || IsProse(columns_[i].values)));
+             !(named_ && (IsKeyName(column.name) || IsProse(column.values) || extra_integers));
     });
   }
 
@@ -278,17 +345,18 @@ StatusOr<KeyChoice> ChooseArrays(std::span<const ArrayInfo> arrays, const FileOp
       return &array != &matrix && SplitModule(array.name).first == SplitModule(matrix.name).first;
     };
     const auto fits = [&](const ArrayInfo& array) {
-      return is_beside(array) && !array.floats && !matrix.shape.empty() &&
+      return is_beside(array) && !matrix.shape.empty() &&
              (array.shape == Shape{matrix.shape[0]} || array.shape == Shape{matrix.shape[0], 1});
     };
     keys = where([&](const ArrayInfo& array) {
       std::string_view name = SplitModule(array.name).second;
       if (name.ends_with('s')) name.remove_suffix(1);
-      // With one matrix, keys that do not fit it are an error, which ReadTensors reports.
+      // Keys that are floats, or that do not fit the only matrix, are errors for ReadTensors.
       return fits(array) ? IsKeyName(name)
                          : is_beside(array) && matrices.size() <= 1 && IsPlainKeyName(name);
     });
-    if (const Indexes maybe = keys.empty() ? where(fits) : keys;
+    const auto may_be_keys = [&](const ArrayInfo& array) { return fits(array) && !array.floats; };
+    if (const Indexes maybe = keys.empty() ? where(may_be_keys) : keys;
         keys.size() != 1 && !maybe.empty()) {
       return InvalidArgument(
           "the keys may be in {}; choose one, as in --key-column {}, or --key-column none",

@@ -5,12 +5,15 @@ namespace {
 
 class NamedReader final : public TableReader {
  public:
-  NamedReader(std::unique_ptr<TableReader> table, std::string path, NameReader names, KeyKind kind)
+  NamedReader(std::unique_ptr<TableReader> table, std::string path, NameReader names, KeyKind kind,
+              std::string_view first_line)
       : table_(std::move(table)), path_(std::move(path)), names_(std::move(names)), kind_(kind) {
     contents_ = table_->contents();
     contents_.shape.reset();
     contents_.keys = FileKeys::kTexts;
-    contents_.description += ", names from " + names_.lines().path();
+    // The first line shows whether the names have more on their lines, such as a count.
+    contents_.description +=
+        fmt::format(", names from {} (first line: {})", names_.lines().path(), Excerpt(first_line));
   }
 
   Status Read(FileRows& rows) override {
@@ -89,8 +92,9 @@ ReaderOr WithNames(std::unique_ptr<TableReader> table, const std::string& path,
   if (table->contents().dense)
     return InvalidArgument("{} is a dense array, to which --names does not apply", path);
   ASSIGN_OR_RETURN(NameReader names, NameReader::Open(options.names));
-  return std::make_unique<NamedReader>(std::move(table), path, std::move(names),
-                                       options.key_kind());
+  ASSIGN_OR_RETURN(const std::vector<std::string> first, names.lines().Preview(1));
+  return std::make_unique<NamedReader>(std::move(table), path, std::move(names), options.key_kind(),
+                                       first.empty() ? std::string() : first[0]);
 }
 
 }  // namespace sparsekv

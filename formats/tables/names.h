@@ -14,6 +14,7 @@ class NameReader {
   // Returns false at the end of the file. `name` is valid until the next call.
   StatusOr<bool> Next(std::string_view& name);
   uint64_t count() const { return count_; }
+  LineReader& lines() { return lines_; }
   const LineReader& lines() const { return lines_; }
 
  private:

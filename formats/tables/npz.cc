@@ -20,7 +20,7 @@ StatusOr<Archive> OpenArchive(const std::string& path) {
   zip_error_t error;
   zip_error_init_with_code(&error, code);
   const Status status =
-      InvalidArgument("{} is no whole zip archive: {}", path, zip_error_strerror(&error));
+      InvalidArgument("{} is not a complete zip archive: {}", path, zip_error_strerror(&error));
   zip_error_fini(&error);
   return status;
 }

@@ -34,18 +34,22 @@ bool CountsUp(Fields fields, const FileOptions& options) {
   return true;
 }
 
+bool IsNumber(std::string_view field) { return ParseFloat(field).has_value(); }
+
+bool IsDecimal(std::string_view field) {
+  return field.find('.') != std::string_view::npos && ParseFloat(field);
+}
+
 // Whether a field has the whole row. Without brackets it must be the last, and no other field may
 // look like a weight, since a row of numbers may mix tabs and spaces.
 bool HasVector(Fields fields, char delimiter) {
   if (delimiter == ' ' || fields.empty()) return false;
-  const auto has_point = [](auto field) { return field.find('.') != std::string_view::npos; };
   const auto bracketed = [](auto field) { return IsVector(field, /*bare=*/false); };
-  const auto weight = [&](auto field) { return has_point(field) && ParseFloat(field); };
   if (std::ranges::any_of(fields.subspan(1), bracketed)) return true;
-  if (bracketed(fields[0])) return std::ranges::none_of(fields, weight);
+  if (bracketed(fields[0])) return std::ranges::none_of(fields, IsDecimal);
   return fields.size() > 1 && IsVector(fields.back(), /*bare=*/true) &&
-         (delimiter != ',' || has_point(fields.back())) &&
-         std::ranges::none_of(fields.subspan(1), weight);
+         (delimiter != ',' || fields.back().find('.') != std::string_view::npos) &&
+         std::ranges::none_of(fields.subspan(1), IsDecimal);
 }
 
 // What one line looks like under one delimiter.
@@ -72,8 +76,8 @@ Fields FieldsOf(std::string_view text, Splitter& splitter) {
   if (!splitter.Split(text)) splitter.SplitLiterally(text);
   const Fields fields = WithoutTrailingBlanks(splitter.fields());
   // numpy.savetxt puts "# " before a header.
-  const bool commented = fields.size() > 2 && fields[0] == "#" &&
-                         std::ranges::none_of(fields, [](auto f) { return !!ParseFloat(f); });
+  const bool commented =
+      fields.size() > 2 && fields[0] == "#" && std::ranges::none_of(fields, IsNumber);
   return fields.subspan(commented ? 1 : 0);
 }
 
@@ -88,8 +92,7 @@ Line Classify(Fields fields, char delimiter, const FileOptions& options) {
     line.kind = Line::Kind::kRow;
   if (line.has_vector || fields.size() < 2) return line;
 
-  const size_t numbers =
-      std::ranges::count_if(fields, [](auto field) { return ParseFloat(field).has_value(); });
+  const size_t numbers = std::ranges::count_if(fields, IsNumber);
   line.names_key = std::ranges::any_of(fields, [&](auto name) { return NamesKey(name, options); });
   line.counts_up = CountsUp(fields, options);
   line.starts_at_zero = fields[0] == "0";
@@ -98,18 +101,28 @@ Line Classify(Fields fields, char delimiter, const FileOptions& options) {
       (options.key_kind() == KeyKind::kId && !ParseFloat(fields[0]) && fields.size() > 2);
   // A header's names differ. Equal neighbours suggest a row of missing values, such as "NA,NA".
   const bool distinct = std::ranges::adjacent_find(fields) == fields.end();
-  // The names of a data frame that has an index, a column of keys, and then columns 0, 1, 2...
-  const bool numbered_after_index = fields[0].empty() && fields.size() > 3 && fields[2] == "0" &&
-                                    CountsUp(fields.subspan(1), options);
+  // A data frame with several named columns, perhaps an index among them, and then 0, 1, 2...
+  const size_t zero = std::ranges::find_if(fields, IsNumber) - fields.begin();
+  const bool numbered_after_names = delimiter != ' ' && zero > 1 && numbers > 1 &&
+                                    fields[zero] == "0" && CountsUp(fields.subspan(zero), options);
+  // Between spaces, "id 1" is more likely a token and its value.
+  const bool may_count =
+      delimiter != ' ' || (fields.size() > 2 && options.kind != FileKind::kGlove);
   // What is left of "0,5;1,5" if it is cut at its decimal commas.
   const auto two_numbers = [](auto field) { return IsVector(field, /*bare=*/true); };
   if (delimiter == ',' && numbers + 1 == fields.size() &&
       std::ranges::any_of(fields.subspan(1), two_numbers))
     return line;
-  if ((numbers == 0 && distinct) ||
-      (delimiter != ' ' && ((named && line.counts_up) || numbered_after_index))) {
+  // A row may have several texts, such as a title and a genre. A vector that is cut at its commas
+  // looks like that too, but leaves a bracket or the true delimiter in the first field.
+  const bool with_texts = std::ranges::count_if(fields, IsDecimal) > 1 &&
+                          fields[0].find_first_of("\t;|,[{") == std::string_view::npos;
+  const bool row = delimiter == ' ' ? numbers + 1 >= fields.size() && ParseFloat(fields.back())
+                                    : numbers + 1 >= fields.size() || with_texts;
+  if ((numbers == 0 && distinct) || (may_count && named && line.counts_up) ||
+      numbered_after_names) {
     line.kind = Line::Kind::kHeader;
-  } else if (numbers + 1 >= fields.size() && (delimiter != ' ' || ParseFloat(fields.back()))) {
+  } else if (row) {
     line.kind = Line::Kind::kRow;
     line.starts_with_point = ParseFloat(fields[0]) && !ParseId(fields[0]);
     line.has_points = fields[1].find('.') != std::string_view::npos;
@@ -210,8 +223,8 @@ StatusOr<Header> FindHeader(const Reading& reading, const FileOptions& options) 
                 return line.kind == Line::Kind::kRow && !line.counts;
               });
   if (!rows.empty() && std::ranges::all_of(rows, &Line::key_ends_in_value))
-    return InvalidArgument("line {}: its key and its values are not parted by the same delimiter",
-                           first_number);
+    return InvalidArgument(
+        "line {}: its key and its values are not separated by the same delimiter", first_number);
 
   const bool spaced = reading.delimiter == ' ';
   Header header;
@@ -241,8 +254,7 @@ StatusOr<Header> FindHeader(const Reading& reading, const FileOptions& options) 
   if (first_row->width == 2) return header;
   return InvalidArgument(
       "line {}: it may be a header or a row; for a header, give its first name to --key-column, or "
-      "change that name to key; "
-      "for a row, write its values with decimal points",
+      "change that name to key; for a row, write its values with decimal points",
       first_number);
 }
 

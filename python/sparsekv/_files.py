@@ -62,7 +62,7 @@ def _load_copy(
     """Loads a format that only Python can read, through a copy in .npy format."""
     parent = None if options.scratch is None else os.fsdecode(as_path(options.scratch))
     if parent is not None and not os.path.isdir(parent):
-        raise FileError(f"scratch must be a directory, and {parent} is none")
+        raise FileError(f"scratch must be a directory, and {parent} is not one")
     with tempfile.TemporaryDirectory(dir=parent) as directory:
         copy = Path(directory) / "rows.npy"
         keys_copy = copy.with_suffix(".keys.npy")

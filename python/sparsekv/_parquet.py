@@ -24,6 +24,7 @@ except ImportError as missing:
 
 _BATCH_ROWS = 1024
 _SAMPLE_ROWS = 100
+_UNNAMED_INDEX = "__index_level_0__"
 
 
 @contextmanager
@@ -77,21 +78,43 @@ def _is_vector(kind: Any) -> bool:
     return is_list and pa.types.is_floating(kind.value_type)
 
 
-def _batches(path: Path, rows: int, columns: list[str] | None = None) -> Iterator[Any]:
+def _range_index(file: Any) -> tuple[str, range] | None:
+    """Returns an index of evenly spaced ids, which pandas writes as metadata, not as a column."""
+    try:
+        [index] = file.schema_arrow.pandas_metadata["index_columns"]
+        name, ids = index["name"], range(index["start"], index["stop"], index["step"])
+    except (KeyError, TypeError, ValueError):
+        return None
+    # Other programs keep the metadata when they change the rows or the columns.
+    if len(ids) != file.metadata.num_rows or name in file.schema_arrow.names:
+        return None
+    return _UNNAMED_INDEX if name is None else str(name), ids
+
+
+def _batches(path: Path, rows: int, columns: list[str]) -> Iterator[Any]:
+    """Yields batches that have the columns, of which one may be a range index."""
     with _naming_errors(path), pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        yield from file.iter_batches(rows, columns=columns)
+        name, ids = _range_index(file) or (None, range(0))
+        for batch in file.iter_batches(rows, columns=[each for each in columns if each != name]):
+            if name not in columns:
+                yield batch
+                continue
+            own, ids = ids[: batch.num_rows], ids[batch.num_rows :]
+            arrays = [*batch.columns, pa.array(own, pa.int64())]
+            yield pa.record_batch(arrays, names=[*batch.schema.names, name])
 
 
 def _samples(path: Path, schema: Any) -> list[tuple[str, list[str]]]:
     """Returns each column's first values as a text file would have them, for the shared rule."""
-    numbers = [field.name for field in schema if _is_number(field.type)]
-    first = next(_batches(path, _SAMPLE_ROWS, numbers), None) if numbers else None
+    first = next(_batches(path, _SAMPLE_ROWS, schema.names), None)
 
     def sample(field: Any) -> list[str]:
-        if field.name not in numbers:
-            return ["[0.5]" if _is_vector(field.type) else "text"]
+        if _is_vector(field.type):
+            return ["[0.5]"]
+        if pa.types.is_temporal(field.type):
+            return ["time"]
         values = [] if first is None else first[field.name].drop_null().to_pylist()
-        return [str(value) for value in values]
+        return [str(value) for value in values] or ([] if _is_number(field.type) else ["text"])
 
     return [(field.name, sample(field)) for field in schema]
 
@@ -124,17 +147,22 @@ def _weights_of(path: Path, columns: list[Any], first: int, dim: int | None) -> 
 
 
 def _inspect(parts: list[Path]) -> tuple[Any, list[int]]:
-    """Returns the parts' one schema, and how many rows each has."""
-    schemas, counts = [], []
+    """Returns the parts' one schema, with any range index of ids, and how many rows each has."""
+    schemas, counts, indexes = [], [], []
     for part in parts:
         with _naming_errors(part), pq.ParquetFile(part) as file:
             schemas.append(file.schema_arrow)
             counts.append(file.metadata.num_rows)
+            indexes.append(_range_index(file))
         if (schemas[-1].names, schemas[-1].types) != (schemas[0].names, schemas[0].types):
             raise ArgumentError(f"{part} has other columns than {parts[0]}")
     if len(set(schemas[0].names)) != len(schemas[0].names):
         raise ArgumentError(f"{parts[0]}: two columns have the same name")
-    return schemas[0], counts
+    ranges = [index for index in indexes if index is not None]
+    plain = all((name, ids) == (_UNNAMED_INDEX, range(len(ids))) for name, ids in ranges)
+    if plain or [name for name, _ in ranges] != [ranges[0][0]] * len(parts):
+        return schemas[0], counts
+    return schemas[0].append(pa.field(ranges[0][0], pa.int64())), counts
 
 
 def _write_header(file: Any, descr: str, *shape: int) -> None:

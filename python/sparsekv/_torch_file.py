@@ -4,6 +4,7 @@ import pickle
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,13 +22,15 @@ except ImportError as missing:
 _MAX_DEPTH = 16
 
 
-def _tensors(value: object, path: tuple[str, ...] = ()) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yields the tensors in nested dicts, under their keys joined by dots."""
+def _arrays(value: object, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Yields the tensors in nested dicts, and the lists that could be keys, under dotted names."""
     if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
         yield ".".join(path) or "weights", value.detach()
+    elif isinstance(value, list | tuple) and set(map(type, value)) in ({int}, {str}):
+        yield ".".join(path), value
     elif isinstance(value, Mapping) and len(path) < _MAX_DEPTH:
         for key, item in value.items():
-            yield from _tensors(item, (*path, str(key)))
+            yield from _arrays(item, (*path, str(key)))
 
 
 def convert_to_npy(path: Path, copy: Path, keys_copy: Path, options: FileOptions) -> str:
@@ -39,15 +42,22 @@ def convert_to_npy(path: Path, copy: Path, keys_copy: Path, options: FileOptions
         raise FileError(f"{path}: {error}") from None
     except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
         raise ArgumentError(
-            f"{path} has objects whose loading could run code, is damaged, or is in the format of"
-            " before PyTorch 1.6; save only its tensors, as a state_dict() has them"
+            f"{path} has objects whose loading could run code, is damaged, or predates PyTorch"
+            " 1.6; save only its tensors, such as the model's state_dict()"
         ) from error
-    tensors = list(_tensors(loaded))
-    listed = [(name, list(each.shape), each.is_floating_point()) for name, each in tensors]
+    arrays = list(_arrays(loaded))
+    listed = [
+        (name, list(each.shape), each.is_floating_point())
+        if isinstance(each, torch.Tensor)
+        else (name, [len(each)], False)
+        for name, each in arrays
+    ]
     with naming_file(path):
         key, [index], description = _native.choose_arrays(listed, options.native())
     for file, chosen in ((copy, index), (keys_copy, key)):
         if chosen is not None:
-            tensor = tensors[chosen][1]
-            np.save(file, (tensor.float() if tensor.is_floating_point() else tensor.long()).numpy())
+            array = arrays[chosen][1]
+            if isinstance(array, torch.Tensor):
+                array = (array.float() if array.is_floating_point() else array.long()).numpy()
+            np.save(file, array)
     return f"a file of torch.save's, {description.decode(errors='backslashreplace')}"

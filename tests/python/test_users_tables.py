@@ -105,6 +105,9 @@ def test_a_data_frames_index_is_not_the_key(kv, header, index, key):
         ("user_id,item_id,a,b\n7,1,0.5,-1.25\n9,1,2.5,0.125\n", '--key-column "user_id"', BY_ID),
         (",film,a,b\n40,7,0.5,-1.25\n3,9,2.5,0.125\n", '--key-column "film"', BY_ID),
         (",n,a\n7,1,0.5\n9,4,2.5\n", "--key-column 0", {7: [1, 0.5], 9: [4, 2.5]}),
+        (",title,a,b\n7,Heat,0.5,-1.25\n9,Up,2.5,0.125\n", "--key-column 0", BY_ID),
+        (",title,0,1\n7,Heat,0.5,-1.25\n9,Up,2.5,0.125\n", "--key-column 0", BY_ID),
+        ("sku,brand_id,a,b\n7,1,0.5,-1.25\n9,1,2.5,0.125\n", '--key-column "sku"', BY_ID),
         ("0.5,-1.25,7\n2.5,0.125,9\n", "--key-column 2", BY_ID),
         ("0.5,3\n2.5,4\n", "--key-column none", {0: [0.5, 3], 1: [2.5, 4]}),
         ("7,0.5,-1.25\n9,2.5,0.125\n7,1,1\n", "--keep-first", BY_ID),
@@ -149,10 +152,18 @@ def test_whole_numbers_are_not_taken_for_a_matrix_without_keys():
     assert "line 2: the key" in refusal(write("7,0.5\n8.5,0.5\n9,0.5\n"))
 
 
-def test_a_header_of_numbers_above_texts():
-    write("name,0,1\ncat,0.5,-1.25\ndog,2.5,0.125\n")
+@pytest.mark.parametrize("delimiter", [",", "\t", " "])
+def test_a_data_frames_numbered_columns(delimiter):
+    def save(text):
+        return write(text.replace(",", delimiter))
+
+    assert load(save("movieId,0,1\n7,0.5,-1.25\n9,2.5,0.125\n"))[0] == BY_ID
+    save("name,0,1\ncat,0.5,-1.25\ndog,2.5,0.125\n")
     assert "give its first name to --key-column" in refusal("file", "--keys", "text")
     assert load("file", "--keys", "text", "--key-column", "name")[0] == BY_WORD
+    if delimiter != " ":
+        save(",movieId,title,year,0,1\n0,7,Heat,1995,0.5,-1.25\n1,9,Up,2009,2.5,0.125\n")
+        assert load("file")[0] == BY_ID
 
 
 def test_a_column_of_words_is_left_out_and_one_of_damaged_weights_is_not():
@@ -162,10 +173,84 @@ def test_a_column_of_words_is_left_out_and_one_of_damaged_weights_is_not():
         assert "line 2" in refusal(write(f"id,a,b\n7,0.5,{bad}\n9,2.5,{bad}\n"))
 
 
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {
+            "title": ["Heat", "Up"],
+            "plot": ["A crew of thieves plans one last job", "A house flies"],
+        },
+        {"title": ["盗火线", "飞屋环游记"]},
+        {"year": [1995, 2009]},
+        {"year": [1995.0, 2009.0]},
+    ],
+)
+def test_columns_that_describe_a_row_are_left_out(kv, columns):
+    table = pa.table({"film": [7, 9], **columns, "e0": MATRIX[:, 0], "e1": MATRIX[:, 1]})
+    with open("file", "w", newline="") as file:
+        csv.writer(file).writerows([table.column_names, *map(dict.values, table.to_pylist())])
+    pq.write_table(table, "t.parquet")
+    assert load("file")[0] == BY_ID == contents(kv.load_file("emb", "t.parquet"))
+
+
+@pytest.mark.parametrize("shape", ["tensor([%s, %s])", "[np.float32(%s), np.float32(%s)]"])
+def test_unreadable_vectors_are_not_left_out_as_words(shape):
+    write("id,v,score\n" + "".join(f'{k},"{shape % tuple(v)}",0.5\n' for k, v in BY_ID.items()))
+    assert "is not a number" in refusal("file")
+
+
+@pytest.mark.parametrize("vectors", [[str(A), str(B)], [{"values": A}, {"values": B}], [[1], [2]]])
+def test_unreadable_vectors_in_parquet_are_not_left_out(kv, vectors):
+    pq.write_table(pa.table({"id": [7, 9], "v": vectors, "score": [0.5, 1.5]}), "file")
+    with pytest.raises(skv.ArgumentError, match="needs one list of floats"):
+        kv.load_file("emb", "file")
+
+
+def test_a_column_of_categories_is_not_taken_for_text_keys():
+    for header, rows, advice in [
+        (",kind", ["cat,pet", "dog,pet"], "--key-column 0"),
+        ("kind,name", ["pet,cat", "pet,dog"], '--key-column "name"'),
+        ("name,kind_id", ["cat,1", "dog,1"], '--key-column "name"'),
+    ]:
+        write(f"{header},a,b\n{rows[0]},0.5,-1.25\n{rows[1]},2.5,0.125\n")
+        assert follow("file", advice, "--keys", "text") == BY_WORD
+
+
+def test_a_data_frames_index_without_a_header():
+    rows = "".join(f"{i},{7 * i},0.5\n" for i in range(20))
+    assert follow(write(rows), "--key-column 0") == {i: [7 * i, 0.5] for i in range(20)}
+    assert load(write(",film,a\n" + rows))[0] == {7 * i: [0.5] for i in range(20)}
+
+
+@pytest.mark.parametrize(
+    ("name", "ids", "expected"),
+    [
+        ("movieId", range(1, 3001), range(1, 3001)),
+        (None, range(7, 6007, 2), range(7, 6007, 2)),
+        (None, range(3000), range(3000)),
+        (None, range(5, 10), range(3000)),  # Left over from before the rows changed.
+    ],
+)
+def test_an_index_that_pandas_keeps_in_parquets_metadata(kv, name, ids, expected):
+    index = {"kind": "range", "name": name, "start": ids.start, "stop": ids.stop, "step": ids.step}
+    metadata = {"pandas": json.dumps({"index_columns": [index]})}
+    pq.write_table(pa.table({"0": np.arange(3000) + 0.5}, metadata=metadata), "file")
+    rows = contents(kv.load_file("emb", "file"))
+    assert rows == {key: [i + 0.5] for i, key in enumerate(expected)}
+
+
+def test_keys_that_torch_saved_as_a_list(kv):
+    torch.save({"item_ids": [7, 9], "vectors": torch.tensor(MATRIX)}, "m.pt")
+    assert contents(kv.load_file("emb", "m.pt")) == BY_ID
+    torch.save({"words": ["cat", "dog"], "vectors": torch.tensor(MATRIX)}, "m.pt")
+    assert contents(kv.load_file("emb", "m.pt", keys="text")) == BY_WORD
+
+
 def test_names_must_fit_the_rows():
     np.save("t.npy", MATRIX)
     assert "with --names" in refusal("t.npy", "--keys", "text")
-    assert load("t.npy", "--names", "names")[0] == BY_WORD
+    rows, said = load("t.npy", "--names", "names")
+    assert rows == BY_WORD and 'names from names (first line: "cat")' in said
     assert load("t.npy", "--names", write("\ufeffcat \r\n \r\ndog"))[0] == BY_WORD
     assert load("t.npy", "--names", write("7\n9.0\n"), "--keys", "id")[0] == BY_ID
     for text, phrase in [
@@ -195,6 +280,8 @@ def test_npz(save):
         assert follow("t.npz", "--keys text") == by_text({"猫": A, "dog": B})
     save("t", words=np.array(["a", "b"], object), vectors=MATRIX)
     assert "astype(str)" in refusal("t.npz", "--keys", "text")
+    save("t", item_ids=np.float64(ids), value=MATRIX)
+    assert "keys must be integers" in refusal("t.npz")
     save("t", key=np.arange(3), value=MATRIX)
     assert "has 2 rows" in refusal("t.npz")
 
@@ -205,7 +292,7 @@ def test_a_damaged_or_foreign_archive(tmp_path):
     (tmp_path / "t.npz").write_bytes(whole[:300_000] + b"\1" + whole[300_001:])
     assert "CRC" in refusal("t.npz")
     (tmp_path / "t.npz").write_bytes(whole[:300_000])
-    assert "no whole zip archive" in refusal("t.npz")
+    assert "not a complete zip archive" in refusal("t.npz")
     with zipfile.ZipFile("t.zip", "w") as archive:
         archive.write("names")
     assert "unpack it first" in refusal("t.zip")
