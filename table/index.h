@@ -101,30 +101,45 @@ class Buckets {
 };
 
 // Owns the buckets, and sizes them. Not thread-safe.
+//
+// Rebuilding a large index at once would stall a batch. So a full index goes on serving, while each
+// call of Grow builds a piece of its successor. Each piece earns the old index room for a few more
+// rows, and the successor is complete before those come to 2%.
 class Index {
  public:
   // `stagger`, from 0 to 1, shifts the sizes at which the index grows. Each shard has its own, so
-  // that one batch does not make all shards rebuild at once.
-  Index(MemoryPool& pool, double stagger) : pool_(pool), pages_(pool), stagger_(stagger) {}
+  // that the shards take turns at having two indexes.
+  Index(MemoryPool& pool, double stagger) : pages_(pool), next_pages_(pool), stagger_(stagger) {}
 
   Buckets buckets() const { return buckets_; }
-  size_t capacity() const { return CapacityOf(buckets_.count()); }
-  size_t bytes() const { return pages_.bytes(); }
+  size_t capacity() const { return CapacityOf(buckets_.count()) + extra_capacity_; }
+  size_t bytes() const { return pages_.bytes() + next_pages_.bytes(); }
 
-  // Both rebuild from `arena` when the size changes.
+  // Only these two change the capacity, or invalidate buckets().
   bool Grow(size_t rows, const Arena& arena);
   void Shrink(size_t rows, const Arena& arena);
+
+  // Forgets the record `number`, and gives that number to the arena's last record. Call it before
+  // the arena changes.
+  void Remove(uint32_t number, const Arena& arena);
 
  private:
   // Fuller than 80%, too many entries lie outside their first bucket.
   static size_t CapacityOf(size_t buckets) { return buckets * Bucket::kSlots * 4 / 5; }
   size_t BucketsFor(size_t rows) const;
-  bool Rebuild(size_t count, const Arena& arena);
+  bool StartSuccessor(size_t bucket_count);
+  // Clears or fills in `work` buckets or records. A successor that is complete takes over.
+  void BuildSuccessor(size_t work, const Arena& arena);
 
-  MemoryPool& pool_;
   Pages pages_;
+  Pages next_pages_;
   double stagger_;
   Buckets buckets_;
+  size_t extra_capacity_ = 0;
+  // The successor, if it has any buckets. It has the records below `indexed_`.
+  Buckets next_;
+  uint32_t cleared_ = 0;
+  uint32_t indexed_ = 0;
 };
 
 }  // namespace sparsekv

@@ -25,13 +25,11 @@ void RecordSet::Shrink(size_t records) {
 }
 
 void RecordSet::Remove(uint32_t number) {
-  Row& row = arena_[number];
-  index_.buckets().Erase(HashKey(row.key), number);
+  index_.Remove(number, arena_);
   const uint32_t last = arena_.size() - 1;
   if (number != last) {
     if (capture_ && number < capture_->cursor) HandOverIfCaptured(last);
-    std::memcpy(&row, &arena_[last], arena_.record_bytes());
-    index_.buckets().Renumber(HashKey(row.key), last, number);
+    std::memcpy(&arena_[number], &arena_[last], arena_.record_bytes());
   }
   arena_.RemoveLast();
 }

@@ -36,8 +36,8 @@ size_t RowShare(const TierOptions& options) {
          (options.directory.empty() ? 0 : DiskShare(budget));
 }
 
-// Few shards waste less in part-filled blocks, and give each lookup a longer run of keys. Many keep
-// each index rebuild short.
+// Few shards waste less in part-filled blocks, and give each lookup a longer run of keys. Many let
+// more threads work at once.
 uint32_t ShardCount(const TierOptions& options) {
   uint32_t shards = options.shards;
   if (shards == 0) {
