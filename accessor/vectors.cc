@@ -41,6 +41,17 @@ void CombineKernel(float a, const float* x, float b, const float* y, float* out,
   });
 }
 
+void FillKernel(float* values, size_t count, float value) {
+  ForEachVector(count,
+                [&](auto d, size_t i) HWY_ATTR { hn::StoreU(hn::Set(d, value), d, values + i); });
+}
+
+void DivideKernel(float* values, size_t count, float divisor) {
+  ForEachVector(count, [&](auto d, size_t i) HWY_ATTR {
+    hn::StoreU(hn::Div(hn::LoadU(d, values + i), hn::Set(d, divisor)), d, values + i);
+  });
+}
+
 void ClampKernel(float* values, size_t count, float low, float high) {
   ForEachVector(count, [&](auto d, size_t i) HWY_ATTR {
     hn::StoreU(Within(d, hn::LoadU(d, values + i), low, high), d, values + i);
@@ -57,6 +68,8 @@ HWY_EXPORT(AllFiniteKernel);
 HWY_EXPORT(DotKernel);
 HWY_EXPORT(AddToKernel);
 HWY_EXPORT(CombineKernel);
+HWY_EXPORT(FillKernel);
+HWY_EXPORT(DivideKernel);
 HWY_EXPORT(ClampKernel);
 
 bool AllFinite(std::span<const float> values) {
@@ -73,6 +86,14 @@ void AddTo(float* sums, const float* terms, size_t count) {
 
 void Combine(float a, const float* x, float b, const float* y, std::span<float> out) {
   HWY_DYNAMIC_DISPATCH(CombineKernel)(a, x, b, y, out.data(), out.size());
+}
+
+void Fill(std::span<float> values, float value) {
+  HWY_DYNAMIC_DISPATCH(FillKernel)(values.data(), values.size(), value);
+}
+
+void Divide(std::span<float> values, float divisor) {
+  HWY_DYNAMIC_DISPATCH(DivideKernel)(values.data(), values.size(), divisor);
 }
 
 void Clamp(std::span<float> values, float low, float high) {

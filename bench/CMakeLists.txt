@@ -7,5 +7,5 @@ target_link_libraries(sparsekv_peers PRIVATE
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_executable(sparsekv_bench ${sources})
 target_link_libraries(sparsekv_bench PRIVATE
-  ${runtime} sparsekv::tools sparsekv_peers sparsekv_process nlohmann_json::nlohmann_json
+  ${runtime} sparsekv::tools sparsekv_peers sparsekv_process sparsekv_proto nlohmann_json::nlohmann_json
   PkgConfig::sparsekv_hiredis)

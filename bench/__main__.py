@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from bench import embedded, files, report, training
+from bench import embedded, files, report, steps, training
 from bench.figures import COMMAND, ROOT, Cell
 
 
@@ -23,7 +23,11 @@ def natives(*names: str) -> dict[str, Callable[[], Iterable[Cell]]]:
 
 
 BENCHMARKS = {
-    **natives("maps", "prefetch", "gather", "threads", "footprint", "growth", "grpc", "disk"),
+    "torchrec": steps.beside_torchrec,
+    "servers": steps.on_servers,
+    **natives(
+        "maps", "prefetch", "gather", "threads", "footprint", "growth", "grpc", "local", "disk"
+    ),
     "torch": embedded.beside_torch,
     "fbgemm": embedded.beside_fbgemm,
     "tfra": embedded.beside_tfra,

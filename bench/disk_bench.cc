@@ -99,7 +99,7 @@ void Compare(uint32_t dim, bool direct_reads) {
   Must(store->LoadAll(dir / "save"));
   std::filesystem::remove_all(dir / "save");
   const SparseVariable emb(*store, "emb");
-  RequireParity(emb, dim, peers);
+  RequireParity(*store, dim, peers);
 
   Trainer ours(dim);
   Trainer theirs(dim);

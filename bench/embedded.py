@@ -17,7 +17,7 @@ from bench.figures import ROOT, Cell, compare, python_of
 
 
 class Side:
-    """One side of a comparison: a process that runs bench/sides/worker.py."""
+    """One side of a comparison: a process that serves requests, as in bench/sides/orders.py."""
 
     def __init__(self, process: subprocess.Popen[str]) -> None:
         self._process = process
@@ -28,20 +28,21 @@ class Side:
             return json.loads(answer)
         raise subprocess.CalledProcessError(self._process.wait(), self._process.args)
 
-    def trained_rows(self) -> np.ndarray:
+    def outputs(self, *work: Any) -> np.ndarray:
+        """Trains for a few steps, and returns what the lookups gave."""
         with tempfile.NamedTemporaryFile(suffix=".npy") as file:
-            self.ask("check", file.name)
+            self.ask("check", *work, file.name)
             return np.load(file.name)
 
 
 @contextmanager
-def start(python: Path | str, table: str, dim: int) -> Iterator[Side]:
-    command = [python, "-m", "bench.sides.worker", table, str(dim)]
+def start(python: Path | str, module: str, *arguments: str) -> Iterator[Side]:
+    command = [python, "-m", f"bench.sides.{module}", *arguments]
     pipe = subprocess.PIPE
     # Put the peers' tables on huge pages, as sparsekv's rows are. Only TFRA gets the glibc
     # setting, because it slows PyTorch down.
     env = os.environ | {"THP_MEM_ALLOC_ENABLE": "1"}
-    if table.startswith("tfra"):
+    if arguments[0].startswith("tfra"):
         env["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
     with subprocess.Popen(
         command, cwd=ROOT, env=env, stdin=pipe, stdout=pipe, text=True
@@ -59,9 +60,9 @@ def beside(
 ) -> Iterator[Cell]:
     for dim in (16, 64):
         with ExitStack() as stack:
-            store = stack.enter_context(start(sys.executable, ours, dim))
-            peer = stack.enter_context(start(python, theirs, dim))
-            np.testing.assert_allclose(store.trained_rows(), peer.trained_rows(), atol=1e-5)
+            store = stack.enter_context(start(sys.executable, "worker", ours, str(dim)))
+            peer = stack.enter_context(start(python, "worker", theirs, str(dim)))
+            np.testing.assert_allclose(store.outputs(), peer.outputs(), atol=1e-5)
             sides = {"sparsekv": partial(store.ask, "trial", 1)}
             sides |= {name: partial(peer.ask, "trial", count) for name, count in threads.items()}
             yield from compare("M keys/s", f"Dim {dim}", sides, 5, floor, aim)
@@ -69,7 +70,7 @@ def beside(
 
 def beside_torch() -> Iterator[Cell]:
     threads = {"PyTorch, 1 thread": 1, "PyTorch, 2 threads": 2}
-    return beside("ours:Bags", sys.executable, "pytorch:Bags", threads, floor=2, aim=4)
+    return beside("ours:Bags", sys.executable, "pytorch:Bags", threads, floor=3.5, aim=6)
 
 
 def beside_fbgemm() -> Iterator[Cell]:

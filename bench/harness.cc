@@ -39,6 +39,11 @@ SparseVariable Fill(Store& store, uint32_t dim, size_t rows) {
   return emb;
 }
 
+void PullAndPush(StepPlan& plan, KeySpan keys, Floats& rows, const Floats& gradients) {
+  Must(plan.Pull(std::array{StepPlan::Lookup{"emb", keys, rows}}));
+  Must(plan.Push(std::array{StepPlan::Gradient{gradients}}));
+}
+
 void Require(bool ok, const std::string& what) {
   if (!ok) throw std::runtime_error(what);
 }

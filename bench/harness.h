@@ -37,6 +37,9 @@ SparseVariable Create(Store& store, uint32_t dim);
 // Creates "emb", and gives it `rows` rows by pushing once to each.
 SparseVariable Fill(Store& store, uint32_t dim, size_t rows = kRows);
 
+// One step on "emb", through a plan.
+void PullAndPush(StepPlan& plan, KeySpan keys, Floats& rows, const Floats& gradients);
+
 void Require(bool ok, const std::string& what);
 double SecondsOf(const Work& work);
 // Touches `bytes` of memory and frees it. A virtual machine may give free pages back to its host,
@@ -95,6 +98,9 @@ void ThreadsBenchmark();
 void FootprintBenchmark();
 void GrowthBenchmark();
 void GrpcBenchmark();
+void LocalBenchmark();
+// The server of LocalBenchmark's peer. It prints its port, and runs until it is killed.
+void ServeEmptyCalls();
 void DiskBenchmark();
 void LogBenchmark();
 void SpillBenchmark();

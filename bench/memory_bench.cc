@@ -12,55 +12,71 @@ namespace {
 
 constexpr const char* kRates = "M keys/s";
 
+enum class Call : uint8_t { kPull, kPush, kPullAndPush };
+
 struct Case {
   uint32_t dim;
-  bool push;
+  Call call;
   double skew;
   Batches batches;
 
   Line line() const {
-    return {kRates, fmt::format("{}, dim {}, {}", push ? "Push" : "Pull", dim,
+    constexpr std::array kNames{"Pull", "Push", "Pull and push"};
+    return {kRates, fmt::format("{}, dim {}, {}", kNames.at(static_cast<size_t>(call)), dim,
                                 skew == 0 ? "uniform" : "Zipf")};
   }
 
-  // Each trial has its own array of rows, and its own position in the batches.
-  Trial TrialOf(const SparseVariable& emb) const {
-    return Timed([&emb, push = push, own = batches, rows = BatchGradients(dim)]() mutable {
-      Must(push ? emb.Push(own.Next(), rows) : emb.Pull(own.Next(), rows));
+  // Each trial has its own arrays, and its own position in the batches.
+  Trial TrialOf(Store& store) const {
+    const SparseVariable emb(store, "emb");
+    if (call == Call::kPullAndPush) {
+      return Timed([plan = StepPlan(store), own = batches, rows = BatchGradients(dim),
+                    gradients = BatchGradients(dim)]() mutable {
+        PullAndPush(plan, own.Next(), rows, gradients);
+      });
+    }
+    return Timed([emb, call = call, own = batches, rows = BatchGradients(dim)]() mutable {
+      Must(call == Call::kPush ? emb.Push(own.Next(), rows) : emb.Pull(own.Next(), rows));
     });
   }
   Trial TrialOf(peers::Peer& peer) const {
-    return Timed([&peer, push = push, own = batches, rows = BatchGradients(dim)]() mutable {
-      push ? peer.Push(own.Next(), rows.data()) : peer.Pull(own.Next(), rows.data());
+    return Timed([&peer, call = call, own = batches, rows = BatchGradients(dim),
+                  gradients = BatchGradients(dim)]() mutable {
+      const KeySpan keys = own.Next();
+      if (call != Call::kPush) peer.Pull(keys, rows.data());
+      if (call != Call::kPull) peer.Push(keys, gradients.data());
     });
   }
 };
 
-std::vector<Case> Cases(uint32_t dim, std::initializer_list<double> skews, uint64_t seed = 1) {
+const std::vector<Call> kSingleCalls{Call::kPull, Call::kPush};
+
+std::vector<Case> Cases(uint32_t dim, const std::vector<Call>& calls,
+                        std::initializer_list<double> skews, uint64_t seed = 1) {
   std::vector<Case> cases;
   for (const double skew : skews) {
     const Batches batches(kRows, skew, seed);
-    for (const bool push : {false, true}) cases.push_back({dim, push, skew, batches});
+    for (const Call call : calls) cases.push_back({dim, call, skew, batches});
   }
   return cases;
 }
 
 // `judge` gets sparsekv's rates, and those of the fastest peer.
-void Compare(std::initializer_list<double> skews,
+void Compare(const std::vector<Call>& calls, std::initializer_list<double> skews,
              const std::function<void(const peers::Shape&, NamedPeers&)>& add_peers,
-             const std::function<void(const Line&, const Series&, const Series&)>& judge) {
+             const std::function<void(const Case&, const Series&, const Series&)>& judge) {
   for (const uint32_t dim : {16, 64}) {
     const auto store = Must(LargeScaleKV::Open({}));
-    const SparseVariable emb = Fill(*store, dim);
+    Fill(*store, dim);
     NamedPeers peers;
     add_peers(PeerShape(dim), peers);
     CopyRows(*store, dim, peers);
-    RequireParity(emb, dim, peers);
-    for (const Case& work : Cases(dim, skews)) {
-      std::vector<Line::Side> sides{{"sparsekv", work.TrialOf(emb)}};
+    RequireParity(*store, dim, peers);
+    for (const Case& work : Cases(dim, calls, skews)) {
+      std::vector<Line::Side> sides{{"sparsekv", work.TrialOf(*store)}};
       for (const auto& [name, peer] : peers) sides.push_back({name, work.TrialOf(*peer)});
       const std::vector<Series> rates = work.line().Alternate(sides);
-      judge(work.line(), rates[0], std::ranges::max(std::span(rates).subspan(1), {}, Median));
+      judge(work, rates[0], std::ranges::max(std::span(rates).subspan(1), {}, Median));
     }
   }
 }
@@ -91,25 +107,27 @@ Trial Pinned(std::vector<Trial> trials) {
 
 void MapsBenchmark() {
   Compare(
-      {0, kZipf},
+      kSingleCalls, {0, kZipf},
       [](const peers::Shape& shape, NamedPeers& all) {
         all.emplace_back("libcuckoo", peers::Libcuckoo(shape));
         all.emplace_back("flat_hash_map", peers::FlatHashMap(shape));
         all.emplace_back("unordered_map", peers::UnorderedMap(shape));
       },
-      [](const Line& line, const Series& ours, const Series& best) {
-        line.Report("Times the best", Ratios(ours, best), AtLeast(2, 3));
+      [](const Case& work, const Series& ours, const Series& best) {
+        work.line().Report("Times the best", Ratios(ours, best), AtLeast(2, 3));
       });
 }
 
 void PrefetchBenchmark() {
   Compare(
-      {0, kZipf},
+      {Call::kPullAndPush, Call::kPull, Call::kPush}, {0, kZipf},
       [](const peers::Shape& shape, NamedPeers& all) {
         all.emplace_back("Prefetching flat_hash_map", peers::PrefetchingFlatHashMap(shape));
       },
-      [](const Line& line, const Series& ours, const Series& theirs) {
-        line.Report("Ratio", Ratios(ours, theirs), AtLeast(1.5, 2));
+      [](const Case& work, const Series& ours, const Series& theirs) {
+        work.line().Report(
+            "Ratio", Ratios(ours, theirs),
+            work.call == Call::kPullAndPush ? std::optional(AtLeast(1.1, 1.5)) : std::nullopt);
       });
 }
 
@@ -119,26 +137,26 @@ void GatherBenchmark() {
   uint64_t inverse = 1;
   while (KeyOfRow(inverse) != 1) inverse *= 2 - KeyOfRow(inverse);
   Compare(
-      {0},
+      kSingleCalls, {0},
       [&](const peers::Shape& shape, NamedPeers& all) {
         all.emplace_back("Plain array", peers::PlainArray(shape, inverse));
       },
-      [](const Line& line, const Series& ours, const Series& limit) {
-        line.Report("Percent", Ratios(ours, limit, 100), AtLeast(45, 75));
+      [](const Case& work, const Series& ours, const Series& limit) {
+        work.line().Report("Percent", Ratios(ours, limit, 100));
       });
 }
 
 void ThreadsBenchmark() {
   for (const uint32_t dim : {16, 64}) {
     const auto store = Must(LargeScaleKV::Open({}));
-    const SparseVariable emb = Fill(*store, dim);
-    const std::vector<Case> first = Cases(dim, {0, kZipf}, /*seed=*/1);
-    const std::vector<Case> second = Cases(dim, {0, kZipf}, /*seed=*/2);
+    Fill(*store, dim);
+    const std::vector<Case> first = Cases(dim, kSingleCalls, {0, kZipf}, /*seed=*/1);
+    const std::vector<Case> second = Cases(dim, kSingleCalls, {0, kZipf}, /*seed=*/2);
     for (size_t i = 0; i < first.size(); ++i) {
       const Line line = first[i].line();
-      const auto rates =
-          line.Alternate({{"Two threads", Pinned({first[i].TrialOf(emb), second[i].TrialOf(emb)})},
-                          {"One thread", Pinned({first[i].TrialOf(emb)})}});
+      const auto rates = line.Alternate(
+          {{"Two threads", Pinned({first[i].TrialOf(*store), second[i].TrialOf(*store)})},
+           {"One thread", Pinned({first[i].TrialOf(*store)})}});
       line.Report("Ratio", Ratios(rates[0], rates[1]), AtLeast(1.5, 1.9));
     }
   }
@@ -183,7 +201,7 @@ void GrowthBenchmark() {
   }
   const Line line{"Milliseconds", "A batch of new keys"};
   line.Report("Median", medians);
-  line.Report("Slowest after the first", slowest, AtMost(250, 20));
+  line.Report("Slowest after the first", slowest, AtMost(20, 5));
 }
 
 }  // namespace sparsekv

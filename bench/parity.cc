@@ -31,10 +31,12 @@ void CopyRows(Store& store, uint32_t dim, const NamedPeers& peers) {
   for (const auto& [name, peer] : peers) peer->Finish();
 }
 
-void RequireParity(const SparseVariable& emb, uint32_t dim, const NamedPeers& peers) {
+void RequireParity(Store& store, uint32_t dim, const NamedPeers& peers) {
   constexpr int kSteps = 10;
   // One step moves a weight about a thousand times as far, so a wrong update cannot pass.
   constexpr float kTolerance = 1e-6;
+  const SparseVariable emb(store, "emb");
+  StepPlan plan(store);
   Traffic traffic(kRows, kZipf, /*seed=*/7);
   const Floats gradients = BatchGradients(dim);
   std::vector<Key> keys(kBatchKeys);
@@ -42,7 +44,11 @@ void RequireParity(const SparseVariable& emb, uint32_t dim, const NamedPeers& pe
   Floats theirs(gradients.size());
   for (int step = 0; step < kSteps; ++step) {
     for (Key& key : keys) key = traffic.NextKey();
-    Must(emb.Push(keys, gradients));
+    if (step % 2 == 0) {
+      Must(emb.Push(keys, gradients));
+    } else {
+      PullAndPush(plan, keys, ours, gradients);
+    }
     Must(emb.Pull(keys, ours));
     GradientSums sums;
     sums.Add({.keys = keys, .columns = {{"weights", std::as_bytes(std::span(gradients))}}});

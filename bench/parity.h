@@ -12,6 +12,6 @@ using NamedPeers = std::vector<std::pair<std::string, std::unique_ptr<peers::Pee
 peers::Shape PeerShape(uint32_t dim);
 void CopyRows(Store& store, uint32_t dim, const NamedPeers& peers);
 // Pushes a few skewed batches to the store and to each peer, and throws if their weights differ.
-void RequireParity(const SparseVariable& emb, uint32_t dim, const NamedPeers& peers);
+void RequireParity(Store& store, uint32_t dim, const NamedPeers& peers);
 
 }  // namespace sparsekv

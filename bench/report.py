@@ -93,8 +93,8 @@ def publish(page: Path, name: str, cells: Sequence[Cell]) -> None:
         raise ValueError(f"{page} lacks the marks {start.strip()} and {end}")
     tables = [[c for c in cells if c.table == table] for table in _distinct(c.table for c in cells)]
     parts = [_table(table) for table in tables]
-    judged = {cell.column for cell in tables[0] if cell.judged}
-    rates = [cell for cell in tables[0] if len(cell.values) > 1 and cell.column not in judged]
+    derived = {c.column for c in tables[0] if c.judged or c.column in ("Ratio", "Percent")}
+    rates = [cell for cell in tables[0] if len(cell.values) > 1 and cell.column not in derived]
     if len(_distinct(cell.column for cell in rates)) > 1:
         _draw(rates, page.parent / "charts" / f"{name}.svg")
         parts.append(f"![The same as a chart](charts/{name}.svg)")

@@ -92,8 +92,10 @@ class Redis {
 };
 
 struct Served {
-  explicit Served(const Arguments& flags)
-      : server(flags), client(Must(Client::Connect(server.address(), {std::chrono::minutes(5)}))) {}
+  explicit Served(const Arguments& flags, bool shared_memory = true)
+      : server(flags),
+        client(Must(Client::Connect(server.address(), {.timeout = std::chrono::minutes(5),
+                                                       .shared_memory = shared_memory}))) {}
 
   ServerProcess server;
   std::unique_ptr<Client> client;
@@ -104,7 +106,8 @@ struct Served {
 void GrpcBenchmark() {
   Batches batches(kRows);
   for (const uint32_t dim : {16, 64}) {
-    const Served served({});
+    // Redis has only the socket, so sparsekv gets no more.
+    const Served served({}, /*shared_memory=*/false);
     const SparseVariable emb = Fill(*served.client, dim);
     Redis redis;
     Floats rows(kBatchKeys * dim);

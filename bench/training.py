@@ -93,7 +93,7 @@ def beside_paddle() -> Iterator[Cell]:
             return rate / 1000
 
         sides = {name: partial(run_trial, name) for name in trainers}
-        yield from compare("Thousand examples/s", "One epoch", sides, 3, floor=3, aim=10)
+        yield from compare("Thousand examples/s", "One epoch", sides, 3, floor=3.5, aim=10)
     yield from (Cell("AUC, percent", "Held out", name, each) for name, each in aucs.items())
     gap = statistics.median(aucs["sparsekv"]) - statistics.median(aucs["Paddle"])
     yield Cell("AUC, percent", "Held out", "Gap", [abs(gap)], at_most=100 * AUC_TOLERANCE)

@@ -12,6 +12,8 @@
 namespace sparsekv::python {
 namespace {
 
+thread_local nb::handle before_next_use;
+
 void TakeGil(PyThreadState* state) noexcept {
   try {
     PyEval_RestoreThread(state);
@@ -69,6 +71,12 @@ void DestroyWithoutGil(std::shared_ptr<void> object) noexcept {
   PyThreadState* state = PyEval_SaveThread();
   object.reset();
   TakeGil(state);
+}
+
+void CallBeforeNextUse(nb::handle function) { before_next_use = function; }
+
+void BeforeUse() {
+  if (const nb::handle function = std::exchange(before_next_use, {})) function();
 }
 
 unsigned ForkDepth() {

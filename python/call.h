@@ -41,6 +41,11 @@ Status Claim(Runtime runtime);
 // Rises by one in each forked child.
 unsigned ForkDepth();
 
+// Has `function` called once, before this thread next uses a store, a communicator or a group. That
+// keeps lookups that were put off in their order. The function must live as long as the module.
+void CallBeforeNextUse(nb::handle function);
+void BeforeUse();
+
 // Holds an object that only the process that made it may use or destroy. A forked child leaks the
 // object, since its threads exist only in the parent.
 template <typename T>
@@ -62,6 +67,7 @@ class Owned {
   // Runs `body(object)` through Call. It fails in a forked child.
   template <typename Body>
   auto With(const Body& body) const {
+    BeforeUse();
     return Call([&]() -> decltype(body(std::declval<T&>())) {
       if (!inherited()) return body(*object_);
       return FailedPrecondition(

@@ -3,6 +3,7 @@
 #include "base/files.h"
 #include "base/sizes.h"
 #include "engine/request/requests.h"
+#include "engine/request/variable_plan.h"
 #include "python/bindings.h"
 
 namespace sparsekv::python {
@@ -84,11 +85,13 @@ void ReadAll(const StoreHandle& self, const std::vector<Read>& reads) {
 }
 
 void WriteAll(const StoreHandle& self, const std::vector<Write>& writes,
+              const std::vector<std::pair<const PlannedPush*, std::optional<double>>>& planned,
               std::optional<std::pair<uint64_t, uint64_t>> id) {
   std::vector<WriteOp> ops;
-  ops.reserve(writes.size());
+  ops.reserve(writes.size() + planned.size());
   for (const auto& [kind, name, keys, columns, lr] : writes)
     ops.push_back({kind, name, ViewKeys(keys), ViewColumns(columns), lr});
+  for (const auto& [push, lr] : planned) ops.push_back(push->op(lr));
   self.With([&](Store& store) {
     return id ? store.WriteOnce({id->first, id->second}, ops) : store.Write(ops);
   });
@@ -181,10 +184,10 @@ nb::class_<StoreHandle> BindStore(nb::module_& module) {
   nb::class_<Client::Options>(module, "ClientOptions")
       .def("__init__", [](Client::Options* self, double timeout, const std::string& token,
                           const nb::bytes& tls_ca, const nb::bytes& tls_cert,
-                          const nb::bytes& tls_key, DType wire_dtype) {
-        new (self)
-            Client::Options{FromSeconds(timeout), token,     FromBytes(tls_ca), FromBytes(tls_cert),
-                            FromBytes(tls_key),   wire_dtype};
+                          const nb::bytes& tls_key, DType wire_dtype, bool shared_memory) {
+        new (self) Client::Options{
+            FromSeconds(timeout), token,      FromBytes(tls_ca), FromBytes(tls_cert),
+            FromBytes(tls_key),   wire_dtype, shared_memory};
       });
   nb::class_<LargeScaleKV::Options>(module, "StoreOptions")
       .def("__init__",
@@ -219,7 +222,7 @@ nb::class_<StoreHandle> BindStore(nb::module_& module) {
       .def("configure", Configure)
       .def("shrink", Shrink, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("read", ReadAll)
-      .def("write", WriteAll, nb::arg(), nb::arg().none())
+      .def("write", WriteAll, nb::arg(), nb::arg(), nb::arg().none())
       .def("scan", Scan)
       .def("known_spec", KnownSpec)
       .def("stats", Stats, nb::arg().none())

@@ -35,6 +35,10 @@ struct Entry {
 
 using Entries = std::span<const Entry>;
 
+// Where an earlier read found each of a call's keys, by position: the number of its wide record. A
+// row may have moved since, so each is checked against its key before it is used. May be empty.
+using Places = std::span<const uint32_t>;
+
 // A later appearance of entries()[entry].key.
 struct Repeat {
   uint32_t entry;

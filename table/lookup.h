@@ -32,6 +32,18 @@ class Lookup {
   static constexpr size_t kMaxKeys = 1024;
 
   Lookup(Keys keys, size_t count) : keys_(keys), count_(count) { GuessRows(); }
+  // Skips the first pass, and takes guess(i) as key i's record number. Any number will do, since
+  // Run checks it.
+  template <typename Guess>
+  Lookup(Keys keys, size_t count, const Guess& guess) : keys_(keys), count_(count) {
+    for (size_t i = 0; i < count; ++i) {
+      const uint32_t number = guess(i);
+      const bool held = keys.Holds(number);
+      numbers_[i] = held ? number : kNoRow;
+      rows_[i] = held ? &keys.ViewOf(keys.probe(i)).records[number] : &dummy_.header;
+    }
+    std::fill_n(&rows_[count], kRowsAhead, &dummy_.header);
+  }
 
   // Calls visit(i, number, row) for each key in order, with `row` null if the key is not found. The
   // first `bytes` of each record are prefetched. `visit` may insert and remove rows.

@@ -27,17 +27,20 @@ class RecordSet {
   // Calls visit(i, number, row) for each entry, as Lookup::Run does. The capacity must not change
   // meanwhile. `visit` may need the caller's lock, which clang cannot see from here.
   template <typename Visitor>
-  [[gnu::flatten]] void Visit(Entries entries, size_t bytes,
-                              Visitor visit) const ABSL_NO_THREAD_SAFETY_ANALYSIS {
+  [[gnu::flatten]] void Visit(Entries entries, size_t bytes, Visitor visit,
+                              Places remembered = {}) const ABSL_NO_THREAD_SAFETY_ANALYSIS {
     if (index_.capacity() == 0) {
       for (size_t i = 0; i < entries.size(); ++i) visit(i, kNoRow, static_cast<Row*>(nullptr));
       return;
     }
     constexpr size_t kRun = Lookup<Keys>::kMaxKeys;
     for (size_t first = 0; first < entries.size(); first += kRun) {
-      Lookup(Keys{&entries[first], view(), &arena_}, std::min(kRun, entries.size() - first))
-          .Run(bytes, [&](size_t i, uint32_t number, Row* row)
-                          ABSL_NO_THREAD_SAFETY_ANALYSIS { visit(first + i, number, row); });
+      const Keys keys{&entries[first], view(), &arena_};
+      const size_t count = std::min(kRun, entries.size() - first);
+      const auto recall = [&](size_t i) { return remembered[keys.entries[i].position]; };
+      Lookup lookup = remembered.empty() ? Lookup(keys, count) : Lookup(keys, count, recall);
+      lookup.Run(bytes, [&](size_t i, uint32_t number, Row* row)
+                            ABSL_NO_THREAD_SAFETY_ANALYSIS { visit(first + i, number, row); });
     }
   }
   // Returns the record's number, or kNoRow.

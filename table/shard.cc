@@ -171,7 +171,8 @@ void Shard::Unpin(Entries entries, bool spilled) {
   return row;
 }
 
-void Shard::Edit(Entries entries, size_t first_entry, const BatchEditor& editor, bool pinned) {
+void Shard::Edit(Entries entries, size_t first_entry, const BatchEditor& editor, bool pinned,
+                 Places remembered) {
   constexpr size_t kRows = BatchEditor::kMaxRows;
   std::array<std::byte*, kRows> payloads{};
   const size_t size_before = wide().size();
@@ -189,14 +190,14 @@ void Shard::Edit(Entries entries, size_t first_entry, const BatchEditor& editor,
                            if (i % kRows == kRows - 1)
                              editor.EditBatch(first_entry + i + 1 - kRows, payloads);
                          };
-  wide().Visit(entries, wide().record_bytes(), visit);
+  wide().Visit(entries, wide().record_bytes(), visit, remembered);
   if (const size_t rest = entries.size() % kRows; rest != 0)
     editor.EditBatch(first_entry + entries.size() - rest, std::span(payloads).first(rest));
   if (!pinned) Release(entries.size() - (wide().size() - size_before));
 }
 
 void Shard::Edit(Entries entries, size_t first_entry, const RowEditor& editor, bool pinned,
-                 bool spilled) {
+                 bool spilled, Places remembered) {
   size_t inserted = 0;
   if (!pinned) PrefetchNarrowRecords(entries);
   const auto edit = [&](size_t i, uint32_t number, Row* row) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
@@ -218,7 +219,7 @@ void Shard::Edit(Entries entries, size_t first_entry, const RowEditor& editor, b
     row->pins -= pinned ? 1 : 0;
     RemoveOrNarrow(kWide, number, entries[i].hash, spilled);
   };
-  wide().Visit(entries, wide().record_bytes(), edit);
+  wide().Visit(entries, wide().record_bytes(), edit, remembered);
   if (!pinned) Release(entries.size() - inserted);
 }
 

@@ -72,10 +72,10 @@ class alignas(64) Shard {
 
   // If `pinned`, Edit and Erase release the caller's pins. Otherwise Edit uses up one reservation
   // for each entry.
-  void Edit(Entries entries, size_t first_entry, const BatchEditor& editor, bool pinned)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
-  void Edit(Entries entries, size_t first_entry, const RowEditor& editor, bool pinned, bool spilled)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+  void Edit(Entries entries, size_t first_entry, const BatchEditor& editor, bool pinned,
+            Places remembered) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+  void Edit(Entries entries, size_t first_entry, const RowEditor& editor, bool pinned, bool spilled,
+            Places remembered) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
   // Returns how many visible rows it erased. `on_disk` is empty unless PinHeaders came first. Then
   // on_disk[i] is the row kind on disk of entries[i], and is used if that row is still loading.
   size_t Erase(Entries entries, const RowTest& only_if, std::span<const RowKind> on_disk,

@@ -43,10 +43,11 @@ struct UngroupedKeys {
 
 [[gnu::flatten]] void CopyRun(UngroupedKeys keys, size_t count, size_t first_position,
                               size_t row_bytes, std::span<const Extract> extracts,
-                              std::vector<uint32_t>& unknown) {
+                              std::vector<uint32_t>& unknown, uint32_t* places) {
   Lookup lookup(keys, count);
-  const auto run = [&](size_t bytes, auto copy) {
-    lookup.Run(bytes, [=, &unknown](size_t i, uint32_t, const Row* row) {
+  const auto run = [&](auto copy) {
+    lookup.Run(row_bytes, [=, &unknown](size_t i, uint32_t number, const Row* row) {
+      if (places != nullptr) places[first_position + i] = number;
       if (row != nullptr && row->present()) [[likely]] {
         copy(*row, first_position + i);
       } else {
@@ -56,13 +57,11 @@ struct UngroupedKeys {
   };
   if (extracts.size() != 1 || extracts[0].offset != sizeof(Row) ||
       extracts[0].bytes % sizeof(float) != 0)
-    return run(row_bytes,
-               [=](const Row& row, size_t position) { CopyOut(row, position, extracts); });
+    return run([=](const Row& row, size_t position) { CopyOut(row, position, extracts); });
   WithCommonDim(extracts[0].bytes / sizeof(float), [&](auto dim) {
-    run(sizeof(Row) + dim * sizeof(float),
-        [dim, out = extracts[0].out](const Row& row, size_t position) {
-          CopyRow(out + position * dim * sizeof(float), row.payload(), dim * sizeof(float));
-        });
+    run([dim, out = extracts[0].out](const Row& row, size_t position) {
+      CopyRow(out + position * dim * sizeof(float), row.payload(), dim * sizeof(float));
+    });
   });
 }
 
@@ -117,8 +116,9 @@ void Table::ForEachGroup(const KeyBatch& batch, const Work& work) {
 // while nothing is on disk and no shard is being changed, a read takes all the shards' locks in
 // shared mode and goes in the caller's order. It releases them every so often, to let writers in.
 size_t Table::ReadInOrder(std::span<const Key> keys, size_t row_bytes,
-                          std::span<const Extract> extracts, std::vector<uint32_t>& unknown) {
-  if (keys.size() < kKeysPerSharedHold / 8 || sizes_.has_short_rows()) return 0;
+                          std::span<const Extract> extracts, std::vector<uint32_t>& unknown,
+                          uint32_t* places) {
+  if (keys.size() < shards_.size() || sizes_.has_short_rows()) return 0;
   const Routes& routes = tiers_.routes();
   const size_t keys_per_hold = std::clamp<size_t>(kMiB / row_bytes, 1, kKeysPerSharedHold);
   // The extra view is for keys that belong to other servers. They are not found there, and are left
@@ -140,7 +140,7 @@ size_t Table::ReadInOrder(std::span<const Key> keys, size_t row_bytes,
       const size_t count = std::min(end - done, Lookup<UngroupedKeys>::kMaxKeys);
       const size_t unknown_before = unknown.size();
       const UngroupedKeys run{&keys[done], &routes, views.data()};
-      CopyRunForThisCpu(run, count, done, row_bytes, extracts, unknown);
+      CopyRunForThisCpu(run, count, done, row_bytes, extracts, unknown, places);
       for (size_t i = unknown_before; i < unknown.size(); ++i) {
         if (routes.OwnerOf(HashKey(keys[unknown[i]])) == routes.owners()) return done;
       }
@@ -151,11 +151,12 @@ size_t Table::ReadInOrder(std::span<const Key> keys, size_t row_bytes,
 }
 
 Status Table::Read(std::span<const Key> keys, std::span<const Extract> extracts,
-                   std::vector<uint32_t>& unknown) {
-  size_t row_bytes = sizeof(Row);
+                   std::vector<uint32_t>& unknown, uint32_t* places) {
+  // The write that follows will need the optimizer's state too, so prefetch whole records for it.
+  size_t row_bytes = places != nullptr ? record_bytes() : sizeof(Row);
   for (const Extract& extract : extracts)
     row_bytes = std::max(row_bytes, extract.offset + extract.bytes);
-  const size_t first = ReadInOrder(keys, row_bytes, extracts, unknown);
+  const size_t first = ReadInOrder(keys, row_bytes, extracts, unknown, places);
   if (first == keys.size()) return OkStatus();
 
   ASSIGN_OR_RETURN(const KeyBatch batch, KeyBatch::Group(keys.subspan(first), tiers_.routes()));
@@ -181,7 +182,9 @@ Status Table::Read(std::span<const Key> keys, std::span<const Extract> extracts,
     };
     const RecordSet& narrow = shard.records(kNarrow);
     shard.records(kWide).Visit(entries, row_bytes,
-                               [=, &not_wide, &narrow](size_t i, uint32_t, Row* row) {
+                               [=, &not_wide, &narrow](size_t i, uint32_t number, Row* row) {
+                                 if (places != nullptr)
+                                   places[first + entries[i].position] = number;
                                  if (row == nullptr && narrow.size() != 0)
                                    return not_wide.push_back(entries[i]);
                                  if (triage(entries[i], row))

@@ -36,9 +36,9 @@ class Table {
 
   // Copies the `extracts` of each key's row. Appends the position of each key that has no visible
   // row to `unknown`, in any order. Never waits for memory: rows from disk stay in memory only if
-  // there is room.
+  // there is room. If `places` is not null, a write is to follow, and it gets the keys' Places.
   Status Read(std::span<const Key> keys, std::span<const Extract> extracts,
-              std::vector<uint32_t>& unknown);
+              std::vector<uint32_t>& unknown, uint32_t* places = nullptr);
 
   // Appends up to `limit` present rows in hash order from `first_hash`, which must be in this
   // store's range. Returns the hash to go on from, or nothing after the last possible one.
@@ -90,7 +90,8 @@ class Table {
   // The fast path of Read. Returns how many keys it read, from the first on; Read does the others.
   // It holds all the shards' locks in a vector, which clang cannot follow.
   size_t ReadInOrder(std::span<const Key> keys, size_t row_bytes, std::span<const Extract> extracts,
-                     std::vector<uint32_t>& unknown) ABSL_NO_THREAD_SAFETY_ANALYSIS;
+                     std::vector<uint32_t>& unknown,
+                     uint32_t* places) ABSL_NO_THREAD_SAFETY_ANALYSIS;
 
   // Pins every key of a merged batch, or none. Appends the keys that the caller must fetch to
   // `loading`.

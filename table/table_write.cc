@@ -91,9 +91,9 @@ size_t TableWrite::Apply(uint64_t turn) noexcept {
     if (!entries.empty()) {
       const WriterLock lock(shard.mutex);
       if (const auto* batched = std::get_if<const BatchEditor*>(&action_)) {
-        shard.Edit(entries, batch_.start(i), **batched, pinned);
+        shard.Edit(entries, batch_.start(i), **batched, pinned, remembered_);
       } else if (const auto* editor = std::get_if<const RowEditor*>(&action_)) {
-        shard.Edit(entries, batch_.start(i), **editor, pinned, table_.spilled());
+        shard.Edit(entries, batch_.start(i), **editor, pinned, table_.spilled(), remembered_);
       } else if (const auto* eraser = std::get_if<Eraser>(&action_)) {
         const auto on_disk = std::span(on_disk_).subspan(on_disk_.empty() ? 0 : batch_.start(i));
         erased += shard.Erase(entries, eraser->only_if, on_disk, pinned, table_.spilled());

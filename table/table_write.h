@@ -11,8 +11,8 @@ class TableWrite {
  public:
   // `batch` must be merged, and grouped by the table's routes. The table, the batch and the
   // action's editor must outlive the write.
-  TableWrite(Table& table, const KeyBatch& batch, RowAction action)
-      : table_(table), batch_(batch), action_(std::move(action)) {}
+  TableWrite(Table& table, const KeyBatch& batch, RowAction action, Places remembered = {})
+      : table_(table), batch_(batch), action_(std::move(action)), remembered_(remembered) {}
   TableWrite(const TableWrite&) = delete;
   TableWrite& operator=(const TableWrite&) = delete;
   ~TableWrite();
@@ -39,6 +39,7 @@ class TableWrite {
   Table& table_;
   const KeyBatch& batch_;
   const RowAction action_;
+  const Places remembered_;
   Holds holds_ = Holds::kNothing;
   // Set by PrepareErase: the row kind on disk of each entry that was not in memory.
   std::vector<RowKind> on_disk_;

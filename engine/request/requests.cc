@@ -271,7 +271,7 @@ Status MergedWrite::Merge(const WriteOp& op, Schema schema, const Routes& routes
   ASSIGN_OR_RETURN(places_, PlaceWrite(op, schema, size));
   if (values == Values::kMustBeFinite) RETURN_IF_ERROR(CheckValues(op, schema, places_));
   ASSIGN_OR_RETURN(batch_, KeyBatch::Group(op.keys, routes));
-  batch_.MergeRepeats();
+  if (!HasDistinctKeys(op)) batch_.MergeRepeats();
 
   for (size_t i = 0; i < places_.size(); ++i) names_.push_back(op.columns[i].name);
   for (const TallyColumn& tally : TalliesOf(schema.spec)) {

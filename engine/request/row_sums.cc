@@ -1,7 +1,5 @@
 #include "engine/request/row_sums.h"
 
-#include <cmath>
-
 #include "accessor/vectors.h"
 
 namespace sparsekv {
@@ -20,12 +18,6 @@ auto TallyReader(const WriteOp& push, std::string_view name) {
     return given == nullptr ? fallback
                             : LoadUnaligned<double>(&given->bytes[position * sizeof(double)]);
   };
-}
-
-void AddTally(double& sum, double tally) {
-  const auto valid = [](double value) { return value >= 0 && value <= kMaxTally; };
-  // An invalid tally must not vanish into a valid sum, since the push may not be checked yet.
-  sum = valid(sum) && valid(tally) ? std::min(sum + tally, kMaxTally) : NAN;
 }
 
 // Calls `visit` with the name and the array of each tally that `gradients` needs in order to take
@@ -85,7 +77,9 @@ std::vector<double> SumTally(const KeyBatch& batch, const WriteOp& push, std::st
 void Gradients::Append(const WriteOp& push) {
   ForEachTally(*this, push, [&](std::string_view name, std::vector<double>& tallies) {
     const auto tally_at = TallyReader(push, name);
-    for (size_t i = 0; i < push.keys.size(); ++i) tallies.push_back(tally_at(i));
+    const size_t held = tallies.size();
+    tallies.resize(held + push.keys.size());
+    for (size_t i = 0; i < push.keys.size(); ++i) tallies[held + i] = tally_at(i);
   });
   keys.insert(keys.end(), push.keys.begin(), push.keys.end());
   const std::span<const float> given = SpanOf<float>(push.columns[0].bytes);
@@ -121,6 +115,7 @@ Gradients GradientSums::Release() && {
 
 void GradientSums::Merge(const WriteOp& push) {
   if (push.keys.empty()) return;
+  if (sums_.keys.empty() && HasDistinctKeys(push)) return sums_.Append(push);
   // The held keys are distinct and go first, so entry i of the batch is row i of the sums.
   const size_t held = sums_.keys.size();
   sums_.keys.insert(sums_.keys.end(), push.keys.begin(), push.keys.end());

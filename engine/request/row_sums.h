@@ -2,7 +2,10 @@
 // use this code, which adds in order of appearance, so their sums are bit-identical.
 #pragma once
 
-#include "sparsekv/operations.h"
+#include <algorithm>
+#include <cmath>
+
+#include "engine/request/key_notes.h"
 #include "table/key_batch.h"
 
 namespace sparsekv {
@@ -10,6 +13,12 @@ namespace sparsekv {
 // The largest count, show or click that a push may carry. Sums are capped at it, so that a summed
 // push is still valid when it is sent on to a server.
 inline constexpr double kMaxTally = 1e18;
+
+inline void AddTally(double& sum, double tally) {
+  const auto valid = [](double value) { return value >= 0 && value <= kMaxTally; };
+  // An invalid tally must not vanish into a valid sum, since the push may not be checked yet.
+  sum = valid(sum) && valid(tally) ? std::min(sum + tally, kMaxTally) : NAN;
+}
 
 // The op's column of that name, or null.
 const ColumnIn* FindGiven(const WriteOp& op, std::string_view name);

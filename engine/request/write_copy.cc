@@ -1,16 +1,19 @@
 #include "engine/request/write_copy.h"
 
+#include "engine/request/key_notes.h"
+
 namespace sparsekv {
 
 WriteCopy::WriteCopy(std::span<const WriteOp> ops, Arrays arrays) : ops_(ops.begin(), ops.end()) {
   const auto columns_to_copy = [&](WriteOp& op) {
-    return std::span(op.columns).first(arrays == Arrays::kKeys ? 0 : op.columns.size());
+    const bool needed = arrays == Arrays::kKeysAndValues && !HasDistinctKeys(op);
+    return std::span(op.columns).first(needed ? op.columns.size() : 0);
   };
   size_t bytes = 0;
   size_t words = 0;
   for (WriteOp& op : ops_) {
     bytes += op.keys.size_bytes();
-    words += op.keys.size();
+    words += op.notes == nullptr ? op.keys.size() : 0;
     for (const ColumnIn& column : columns_to_copy(op)) {
       bytes += column.bytes.size();
       words += DivideRoundingUp(column.bytes.size(), sizeof(Key));
@@ -28,7 +31,7 @@ WriteCopy::WriteCopy(std::span<const WriteOp> ops, Arrays arrays) : ops_(ops.beg
     return Bytes(to, from.size());
   };
   for (WriteOp& op : ops_) {
-    op.keys = SpanOf<Key>(copy(std::as_bytes(op.keys)));
+    if (op.notes == nullptr) op.keys = SpanOf<Key>(copy(std::as_bytes(op.keys)));
     for (ColumnIn& column : columns_to_copy(op)) column.bytes = copy(column.bytes);
   }
 }

@@ -39,6 +39,10 @@ class RowRead {
         patch_(patch) {}
 
   Status Run() {
+    if (op_.notes != nullptr && op_.notes->will_push && patch_ == nullptr) {
+      op_.notes->places = Buffer<uint32_t>(op_.keys.size());
+      found_at_ = op_.notes->places.data();
+    }
     const bool direct = std::ranges::all_of(places_, [&](ColumnPlace place) {
       return layout_.sources[place.index].kind == Kind::kBytes;
     });
@@ -70,9 +74,10 @@ class RowRead {
     }
     const std::span<const Key> keys = op_.keys.subspan(first, count);
     std::vector<uint32_t> unknown;
+    uint32_t* const found_at = found_at_ == nullptr ? nullptr : found_at_ + first;
     RETURN_IF_ERROR(patch_ != nullptr
                         ? ReadThrough(*patch_, *variable_.table, keys, extracts, unknown)
-                        : variable_.table->Read(keys, extracts, unknown));
+                        : variable_.table->Read(keys, extracts, unknown, found_at));
     clock_ = variable_.clock;
     for (size_t i = 0; i < places_.size(); ++i) Derive(i, extracts[i], first, count);
     FillUnknown(first, unknown);
@@ -123,6 +128,7 @@ class RowRead {
   const ReadOp& op_;
   const std::span<const ColumnPlace> places_;
   const Patch* const patch_;
+  uint32_t* found_at_ = nullptr;  // Gets the keys' Places, if a plan wants them.
   int64_t clock_ = 0;
 };
 

@@ -16,7 +16,7 @@ RowWrite::RowWrite(VariablePtr variable, const WriteOp& op, MergedWrite merged, 
       merged_(std::move(merged)),
       leniency_(leniency),
       shrinkage_(shrinkage),
-      table_write_(*variable_->table, merged_.batch(), Action()) {}
+      table_write_(*variable_->table, merged_.batch(), Action(), PlacesOf(op)) {}
 
 RowAction RowWrite::Action() const {
   if (op_.kind == WriteKind::kPush && accessor_.bare())

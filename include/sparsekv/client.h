@@ -29,9 +29,12 @@ class Client : public Store {
     // The precision on the network of sparse variables' gradients, and of pulls that read only
     // their weights. Everything else is sent exactly.
     DType wire_dtype = DType::kFloat32;
+    // Passes keys and rows through shared memory to each server that is on this host.
+    bool shared_memory = true;
   };
 
-  // `addresses` is "host:port,host:port", every server once, in any order. Waits for them to start.
+  // `addresses` is "host:port,host:port", every server once, in any order. An address may also be
+  // "unix:///path". Waits for the servers to start.
   static absl::StatusOr<std::unique_ptr<Client>> Connect(std::string_view addresses,
                                                          const Options& options);
   static absl::StatusOr<std::unique_ptr<Client>> Connect(std::string_view addresses) {

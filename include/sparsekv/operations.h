@@ -33,6 +33,8 @@ using ColumnOut = ColumnData<std::byte>;
 // What a key without a row reads as: the initializer's value for that key, or zeros.
 enum class Missing : uint8_t { kInit, kZeros };
 
+struct KeyNotes;
+
 struct ReadOp {
   std::string_view variable;
   std::span<const Key> keys;
@@ -42,6 +44,7 @@ struct ReadOp {
   std::span<uint8_t> found = {};
   // If not null, the variable must be dense and have this shape.
   const Shape* shape = nullptr;
+  KeyNotes* notes = nullptr;  // For the library's own use.
 };
 
 // The log and the protocol hold these numbers.
@@ -64,7 +67,8 @@ struct WriteOp {
   std::vector<ColumnIn> columns = {};
   // Replaces the optimizer's learning rate for this push. Zero does not mean "unset".
   std::optional<double> lr = std::nullopt;
-  const Shape* shape = nullptr;  // As in ReadOp.
+  const Shape* shape = nullptr;     // As in ReadOp.
+  const KeyNotes* notes = nullptr;  // For the library's own use.
 };
 
 struct ScanCursor {

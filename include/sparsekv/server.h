@@ -14,8 +14,9 @@ namespace sparsekv {
 class Server {
  public:
   struct Options {
-    std::string listen = "127.0.0.1:7070";  // Port 0 picks a free one.
-    std::string save_root = ".";            // Clients save and load only below this directory.
+    // "host:port" or "unix:///path". Port 0 picks a free one.
+    std::string listen = "127.0.0.1:7070";
+    std::string save_root = ".";  // Clients save and load only below this directory.
     // If set, every call must carry this token. Without a token, `listen` must be a loopback
     // address, and the server admits only this process's user, or with `tls_ca`, any client with a
     // certificate.
@@ -38,7 +39,7 @@ class Server {
   // Refuses new calls, and gives those in progress a few seconds to finish.
   virtual ~Server() = default;
 
-  // "host:port", with the port that was actually bound.
+  // The address that it listens on, with the port that was actually bound.
   virtual const std::string& address() const = 0;
   // The same for the metrics, or empty.
   virtual std::string metrics_address() const = 0;

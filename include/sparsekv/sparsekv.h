@@ -13,4 +13,5 @@
 #include "sparsekv/large_scale_kv.h"
 #include "sparsekv/logging.h"
 #include "sparsekv/server.h"
+#include "sparsekv/step_plan.h"
 #include "sparsekv/store.h"

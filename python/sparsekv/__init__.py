@@ -45,6 +45,7 @@ from sparsekv._optimizers import (
     Summary,
 )
 from sparsekv._pipeline import HeterClient, MicroBatch
+from sparsekv._plans import Lookup, Plan
 from sparsekv._results import BackgroundError, SaveResult, StoreStats, VariableStats
 from sparsekv._spec import (
     Admission,
@@ -92,6 +93,7 @@ __all__ = [
     "Idle",
     "Initializer",
     "LargeScaleKV",
+    "Lookup",
     "Message",
     "MicroBatch",
     "MinCount",
@@ -103,6 +105,7 @@ __all__ = [
     "PaddleAdam",
     "PaddleSharedAdam",
     "PaddleStdAdagrad",
+    "Plan",
     "Probability",
     "ReadOnlyStore",
     "RowwiseAdagrad",

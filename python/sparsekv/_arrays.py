@@ -45,6 +45,8 @@ def _mixed_keys(keys: Any) -> Keys | None:
 
 
 def as_keys(keys: Any) -> Keys:
+    if type(keys) is np.ndarray and keys.dtype == np.int64 and keys.flags.carray:
+        return keys
     array = as_array(keys, "keys")
     if array.dtype == np.uint64:
         array = array.view(np.int64)

@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,6 +19,16 @@ Batch: TypeAlias = tuple[_Keys, _Columns, bool]
 _Counters: TypeAlias = tuple[int, int, int, bool, int]
 # Bounds, weights, dim, mean.
 Bags: TypeAlias = tuple[_Keys, _Floats | None, int, bool]
+# Keys, output to fill, bounds, weights, mean.
+LookupOp: TypeAlias = tuple[_Keys, _Floats, _Keys | None, _Floats | None, bool]
+# Variable, zeros if missing, its lookups.
+VariableLookups: TypeAlias = tuple[str, bool, Sequence[LookupOp]]
+# Feature's index, first column, mean.
+JaggedLookup: TypeAlias = tuple[int, int, bool]
+# Variable, zeros if missing, dim, its lookups.
+JaggedVariable: TypeAlias = tuple[str, bool, int, list[JaggedLookup]]
+# Values, shows, clicks.
+GradientOp: TypeAlias = tuple[_Floats, NDArray[np.float64] | None, NDArray[np.float64] | None]
 
 version: str
 file_formats: list[str]
@@ -52,9 +62,26 @@ class LogLevel(enum.Enum):
     warning = ...
     error = ...
 
+class VariablePlan:
+    @property
+    def dim(self) -> int: ...
+
+class PlannedPush:
+    @property
+    def dim(self) -> int: ...
+    def arrays(self) -> tuple[_Keys, dict[str, NDArray[Any]]]: ...
+
 class ClientOptions:
     def __init__(
-        self, timeout: float, token: str, ca: bytes, cert: bytes, key: bytes, wire: DType, /
+        self,
+        timeout: float,
+        token: str,
+        ca: bytes,
+        cert: bytes,
+        key: bytes,
+        wire: DType,
+        shared_memory: bool,
+        /,
     ) -> None: ...
 
 class StoreOptions:
@@ -119,7 +146,26 @@ class Store:
     def known_spec(self, name: str, /) -> str: ...
     def stats(self, name: str | None, /) -> dict[str, Any]: ...
     def read(self, ops: Sequence[ReadOp], /) -> None: ...
-    def write(self, ops: Sequence[WriteOp], id: tuple[int, int] | None, /) -> None: ...
+    def pull_jagged(
+        self,
+        keys: _Keys,
+        offsets: _Keys,
+        weights: _Floats | None,
+        variables: Sequence[JaggedVariable],
+        outputs: _Floats,
+        will_push: bool,
+        /,
+    ) -> list[VariablePlan] | None: ...
+    def pull_planned(
+        self, variables: Sequence[VariableLookups], will_push: bool, /
+    ) -> list[VariablePlan]: ...
+    def write(
+        self,
+        ops: Sequence[WriteOp],
+        planned: Sequence[tuple[PlannedPush, float | None]],
+        id: tuple[int, int] | None,
+        /,
+    ) -> None: ...
     def prefetch(self, name: str, keys: _Keys, /) -> None: ...
     def scan(
         self, name: str, columns: Sequence[str], cursor: int, waiting_keys: bool, /
@@ -223,6 +269,16 @@ def hash_keys(texts: list[Any], keys: _Keys, /) -> None: ...
 def sum_repeats(
     parts: Sequence[tuple[_Keys, _Columns]], dim: int, /
 ) -> tuple[_Keys, dict[str, NDArray[Any]]]: ...
+def sum_planned(
+    variables: Sequence[tuple[VariablePlan, Sequence[GradientOp]]], at_once: bool, /
+) -> list[PlannedPush]: ...
+def sum_jagged(
+    variables: Sequence[tuple[VariablePlan, Sequence[JaggedLookup]]], gradient: _Floats, /
+) -> list[PlannedPush]: ...
+def fill_bounds(
+    offsets: _Keys, keys: int, layout: str, bounds: _Keys, /
+) -> tuple[int, int] | None: ...
+def call_before_next_use(function: Callable[[], None], /) -> None: ...
 def pool(bags: Bags, rows: _Floats, pooled: _Floats, /) -> None: ...
 def row_gradients(bags: Bags, pooled: _Floats, rows: _Floats, /) -> None: ...
 def weight_gradients(bags: Bags, rows: _Floats, pooled: _Floats, weights: _Floats, /) -> None: ...

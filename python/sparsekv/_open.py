@@ -16,7 +16,7 @@ from sparsekv._token import Token
 
 Durability: TypeAlias = Literal["log", "sync", "none"]
 
-_ADDRESSES = re.compile(r"grpc://.*|[^/]+:\d+")
+_ADDRESSES = re.compile(r"(grpc|unix)://.*|[^/]+:\d+")
 _QUIET_SECONDS = 2  # How long `connect` waits before it tells a terminal why.
 
 
@@ -36,17 +36,23 @@ def store_options(
 
 
 def client_options(
-    timeout: float, token: str | None, wire_dtype: DType, *tls_files: PathLike | None
+    timeout: float,
+    token: str | None,
+    wire_dtype: DType,
+    tls_ca: PathLike | None,
+    tls_cert: PathLike | None,
+    tls_key: PathLike | None,
+    shared_memory: bool = True,
 ) -> _native.ClientOptions:
     secret = os.environ.get("SPARSEKV_TOKEN", "") if token is None else token
-    ca, cert, key = map(optional_path, tls_files)
     return _native.ClientOptions(
         as_number(timeout, "timeout"),
         as_text(secret, "the token"),
-        ca,
-        cert,
-        key,
+        optional_path(tls_ca),
+        optional_path(tls_cert),
+        optional_path(tls_key),
         choose(wire_dtype, "wire_dtype", _native.DType.__members__),
+        bool(shared_memory),
     )
 
 
@@ -152,6 +158,7 @@ def connect(
     tls_cert: PathLike | None = None,
     tls_key: PathLike | None = None,
     wire_dtype: DType = "float32",
+    shared_memory: bool = True,
 ) -> Client:
     """Returns a client of the servers, waiting for them to start.
 
@@ -159,8 +166,8 @@ def connect(
     A pickle in a file does not hold the token, so whoever loads that needs SPARSEKV_TOKEN.
 
     Args:
-        addresses: "host:port,host:port" or a list, with every server once, in any order. The
-            default is SPARSEKV_SERVERS.
+        addresses: "host:port,host:port" or a list, with every server once, in any order. An
+            address may also be "unix:///path". The default is SPARSEKV_SERVERS.
         timeout: The seconds that a call may take. Within that time it is retried, even across a
             server's restart. Saves and loads may take longer.
         token: The servers' token. The default is SPARSEKV_TOKEN.
@@ -169,6 +176,7 @@ def connect(
         tls_key: That certificate's private key.
         wire_dtype: The type in which sparse variables' gradients travel, as do pulls that ask only
             for weights. "bfloat16" halves the traffic, and has the range of float32.
+        shared_memory: Passes keys and rows through shared memory to each server on this host.
     """
     if addresses is None and not (addresses := _native.Role().servers):
         raise ArgumentError("give the servers' addresses, or set SPARSEKV_SERVERS")
@@ -180,6 +188,6 @@ def connect(
     if sys.stderr and sys.stderr.isatty():
         notice.start()
     try:
-        return Client(joined, timeout, held, wire_dtype, tls_ca, tls_cert, tls_key)
+        return Client(joined, timeout, held, wire_dtype, tls_ca, tls_cert, tls_key, shared_memory)
     finally:
         notice.cancel()

@@ -37,6 +37,14 @@ class Write(NamedTuple):
     lr: float | None = None
 
 
+class PlannedWrite(NamedTuple):
+    """A push whose gradients a plan has summed."""
+
+    name: str
+    push: _native.PlannedPush
+    lr: float | None
+
+
 class Batch(NamedTuple):
     """Some of a variable's new rows. The columns that it lacks start afresh."""
 
@@ -53,9 +61,6 @@ class Counters(NamedTuple):
     clock: int
     clock_is_set: bool
     stored_seed: int
-
-
-_Op = TypeVar("_Op", Read, Write)
 
 
 class Schema(NamedTuple):
@@ -81,6 +86,10 @@ def reads_zeros(missing: str) -> bool:
 
 def type_of(column: str) -> Any:
     return _TYPES.get(column, np.float32)
+
+
+def _as_rate(lr: Any) -> float | None:
+    return None if lr is None else as_number(lr, "lr")
 
 
 def _width_of(variable: Schema | VariableStats, column: str) -> int:
@@ -132,14 +141,29 @@ class Rows:
 
     def read(self, reads: Sequence[Read]) -> list[dict[str, Floats]]:
         """Returns each read's columns."""
-        return self._call_with_schemas(reads, self._read)
+        names = [read.name for read in reads]
+        return self.call_with_schemas(names, lambda schemas: self._read(reads, schemas))
 
-    def write(self, writes: Sequence[Write], once_as: tuple[int, int] | None = None) -> None:
+    def pull_planned(
+        self, variables: "Sequence[_native.VariableLookups]", will_push: bool
+    ) -> list[_native.VariablePlan]:
+        """Fills the lookups' outputs, and returns a plan for each variable."""
+        return self._native.pull_planned(variables, will_push)
+
+    def write(
+        self, writes: Sequence[Write | PlannedWrite], once_as: tuple[int, int] | None = None
+    ) -> None:
         """With `once_as`, a writer and a sequence number, the call is safe to repeat."""
+        plain, planned = [], []
         for write in writes:
             self.changes[write.name] += 1
-        self._call_with_schemas(
-            writes, lambda _, schemas: self._native.write(self._write_ops(writes, schemas), once_as)
+            if isinstance(write, Write):
+                plain.append(write)
+            else:
+                planned.append((write.push, _as_rate(write.lr)))
+        self.call_with_schemas(
+            [write.name for write in plain],
+            lambda schemas: self._native.write(self._write_ops(plain, schemas), planned, once_as),
         )
 
     def counters(self, name: str) -> Counters:
@@ -175,21 +199,19 @@ class Rows:
                 named = zip(columns, arrays, strict=True)
                 yield keys, {c: data.view(type_of(c)).reshape(keys.size, -1) for c, data in named}
 
-    def _call_with_schemas(
-        self, ops: Sequence[_Op], call: Callable[[Sequence[_Op], Sequence[Schema]], _T]
-    ) -> _T:
-        """Runs `call` on the ops and their cached schemas.
+    def call_with_schemas(self, names: Sequence[str], call: Callable[[Sequence[Schema]], _T]) -> _T:
+        """Runs `call` on the cached schemas of these variables.
 
         An ArgumentError may mean that another client has replaced a variable. So if a schema turns
         out to have changed, the call is tried once more.
         """
-        schemas = [self.describe(op.name) for op in ops]
+        schemas = [self.describe(name) for name in names]
         try:
-            return call(ops, schemas)
+            return call(schemas)
         except ArgumentError:
             if all(self._same_layout(old, self.fetch(old.name)) for old in schemas):
                 raise
-        return call(ops, [self.describe(op.name) for op in ops])
+        return call([self.describe(name) for name in names])
 
     @staticmethod
     def _same_layout(old: Schema, new: VariableStats) -> bool:
@@ -215,5 +237,5 @@ class Rows:
         for (kind, name, given_keys, columns, lr), variable in zip(writes, schemas, strict=True):
             keys = _keys_for(variable, given_keys)
             rows = [(c, _rows_for(variable, keys, c, given)) for c, given in columns.items()]
-            ops.append((kind, name, keys, rows, None if lr is None else as_number(lr, "lr")))
+            ops.append((kind, name, keys, rows, _as_rate(lr)))
         return ops

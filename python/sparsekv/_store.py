@@ -8,7 +8,7 @@ import json
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Literal, Self, overload
@@ -29,6 +29,7 @@ from sparsekv._arrays import (
 from sparsekv._errors import ArgumentError, ArgumentTypeError, UnknownVariableError
 from sparsekv._file_options import FileOptions, KeyKind
 from sparsekv._optimizers import Adagrad, Optimizer
+from sparsekv._plans import Lookup, Plan
 from sparsekv._results import SaveResult, StoreStats, decode_stats
 from sparsekv._rows import WEIGHTS, Read, Write
 from sparsekv._spec import (
@@ -200,6 +201,15 @@ class Store(StoreBase):
             columns = dict(sorted(columns.items(), key=lambda column: column[0] != WEIGHTS))
             writes.append(Write(_native.WriteKind.push, name, keys, columns, rates.get(name)))
         self._rows.write(writes)
+
+    def plan(self, lookups: Sequence[Lookup], *, missing: Missing = "init") -> Plan:
+        """Pulls and pools all of a training step's lookups in one round trip.
+
+        The result has their `outputs`, and its `push` takes those outputs' gradients. That gives
+        the same bits as `pull` and `push`, in less time: repeated keys are merged once, and no row
+        is looked up twice.
+        """
+        return Plan(self._rows, lookups, missing)
 
     def save(
         self,

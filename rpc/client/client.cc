@@ -120,11 +120,11 @@ class GrpcClient final : public Client, public GroupLink {
       return SendReads(*cluster_, view, reads);
     });
   }
-  Status Write(std::span<const WriteOp> ops) override { return WriteWith(nullptr, ops); }
+  Status Write(std::span<const WriteOp> ops) override { return WriteWith(nullptr, ops).status(); }
   Status WriteOnce(WriteId id, std::span<const WriteOp> ops) override {
-    return WriteWith(nullptr, ops, id);
+    return WriteWith(nullptr, ops, id).status();
   }
-  Status WriteAs(const v1::Membership& who, std::span<const WriteOp> ops) override {
+  StatusOr<bool> WriteAs(const v1::Membership& who, std::span<const WriteOp> ops) override {
     return WriteWith(&who, ops);
   }
 
@@ -270,7 +270,9 @@ class GrpcClient final : public Client, public GroupLink {
     CheckedRead read{&op, schema.spec.dim};
     ASSIGN_OR_RETURN(read.places, CheckRead(op, schema, size));
     ASSIGN_OR_RETURN(read.batch, KeyBatch::Group(op.keys, cluster_->routes()));
-    read.batch.MergeRepeats();
+    // Through shared memory, a repeated row costs less than the search for repeats.
+    const bool local = server_count_ == 1 && cluster_->server(0).shares_memory;
+    if (!HasDistinctKeys(op) && !local) read.batch.MergeRepeats();
     if (!schema.spec.shape && op.columns.size() == 1 && op.columns[0].name == kWeights)
       read.wire_dtype = wire_dtype_;
     return read;
@@ -301,9 +303,10 @@ class GrpcClient final : public Client, public GroupLink {
     return checked;
   }
 
-  // A caller that passes `id` may itself repeat the write under that id.
-  Status WriteWith(const v1::Membership* who, std::span<const WriteOp> ops,
-                   std::optional<WriteId> id = std::nullopt) {
+  // A caller that passes `id` may itself repeat the write under that id. Returns what WriteAs
+  // does.
+  StatusOr<bool> WriteWith(const v1::Membership* who, std::span<const WriteOp> ops,
+                           std::optional<WriteId> id = std::nullopt) {
     WriteTries tries{id ? *id : coordinator_.writers().Take(), who};
     const Status status = WithView([&](const View& view) -> Status {
       ASSIGN_OR_RETURN(const auto writes, CheckAll<CheckedWrite>(view, ops));
@@ -311,12 +314,13 @@ class GrpcClient final : public Client, public GroupLink {
     });
     if (!status.ok() && tries.may_have_run) {
       // The write may still arrive, so its writer is never used again.
-      return {status.code(),
-              fmt::format("{}; the write may have {}", MessageOf(status),
-                          tries.servers > 1 ? "reached only some servers" : "been applied")};
+      return Status(status.code(),
+                    fmt::format("{}; the write may have {}", MessageOf(status),
+                                tries.servers > 1 ? "reached only some servers" : "been applied"));
     }
     if (!id) coordinator_.writers().GiveBack(tries.id);
-    return status;
+    RETURN_IF_ERROR(status);
+    return tries.step_applied;
   }
 
   // Close resets it, so use it only with a pass from gate_, or through coordinator_.

@@ -37,6 +37,7 @@ struct WriteTries {
   std::vector<uint64_t> known_positions;
   size_t servers = 0;  // How many it goes to.
   bool may_have_run = false;
+  bool step_applied = false;  // Every server says that it has applied the member's sync step.
 };
 
 Status SendReads(const Cluster& cluster, const View& view, std::span<const CheckedRead> reads);

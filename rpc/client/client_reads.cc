@@ -56,9 +56,18 @@ grpc::ByteBuffer BuildRequest(const v1::Session& session, const Piece& piece) {
     section.set_weights_dtype(static_cast<v1::DType>(read->wire_dtype));
     section.set_zeros_if_missing(read->op->missing == Missing::kZeros);
     section.set_report_found(!read->op->found.empty());
+    section.set_will_push(read->op->notes != nullptr && read->op->notes->will_push);
     keys.push_back(entries);
   }
   return Pack(request, PackKeys(keys));
+}
+
+// The entries' positions rise, and there is a row of `bytes` for each in `from`.
+void CopyRows(Chain& from, Entries entries, size_t bytes, std::byte* out) {
+  if (entries.empty()) return;
+  if (entries.back().position - entries.front().position + 1 == entries.size())
+    return from.Read(out + entries.front().position * bytes, entries.size() * bytes);
+  for (const Entry& entry : entries) from.Read(out + entry.position * bytes, bytes);
 }
 
 Status Scatter(const Piece& piece, const grpc::ByteBuffer& message) {
@@ -75,7 +84,7 @@ Status Scatter(const Piece& piece, const grpc::ByteBuffer& message) {
       std::byte* out = read->op->columns[column].bytes.data();
       const size_t bytes = read->places[column].bytes;
       if (read->wire_dtype == DType::kFloat32) {
-        for (const Entry& entry : entries) payload.values.Read(out + entry.position * bytes, bytes);
+        CopyRows(payload.values, entries, bytes, out);
         continue;
       }
       const Buffer<std::byte> half(bytes / 2);

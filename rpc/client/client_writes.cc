@@ -135,6 +135,7 @@ Status SendWrites(const Cluster& cluster, const View& view, std::span<const Chec
   const std::vector<Share> shares =
       SplitByServer(cluster.count(), writes, tries.who != nullptr && tries.who->step() != 0);
   tries.servers = shares.size();
+  tries.step_applied = true;
   const bool repeated = !tries.known_positions.empty();
   for (size_t server = 0; !repeated && server < cluster.count(); ++server)
     tries.known_positions.push_back(view.receipts[server]->known_position());
@@ -159,6 +160,7 @@ Status SendWrites(const Cluster& cluster, const View& view, std::span<const Chec
       v1::WriteReply reply;
       RETURN_IF_ERROR(Unpack(bytes, reply).status());
       view.receipts[share.server()]->Keep(FromProto(reply.receipt()));
+      tries.step_applied &= reply.step_applied();
       return OkStatus();
     };
     calls.push_back({&cluster.server(share.server()), share.pieces() == 1 ? "Write" : "WriteStream",

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "rpc/client/streams.h"
 #include "rpc/wire/addresses.h"
 #include "rpc/wire/security.h"
 
@@ -64,8 +65,16 @@ StatusOr<std::unique_ptr<Cluster>> Cluster::Connect(std::string_view addresses,
                              server.address(), server.index());
     }
   }
-  return std::make_unique<Cluster>(std::move(servers), options.timeout);
+  return std::make_unique<Cluster>(std::move(servers), options.timeout, options.shared_memory);
 }
+
+Cluster::Cluster(Connections servers, milliseconds timeout, bool share_memory)
+    : servers_(std::move(servers)),
+      routes_(PartitionRange(), servers_.size()),
+      timeout_(timeout),
+      streams_(std::make_unique<StreamPool>(share_memory)) {}
+
+Cluster::~Cluster() = default;
 
 milliseconds Cluster::lease() const { return kLease; }
 

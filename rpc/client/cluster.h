@@ -23,10 +23,8 @@ class Cluster final : public Participants {
   static StatusOr<std::unique_ptr<Cluster>> Connect(std::string_view addresses,
                                                     const Client::Options& options);
   // If the servers' indexes are not known, use only ProbeRecoveries and recovery_news.
-  Cluster(Connections servers, std::chrono::milliseconds timeout)
-      : servers_(std::move(servers)),
-        routes_(PartitionRange(), servers_.size()),
-        timeout_(timeout) {}
+  Cluster(Connections servers, std::chrono::milliseconds timeout, bool share_memory = false);
+  ~Cluster() override;
 
   size_t count() const override { return servers_.size(); }
   std::string name(size_t index) const override { return server(index).name(); }
@@ -38,7 +36,7 @@ class Cluster final : public Participants {
 
   Connection& server(size_t index) const { return *servers_[index]; }
   const Routes& routes() const { return routes_; }
-  Status Run(std::span<Call> calls) const { return RunCalls(calls, timeout_); }
+  Status Run(std::span<Call> calls) const { return RunCalls(calls, timeout_, *streams_); }
 
   // What the replies so far have said about any server's recovery.
   RecoveryNews recovery_news() const;
@@ -65,6 +63,7 @@ class Cluster final : public Participants {
   const Connections servers_;
   const Routes routes_;
   const std::chrono::milliseconds timeout_;
+  const std::unique_ptr<StreamPool> streams_;
 };
 
 }  // namespace sparsekv

@@ -2,6 +2,7 @@
 
 #include <grpcpp/create_channel.h>
 
+#include "rpc/wire/addresses.h"
 #include "rpc/wire/security.h"
 
 namespace sparsekv {
@@ -10,6 +11,15 @@ namespace {
 // However many threads are retrying, a server's name is looked up no more often than this.
 constexpr std::chrono::milliseconds kReopenInterval{100};
 constexpr int kConnectTimeoutMs = 5'000;
+
+// gRPC takes a URI, in which a path's bytes must be escaped.
+std::string TargetOf(const std::string& address) {
+  const std::optional<std::string_view> path = UnixPathOf(address);
+  if (!path) return "dns:///" + address;
+  std::string target = "unix://";
+  for (const unsigned char c : *path) target += c == '/' ? "/" : fmt::format("%{:02X}", c);
+  return target;
+}
 
 std::shared_ptr<grpc::Channel> OpenChannel(
     const std::string& address, const std::shared_ptr<grpc::ChannelCredentials>& credentials) {
@@ -27,7 +37,7 @@ std::shared_ptr<grpc::Channel> OpenChannel(
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveTimeoutMs);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  return grpc::CreateCustomChannel("dns:///" + address, credentials, arguments);
+  return grpc::CreateCustomChannel(TargetOf(address), credentials, arguments);
 }
 
 }  // namespace

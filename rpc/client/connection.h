@@ -1,6 +1,7 @@
 // A client's channel to one server.
 #pragma once
 
+#include <atomic>
 #include <memory>
 
 #include "base/mutex.h"
@@ -31,6 +32,11 @@ class Connection {
   // For error messages.
   std::string name() const;
   RecoveryWatch& recovery() { return recovery_; }
+
+  // Calls go without a stream until then, since the server has refused one.
+  std::atomic<std::chrono::steady_clock::time_point> no_streams_until{};
+  // The latest stream that was opened got shared memory.
+  std::atomic<bool> shares_memory = false;
 
   std::shared_ptr<grpc::Channel> channel() const;
   // Replaces a channel that has failed to connect. gRPC would wait up to two minutes before it

@@ -1,7 +1,8 @@
 #include "rpc/client/fanout.h"
 
+#include <absl/container/inlined_vector.h>
 #include <grpcpp/channel.h>
-#include <grpcpp/generic/generic_stub.h>
+#include <poll.h>
 
 #include <algorithm>
 #include <array>
@@ -11,7 +12,7 @@
 
 #include "base/interrupt.h"
 #include "engine/request/requests.h"
-#include "rpc/wire/security.h"
+#include "rpc/client/streams.h"
 
 namespace sparsekv {
 namespace {
@@ -21,137 +22,35 @@ using std::chrono::milliseconds;
 
 // How many calls may be in flight to one server. Each occupies one of the server's threads.
 constexpr size_t kCallsPerServer = 8;
+constexpr milliseconds kTurnAtQueue{1};
 constexpr milliseconds kFirstBackoff{10};
 constexpr milliseconds kLongestBackoff{1000};
 // A recovering server is asked at least this often within a timeout, so that no advance is missed.
 constexpr int kRecoveryPollsPerTimeout = 8;
 
-gpr_timespec ToGrpc(Clock::time_point time) {
-  const auto left = std::chrono::duration_cast<std::chrono::microseconds>(time - Clock::now());
-  return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
-                      gpr_time_from_micros(left.count(), GPR_TIMESPAN));
-}
-
-// One try of a call. It has one operation on the queue at a time, tagged with `tag`. It fails at
-// once if there is no connection, since only then does gRPC give the reason.
-class Attempt {
- public:
-  Attempt(Call& call, bool retry, Clock::time_point deadline, grpc::CompletionQueue& queue,
-          void* tag)
-      : call_(call), retry_(retry), tag_(tag) {
-    context_.set_deadline(ToGrpc(deadline));
-    if (const std::string& token = call.server->authorization(); !token.empty())
-      context_.AddMetadata(kTokenHeader, token);
-    grpc::GenericStub stub(call.server->channel());
-    path_.append(kMethodPrefix).append(call.method);
-    if (call.messages == 1) {
-      unary_ = stub.PrepareUnaryCall(&context_, path_, call.message(0, retry), &queue);
-      unary_->StartCall();
-      unary_->Finish(&reply_, &status_, tag);
-    } else {
-      stage_ = Stage::kWriting;
-      stream_ = stub.PrepareCall(&context_, path_, &queue);
-      stream_->StartCall(tag);
-    }
-  }
-
-  // Takes the last operation's outcome. Returns whether the attempt is over.
-  bool Advance(bool ok) {
-    if (stage_ == Stage::kFinishing) return true;
-    if (!ok || stage_ == Stage::kReading) {
-      stage_ = Stage::kFinishing;
-      stream_->Finish(&status_, tag_);
-    } else if (sent_ == call_.messages) {
-      stage_ = Stage::kReading;
-      stream_->Read(&reply_, tag_);
-    } else {
-      const grpc::ByteBuffer message = call_.message(sent_++, retry_);
-      stream_->Write(
-          message,
-          sent_ == call_.messages ? grpc::WriteOptions().set_last_message() : grpc::WriteOptions(),
-          tag_);
-    }
-    return false;
-  }
-
-  void Cancel() { context_.TryCancel(); }
-
-  const grpc::ByteBuffer& reply() const { return reply_; }
-  Status status() const {
-    if (Says("Ssl handshake failed") || Says("is not in peer certificate")) {
-      return absl::UnauthenticatedError(
-          "TLS failed, as it does if either side distrusts the other's certificate, or the server "
-          "has none: " +
-          status_.error_message());
-    }
-    return {static_cast<absl::StatusCode>(status_.error_code()), status_.error_message()};
-  }
-  bool refused_by_server() const {
-    return context_.GetServerTrailingMetadata().count(kOwnErrorTrailer) != 0;
-  }
-
-  std::optional<RecoveryReport> recovery_report() const {
-    if (status_.ok()) return std::nullopt;
-    const auto& trailers = context_.GetServerTrailingMetadata();
-    const auto found = trailers.find(kRecoveryTrailer);
-    if (found == trailers.end()) return std::nullopt;
-    return RecoveryReport::Decode({found->second.data(), found->second.size()});
-  }
-
-  bool worth_retrying() const {
-    if (Says("larger than max")) return false;
-    switch (static_cast<grpc::StatusCode>(status().code())) {
-      // If Await's handler returns UNAVAILABLE, a member of the group has died, and that is final.
-      case grpc::UNAVAILABLE:
-        return call_.method != "Await" || !refused_by_server();
-      // gRPC itself uses these for some broken connections, and for a server with no free thread.
-      case grpc::CANCELLED:
-      case grpc::UNKNOWN:
-      case grpc::INTERNAL:
-      case grpc::RESOURCE_EXHAUSTED:
-        return !refused_by_server();
-      default:
-        return false;
-    }
-  }
-
- private:
-  enum class Stage : uint8_t { kWriting, kReading, kFinishing };
-
-  // Whether gRPC's own error message contains `phrase`. Some causes have no status code of their
-  // own.
-  bool Says(std::string_view phrase) const {
-    return !status_.ok() && !refused_by_server() &&
-           status_.error_message().find(phrase) != std::string::npos;
-  }
-
-  Call& call_;
-  const bool retry_;
-  void* const tag_;
-  std::string path_;
-  grpc::ClientContext context_;
-  std::unique_ptr<grpc::GenericClientAsyncResponseReader> unary_;
-  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
-  Stage stage_ = Stage::kFinishing;
-  size_t sent_ = 0;
-  grpc::ByteBuffer reply_;
-  grpc::Status status_;
-};
-
 class Fanout {
  public:
-  Fanout(std::span<Call> calls, milliseconds timeout, IfRecovering if_recovering)
-      : timeout_(timeout), if_recovering_(if_recovering) {
+  Fanout(std::span<Call> calls, milliseconds timeout, IfRecovering if_recovering,
+         StreamSet& streams, bool use_streams)
+      : timeout_(timeout),
+        if_recovering_(if_recovering),
+        streams_(streams),
+        use_streams_(use_streams) {
     for (Call& call : calls) {
       const RecoveryDeadline deadline(timeout, call.server->recovery().news());
       targets_.try_emplace(call.server, Target{deadline}).first->second.waiting.push_back(&call);
     }
   }
 
+  // Attempts are left only after an exception. The queue must give up their operations before they
+  // are destroyed.
   ~Fanout() {
-    queue_.Shutdown();
-    void* tag = nullptr;
-    for (bool ok = false; queue_.Next(&tag, &ok);) {
+    GiveUp(absl::CancelledError());
+    for (const Active& active : active_) {
+      if (active.attempt->socket() >= 0) continue;
+      void* tag = nullptr;
+      bool ok = false;
+      streams_.queue().Next(&tag, &ok);
     }
   }
 
@@ -168,12 +67,16 @@ class Fanout {
       for (Active& active : active_) {
         if (!active.attempt && active.retry_at <= Clock::now()) Try(active);
         if (!active.attempt) wake = std::min(wake, active.retry_at);
+        if (!active.attempt || !active.streamed) continue;
+        const Clock::time_point deadline = active.target->deadline.end();
+        if (Clock::now() >= deadline) {
+          active.attempt->Cancel();
+        } else {
+          wake = std::min(wake, deadline);
+        }
       }
-      void* tag = nullptr;
-      bool ok = false;
-      if (queue_.AsyncNext(&tag, &ok, ToGrpc(wake)) != grpc::CompletionQueue::GOT_EVENT) continue;
-      Active& active = *static_cast<Active*>(tag);
-      if (active.attempt->Advance(ok)) Conclude(active);
+      streams_.wait().For(
+          [&](bool may_sleep) { return AdvanceSome(may_sleep ? wake : Clock::now()); });
     }
     return failure_;
   }
@@ -190,11 +93,55 @@ class Fanout {
     Call* call;
     Target* target;
     std::unique_ptr<Attempt> attempt;  // Null between tries.
+    // Only a first try goes on a stream. A plain RPC says more about why it has failed.
+    bool tried = false;
+    bool streamed = false;  // Of the latest try.
+    bool sent = false;      // Some try may have reached the server.
     Status last_failure;
     std::optional<RecoveryReport> recovery;  // Set if the last try found the server recovering.
     milliseconds backoff = kFirstBackoff;
     Clock::time_point retry_at;
   };
+
+  // Waits until some attempt can advance, or until `wake`. One wait cannot cover both sockets and
+  // the queue, so if attempts wait on both, it takes short turns at each. Returns whether any
+  // attempt advanced.
+  bool AdvanceSome(Clock::time_point wake) {
+    absl::InlinedVector<pollfd, 8> sockets;
+    absl::InlinedVector<Active*, 8> local;
+    bool on_queue = false;
+    for (Active& active : active_) {
+      if (active.attempt && active.attempt->socket() >= 0) {
+        sockets.push_back({active.attempt->socket(), POLLIN, 0});
+        local.push_back(&active);
+      } else if (active.attempt) {
+        on_queue = true;
+      }
+    }
+    if (!sockets.empty()) {
+      const auto wait = std::chrono::ceil<milliseconds>(wake - Clock::now()).count();
+      const int ready =
+          poll(sockets.data(), sockets.size(), on_queue || wait < 0 ? 0 : static_cast<int>(wait));
+      for (size_t i = 0; i < sockets.size(); ++i) {
+        if (sockets[i].revents != 0) Advance(*local[i], true);
+      }
+      if (ready != 0 || !on_queue) return ready > 0;
+      wake = std::min(wake, Clock::now() + kTurnAtQueue);
+    }
+    void* tag = nullptr;
+    bool ok = false;
+    if (streams_.queue().AsyncNext(&tag, &ok, ToGrpc(wake)) != grpc::CompletionQueue::GOT_EVENT)
+      return false;
+    Advance(*static_cast<Active*>(tag), ok);
+    return true;
+  }
+
+  void Advance(Active& active, bool ok) {
+    // Held here, so that an exception leaves no attempt that waits for nothing.
+    std::unique_ptr<Attempt> attempt = std::move(active.attempt);
+    if (attempt->Advance(ok)) return Conclude(active, std::move(attempt));
+    active.attempt = std::move(attempt);
+  }
 
   void StartNext(Target& target) {
     if (target.waiting.empty() || !failure_.ok()) return;
@@ -216,8 +163,12 @@ class Fanout {
     // it drop the write.
     const Clock::time_point deadline =
         active.recovery ? Clock::now() + timeout_ : active.target->deadline.end();
-    active.attempt = std::make_unique<Attempt>(*active.call, !active.last_failure.ok(), deadline,
-                                               queue_, &active);
+    if (!std::exchange(active.tried, true) && use_streams_)
+      active.attempt = streams_.Start(*active.call, deadline, &active);
+    active.streamed = active.attempt != nullptr;
+    if (!active.streamed)
+      active.attempt =
+          Attempt::Plain(*active.call, active.sent, deadline, streams_.queue(), &active);
   }
 
   // Notes whether the server is recovering, and moves its deadline if the recovery has advanced.
@@ -249,13 +200,17 @@ class Fanout {
   }
 
   // Handles the end of a try: schedules a retry, or finishes the call and starts the next.
-  void Conclude(Active& active) {
+  void Conclude(Active& active, std::unique_ptr<Attempt> attempt) {
     Call& call = *active.call;
     Target& target = *active.target;
-    const std::unique_ptr<Attempt> attempt = std::move(active.attempt);
     Status status = attempt->status();
     call.refused = attempt->refused_by_server() && !attempt->worth_retrying();
-    call.may_have_run |= !attempt->refused_by_server() || absl::IsUnknown(status);
+    active.sent |= attempt->sent();
+    call.may_have_run |=
+        attempt->sent() && (!attempt->refused_by_server() || absl::IsUnknown(status));
+    const bool broke_off =
+        active.streamed && attempt->worth_retrying() && !attempt->refused_by_server();
+    if (broke_off && !gave_up_) return Try(active);
     FollowRecovery(active, *attempt, status.ok());
     if (attempt->worth_retrying() && ScheduleRetry(active, status)) return;
     if (status.ok()) status = call.take_reply(attempt->reply());
@@ -268,6 +223,7 @@ class Fanout {
     if (IsStale(failure_) && !status.ok()) failure_ = OkStatus();
     failure_.Update(WithContext(status, call.server->name()));
     active_.remove_if([&](const Active& other) { return &other == &active; });
+    attempt.reset();  // Frees its stream for the next call.
     StartNext(target);
   }
 
@@ -303,8 +259,9 @@ class Fanout {
 
   const milliseconds timeout_;
   const IfRecovering if_recovering_;
+  StreamSet& streams_;
+  const bool use_streams_;
   bool gave_up_ = false;
-  grpc::CompletionQueue queue_;
   std::map<Connection*, Target> targets_;
   std::list<Active> active_;
   Status failure_;
@@ -314,7 +271,16 @@ class Fanout {
 
 Status RunCalls(std::span<Call> calls, std::chrono::milliseconds timeout,
                 IfRecovering if_recovering) {
-  return Fanout(calls, timeout, if_recovering).Run();
+  StreamSet only_queue(/*share_memory=*/false);
+  return Fanout(calls, timeout, if_recovering, only_queue, /*use_streams=*/false).Run();
+}
+
+Status RunCalls(std::span<Call> calls, std::chrono::milliseconds timeout, StreamPool& pool) {
+  std::unique_ptr<StreamSet> streams = pool.Take();
+  const Status status =
+      Fanout(calls, timeout, IfRecovering::kWait, *streams, /*use_streams=*/true).Run();
+  pool.GiveBack(std::move(streams));
+  return status;
 }
 
 }  // namespace sparsekv

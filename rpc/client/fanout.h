@@ -8,6 +8,8 @@
 
 namespace sparsekv {
 
+class StreamPool;
+
 struct Call {
   Connection* server = nullptr;
   std::string_view method;
@@ -32,5 +34,7 @@ enum class IfRecovering : uint8_t {
 // server start in order, a few at a time. After a failure no more start.
 Status RunCalls(std::span<Call> calls, std::chrono::milliseconds timeout,
                 IfRecovering if_recovering = IfRecovering::kWait);
+// The same, but reads and writes go on the pool's streams where they can.
+Status RunCalls(std::span<Call> calls, std::chrono::milliseconds timeout, StreamPool& pool);
 
 }  // namespace sparsekv

@@ -208,8 +208,8 @@ GroupHost::Reply GroupHost::Leave(const v1::Membership& who, uint64_t rounds, Mu
   return WithReceipt({});
 }
 
-StatusOr<Receipt> GroupHost::Write(const v1::Membership& who, const Origin& origin,
-                                   std::span<const WriteOp> ops) {
+StatusOr<GroupHost::Written> GroupHost::Write(const v1::Membership& who, const Origin& origin,
+                                              std::span<const WriteOp> ops) {
   std::vector<HeldPush> pushes;
   for (const WriteOp& op : who.step() == 0 ? ops.first(0) : ops) {
     if (op.kind != WriteKind::kPush || op.columns.empty() || op.columns[0].name != kWeights)
@@ -221,14 +221,18 @@ StatusOr<Receipt> GroupHost::Write(const v1::Membership& who, const Origin& orig
   }
   MutexLock lock(mutex_);
   ASSIGN_OR_RETURN(const GroupPtr group, Find(who));
-  if (who.step() == 0) return WriteUnlocked(origin, ops, *group, lock);
+  if (who.step() == 0) {
+    ASSIGN_OR_RETURN(const Receipt receipt, WriteUnlocked(origin, ops, *group, lock));
+    return Written{receipt};
+  }
   // Ignore pushes for a failed group, or for a step that is already applied or being applied. The
   // member learns of a failure when it waits for the step.
   if (group->failure.ok() && who.step() > group->steps + (group->applying ? 1 : 0)) {
     RETURN_IF_ERROR(Hold(*group, who, std::move(pushes)));
     ApplyStepIfReady(group, lock);
   }
-  return engine_.LatestReceipt();
+  ASSIGN_OR_RETURN(const Receipt receipt, engine_.LatestReceipt());
+  return Written{receipt, who.step() <= group->steps};
 }
 
 Status GroupHost::Hold(GroupState& group, const v1::Membership& who, std::vector<HeldPush> pushes) {

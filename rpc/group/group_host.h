@@ -31,9 +31,13 @@ class GroupHost {
   // whoever calls Await must call this now and then.
   void EndWaits(bool all = false);
 
+  struct Written {
+    Receipt receipt;
+    bool step_applied = false;  // The member was the last of its sync step, and so need not wait.
+  };
   // Applies a member's write. The pushes of a sync step are held until every member has sent its
   // own.
-  StatusOr<Receipt> Write(const v1::Membership& who, const Origin& origin,
+  StatusOr<Written> Write(const v1::Membership& who, const Origin& origin,
                           std::span<const WriteOp> ops);
 
   // Refuses a load by anyone but the live job, if there is one. It first waits to see whether that

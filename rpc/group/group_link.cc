@@ -24,11 +24,10 @@ class LocalLink final : public GroupLink {
     return std::vector{std::move(reply)};
   }
 
-  Status WriteAs(const v1::Membership& who, std::span<const WriteOp> ops) override {
-    // The engine needs arrays that nobody changes during the write. A step's pushes are the
-    // communicator's own, but other writes may point to the user's arrays, so copy those.
-    if (who.step() != 0) return host_->Write(who, {}, ops).status();
-    return host_->Write(who, {}, engine_.CopyOf(ops).ops()).status();
+  StatusOr<bool> WriteAs(const v1::Membership& who, std::span<const WriteOp> ops) override {
+    // The engine needs arrays that nobody changes during the write, and these may be the user's.
+    ASSIGN_OR_RETURN(const auto written, host_->Write(who, {}, engine_.CopyOf(ops).ops()));
+    return written.step_applied;
   }
 
  private:

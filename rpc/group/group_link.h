@@ -33,8 +33,8 @@ class GroupLink {
                                                     std::chrono::milliseconds timeout,
                                                     bool* refused) = 0;
   // Like Store::Write, but refused if the member has been replaced. The pushes of a sync step go to
-  // every server.
-  virtual Status WriteAs(const v1::Membership& who, std::span<const WriteOp> ops) = 0;
+  // every server, and it returns whether all of them have applied that step already.
+  virtual StatusOr<bool> WriteAs(const v1::Membership& who, std::span<const WriteOp> ops) = 0;
 
   // As in Cluster. The defaults suit a store in this process, which has already recovered.
   virtual RecoveryNews recovery_news() { return {}; }

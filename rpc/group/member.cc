@@ -302,7 +302,7 @@ StatusOr<Message> Member::Receive(Timeout timeout) {
 
 Status Member::Write(std::span<const WriteOp> ops) {
   RETURN_IF_ERROR(CheckPresent());
-  return link_->WriteAs(Who(), ops);
+  return link_->WriteAs(Who(), ops).status();
 }
 
 Status Member::Step(std::span<const WriteOp> pushes) {
@@ -310,11 +310,14 @@ Status Member::Step(std::span<const WriteOp> pushes) {
   v1::GroupRequest request = NewRequest();
   request.mutable_step();
   request.mutable_session()->mutable_membership()->set_step(++steps_);
+  const v1::Membership& who = request.session().membership();
+  const StatusOr<bool> applied = link_->WriteAs(who, pushes);
+  if (!applied.ok() || *applied) return Fail(applied.status());
   // A server that restarts forgets the gradients that it held, and asks for them again.
-  const auto send = [&] { return link_->WriteAs(request.session().membership(), pushes); };
-  RETURN_IF_ERROR(Fail(send()));
-  return Fail(Poll(servers_, request, options_.timeout, fmt::format("reach step {}", steps_), send)
-                  .status());
+  const auto resend = [&] { return link_->WriteAs(who, pushes).status(); };
+  return Fail(
+      Poll(servers_, request, options_.timeout, fmt::format("reach step {}", steps_), resend)
+          .status());
 }
 
 Status Member::Leave() {

@@ -1,5 +1,6 @@
 #include "rpc/group/push_buffer.h"
 
+#include "accessor/vectors.h"
 #include "base/bytes.h"
 #include "engine/request/requests.h"
 
@@ -22,6 +23,8 @@ WriteOp HeldPush::op() const {
   WriteOp push = gradients.AsPush();
   push.variable = variable;
   push.lr = lr;
+  static const KeyNotes of_distinct_keys{.distinct = true};
+  if (distinct) push.notes = &of_distinct_keys;
   return push;
 }
 
@@ -45,12 +48,13 @@ std::vector<HeldPush> Average(std::vector<std::vector<HeldPush>> trainers) {
   std::map<std::pair<std::string, std::optional<double>>, size_t> places;
   for (std::vector<HeldPush>& pushes : trainers) {
     for (HeldPush& push : std::exchange(pushes, {})) {
-      for (float& gradient : push.gradients.rows) gradient /= count;
+      if (count != 1) Divide(push.gradients.rows, count);
       const auto [place, added] = places.try_emplace({push.variable, push.lr}, joined.size());
       if (added) {
         joined.push_back(std::move(push));
       } else {
         joined[place->second].gradients.Append(push.op());
+        joined[place->second].distinct = false;
       }
     }
   }
@@ -91,7 +95,8 @@ void PushBuffer::Change(Series& series, absl::FunctionRef<void()> change) {
 std::vector<HeldPush> PushBuffer::Take() {
   std::vector<HeldPush> pushes;
   for (Series& series : std::exchange(*this, {}).series_) {
-    pushes.push_back({std::move(series.variable), series.lr, std::move(series.sums).Release()});
+    pushes.push_back({std::move(series.variable), series.lr, std::move(series.sums).Release(),
+                      /*distinct=*/true});
   }
   return pushes;
 }

@@ -17,6 +17,7 @@ struct HeldPush {
   std::string variable;
   std::optional<double> lr;
   Gradients gradients;
+  bool distinct = false;  // No key repeats.
 
   static HeldPush Copy(const WriteOp& op);
   WriteOp op() const;

@@ -11,10 +11,6 @@
 namespace sparsekv {
 namespace {
 
-// An error's message travels in a trailer, where escaping may triple its size. Clients refuse
-// trailers above 8 KiB.
-constexpr size_t kMaxErrorBytes = 2500;
-
 class AsyncService final : public AwaitService, public grpc::Service {
  public:
   AsyncService(grpc::ServerBuilder& builder, const Readiness& readiness)

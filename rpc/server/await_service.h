@@ -29,6 +29,10 @@ class AwaitService {
   virtual void Stop() = 0;
 };
 
+// An error's message travels in a trailer, where escaping may triple its size. Clients refuse
+// trailers above 8 KiB.
+inline constexpr size_t kMaxErrorBytes = 2500;
+
 // Converts a handler's error for gRPC, and marks it with kOwnErrorTrailer.
 grpc::Status Refusal(grpc::ServerContext& context, const Status& status);
 // Puts the report in a trailer, and returns the error that goes with it.

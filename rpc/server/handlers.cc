@@ -38,9 +38,11 @@ Status CheckOwnClient(const v1::Session& session) {
       kProtocolVersion);
 }
 
-Handlers::Reply Acknowledgement(const v1::Session& session, const StatusOr<Receipt>& receipt) {
+Handlers::Reply Acknowledgement(const v1::Session& session, const StatusOr<Receipt>& receipt,
+                                bool step_applied = false) {
   RETURN_IF_ERROR(ForClient(session, receipt.status()));
   v1::WriteReply reply;
+  reply.set_step_applied(step_applied);
   ToProto(*receipt, *reply.mutable_receipt());
   return Pack(reply);
 }
@@ -290,12 +292,17 @@ Handlers::Reply Handlers::Read(const Incoming& message) {
   Assembly<Key> keys("keys", key_count);
   RETURN_IF_ERROR(keys.FillAll(payload.keys));
 
-  const Outgoing values(columns.wire_bytes() + found_count, allowance);
+  const size_t reply_bytes = columns.wire_bytes() + found_count;
+  const Outgoing values = reply_bytes != 0 && reply_bytes <= message.reply_memory.size()
+                              ? Outgoing(message.reply_memory.first(reply_bytes))
+                              : Outgoing(reply_bytes, allowance);
   const Buffer<std::byte> wide(columns.narrows() ? columns.wide_bytes() : 0);
   std::byte* next_value = columns.narrows() ? wide.data() : values.bytes().data();
   size_t column = 0;
   auto* next_found = reinterpret_cast<uint8_t*>(values.bytes().last(found_count).data());
   std::vector<ReadOp> ops;
+  // It makes the engine prefetch whole records. The places that it gets are of no use here.
+  KeyNotes before_push{.will_push = true};
   for (const auto& section : request.sections()) {
     ReadOp& op =
         ops.emplace_back(ReadOp{section.variable(),
@@ -308,6 +315,7 @@ Handlers::Reply Handlers::Read(const Incoming& message) {
     }
     op.found = {next_found, section.report_found() ? op.keys.size() : 0};
     next_found += op.found.size();
+    if (section.will_push()) op.notes = &before_push;
   }
   const Status read = engine_.Read(ops);
   for (const ReadOp& op : ops) RETURN_IF_ERROR(CheckView(request.session(), op.variable));
@@ -372,9 +380,10 @@ Handlers::Reply Handlers::WriteStream(const Incoming& first, NextMessage next) {
   key_counts_.written += key_count;
   const v1::Session& session = request.session();
   const Origin origin = OriginOf(session, first);
-  return Acknowledgement(session, session.has_membership()
-                                      ? groups_->Write(session.membership(), origin, ops)
-                                      : engine_.WriteFrom(origin, ops));
+  if (!session.has_membership()) return Acknowledgement(session, engine_.WriteFrom(origin, ops));
+  const StatusOr<GroupHost::Written> written = groups_->Write(session.membership(), origin, ops);
+  if (!written.ok()) return Acknowledgement(session, written.status());
+  return Acknowledgement(session, written->receipt, written->step_applied);
 }
 
 Handlers::Reply Handlers::Prefetch(const Incoming& message) {

@@ -12,6 +12,9 @@ struct Incoming {
   std::chrono::system_clock::time_point deadline;
   // Gives the client's address. Only the calls that are logged pay for it.
   std::function<std::string()> peer = [] { return "an unknown address"; };
+  // Shared memory in which the reply's values may be built. The request may lie there too, so it
+  // must have been copied first.
+  MutableBytes reply_memory = {};
 };
 
 // Thread-safe. Each method turns a request into its reply.

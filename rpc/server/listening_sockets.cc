@@ -3,6 +3,9 @@
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <climits>
@@ -18,6 +21,7 @@ constexpr int kUnacknowledgedMs = 20'000;
 // How often to try again for port 0. The port that the system picks on a host's first address may
 // be taken on its second.
 constexpr int kFreePortTries = 8;
+constexpr int kSocketType = SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC;
 
 union Endpoint {
   sockaddr_in6 v6;
@@ -91,9 +95,8 @@ int Listen(int socket, Endpoint& endpoint) {
 int ListenOnAll(const std::vector<Endpoint>& endpoints, ListeningSockets& bound) {
   for (Endpoint endpoint : endpoints) {
     endpoint.port() = htons(bound.port);
-    const Descriptor& descriptor = bound.sockets.emplace_back([&] {
-      return socket(endpoint.any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    });
+    const Descriptor& descriptor =
+        bound.sockets.emplace_back([&] { return socket(endpoint.any.sa_family, kSocketType, 0); });
     const int error = Listen(descriptor.get(), endpoint);
     if (error == EADDRNOTAVAIL || error == EAFNOSUPPORT) {
       bound.sockets.pop_back();
@@ -107,10 +110,41 @@ int ListenOnAll(const std::vector<Endpoint>& endpoints, ListeningSockets& bound)
   return bound.sockets.empty() ? EADDRNOTAVAIL : 0;
 }
 
+// A killed server leaves its socket's file behind, and nobody answers there.
+bool IsAbandoned(const sockaddr_un& endpoint) {
+  struct stat status{};
+  if (lstat(endpoint.sun_path, &status) != 0 || !S_ISSOCK(status.st_mode)) return false;
+  const Descriptor probe([] { return socket(AF_UNIX, kSocketType, 0); });
+  return connect(probe.get(), reinterpret_cast<const sockaddr*>(&endpoint), sizeof endpoint) != 0 &&
+         errno == ECONNREFUSED;
+}
+
+StatusOr<ListeningSockets> ListenOnPath(const std::string& path) {
+  sockaddr_un endpoint{.sun_family = AF_UNIX};
+  path.copy(endpoint.sun_path, sizeof endpoint.sun_path - 1);
+  if (IsAbandoned(endpoint)) unlink(path.c_str());
+  ListeningSockets bound;
+  const int listening =
+      bound.sockets.emplace_back([] { return socket(AF_UNIX, kSocketType, 0); }).get();
+  if (listening < 0 ||
+      bind(listening, reinterpret_cast<const sockaddr*>(&endpoint), sizeof endpoint) != 0 ||
+      listen(listening, INT_MAX) != 0) {
+    return Unavailable("{}", errno == EADDRINUSE ? "another server or a file has that path"
+                                                 : std::generic_category().message(errno));
+  }
+  bound.socket_file = {nullptr, [path](void*) { unlink(path.c_str()); }};
+  return bound;
+}
+
 }  // namespace
 
 StatusOr<ListeningSockets> ListeningSockets::Bind(std::string_view address) {
   const std::string context = fmt::format("cannot listen on {}", address);
+  if (const std::optional<std::string_view> path = UnixPathOf(address)) {
+    StatusOr<ListeningSockets> bound = ListenOnPath(std::string(*path));
+    RETURN_IF_ERROR(WithContext(bound.status(), context));
+    return bound;
+  }
   const StatusOr<std::vector<Endpoint>> endpoints = Resolve(HostOf(address));
   RETURN_IF_ERROR(WithContext(endpoints.status(), context));
   const uint16_t port = PortOf(address).value_or(0);

@@ -13,6 +13,8 @@
 #include "base/logging.h"
 #include "rpc/server/await_service.h"
 #include "rpc/server/early_server.h"
+#include "rpc/server/exchange.h"
+#include "rpc/server/health_service.h"
 #include "rpc/server/listener.h"
 #include "rpc/wire/addresses.h"
 #include "rpc/wire/security.h"
@@ -32,10 +34,16 @@ constexpr size_t kMinBytesInFlight = 32 * kMiB;
 // For names and sections beside a message's keys and values.
 constexpr size_t kMessageSlackBytes = 4 * kMiB;
 
+Status CheckStreamEnds(const ServerContext& context) {
+  if (context.deadline() <= std::chrono::system_clock::now() + kLongestStream) return OkStatus();
+  return InvalidArgument("a stream needs a deadline within {} hours", kLongestStream.count());
+}
+
 // Registers its methods as generated code would, but on raw buffers.
 class Service final : public grpc::Service {
  public:
-  explicit Service(const Readiness& readiness) : readiness_(readiness) {
+  Service(const Readiness& readiness, size_t max_shared_bytes)
+      : readiness_(readiness), exchanges_(max_shared_bytes) {
     AddUnary("Hello", &Handlers::Hello);
     AddUnary("Create", &Handlers::Create);
     AddUnary("Drop", &Handlers::Drop);
@@ -49,6 +57,9 @@ class Service final : public grpc::Service {
     Add("WriteStream", grpc::internal::RpcMethod::CLIENT_STREAMING,
         new grpc::internal::ClientStreamingHandler<Service, ByteBuffer, ByteBuffer>(
             &Service::WriteStream, this));
+    Add("Exchange", grpc::internal::RpcMethod::BIDI_STREAMING,
+        new grpc::internal::BidiStreamingHandler<Service, ByteBuffer, ByteBuffer>(
+            &Service::Exchange, this));
   }
 
   // Must be called before the server is ready. `metrics` must outlive every RPC.
@@ -62,7 +73,7 @@ class Service final : public grpc::Service {
   }
 
  private:
-  using Handle = absl::FunctionRef<Handlers::Reply(Handlers&)>;
+  using Handle = Exchanges::Handle;
 
   Handlers::Reply Run(std::string_view method, Handle handle, Handlers& handlers) {
     const std::shared_lock in_progress(calls_);
@@ -77,15 +88,20 @@ class Service final : public grpc::Service {
     }
   }
 
+  Handlers::Reply RunAndCount(std::string_view method, Handle handle, Handlers& handlers) {
+    const auto start = std::chrono::steady_clock::now();
+    Handlers::Reply reply =
+        draining_ ? Unavailable("the server is stopping") : Run(method, handle, handlers);
+    if (metrics_ != nullptr)
+      metrics_->NoteCall(method, reply.status().code(), std::chrono::steady_clock::now() - start);
+    return reply;
+  }
+
   grpc::Status Answer(std::string_view method, ServerContext& context, ByteBuffer& out,
                       Handle handle) {
     Handlers* const handlers = readiness_.handlers();
     if (handlers == nullptr) return Refusal(context, StillRecovering(context, readiness_.report()));
-    const auto start = std::chrono::steady_clock::now();
-    Handlers::Reply reply =
-        draining_ ? Unavailable("the server is stopping") : Run(method, handle, *handlers);
-    if (metrics_ != nullptr)
-      metrics_->NoteCall(method, reply.status().code(), std::chrono::steady_clock::now() - start);
+    Handlers::Reply reply = RunAndCount(method, handle, *handlers);
     if (!reply.ok()) return Refusal(context, reply.status());
     out.Swap(&*reply);
     return grpc::Status::OK;
@@ -112,9 +128,7 @@ class Service final : public grpc::Service {
   grpc::Status WriteStream(ServerContext* context, grpc::ServerReader<ByteBuffer>* stream,
                            ByteBuffer* reply) {
     return Answer("WriteStream", *context, *reply, [&](Handlers& handlers) -> Handlers::Reply {
-      if (context->deadline() > std::chrono::system_clock::now() + kLongestStream) {
-        return InvalidArgument("a stream needs a deadline within {} hours", kLongestStream.count());
-      }
+      RETURN_IF_ERROR(CheckStreamEnds(*context));
       ByteBuffer first;
       if (!stream->Read(&first)) return InvalidArgument("the stream has no messages");
       return handlers.WriteStream({first, context->deadline()},
@@ -122,7 +136,20 @@ class Service final : public grpc::Service {
     });
   }
 
+  grpc::Status Exchange(ServerContext* context, Exchanges::Stream* stream) {
+    Handlers* const handlers = readiness_.handlers();
+    if (handlers == nullptr)
+      return Refusal(*context, StillRecovering(*context, readiness_.report()));
+    Status status = CheckStreamEnds(*context);
+    const auto dispatch = [&](std::string_view method, Handle handle) {
+      return RunAndCount(method, handle, *handlers);
+    };
+    if (status.ok()) status = exchanges_.Serve(*context, *stream, dispatch);
+    return status.ok() ? grpc::Status::OK : Refusal(*context, status);
+  }
+
   const Readiness& readiness_;
+  Exchanges exchanges_;
   ServerMetrics* metrics_ = nullptr;
   std::atomic<bool> draining_ = false;
   // Guards no field. Each call in progress holds it shared, so Drain can wait for them by locking
@@ -137,7 +164,7 @@ class GrpcServer final : public EarlyServer {
       : options_(std::move(options)), save_root_(std::move(save_root)) {}
 
   ~GrpcServer() override {
-    if (server_) server_->GetHealthCheckService()->Shutdown();
+    health_.SetServing(false);
     // Stop the jobs before draining, since a write in progress may be waiting for one.
     if (handlers_) handlers_->StopJobs();
     service_.Drain();
@@ -158,6 +185,7 @@ class GrpcServer final : public EarlyServer {
     ASSIGN_OR_RETURN(listener_, Listener::Add(builder, options_));
     await_service_ = AwaitService::Add(builder, *readiness_);
     builder.RegisterService(&service_)
+        .RegisterService(&health_)
         .SetResourceQuota(quota)
         .SetMaxReceiveMessageSize(static_cast<int>(message_bytes))
         .SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, kMaxIdleThreads)
@@ -168,8 +196,9 @@ class GrpcServer final : public EarlyServer {
     server_ = builder.BuildAndStart();
     if (!server_) return IoError("gRPC could not start a server");
     await_service_->Start();
-    SetHealth(/*serving=*/false);
-    address_ = fmt::format("{}:{}", HostOf(options_.listen), listener_->port());
+    address_ = UnixPathOf(options_.listen)
+                   ? options_.listen
+                   : fmt::format("{}:{}", HostOf(options_.listen), listener_->port());
     listener_->Start();
     return OkStatus();
   }
@@ -186,7 +215,7 @@ class GrpcServer final : public EarlyServer {
       service_.ReportTo(*metrics_);
     }
     readiness_->SetReady(*handlers_);
-    SetHealth(/*serving=*/true);
+    health_.SetServing(true);
     return OkStatus();
   }
 
@@ -194,19 +223,13 @@ class GrpcServer final : public EarlyServer {
   std::string metrics_address() const override { return metrics_ ? metrics_->address() : ""; }
 
  private:
-  // Sets what gRPC's health service reports, for the whole server and for our service by name.
-  void SetHealth(bool serving) {
-    const std::string name(v1::GroupRequest::descriptor()->file()->service(0)->full_name());
-    for (const std::string& service : {std::string(), name})
-      server_->GetHealthCheckService()->SetServingStatus(service, serving);
-  }
-
   const Options options_;
   const Path save_root_;
   const std::shared_ptr<Readiness> readiness_ = std::make_shared<Readiness>();
   std::optional<Handlers> handlers_;  // Calls reach it only through readiness_.
   std::unique_ptr<ServerMetrics> metrics_;
-  Service service_{*readiness_};
+  Service service_{*readiness_, options_.in_flight_bytes / 4};
+  HealthService health_;
   std::unique_ptr<AwaitService> await_service_;
   std::unique_ptr<grpc::Server> server_;
   std::unique_ptr<Listener> listener_;
@@ -227,12 +250,9 @@ StatusOr<std::unique_ptr<EarlyServer>> EarlyServer::Listen(const Options& option
       std::filesystem::weakly_canonical(std::filesystem::absolute(options.save_root, error), error);
   if (error) return IoError("the save root {}: {}", options.save_root, error.message());
   DisableDeadlockDetection();
-  // gRPC keeps both settings for the whole process.
+  // gRPC keeps its plugins for the whole process.
   static std::once_flag once;
-  std::call_once(once, [] {
-    grpc::EnableDefaultHealthCheckService(true);
-    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-  });
+  std::call_once(once, grpc::reflection::InitProtoReflectionServerBuilderPlugin);
   auto server = std::make_unique<GrpcServer>(options, save_root);
   RETURN_IF_ERROR(server->Open());
   return server;

@@ -125,6 +125,8 @@ Status ServerMetrics::Check(const Server::Options& options) {
   // The HTTP server would accept a list of addresses, but CheckExposure checks only one.
   if (options.metrics.find(',') != std::string::npos)
     return InvalidArgument("metrics take one address, not {}", options.metrics);
+  if (UnixPathOf(options.metrics))
+    return InvalidArgument("metrics need HOST:PORT, not {}", options.metrics);
   RETURN_IF_ERROR(CheckExposure(options.metrics, options));
   if (NeedsPassword(options) && !options.tls_cert.empty()) {
     return InvalidArgument(

@@ -92,17 +92,18 @@ SocketOwners::SocketOwners()
 
 Status SocketOwners::CheckWorks(int listening_socket) {
   constexpr std::string_view kContext = "the kernel does not answer sock_diag";
-  if (open_error_ != 0) return WithContext(SystemError(open_error_), kContext);
   sockaddr_storage own{};
   socklen_t size = sizeof own;
   if (getsockname(listening_socket, reinterpret_cast<sockaddr*>(&own), &size) != 0)
     return SystemError(errno);
+  if (StandsForUnmappedUsers(geteuid()))
+    return IoError("in this user namespace, other users have our id {} too", geteuid());
+  if (own.ss_family == AF_UNIX) return OkStatus();
+  if (open_error_ != 0) return WithContext(SystemError(open_error_), kContext);
   const StatusOr<inet_diag_msg> found =
       Find(netlink_.get(), ++sequence_, own, {.ss_family = own.ss_family});
   RETURN_IF_ERROR(WithContext(found.status(), kContext));
   if (found->idiag_uid != geteuid()) return IoError("the kernel names another user for our socket");
-  if (StandsForUnmappedUsers(geteuid()))
-    return IoError("in this user namespace, other users have our id {} too", geteuid());
   return OkStatus();
 }
 
@@ -110,10 +111,15 @@ std::optional<uid_t> SocketOwners::PeerOf(int connection) {
   sockaddr_storage ours{};
   sockaddr_storage theirs{};
   socklen_t size = sizeof ours;
-  if (getsockname(connection, reinterpret_cast<sockaddr*>(&ours), &size) != 0 ||
-      getpeername(connection, reinterpret_cast<sockaddr*>(&theirs), &size) != 0) {
-    return std::nullopt;
+  if (getsockname(connection, reinterpret_cast<sockaddr*>(&ours), &size) != 0) return std::nullopt;
+  if (ours.ss_family == AF_UNIX) {
+    ucred peer{};
+    size = sizeof peer;
+    if (getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return std::nullopt;
+    return peer.uid;
   }
+  if (getpeername(connection, reinterpret_cast<sockaddr*>(&theirs), &size) != 0)
+    return std::nullopt;
   const StatusOr<inet_diag_msg> found = Find(netlink_.get(), ++sequence_, theirs, ours);
   // A socket that its process has closed has no inode, and the kernel may report root as its owner.
   if (!found.ok() || found->idiag_state != TCP_ESTABLISHED || found->idiag_inode == 0)

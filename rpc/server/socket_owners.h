@@ -1,4 +1,4 @@
-// Asks the kernel which user is at the other end of a TCP connection within this machine.
+// Asks the kernel which user is at the other end of a connection within this machine.
 #pragma once
 
 #include <sys/types.h>

@@ -2,12 +2,31 @@
 
 #include <netdb.h>
 #include <netinet/in.h>
+#include <sys/un.h>
 
 #include <charconv>
 
 #include "table/partition.h"
 
 namespace sparsekv {
+
+std::optional<std::string_view> UnixPathOf(std::string_view address) {
+  if (!address.starts_with("unix:///")) return std::nullopt;
+  return address.substr(address.find('/') + 2);
+}
+
+Status CheckAddress(std::string_view address) {
+  constexpr size_t kMaxPathBytes = sizeof(sockaddr_un::sun_path) - 1;
+  if (const std::optional<std::string_view> path = UnixPathOf(address)) {
+    // A comma would split the address in a list.
+    if (path->size() <= kMaxPathBytes && path->find_first_of({",\0", 2}) == std::string_view::npos)
+      return OkStatus();
+    return InvalidArgument("the path of {} may have {} bytes at most, and no comma", address,
+                           kMaxPathBytes);
+  }
+  if (PortOf(address).has_value()) return OkStatus();
+  return InvalidArgument("\"{}\" is not HOST:PORT or unix:///PATH", address);
+}
 
 std::optional<uint16_t> PortOf(std::string_view address) {
   const size_t colon = address.rfind(':');
@@ -34,7 +53,7 @@ StatusOr<std::vector<std::string>> SplitAddresses(std::string_view addresses) {
     begin += address.size() + 1;
     while (address.starts_with(' ')) address.remove_prefix(1);
     while (address.ends_with(' ')) address.remove_suffix(1);
-    if (!PortOf(address).has_value()) return InvalidArgument("\"{}\" is not HOST:PORT", address);
+    RETURN_IF_ERROR(CheckAddress(address));
     if (each.size() == kPartitions)
       return InvalidArgument("there may be {} servers at most", kPartitions);
     each.emplace_back(address);
@@ -43,6 +62,7 @@ StatusOr<std::vector<std::string>> SplitAddresses(std::string_view addresses) {
 }
 
 bool IsLoopback(std::string_view address) {
+  if (UnixPathOf(address)) return true;
   const std::string_view host = WithoutBrackets(HostOf(address));
   // No other name is trusted, since it might resolve differently by the time that it is bound.
   if (host == "localhost") return true;

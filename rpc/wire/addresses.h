@@ -1,4 +1,4 @@
-// Parses and compares addresses of the form HOST:PORT.
+// Parses and compares addresses of the form HOST:PORT or unix:///PATH.
 #pragma once
 
 #include <optional>
@@ -7,6 +7,11 @@
 #include "base/status.h"
 
 namespace sparsekv {
+
+// Returns nullopt unless `address` is unix:///PATH.
+std::optional<std::string_view> UnixPathOf(std::string_view address);
+// Fails unless `address` has one of the two forms.
+Status CheckAddress(std::string_view address);
 
 // Returns nullopt unless `address` is HOST:PORT.
 std::optional<uint16_t> PortOf(std::string_view address);

@@ -167,8 +167,7 @@ StatusOr<std::string> ReadTokenFile(const std::string& path) {
 }
 
 Status CheckExposure(std::string_view address, const Server::Options& options) {
-  if (!PortOf(address).has_value())
-    return InvalidArgument("cannot listen on \"{}\": it is not HOST:PORT", address);
+  RETURN_IF_ERROR(WithContext(CheckAddress(address), "cannot listen"));
   if (options.insecure || !options.token.empty() || IsLoopback(address)) return OkStatus();
   return InvalidArgument(
       "anyone who can reach {} could read and change the store; give a token (--token-file), or "

@@ -139,6 +139,17 @@ grpc::ByteBuffer Pack(const google::protobuf::MessageLite& message, const Outgoi
   return {slices.data(), slices.size()};
 }
 
+grpc::ByteBuffer PackAround(const google::protobuf::MessageLite& message,
+                            std::vector<grpc::Slice> values) {
+  size_t bytes = 0;
+  for (const grpc::Slice& slice : values) bytes += slice.size();
+  std::string head = message.SerializeAsString();
+  AppendVarint(kValuesTag, head);
+  AppendVarint(bytes, head);
+  values.emplace(values.begin(), head);
+  return {values.data(), values.size()};
+}
+
 void ToProto(Receipt receipt, v1::Receipt& out) {
   out.set_run(receipt.run);
   out.set_position(receipt.position);

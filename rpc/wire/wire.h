@@ -52,9 +52,10 @@ class Chain {
     }
   }
   Chain Take(size_t count);
+  // Consumes as many bytes as lie together, up to `at_most`. The chain must not be empty.
+  Bytes NextRun(size_t at_most);
 
  private:
-  Bytes NextRun(size_t at_most);
   void ReadAcrossRuns(std::byte* out, size_t count);
 
   Bytes front_;
@@ -81,6 +82,9 @@ class Outgoing {
   Outgoing() = default;
   // `kept` is released when the memory is freed, which may be after gRPC has sent it.
   explicit Outgoing(size_t bytes, std::shared_ptr<void> kept = nullptr);
+  // Uses memory that outlives the message.
+  explicit Outgoing(MutableBytes borrowed)
+      : bytes_(borrowed), slice_(borrowed.data(), borrowed.size(), grpc::Slice::STATIC_SLICE) {}
 
   MutableBytes bytes() const { return bytes_; }
   const grpc::Slice& slice() const { return slice_; }
@@ -92,6 +96,9 @@ class Outgoing {
 
 grpc::ByteBuffer Pack(const google::protobuf::MessageLite& message, const Outgoing& keys = {},
                       const Outgoing& values = {});
+// Like Pack, for `values` that lie in several slices.
+grpc::ByteBuffer PackAround(const google::protobuf::MessageLite& message,
+                            std::vector<grpc::Slice> values);
 
 void ToProto(Receipt receipt, v1::Receipt& out);
 Receipt FromProto(const v1::Receipt& receipt);

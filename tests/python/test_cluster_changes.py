@@ -145,7 +145,7 @@ def test_an_interrupted_push_does_not_land_on_rows_that_are_loaded_later(servers
     client.save_all("save")
     code = f"""
         import sys, numpy as np, sparsekv as skv
-        kv = skv.connect(sys.argv[1])
+        kv = skv.connect(sys.argv[1], shared_memory=False)
         try:
             kv["emb"].push(np.arange(64), np.full(64, {GRADIENT}))
         except KeyboardInterrupt:
@@ -176,7 +176,8 @@ def test_a_save_reports_the_half_push_of_a_dead_writer(servers, client, tmp_path
     assert client.save_all("save").partial_writes == 0
     code = f"""
         import sys, numpy as np, sparsekv as skv
-        skv.connect(sys.argv[1])["emb"].push(np.arange(64), np.full(64, {GRADIENT}))
+        kv = skv.connect(sys.argv[1], shared_memory=False)
+        kv["emb"].push(np.arange(64), np.full(64, {GRADIENT}))
     """
     with Proxies(servers) as proxies:
         proxies[1].hold_at(PUSH)

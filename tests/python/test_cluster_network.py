@@ -50,7 +50,10 @@ def test_a_server_returns_under_its_name_at_a_new_address(tmp_path, record_prope
 
 
 def test_a_silently_dead_connection_is_replaced(servers, record_property):
-    with Proxies(servers) as proxies, skv.connect(proxies.addresses, timeout=30) as kv:
+    with (
+        Proxies(servers) as proxies,
+        skv.connect(proxies.addresses, timeout=30, shared_memory=False) as kv,
+    ):
         emb = create_filled(kv)
         proxies[1].go_silent()
         start = time.monotonic()

@@ -169,6 +169,16 @@ def test_beyond_loopback_the_token_also_guards_the_metrics(flag, statuses, token
     assert run(isolated(python_command(code, TOKEN, *serve))).stdout.split() == statuses.split()
 
 
+def test_health_can_be_watched(serve):
+    with grpc.insecure_channel(serve().address) as channel:
+        health, request = health_pb2_grpc.HealthStub(channel), health_pb2.HealthCheckRequest
+        for service, status in ("", "SERVING"), ("other", "SERVICE_UNKNOWN"):
+            reply = next(health.Watch(request(service=service), timeout=60))
+            assert reply.ServingStatus.Name(reply.status) == status
+        with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+            health.Check(request(service="other"))
+
+
 def test_health_and_reflection(serve):
     with grpc.insecure_channel(serve().address) as channel:
         for service in ("", SERVICE):

@@ -5,6 +5,7 @@ import os
 import resource
 import socket
 import subprocess
+import tempfile
 import time
 
 import grpc
@@ -133,6 +134,17 @@ def test_without_a_token_another_user_is_refused_and_told_why(host):
         assert skv.connect(address).variables() == []
         server.terminate()
         assert server.stderr.read().count(f"refused a connection from user {STRANGER}") == 1
+
+
+@needs_root
+def test_a_unix_socket_that_anyone_may_open_still_refuses_another_user():
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        address = f"unix://{folder}/sparsekv.sock"
+        os.chmod(folder, 0o755)
+        with started([COMMAND, "serve", "--listen", address], umask=0) as server:
+            assert server.stdout.readline() == f"listening on {address}\n"
+            refused = run(as_stranger("skv.connect(sys.argv[1])", address), status=1)
+            assert "only the user that runs it" in refused.stderr
 
 
 @needs_root

@@ -204,7 +204,7 @@ def test_a_collection_makes_one_read_and_one_write(client, features, monkeypatch
     optimizer.step()
 
     # known_spec is answered from the client's cache.
-    assert [call for call in calls if call != "known_spec"] == ["read", "write"]
+    assert [call for call in calls if call != "known_spec"] == ["pull_planned", "write"]
     assert {name: rows.flatten().tolist() for name, rows in pooled.items()} == {
         "seen": [11, 20],
         "bought": [0, 10],

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import sparsekv as skv
 import sparsekv.torch as skt
-from support import ROOT, run
+from support import ROOT, contents, run
 
 # The other environments collect this file too, and then leave its tests out.
 if importlib.util.find_spec("torchrec"):
@@ -221,10 +221,36 @@ def test_an_embedding_collection_gives_indices_and_describes_itself(kv):
 
 
 def test_all_tables_take_one_read(kind, kv, monkeypatch):
-    ours, reads, read = twins(kind, kv)[1], [], kv._rows.read
-    monkeypatch.setattr(kv._rows, "read", lambda wanted: reads.append(len(wanted)) or read(wanted))
+    ours, calls, native = twins(kind, kv)[1], [], kv._native
+
+    class Counting:
+        def __getattr__(self, name):
+            calls.append(name)
+            return getattr(native, name)
+
+    monkeypatch.setattr(kv, "_native", Counting())
+    monkeypatch.setattr(kv._rows, "_native", Counting())
     ours(jagged(0))
-    assert reads == [6]
+    # known_spec is answered from the cache.
+    assert len([call for call in calls if call != "known_spec"]) == 1
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_the_shortcut_for_jagged_batches_gives_the_bits_of_separate_calls(kv, client, weighted):
+    collections = [stored(configs(), store, is_weighted=weighted) for store in (kv, client)]
+    # A hook makes the collection call each module by itself.
+    collections[1].embedding_bags["user"].register_forward_hook(lambda *_: None)
+    for collection in collections:
+        optimizer = skt.SparseOptimizer(collection)
+        for step in range(3):
+            for number in range(step + 1):
+                batch = jagged(number)
+                pooled = collection(batch).values()
+                batch.values().zero_()
+                pooled.exp().sum().backward()
+            optimizer.step()
+    for name in kv:
+        assert contents(kv[name]) == contents(client[name]) != {}
 
 
 def test_features_with_batch_sizes_of_their_own(kind, kv):

@@ -17,7 +17,7 @@ struct StoreArgument {
   std::string token_file;
   Client::Options client;  // `timeout_seconds` and `token_file` replace its timeout and token.
 
-  bool remote() const { return location.starts_with("grpc://"); }
+  bool remote() const { return location.starts_with("grpc://") || location.starts_with("unix://"); }
   bool IsSave() const;
   bool IsDataDirectory() const;
   bool IsFolderOfServers() const;

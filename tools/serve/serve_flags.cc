@@ -20,7 +20,9 @@ void AddServe(CLI::App& app, Action& action) {
           "Serve this save read-only, and keep up with it; --dir then holds only scratch files")
       ->type_name("SAVE");
   AddMemory(command, arguments->store.memory_bytes);
-  command.add_option("--listen", arguments->server.listen, "HOST:PORT; port 0 picks a free one")
+  command
+      .add_option("--listen", arguments->server.listen,
+                  "HOST:PORT or unix:///PATH; port 0 picks a free one")
       ->capture_default_str();
   command.add_option("--index", arguments->store.server_index, "Which server this is, from 0")
       ->capture_default_str();

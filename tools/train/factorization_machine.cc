@@ -80,7 +80,8 @@ FactorizationMachine::FactorizationMachine(Store& store, const VariableSpec& spe
       counts_clicks_(spec.accessor.has_value()),
       lr_(table.lr),
       bias_lr_(AdagradRate(table)),
-      rare_(rare) {}
+      rare_(rare),
+      plan_(store) {}
 
 float FactorizationMachine::WeightOf(const Example& example, size_t first) const {
   if (rare_.threshold == 0) return 1;
@@ -100,15 +101,14 @@ StatusOr<std::span<const float>> FactorizationMachine::Predict(std::span<const E
   rows_.resize(keys_.size() * (1 + factors_));
   const Key bias_key = FirstBlockKey(kBias);
   float bias = 0;
-  ReadOp features{kFeatures, keys_, {{kWeights, std::as_writable_bytes(std::span(rows_))}}};
+  RETURN_IF_ERROR(plan_.Pull(std::array{StepPlan::Lookup{kFeatures, keys_, rows_},
+                                        StepPlan::Lookup{kBias, {&bias_key, 1}, {&bias, 1}}}));
   if (rare_.threshold > 0) {
     shows_.resize(keys_.size());
-    features.columns.push_back(
-        {counts_clicks_ ? kShow : kCount, std::as_writable_bytes(std::span(shows_))});
+    const ColumnOut shows{counts_clicks_ ? kShow : kCount,
+                          std::as_writable_bytes(std::span(shows_))};
+    RETURN_IF_ERROR(store_->Read(std::array{ReadOp{kFeatures, keys_, {shows}}}));
   }
-  RETURN_IF_ERROR(store_->Read(std::array{
-      std::move(features),
-      ReadOp{kBias, {&bias_key, 1}, {{kWeights, std::as_writable_bytes(std::span(&bias, 1))}}}}));
 
   logits_.assign(batch.size(), bias);
   factor_sums_.assign(batch.size() * factors_, 0);
@@ -147,20 +147,13 @@ Status FactorizationMachine::Update(std::span<const Example> batch) {
       Combine(slope, row + 1, 0, sums, {row + 1, factors_});
     }
   }
-  const Key bias_key = FirstBlockKey(kBias);
-  WriteOp features{
-      WriteKind::kPush, kFeatures, keys_, {{kWeights, std::as_bytes(std::span(rows_))}}, lr_};
   if (counts_clicks_) {
     clicks_.clear();
     for (const Example& example : batch)
       clicks_.insert(clicks_.end(), example.features.size(), example.positive ? 1 : 0);
-    features.columns.push_back({kClick, std::as_bytes(std::span(clicks_))});
   }
-  return store_->Write(std::array{std::move(features), WriteOp{WriteKind::kPush,
-                                                               kBias,
-                                                               {&bias_key, 1},
-                                                               {{kWeights, BytesOf(bias_gradient)}},
-                                                               bias_lr_}});
+  return plan_.Push(std::array{StepPlan::Gradient{.values = rows_, .lr = lr_, .clicks = clicks_},
+                               StepPlan::Gradient{{&bias_gradient, 1}, bias_lr_}});
 }
 
 }  // namespace sparsekv

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "formats/examples/examples.h"
-#include "sparsekv/store.h"
+#include "sparsekv/step_plan.h"
 #include "tools/common/table_options.h"
 
 namespace sparsekv {
@@ -47,6 +47,7 @@ class FactorizationMachine {
   double bias_lr_;
   RareIds rare_;
   // The fields below describe the batch that was last given to Predict.
+  StepPlan plan_;
   std::vector<double> shows_;   // For each key, if rare ids weigh more.
   std::vector<double> clicks_;  // For each key.
   std::vector<Key> keys_;

@@ -2,17 +2,24 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from sparsekv._arrays import Keys, as_keys
 from sparsekv._errors import ArgumentError, ArgumentTypeError
+from sparsekv._plans import Layout, bounds_of
 
-# What the offsets are. "starts": where each bag starts. "bounds": those, and the end of the last
-# bag. "window": bounds within keys that other features share, so they need not start at 0.
-Layout: TypeAlias = Literal["starts", "bounds", "window"]
+
+def keys_of(given: Any) -> Keys:
+    """Does what as_keys does, in less time for the tensors that most callers pass."""
+    return as_keys(_as_array_if_plain(given))
+
+
+def _as_array_if_plain(given: Any) -> Any:
+    plain = type(given) is torch.Tensor and given.dtype is torch.int64 and given.is_cpu
+    return given.numpy() if plain else given
 
 
 class BagArguments(NamedTuple):
@@ -49,32 +56,18 @@ class Bags:
     @classmethod
     def parse(cls, arguments: BagArguments, padding: int | None) -> "Bags":
         """Checks the arguments, and leaves the padding key out of every bag."""
-        keys, offsets, weights = as_keys(arguments.keys), arguments.offsets, arguments.weights
+        keys, offsets, weights = keys_of(arguments.keys), arguments.offsets, arguments.weights
         if weights is not None and tuple(weights.shape) != keys.shape:
             raise ArgumentError(
                 f"per_sample_weights has the shape {tuple(weights.shape)}, and input {keys.shape}"
             )
-        weights = None if weights is None else weights.reshape(-1)
-        if keys.ndim == 2 and offsets is None:
-            bounds = np.arange(len(keys) + 1) * keys.shape[1]
-            return cls(keys.flatten(), bounds, weights)._without(padding)
-        if keys.ndim != 1 or offsets is None or (bounds := as_keys(offsets)).ndim != 1:
-            raise ArgumentError("input must be 2-D without offsets, or 1-D with 1-D offsets")
-        if arguments.layout == "starts":
-            bounds = np.append(bounds, keys.size if bounds.size else 0)
-        first = max(bounds[0], 0) if bounds.size and arguments.layout == "window" else 0
-        in_range = bounds.size and bounds[0] == first and bounds[-1] <= keys.size
-        if not in_range or (bounds[1:] < bounds[:-1]).any():
-            raise ArgumentError(
-                f"offsets must start at 0, never fall, and stay within the {keys.size} keys"
-            )
-        span = slice(first, bounds[-1])
-        weights = None if weights is None else weights[span]
-        return cls(keys[span].copy(), bounds - first, weights)._without(padding)
+        offsets = None if offsets is None else keys_of(offsets)
+        bounds, covered = bounds_of(keys, offsets, arguments.layout)
+        weights = None if weights is None else weights.reshape(-1)[covered]
+        bags = cls(keys.ravel()[covered].copy(), bounds, weights)
+        return bags if padding is None else bags._without(padding)
 
-    def _without(self, padding: int | None) -> "Bags":
-        if padding is None:
-            return self
+    def _without(self, padding: int) -> "Bags":
         kept = self.keys != padding
         kept_before = np.concatenate([[0], np.cumsum(kept)])
         weights = None if self.weights is None else self.weights[torch.from_numpy(kept)]
@@ -86,6 +79,9 @@ def split_jagged(jagged: Any, weighted: bool) -> dict[str, BagArguments]:
     names, values, offsets = jagged.keys(), jagged.values(), jagged.offsets()
     if isinstance(values, torch.Tensor) and values.dtype == torch.int32:
         values = values.long()  # Otherwise each feature would convert the keys of all.
+    if not torch.compiler.is_compiling() and not torch.jit.is_tracing():
+        # An array is sliced in a tenth of a tensor's time.
+        values, offsets = _as_array_if_plain(values), _as_array_if_plain(offsets)
     weights = jagged.weights() if weighted else None
     if hasattr(jagged, "stride_per_key"):
         strides = jagged.stride_per_key()

@@ -104,9 +104,9 @@ class EmbeddingBagCollection(torch.nn.Module):
         `click`, one for each bag, go with the gradients to the click-through variables.
         """
         bags = bags_by_feature(features, list(self.modes), self.is_weighted)
+        tables: Any = self.tables._modules
         wanted = [
-            (getattr(self.tables, self._table_names[name]), bags[name], mode)
-            for name, mode in self.modes.items()
+            (tables[self._table_names[name]], bags[name], mode) for name, mode in self.modes.items()
         ]
         return dict(zip(self.modes, look_up_all(wanted, show, click), strict=True))
 

@@ -15,7 +15,6 @@ from sparsekv._errors import ArgumentError
 from sparsekv._native import WriteKind
 from sparsekv._optimizers import Optimizer
 from sparsekv._rows import WEIGHTS, Write
-from sparsekv._store import Store
 from sparsekv._variables import DenseVariable, SparseVariable, Variable
 from sparsekv.torch import _translate
 from sparsekv.torch._model_state import set_dense
@@ -23,7 +22,7 @@ from sparsekv.torch._optimizer_state import Trained, variable_in
 from sparsekv.torch._ranks import Gather, change_once, sync_ranks
 from sparsekv.torch._stored_module import StoredModule
 from sparsekv.torch._table import StoredWeight, Table
-from sparsekv.torch._table_optimizer import TableOptimizer, settings_of
+from sparsekv.torch._table_optimizer import TableOptimizer, Writes, settings_of
 
 
 @dataclasses.dataclass
@@ -165,7 +164,7 @@ class DistributedOptimizer(TableOptimizer):
         for trained, each in (variables | self._dense).items():
             self._follow_settings(each, self._owners[trained].settings, self.communicator)
 
-        writes: dict[Store, list[Write]] = {self.communicator: []}
+        writes: Writes = {self.communicator: []}
         for parameter, variable in self._dense.items():
             if parameter.grad is not None:
                 columns = {WEIGHTS: parameter.grad.to_dense()}

@@ -33,6 +33,13 @@ _LOOKUPS_BEFORE_WARNING = 10_000
 _MAX_PUSH_BYTES = 3 << 29
 
 
+def _as_arrays(push: Push | _native.PlannedPush) -> Push:
+    if isinstance(push, tuple):
+        return push
+    keys, columns = push.arrays()
+    return keys, columns | {WEIGHTS: columns[WEIGHTS].reshape(-1, push.dim)}
+
+
 def _summed(pushes: list[Push]) -> Push:
     dim = pushes[0][1][WEIGHTS].shape[1]
     keys, columns = _native.sum_repeats([(k, list(c.items())) for k, c in pushes], dim)
@@ -48,7 +55,7 @@ class Gradients:
         self.cached: CachedRows | None = None  # Set during a PassCache's pass.
         self._optimizers: list[weakref.ref[Any]] = []
         self._lock = threading.Lock()  # Guards _pushes, _shown and _lookups.
-        self._pushes: list[Push] = []
+        self._pushes: list[Any] = []  # Each is a Push or a PlannedPush, until they are merged.
         self._shown: RowGradient | None = None  # A view of _pushes, once they are summed into one.
         self._lookups = 0
         self._discards: int | None = 0  # None once there has been a step.
@@ -67,7 +74,7 @@ class Gradients:
         cached = self.cached is not None and self.cached.weights.grad is not None
         return cached or self._lookups > 0
 
-    def add(self, push: Push) -> None:
+    def add(self, push: Push | _native.PlannedPush) -> None:
         """Records a lookup's gradients. It keeps the arrays, so the caller must not change them."""
         with self._lock:
             self._lookups += 1
@@ -77,7 +84,7 @@ class Gradients:
             self._shown = None
             if len(self._pushes) >= _LOOKUPS_BEFORE_MERGING:
                 self._merge()
-        name = self.variable.name
+        name = self.variable._name
         if unwanted and lookups == _LOOKUPS_WITHOUT_OPTIMIZER + 1:
             warnings.warn(
                 f'variable "{name}" is not being trained, and its gradients are dropped: step a'
@@ -90,7 +97,7 @@ class Gradients:
                 stacklevel=1,
             )
 
-    def take(self) -> Push | None:
+    def take(self) -> Push | _native.PlannedPush | None:
         """Returns the gradients for a step, if there was a lookup, and forgets them."""
         with self._lock:
             if len(self._pushes) > 1:
@@ -102,6 +109,9 @@ class Gradients:
 
     def clear(self, by_user: bool = True) -> None:
         """Drops the gradients."""
+        if self._lookups == 0 and self._shown is None and self.cached is None and not self._pushes:
+            self._clipping = None
+            return
         if by_user and self.any() and self._discards is not None and self.optimizer() is not None:
             self._discards += 1
             if self._discards == _DISCARDS_BEFORE_WARNING:
@@ -120,7 +130,7 @@ class Gradients:
         self._pushes, self._shown, self._lookups, self._clipping = [], None, 0, None
 
     def _merge(self) -> None:
-        keys, columns = _summed(self._pushes)
+        keys, columns = _summed([_as_arrays(push) for push in self._pushes])
         if keys.nbytes + sum(column.nbytes for column in columns.values()) > _MAX_PUSH_BYTES:
             self._reset()
             raise FullError(
@@ -148,7 +158,7 @@ class Gradients:
             return push[0], {WEIGHTS: push[1]}
         self.shown()
         if self._pushes:
-            return self._pushes[0]
+            return _as_arrays(self._pushes[0])
         return np.empty(0, np.int64), {WEIGHTS: np.empty((0, self.variable.dim), np.float32)}
 
     def to_matrix(self) -> torch.Tensor:

@@ -1,19 +1,17 @@
-"""Pulls the rows of lookups, pools them, and joins the results to autograd."""
+"""One lookup in one table: its checks, and the arithmetic that a plan does not do."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.autograd.function import once_differentiable
 
 from sparsekv import _caches, _native
-from sparsekv._arrays import Floats, as_floats, as_keys, as_tally
+from sparsekv._arrays import Floats, as_floats, as_tally
 from sparsekv._errors import ArgumentError
-from sparsekv._rows import WEIGHTS, Read
-from sparsekv.torch._bags import BagArguments, Bags
+from sparsekv._rows import WEIGHTS
+from sparsekv.torch._bags import BagArguments, Bags, keys_of
 from sparsekv.torch._gradients import Push
 from sparsekv.torch._table import Table
 
@@ -48,40 +46,47 @@ def _counts_clicks(table: Table) -> bool:
 
 
 class Lookup:
-    """A checked request, and the arithmetic of its forward and backward passes."""
+    """A checked request.
+
+    A plan pools its rows and sums its gradients, unless it `needs_rows`. The plan then gives a row
+    for each key, and the methods here do the rest.
+    """
 
     def __init__(self, request: Request, show: Any, click: Any) -> None:
         self.request = request
         self.bags: Bags | None = None
         self.tallies: Tallies = {}
+        self.weights: torch.Tensor | None = None
+        self._factors: Floats | None = None
         tallied = (show is not None or click is not None) and _counts_clicks(request.table)
         if request.mode is None:
-            keys = as_keys(request.arguments.keys)
-            self.keys, self._shape = keys.flatten(), keys.shape
+            keys = keys_of(request.arguments.keys)
+            self.keys, self.shape = keys.flatten(), keys.shape
             self.tallies = _tallies_of(keys.shape, show, click) if tallied else {}
+            self.needs_rows = request.padding is not None
             return
         self.bags = bags = Bags.parse(request.arguments, request.padding)
-        self.keys, self._shape = bags.keys, (len(bags.bounds) - 1,)
-        if bags.weights is not None and request.mode != "sum":
-            raise ArgumentError(f'per_sample_weights needs mode="sum", not "{request.mode}"')
-        self.weights = None if bags.weights is None else bags.weights.to("cpu", torch.float32)
-        self._factors = None if self.weights is None else self.weights.detach().numpy().copy()
+        self.keys, self.shape = bags.keys, (len(bags.bounds) - 1,)
+        self.needs_rows = request.mode == "max"
+        if bags.weights is not None:
+            if request.mode != "sum":
+                raise ArgumentError(f'per_sample_weights needs mode="sum", not "{request.mode}"')
+            self.weights = bags.weights.to("cpu", torch.float32)
+            self._factors = self.weights.detach().numpy().copy()
+            self.needs_rows = self.weights.requires_grad
         if tallied:
-            by_bag = _tallies_of(self._shape, show, click)
+            by_bag = _tallies_of(self.shape, show, click)
             self.tallies = {k: np.repeat(v, np.diff(bags.bounds)) for k, v in by_bag.items()}
 
-    def reads(self) -> list[Read]:
-        """Returns the reads whose results `rows_from` takes."""
-        name, padding = self.request.table.variable.name, self.request.padding
-        reads = [Read(name, self.keys, missing=self.request.missing)]
-        if padding is not None and self.bags is None:
-            reads.append(Read(name, as_keys(padding), missing="zeros"))
-        return reads
+    def new_result(self, dim: int) -> Floats:
+        """Returns a matrix for the plan to fill."""
+        pooled = self.bags is not None and not self.needs_rows
+        return np.empty((self.shape[0] if pooled else self.keys.size, dim), np.float32)
 
-    def rows_from(self, rows: Floats, padding_row: Floats | None = None) -> Floats:
-        if padding_row is not None:
-            rows[self.keys == self.request.padding] = padding_row
-        return rows
+    def pulled_into(self, result: Floats) -> "_native.LookupOp":
+        if self.bags is None or self.needs_rows:
+            return self.keys, result, None, None, False
+        return self.keys, result, self.bags.bounds, self._factors, self.request.mode == "mean"
 
     def _native_bags(self, bags: Bags, dim: int) -> "_native.Bags":
         return bags.bounds, self._factors, dim, self.request.mode == "mean"
@@ -95,18 +100,21 @@ class Lookup:
         )
         return maxima.detach(), sources
 
-    def output(self, rows: Floats) -> torch.Tensor:
-        dim = rows.shape[1]
+    def output(self, result: Floats) -> torch.Tensor:
+        """Turns the matrix that the plan fills into the module's output."""
+        dim = result.shape[1]
         if self.bags is None:
-            return torch.from_numpy(rows.reshape(*self._shape, dim))
+            return torch.from_numpy(result.reshape(*self.shape, dim))
+        if not self.needs_rows:
+            return torch.from_numpy(result)
         if self.request.mode == "max":
-            return self._maxima(self.bags, rows)[0]
-        pooled = np.empty((*self._shape, dim), np.float32)
-        _native.pool(self._native_bags(self.bags, dim), rows, pooled)
+            return self._maxima(self.bags, result)[0]
+        pooled = np.empty((*self.shape, dim), np.float32)
+        _native.pool(self._native_bags(self.bags, dim), result, pooled)
         return torch.from_numpy(pooled)
 
-    def push(self, grad: torch.Tensor, rows: Floats | None) -> Push:
-        """Returns the table's gradients, given the output's. Only mode "max" needs the rows."""
+    def push(self, grad: Floats | torch.Tensor, rows: Floats | None) -> Push:
+        """Returns a gradient for each key, given the output's. Only mode "max" needs the rows."""
         given = as_floats(grad, "the gradient").reshape(-1, dim := grad.shape[-1])
         if self.bags is None:
             padding = self.request.padding
@@ -141,78 +149,3 @@ def prepare(requests: Sequence[Request], show: Any, click: Any) -> None:
     tallied = show is not None or click is not None
     if tallied and not any(_counts_clicks(request.table) for request in requests):
         raise ArgumentError("show and click need a variable with the click-through accessor")
-
-
-def pull(lookups: Sequence[Lookup]) -> list[Floats]:
-    """Returns the rows of each lookup's keys, with one round trip to each store."""
-    by_store: dict[Any, list[tuple[int, list[Read]]]] = defaultdict(list)
-    for place, lookup in enumerate(lookups):
-        by_store[lookup.request.table.variable.store].append((place, lookup.reads()))
-    rows: list[Any] = [None] * len(lookups)
-    for store, wanted in by_store.items():
-        results = iter(store._rows.read([read for _, reads in wanted for read in reads]))
-        for place, reads in wanted:
-            rows[place] = lookups[place].rows_from(*[next(results)[WEIGHTS] for _ in reads])
-    return rows
-
-
-class _ToTable(torch.autograd.Function):
-    """Gives a lookup's output, and records the table's gradients in the backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, anchor: torch.Tensor, lookup: Lookup, rows: Floats) -> torch.Tensor:
-        ctx.lookup, ctx.rows = lookup, rows if lookup.request.mode == "max" else None
-        return lookup.output(rows)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, ...]:
-        ctx.lookup.request.table.gradients.add(ctx.lookup.push(grad, ctx.rows))
-        return None, None, None
-
-
-class _ToWeights(torch.autograd.Function):
-    """Passes an output through, and gives the per-sample weights their gradient.
-
-    It is a node of its own, since autograd.grad may ask for that gradient alone, and the table must
-    then record none.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, output: torch.Tensor, weights: torch.Tensor, lookup: Lookup, rows: Floats
-    ) -> torch.Tensor:
-        ctx.lookup, ctx.rows = lookup, rows
-        return output.clone()
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return grad, ctx.lookup.weight_gradients(grad, ctx.rows), None, None
-
-
-def _tracked_output(lookup: Lookup, rows: Floats) -> torch.Tensor:
-    anchor = lookup.request.anchor
-    output = lookup.output(rows) if anchor is None else _ToTable.apply(anchor, lookup, rows)
-    if lookup.bags is not None and lookup.weights is not None and lookup.weights.requires_grad:
-        output = _ToWeights.apply(output, lookup.weights, lookup, rows)
-    return output
-
-
-def look_up(requests: Sequence[Request], show: Any, click: Any) -> list[torch.Tensor]:
-    """Returns each request's output, which is on the CPU unless a pass cache has the rows."""
-    prepare(requests, show, click)
-    outputs: list[Any] = []
-    lookups: dict[int, Lookup] = {}
-    for place, request in enumerate(requests):
-        table, anchor, arguments, mode, padding, missing = request
-        if (cached := table.gradients.cached) is None:
-            lookups[place] = Lookup(request, show, click)
-            outputs.append(None)
-        elif mode is None:
-            outputs.append(cached.lookup(arguments.keys, padding, missing, anchor is not None))
-        else:
-            outputs.append(cached.pool(arguments, mode, padding, missing, anchor is not None))
-    for (place, lookup), rows in zip(lookups.items(), pull([*lookups.values()]), strict=True):
-        outputs[place] = _tracked_output(lookup, rows)
-    return outputs

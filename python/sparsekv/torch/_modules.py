@@ -10,8 +10,8 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from sparsekv._arrays import choose
 from sparsekv._errors import ArgumentError, ArgumentTypeError
 from sparsekv._variables import Missing, SparseVariable
+from sparsekv.torch._autograd import look_up
 from sparsekv.torch._bags import BagArguments
-from sparsekv.torch._lookup import look_up
 from sparsekv.torch._operator import look_up_in_graph
 from sparsekv.torch._stored_module import NO_EXPORT, StoredModule
 from sparsekv.torch._table import SHARE
@@ -32,12 +32,20 @@ def share(model: _Model) -> _Model:
     return copy.deepcopy(model, {SHARE: True})  # type: ignore[dict-item]
 
 
-def _is_traced(keys: Any) -> bool:
+def is_traced(keys: Any) -> bool:
     """Whether a tool other than torch.compile is recording the operations."""
     by_make_fx = torch._C._len_torch_dispatch_stack() > 0 and get_proxy_mode() is not None
     return (
         by_make_fx or torch._C._get_tracing_state() is not None or isinstance(keys, torch.fx.Proxy)
     )
+
+
+def _stays_as_pulled(module: StoredModule, keys: Any) -> bool:
+    """Whether the module's output is float32 on the CPU, and no pass cache has its rows."""
+    like = module._like
+    keys_are_here = not isinstance(keys, torch.Tensor) or keys.is_cpu
+    is_cached = module._table.gradients.cached is not None
+    return like.is_cpu and like.dtype is torch.float32 and keys_are_here and not is_cached
 
 
 def look_up_all(
@@ -50,9 +58,7 @@ def look_up_all(
     Each item has a module, the keys or bags, and how to pool them, or None for each key's row.
     """
     compiling = torch.compiler.is_dynamo_compiling()
-    if torch.compiler.is_exporting() or (
-        wanted and not compiling and _is_traced(wanted[0][1].keys)
-    ):
+    if torch.compiler.is_exporting() or (wanted and not compiling and is_traced(wanted[0][1].keys)):
         raise ArgumentError(NO_EXPORT)
     requests = [module._request(arguments, mode) for module, arguments, mode in wanted]
     if compiling:
@@ -61,10 +67,13 @@ def look_up_all(
         outputs = look_up(requests, show, click)
     placed = []
     for (module, arguments, _), output in zip(wanted, outputs, strict=True):
-        # An output goes to the module's device or, if that is the CPU, to the keys' device.
-        follows_keys = module._like.is_cpu and isinstance(arguments.keys, torch.Tensor)
-        device = arguments.keys.device if follows_keys else module._like.device
-        placed.append(output.to(device, module._like.dtype))
+        if compiling or not _stays_as_pulled(module, arguments.keys):
+            # An output goes to the module's device or, if that is the CPU, to the keys' device.
+            follows_keys = module._like.is_cpu and isinstance(arguments.keys, torch.Tensor)
+            device = arguments.keys.device if follows_keys else module._like.device
+            placed.append(output.to(device, module._like.dtype))
+        else:
+            placed.append(output)
     return placed
 
 

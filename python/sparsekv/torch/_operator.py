@@ -21,8 +21,9 @@ from sparsekv._arrays import Floats
 from sparsekv._errors import ArgumentError
 from sparsekv._rows import WEIGHTS
 from sparsekv.torch._bags import BagArguments, Bags
+from sparsekv.torch._batch import Batch
 from sparsekv.torch._gradients import Push
-from sparsekv.torch._lookup import Lookup, Request, prepare, pull
+from sparsekv.torch._lookup import Lookup, Request, prepare
 from sparsekv.torch._table import Table, tables_by_number
 
 # The tensors of one request: the anchor, the table's number, and the keys, offsets and weights.
@@ -83,9 +84,13 @@ def _decode(tensors: Sequence[Tensor], plan: str) -> tuple[list[Request], Any, A
     )
 
 
-def _rows_of(lookups: Sequence[Lookup]) -> list[Floats]:
-    """Returns each lookup's rows, from its table's pass cache if it has one."""
-    pulled = iter(pull([each for each in lookups if each.request.table.gradients.cached is None]))
+def _results_of(lookups: Sequence[Lookup]) -> list[Floats]:
+    """Returns what `Lookup.output` takes, from each table's pass cache if it has one."""
+    for each in lookups:
+        each.needs_rows |= each.request.table.gradients.cached is not None
+    batch = Batch([each for each in lookups if each.request.table.gradients.cached is None])
+    batch.pull()
+    pulled = (batch.results[place] for place in range(len(batch.lookups)))
     return [
         next(pulled)
         if (cached := each.request.table.gradients.cached) is None
@@ -101,7 +106,7 @@ def _lookup(tensors: list[Tensor], plan: str) -> list[Tensor]:
     requests, show, click = _decode(tensors, plan)
     prepare(requests, show, click)
     lookups = [Lookup(request, show, click) for request in requests]
-    outputs = [each.output(rows) for each, rows in zip(lookups, _rows_of(lookups), strict=True)]
+    outputs = [each.output(rows) for each, rows in zip(lookups, _results_of(lookups), strict=True)]
     for request, output, anchor in zip(requests, outputs, tensors[::_TENSORS], strict=False):
         if output.shape[-1] != anchor.shape[1]:
             raise ArgumentError(
@@ -135,7 +140,8 @@ def _stage(tensors: list[Tensor], plan: str, grads: list[Tensor]) -> Tensor:
     for request, grad, text in zip(requests, grads, plan.split(";"), strict=False):
         lookup, wants_weights = Lookup(request, show, click), "g" in text.split(",")[-1]
         # A graph cannot keep rows whose number it does not know, so these cases pull them again.
-        rows = _rows_of([lookup])[0] if wants_weights or request.mode == "max" else None
+        lookup.needs_rows = wants_weights or request.mode == "max"
+        rows = _results_of([lookup])[0] if lookup.needs_rows else None
         if request.anchor is not None:
             _staged[task].setdefault(request.table, []).append(lookup.push(grad, rows))
         if wants_weights and rows is not None:

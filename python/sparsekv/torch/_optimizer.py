@@ -10,8 +10,6 @@ import torch.distributed as dist
 
 from sparsekv._communicator import Communicator
 from sparsekv._errors import ArgumentError, ArgumentTypeError
-from sparsekv._rows import Write
-from sparsekv._store import Store
 from sparsekv.torch._callers import is_called_by_dcp
 from sparsekv.torch._modules import require_tables
 from sparsekv.torch._optimizer_state import (
@@ -25,7 +23,7 @@ from sparsekv.torch._ranks import (
 )
 from sparsekv.torch._stored_module import StoredModule
 from sparsekv.torch._table import Table
-from sparsekv.torch._table_optimizer import TableOptimizer, settings_of
+from sparsekv.torch._table_optimizer import TableOptimizer, Writes, settings_of
 from sparsekv.torch._translate import unwrapped
 
 
@@ -143,7 +141,7 @@ class SparseOptimizer(TableOptimizer):
         tables = self._tables()
         for table, group in zip(tables, self._groups, strict=True):
             self._follow_settings(table.variable, group, table.shared_by)
-        writes: dict[Store, list[Write]] = {}
+        writes: Writes = {}
         for table, group, first_rate in zip(tables, self._groups, self._first_rates, strict=True):
             # Unless the user or a scheduler has set the rate here, send none. The store then uses
             # the variable's own rate, which configure or a load may have changed.

@@ -4,14 +4,14 @@ import dataclasses
 import warnings
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from sparsekv import _caches
 from sparsekv._errors import ArgumentError
 from sparsekv._native import WriteKind
-from sparsekv._rows import Write
+from sparsekv._rows import PlannedWrite, Write
 from sparsekv._store import Store
 from sparsekv._variables import Variable
 from sparsekv.torch._entries import Copies, bytes_copied, is_loaded_already
@@ -29,6 +29,8 @@ from sparsekv.torch._ranks import (
     sync_ranks,
 )
 from sparsekv.torch._table import StoredWeight, Table
+
+Writes: TypeAlias = dict[Store, list[Write | PlannedWrite]]
 
 
 def settings_of(rule: Any) -> dict[str, Any]:
@@ -87,23 +89,25 @@ class TableOptimizer(torch.optim.Optimizer):
     def _step(self) -> None:
         raise NotImplementedError
 
-    def _add_step(self, table: Table, lr: float | None, writes: dict[Store, list[Write]]) -> None:
+    def _add_step(self, table: Table, lr: float | None, writes: Writes) -> None:
         """Trains any cached rows, and adds a push of the other gradients to `writes`."""
         table.copies.check()
         table.copies.steps += 1
-        _caches.write_back_kept(table.variable._store, table.variable.name)
+        store, name = table.variable.store, table.variable._name
+        _caches.write_back_kept(store, name)
         if (cached := table.gradients.cached) is not None:
             cached.step(lr)
-        if (taken := table.gradients.take()) is not None:
-            push = Write(WriteKind.push, table.variable.name, *taken, lr)
-            writes.setdefault(table.variable.store, []).append(push)
+        if isinstance(taken := table.gradients.take(), tuple):
+            writes.setdefault(store, []).append(Write(WriteKind.push, name, *taken, lr))
+        elif taken is not None:
+            writes.setdefault(store, []).append(PlannedWrite(name, taken, lr))
 
     def _follow_settings(self, variable: Variable, group: dict[str, Any], ranks: Any) -> None:
         """Configures the variable if its group has changed, as OneCycleLR's momentum does."""
         known = self._settings[variable]
-        changes = {name: group[name] for name, value in known.items() if group[name] != value}
-        if not changes:
+        if known.items() <= group.items():
             return
+        changes = {name: group[name] for name, value in known.items() if group[name] != value}
         is_cached = any(t.variable == variable and t.gradients.cached for t in self._tables())
         if is_cached or (has_several_ranks(ranks) and sync_ranks(ranks) is None):
             raise ArgumentError(

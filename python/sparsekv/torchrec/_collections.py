@@ -27,6 +27,7 @@ from sparsekv._errors import ArgumentError, ArgumentTypeError
 from sparsekv._optimizers import Optimizer
 from sparsekv._store import Store
 from sparsekv.torch._bags import BagArguments, split_jagged
+from sparsekv.torch._jagged import pool_jagged
 from sparsekv.torch._modules import Embedding, EmbeddingBag, look_up_all
 from sparsekv.torchrec._configs import variables_of
 from sparsekv.torchrec._fused import KeyedSparseOptimizer
@@ -63,9 +64,8 @@ def _needs_own_call(table: nn.Module) -> bool:
     """Whether a lookup that bypassed the module's forward would skip the user's code."""
     if type(table) is not Embedding and type(table) is not EmbeddingBag:
         return True
-    hooks = table._forward_pre_hooks, table._forward_hooks
-    backward_hooks = table._backward_pre_hooks, table._backward_hooks
-    return any(len(each) > 0 for each in (*hooks, *backward_hooks))
+    forward_hooks = len(table._forward_pre_hooks) + len(table._forward_hooks)
+    return forward_hooks + len(table._backward_pre_hooks) + len(table._backward_hooks) > 0
 
 
 class _Collection(FusedOptimizerModule, nn.Module):
@@ -165,8 +165,8 @@ class EmbeddingBagCollection(_Collection, EmbeddingBagCollectionInterface):
     def _tables(self) -> nn.ModuleDict:
         return self.embedding_bags
 
-    def _pool(self, features: KeyedJaggedTensor) -> list[torch.Tensor]:
-        if not any(_needs_own_call(table) for table in self.embedding_bags.values()):
+    def _pool_apart(self, features: KeyedJaggedTensor, own_calls: bool) -> list[torch.Tensor]:
+        if not own_calls:
             wanted = self._select(split_jagged(features, self._is_weighted))
             return look_up_all([(table, bags, table.mode) for table, bags in wanted])
         return [
@@ -178,22 +178,35 @@ class EmbeddingBagCollection(_Collection, EmbeddingBagCollectionInterface):
             for table, feature in self._select(features.to_dict())
         ]
 
-    def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
-        """Pools each feature's bags. A feature of several tables is named `feature@table`."""
-        features = _as_jagged(features)
-        pooled = self._pool(features)
+    def _pool(self, features: KeyedJaggedTensor, widths: list[int]) -> torch.Tensor:
+        tables: Any = self.embedding_bags._modules
+        own_calls = any(map(_needs_own_call, tables.values()))
         # Inverse indices say which of a feature's distinct bags each example has.
         inverse = features.inverse_indices_or_none()
-        if inverse is not None and inverse[1].numel() > 0:
+        has_inverse = inverse is not None and inverse[1].numel() > 0
+        if not own_calls and not has_inverse and not torch.compiler.is_dynamo_compiling():
+            outputs = [
+                (tables[table], feature, width)
+                for (_, table, feature), width in zip(self._outputs, widths, strict=True)
+            ]
+            if (joined := pool_jagged(outputs, features, self._is_weighted)) is not None:
+                return joined
+        pooled = self._pool_apart(features, own_calls)
+        if has_inverse:
             places = self._select(dict(zip(inverse[0], inverse[1].unbind(), strict=True)))
             pooled = [
                 each.index_select(0, its_places.to(each.device))
                 for each, (_, its_places) in zip(pooled, places, strict=True)
             ]
+        return torch.cat([each.float() for each in pooled], dim=1)
+
+    def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
+        """Pools each feature's bags. A feature of several tables is named `feature@table`."""
+        widths = [config.embedding_dim for config in self._configs for _ in config.feature_names]
         return KeyedTensor(
             keys=[name for name, _, _ in self._outputs],
-            length_per_key=[c.embedding_dim for c in self._configs for _ in c.feature_names],
-            values=torch.cat([each.float() for each in pooled], dim=1),
+            length_per_key=widths,
+            values=self._pool(_as_jagged(features), widths),
         )
 
     def embedding_bag_configs(self) -> list[EmbeddingBagConfig]:

@@ -14,8 +14,10 @@ constexpr Key kKeys = 3000;
 // Two servers that spill and make recovery points all the time.
 class Kills : public testing::TestWithParam<const char*> {
  protected:
+  // Every other client goes without shared memory.
   std::unique_ptr<Client> Connect() {
-    return Must(Client::Connect(addresses_, {std::chrono::minutes(2)}));
+    return Must(Client::Connect(
+        addresses_, {.timeout = std::chrono::minutes(2), .shared_memory = clients_++ % 2 == 0}));
   }
 
   // Runs work(0) ... work(workers - 1) over and over, with saves on another thread, until the kills
@@ -73,6 +75,7 @@ class Kills : public testing::TestWithParam<const char*> {
                        {"--memory", "32MiB", "--durability", GetParam(), "--test-resident-rows",
                         "300", "--test-log-bytes", "200000"}};
   const std::string addresses_ = servers_.addresses();
+  std::atomic<size_t> clients_ = 0;
   size_t saves_ = 0;
   size_t broken_saves_ = 0;
 };
