@@ -49,7 +49,7 @@ struct Case {
   }
 };
 
-const std::vector<Call> kSingleCalls{Call::kPull, Call::kPush};
+std::vector<Call> SingleCalls() { return {Call::kPull, Call::kPush}; }
 
 std::vector<Case> Cases(uint32_t dim, const std::vector<Call>& calls,
                         std::initializer_list<double> skews, uint64_t seed = 1) {
@@ -107,7 +107,7 @@ Trial Pinned(std::vector<Trial> trials) {
 
 void MapsBenchmark() {
   Compare(
-      kSingleCalls, {0, kZipf},
+      SingleCalls(), {0, kZipf},
       [](const peers::Shape& shape, NamedPeers& all) {
         all.emplace_back("libcuckoo", peers::Libcuckoo(shape));
         all.emplace_back("flat_hash_map", peers::FlatHashMap(shape));
@@ -137,7 +137,7 @@ void GatherBenchmark() {
   uint64_t inverse = 1;
   while (KeyOfRow(inverse) != 1) inverse *= 2 - KeyOfRow(inverse);
   Compare(
-      kSingleCalls, {0},
+      SingleCalls(), {0},
       [&](const peers::Shape& shape, NamedPeers& all) {
         all.emplace_back("Plain array", peers::PlainArray(shape, inverse));
       },
@@ -150,8 +150,8 @@ void ThreadsBenchmark() {
   for (const uint32_t dim : {16, 64}) {
     const auto store = Must(LargeScaleKV::Open({}));
     Fill(*store, dim);
-    const std::vector<Case> first = Cases(dim, kSingleCalls, {0, kZipf}, /*seed=*/1);
-    const std::vector<Case> second = Cases(dim, kSingleCalls, {0, kZipf}, /*seed=*/2);
+    const std::vector<Case> first = Cases(dim, SingleCalls(), {0, kZipf}, /*seed=*/1);
+    const std::vector<Case> second = Cases(dim, SingleCalls(), {0, kZipf}, /*seed=*/2);
     for (size_t i = 0; i < first.size(); ++i) {
       const Line line = first[i].line();
       const auto rates = line.Alternate(

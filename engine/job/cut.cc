@@ -59,6 +59,7 @@ Status Drain(JobSession& session, OpenWrites& open, Clock::time_point deadline,
     ASSIGN_OR_RETURN(const auto replies,
                      session.RunOnAll(Command("drain", {{"writes", SequencesOf(open)}})));
     std::vector<Sequences> logged;
+    logged.reserve(replies.size());
     for (const JobMessage& reply : replies) logged.push_back(Parse(reply));
     std::erase_if(open, [&](const auto& entry) {
       const auto& [writer, write] = entry;

@@ -48,7 +48,8 @@ JobSession::~JobSession() {
   Tell(0, 1, Action::kEnd, JobMessage{why_ended_});
 }
 
-void JobSession::Tell(size_t begin, size_t end, Action action, std::optional<JobMessage> why) {
+void JobSession::Tell(size_t begin, size_t end, Action action,
+                      const std::optional<JobMessage>& why) {
   std::vector<PhaseRequest> requests;
   for (size_t server = begin; server < end; ++server) {
     if (phases_[server] != 0) requests.push_back({server, id_, 0, action, why});

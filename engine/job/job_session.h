@@ -43,7 +43,8 @@ class JobSession {
   JobMessage FirstCommand(Json request, const std::string& path) const;
   StatusOr<Replies> Poll(Commands commands);
   // Sends a request that needs no answer to those of these servers that the job has reached.
-  void Tell(size_t begin, size_t end, PhaseRequest::Action action, std::optional<JobMessage> why);
+  void Tell(size_t begin, size_t end, PhaseRequest::Action action,
+            const std::optional<JobMessage>& why);
 
   Participants& servers_;
   const ViewPtr view_;

@@ -20,8 +20,8 @@ size_t WholeLines(size_t floats) {
 // Aligned to a cache line, so that no vector load straddles two.
 std::shared_ptr<float[]> AllocateRows(size_t floats) {
   const auto memory = std::make_shared_for_overwrite<float[]>(floats + kFloatsPerLine);
-  const size_t gap_bytes = -reinterpret_cast<uintptr_t>(memory.get()) % kCacheLineBytes;
-  return {memory, memory.get() + gap_bytes / sizeof(float)};
+  const size_t gap = -reinterpret_cast<uintptr_t>(memory.get()) % kCacheLineBytes / sizeof(float);
+  return {memory, memory.get() + gap};
 }
 
 }  // namespace

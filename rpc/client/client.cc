@@ -50,9 +50,9 @@ StatusOr<ScanBatch> DecodeScan(const v1::ScanReply& reply, size_t columns, uint6
   return batch;
 }
 
-const Status& StatusOf(const Status& status) { return status; }
+Status StatusOf(const Status& status) { return status; }
 template <typename Value>
-const Status& StatusOf(const StatusOr<Value>& result) {
+Status StatusOf(const StatusOr<Value>& result) {
   return result.status();
 }
 

@@ -47,6 +47,7 @@ StatusOr<std::unique_ptr<Cluster>> Cluster::Connect(std::string_view addresses,
   const v1::HelloRequest request;
   std::vector<v1::HelloReply> replies(servers.size());
   std::vector<Call> calls;
+  calls.reserve(servers.size());
   for (size_t i = 0; i < servers.size(); ++i)
     calls.push_back(HelloCall(*servers[i], request, replies[i]));
   RETURN_IF_ERROR(RunCalls(calls, options.timeout));

@@ -80,8 +80,8 @@ StatusOr<ClusterStatus> FindClusterStatus(std::string_view addresses,
   if (status.count == 0) return status.servers[0].answer;
   if (status.healthy()) status.problem = FindProblem(addresses, options);
   if (status.count == status.servers.size()) InferIndexes(status.servers);
-  std::ranges::stable_sort(status.servers, {}, [](const ServerStatus& server) {
-    return server.index.value_or(UINT32_MAX);
+  std::ranges::sort(status.servers, {}, [](const ServerStatus& server) {
+    return std::pair(server.index.value_or(UINT32_MAX), server.address);
   });
   return status;
 }

@@ -81,12 +81,13 @@ class StreamedAttempt final : public Attempt {
       if (sent_ != 0 && !reply_.frame.more()) return answered_ = true;
     }
     if (cancelled_) return true;
+    if (stage_ == Stage::kReading && receiver_) taken_ = receiver_->Take();
     if (stage_ == Stage::kStarting) {
       SendOpening();
     } else if (stage_ == Stage::kWriting) {
       stage_ = Stage::kReading;
       stream_->rpc->Read(&received_, tag_);
-    } else if (receiver_ && (taken_ = receiver_->Take())) {
+    } else if (receiver_ && taken_) {
       receiver_.reset();
       v1::Frame frame;
       frame.set_took_channel(true);

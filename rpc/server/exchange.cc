@@ -16,7 +16,7 @@ namespace {
 using Clock = std::chrono::system_clock;
 
 // Each holds one of the server's threads, even while it is idle.
-constexpr int kMaxStreams = 128;
+constexpr size_t kMaxStreams = 128;
 // How often a thread that waits on a local channel checks whether its stream has ended.
 constexpr std::chrono::milliseconds kCheckInterval{100};
 constexpr uint64_t kLongestTimeoutMs = uint64_t{1} << 40;
@@ -98,8 +98,11 @@ class OpenStream {
     return !ended_;
   }
 
-  bool Answer(const Handlers::Reply& reply) {
+  bool Answer(Handlers::Reply reply) {
+    const std::shared_ptr<void> until_sent = std::move(reply_claim_);
     if (ended_) return false;
+    if (reply.ok() && reply->Length() > kSharedBytes)
+      reply = InvalidArgument("a reply in a frame may have {} MiB at most", kSharedBytes / kMiB);
     v1::Frame frame;
     if (reply.ok()) return Send(PackFrame(frame, *reply, shared()));
     frame.set_code(static_cast<uint32_t>(reply.status().code()));
@@ -110,8 +113,10 @@ class OpenStream {
   Handlers::Reply Run(Exchanges::Dispatch dispatch) {
     const std::chrono::milliseconds timeout(
         std::min(request_.frame.timeout_ms(), kLongestTimeoutMs));
-    const Incoming message{
-        .bytes = request_.message, .deadline = Clock::now() + timeout, .reply_memory = shared()};
+    const Incoming message{.bytes = request_.message,
+                           .deadline = Clock::now() + timeout,
+                           .reply_memory = shared(),
+                           .reply_claim = &reply_claim_};
     const auto next = [&](grpc::ByteBuffer& piece) {
       v1::Frame ask;
       ask.set_more(true);
@@ -135,20 +140,21 @@ class OpenStream {
   Clock::time_point checked_at_;
   bool ended_ = false;
   Unframed request_;
+  std::shared_ptr<void> reply_claim_;
   Status failure_;
 };
 
 }  // namespace
 
-Exchanges::Exchanges(size_t max_shared_bytes)
-    : spare_streams_(kMaxStreams),
+Exchanges::Exchanges(size_t max_idle_bytes)
+    : max_streams_(static_cast<int>(std::min(kMaxStreams, max_idle_bytes / kSharedBytes))),
+      spare_streams_(max_streams_),
       // Each takes a descriptor, and most of those are for connections and for RocksDB.
-      spare_channels_(static_cast<int>(
-          std::min<size_t>(max_shared_bytes / kSharedBytes, OpenFileLimit() / 32))) {}
+      spare_channels_(static_cast<int>(std::min<size_t>(kMaxStreams, OpenFileLimit() / 32))) {}
 
 Status Exchanges::Serve(grpc::ServerContext& context, Stream& stream, Dispatch dispatch) {
   const Claim claim(spare_streams_);
-  if (!claim.granted()) return Unavailable("the server has {} streams open", kMaxStreams);
+  if (!claim.granted()) return Unavailable("the server has {} streams open", max_streams_);
   return OpenStream(context, stream).Serve(spare_channels_, dispatch);
 }
 

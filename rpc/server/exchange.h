@@ -16,12 +16,14 @@ class Exchanges {
   // Runs one call, as it would be run outside a stream.
   using Dispatch = absl::FunctionRef<Handlers::Reply(std::string_view method, Handle)>;
 
-  explicit Exchanges(size_t max_shared_bytes);
+  // Even an idle stream has up to kSharedBytes: its shared memory, or its last reply.
+  explicit Exchanges(size_t max_idle_bytes);
 
   // Returns when the stream ends. After any error, the client goes on with plain calls.
   Status Serve(grpc::ServerContext& context, Stream& stream, Dispatch dispatch);
 
  private:
+  const int max_streams_;
   std::atomic<int> spare_streams_;
   std::atomic<int> spare_channels_;
 };

@@ -293,9 +293,11 @@ Handlers::Reply Handlers::Read(const Incoming& message) {
   RETURN_IF_ERROR(keys.FillAll(payload.keys));
 
   const size_t reply_bytes = columns.wire_bytes() + found_count;
-  const Outgoing values = reply_bytes != 0 && reply_bytes <= message.reply_memory.size()
-                              ? Outgoing(message.reply_memory.first(reply_bytes))
-                              : Outgoing(reply_bytes, allowance);
+  const Outgoing values =
+      reply_bytes != 0 && reply_bytes <= message.reply_memory.size()
+          ? Outgoing(message.reply_memory.first(reply_bytes))
+          : Outgoing(reply_bytes, message.reply_claim != nullptr ? nullptr : allowance);
+  if (message.reply_claim != nullptr) *message.reply_claim = allowance;
   const Buffer<std::byte> wide(columns.narrows() ? columns.wide_bytes() : 0);
   std::byte* next_value = columns.narrows() ? wide.data() : values.bytes().data();
   size_t column = 0;

@@ -15,6 +15,9 @@ struct Incoming {
   // Shared memory in which the reply's values may be built. The request may lie there too, so it
   // must have been copied first.
   MutableBytes reply_memory = {};
+  // If not null, it gets the reply's claim on the bytes in flight. The claim otherwise lasts until
+  // gRPC frees the reply, which on an open stream is not before the next one.
+  std::shared_ptr<void>* reply_claim = nullptr;
 };
 
 // Thread-safe. Each method turns a request into its reply.

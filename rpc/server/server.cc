@@ -42,8 +42,8 @@ Status CheckStreamEnds(const ServerContext& context) {
 // Registers its methods as generated code would, but on raw buffers.
 class Service final : public grpc::Service {
  public:
-  Service(const Readiness& readiness, size_t max_shared_bytes)
-      : readiness_(readiness), exchanges_(max_shared_bytes) {
+  Service(const Readiness& readiness, size_t max_idle_stream_bytes)
+      : readiness_(readiness), exchanges_(max_idle_stream_bytes) {
     AddUnary("Hello", &Handlers::Hello);
     AddUnary("Create", &Handlers::Create);
     AddUnary("Drop", &Handlers::Drop);

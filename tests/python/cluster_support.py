@@ -72,10 +72,10 @@ class Link:
         self.received = b""
 
     def replies(self):
-        """Counts the calls that the server has ended: HTTP/2 HEADERS frames with END_STREAM."""
+        """Counts the server's HTTP/2 DATA frames, and its HEADERS frames with END_STREAM."""
         frames, count = self.received, 0
         while len(frames) >= 9:
-            count += frames[3] == 1 and frames[4] & 1
+            count += frames[3] == 0 or (frames[3] == 1 and frames[4] & 1)
             frames = frames[9 + int.from_bytes(frames[:3], "big") :]
         return count
 

@@ -144,6 +144,19 @@ def test_calls_go_on_without_streams_once_the_server_has_no_more(server):
             done.set()
 
 
+def test_an_idle_stream_takes_none_of_the_bytes_in_flight():
+    small = Server("--in-flight=32MiB")
+    try:
+        with skv.connect(small.address, timeout=20, shared_memory=False) as client:
+            emb = client.create_sparse("emb", 62)  # With its key, a row takes 256 bytes.
+            emb.pull(range(4000))
+            keys = np.arange((32 << 20) // 256 - 100)
+            emb.push(keys, np.ones((len(keys), 62)))
+            assert len(emb) == len(keys)
+    finally:
+        small.kill()
+
+
 def test_the_server_trusts_nothing_in_the_memory(server):
     code = """
         import mmap, os, queue, socket, struct, sys, threading

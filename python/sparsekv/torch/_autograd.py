@@ -23,7 +23,7 @@ def as_matrix(grad: torch.Tensor) -> Floats:
 
 def _is_wanted(accumulator: Any) -> bool:
     try:
-        return bool(torch._C._will_engine_execute_node(accumulator))  # type: ignore[attr-defined]
+        return bool(torch._C._will_engine_execute_node(accumulator))
     except RuntimeError:  # It refuses to answer for the very leaves that autograd.grad wants.
         return True
 

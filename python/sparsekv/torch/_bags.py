@@ -79,7 +79,7 @@ def split_jagged(jagged: Any, weighted: bool) -> dict[str, BagArguments]:
     names, values, offsets = jagged.keys(), jagged.values(), jagged.offsets()
     if isinstance(values, torch.Tensor) and values.dtype == torch.int32:
         values = values.long()  # Otherwise each feature would convert the keys of all.
-    if not torch.compiler.is_compiling() and not torch.jit.is_tracing():
+    if not torch.compiler.is_compiling() and torch._C._get_tracing_state() is None:
         # An array is sliced in a tenth of a tensor's time.
         values, offsets = _as_array_if_plain(values), _as_array_if_plain(offsets)
     weights = jagged.weights() if weighted else None
