@@ -375,11 +375,16 @@ StatusOr<bool> GroupHost::Ended(const std::string& name) {
                             : group.failure;
 }
 
-Status GroupHost::AdmitLoad(uint64_t callers_group, OpenChanges::KeepWaiting keep_waiting) {
+// Clang cannot follow a lock that is only tried.
+Status GroupHost::AdmitLoad(uint64_t callers_group,
+                            OpenChanges::KeepWaiting keep_waiting) ABSL_NO_THREAD_SAFETY_ANALYSIS {
   const Clock::time_point refuse_at = Clock::now() + kLiveTime;
   for (;;) {
-    {
-      const MutexLock lock(mutex_);
+    // The load is inside a call of the engine, and others call the engine while they hold mutex_.
+    // So waiting for the mutex here could deadlock with the engine's Close.
+    const bool locked = mutex_.try_lock();
+    if (locked) {
+      const std::lock_guard lock(mutex_, std::adopt_lock);
       const auto found = groups_.find(std::string(kTrainersGroup));
       if (found == groups_.end()) return OkStatus();
       const GroupState& group = *found->second;
@@ -387,7 +392,7 @@ Status GroupHost::AdmitLoad(uint64_t callers_group, OpenChanges::KeepWaiting kee
       if (group.id == callers_group || !group.IsFull() || !group.IsLive()) return OkStatus();
       if (Clock::now() >= refuse_at) return group.InUse("load");
     }
-    std::this_thread::sleep_for(kInterruptInterval);
+    std::this_thread::sleep_for(locked ? kInterruptInterval : milliseconds(1));
     RETURN_IF_ERROR(keep_waiting());
   }
 }
