@@ -47,7 +47,10 @@ def beside_torchrec() -> Iterator[Cell]:
                 # The sparse half's outputs then show what whole steps have done to the tables.
                 for checked in dict.fromkeys([work, "sparse"]):
                     outputs = [side.outputs(checked, *shape) for side in (ours, theirs)]
-                    np.testing.assert_allclose(outputs[0], outputs[1], atol=1e-4)
+                    # A rounding error can switch a ReLU for one example, which moves a few rows.
+                    # So the close check is on the mean.
+                    np.testing.assert_allclose(outputs[0], outputs[1], atol=1e-2)
+                    np.testing.assert_array_less(np.abs(outputs[0] - outputs[1]).mean(), 1e-6)
         for work, name, floor, aim in works:
             for shape in SHAPES:
                 # Only PyTorch's own operators use a second thread, and the sparse half has none.

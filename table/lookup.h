@@ -48,7 +48,7 @@ class Lookup {
   // Calls visit(i, number, row) for each key in order, with `row` null if the key is not found. The
   // first `bytes` of each record are prefetched. `visit` may insert and remove rows.
   template <typename Visitor>
-  void Run(size_t bytes, Visitor visit) {
+  [[gnu::always_inline]] void Run(size_t bytes, Visitor visit) {
     bytes = std::min(bytes, kMaxPrefetchedBytes);
     const size_t count = count_;
     const Keys keys = keys_;
@@ -59,10 +59,14 @@ class Lookup {
       uint32_t number = numbers_[i];
       if (row->key != keys.key(i) || !keys.Holds(number)) [[unlikely]] {
         std::tie(number, row) = Search(keys.key(i), keys.probe(i));
+        numbers_[i] = number;
       }
       visit(i, number, row);
     }
   }
+
+  // After Run: the number that it gave `visit` for each key.
+  std::span<const uint32_t> numbers() const { return std::span(numbers_).first(count_); }
 
  private:
   // Beyond this many bytes of a record, the CPU's own prefetcher takes over.

@@ -41,28 +41,38 @@ struct UngroupedKeys {
   static bool Holds(uint32_t number) { return number != kNoRow; }
 };
 
-[[gnu::flatten]] void CopyRun(UngroupedKeys keys, size_t count, size_t first_position,
-                              size_t row_bytes, std::span<const Extract> extracts,
-                              std::vector<uint32_t>& unknown, uint32_t* places) {
+// Everything on the way to CopyRow is inlined by force. Otherwise GCC may leave a loop outside
+// CopyRunWithAvx2, and compile it without AVX2.
+[[gnu::always_inline]] inline void CopyRun(UngroupedKeys keys, size_t count, size_t first_position,
+                                           size_t row_bytes, std::span<const Extract> extracts,
+                                           std::vector<uint32_t>& unknown, uint32_t* places) {
   Lookup lookup(keys, count);
-  const auto run = [&](auto copy) {
-    lookup.Run(row_bytes, [=, &unknown](size_t i, uint32_t number, const Row* row) {
-      if (places != nullptr) places[first_position + i] = number;
-      if (row != nullptr && row->present()) [[likely]] {
-        copy(*row, first_position + i);
-      } else {
-        unknown.push_back(first_position + i);
-      }
-    });
+  const auto run = [&](size_t prefetched_bytes, auto copy) __attribute__((always_inline)) {
+    lookup.Run(prefetched_bytes,
+               [=, &unknown](size_t i, uint32_t, const Row* row) __attribute__((always_inline)) {
+                 if (row != nullptr && row->present()) [[likely]] {
+                   copy(*row, first_position + i);
+                 } else {
+                   unknown.push_back(first_position + i);
+                 }
+               });
   };
   if (extracts.size() != 1 || extracts[0].offset != sizeof(Row) ||
-      extracts[0].bytes % sizeof(float) != 0)
-    return run([=](const Row& row, size_t position) { CopyOut(row, position, extracts); });
-  WithCommonDim(extracts[0].bytes / sizeof(float), [&](auto dim) {
-    run([dim, out = extracts[0].out](const Row& row, size_t position) {
-      CopyRow(out + position * dim * sizeof(float), row.payload(), dim * sizeof(float));
+      extracts[0].bytes % sizeof(float) != 0) {
+    run(row_bytes, [=](const Row& row, size_t position) { CopyOut(row, position, extracts); });
+  } else {
+    WithCommonDim(extracts[0].bytes / sizeof(float), [&](auto dim) __attribute__((always_inline)) {
+      const auto copy = [dim, out = extracts[0].out](
+                            const Row& row, size_t position) __attribute__((always_inline)) {
+        CopyRow(out + position * dim * sizeof(float), row.payload(), dim * sizeof(float));
+      };
+      // A constant size shortens the loop, which lets the CPU have more rows in flight.
+      const size_t header_and_weights = sizeof(Row) + dim * sizeof(float);
+      if (row_bytes == header_and_weights) return run(header_and_weights, copy);
+      run(row_bytes, copy);
     });
-  });
+  }
+  if (places != nullptr) std::ranges::copy(lookup.numbers(), places + first_position);
 }
 
 #ifdef __x86_64__

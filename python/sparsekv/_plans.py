@@ -1,6 +1,7 @@
 """The pull and the push of one training step, for any number of variables."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,10 +17,16 @@ from sparsekv._rows import WEIGHTS, PlannedWrite, Rows, Schema, reads_zeros
 Layout: TypeAlias = Literal["starts", "bounds", "window"]
 
 
+@lru_cache(maxsize=16)
+def _even_bounds(bags: int, size: int) -> Keys:
+    """Callers share the result, and must not change it."""
+    return np.arange(bags + 1) * size
+
+
 def bounds_of(keys: Keys, offsets: Keys | None, layout: Layout) -> tuple[Keys, slice]:
     """Returns the bounds of bags, from 0, and the part of the flattened keys that they cover."""
     if keys.ndim == 2 and offsets is None:
-        return np.arange(len(keys) + 1) * keys.shape[1], slice(None)
+        return _even_bounds(*keys.shape), slice(None)
     if keys.ndim != 1 or offsets is None or offsets.ndim != 1:
         raise ArgumentError("input must be 2-D without offsets, or 1-D with 1-D offsets")
     bounds = np.empty(offsets.size + (layout == "starts"), np.int64)

@@ -80,8 +80,11 @@ def _decode_schema(name: str, text: str) -> Schema:
     return Schema(name, spec, _native.column_widths(text), keys)
 
 
+_READS_ZEROS = {"init": False, "zeros": True}
+
+
 def reads_zeros(missing: str) -> bool:
-    return choose(missing, "missing", {"init": False, "zeros": True})
+    return choose(missing, "missing", _READS_ZEROS)
 
 
 def type_of(column: str) -> Any:

@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from sparsekv._arrays import Floats, as_floats
 from sparsekv.torch._batch import Batch
-from sparsekv.torch._deferred import can_defer, waiting_batch
+from sparsekv.torch._deferred import can_defer, defer
 from sparsekv.torch._lookup import Lookup, Request, prepare
 
 
@@ -41,17 +41,31 @@ class _ToTables(torch.autograd.Function):
     def forward(ctx: Any, batch: Batch, places: list[int], *anchors: torch.Tensor) -> Any:
         ctx.batch, ctx.places = batch, places
         # A table whose output is not used gets no gradient, and so takes no step.
-        ctx.set_materialize_grads(len(places) == 1)
+        ctx.set_materialize_grads(False)
         return tuple([batch.lookups[place].output(batch.results[place]) for place in places])
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[None, ...]:
         given = zip(ctx.places, grads, wanted_inputs(ctx), strict=True)
         ctx.batch.record(
             {place: as_matrix(grad) for place, grad, wanted in given if wanted and grad is not None}
         )
         return (None,) * (2 + len(grads))
+
+
+class _ToTable(torch.autograd.Function):
+    """_ToTables for one lookup, with less overhead. A model with separate modules has one each."""
+
+    @staticmethod
+    def forward(ctx: Any, batch: Batch, place: int, anchor: torch.Tensor) -> torch.Tensor:
+        ctx.source = batch, place
+        return batch.lookups[place].output(batch.results[place])
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, None, None]:
+        batch, place = ctx.source
+        batch.record({place: as_matrix(grad)})
+        return None, None, None
 
 
 class _ToWeights(torch.autograd.Function):
@@ -81,8 +95,9 @@ def _tracked(batch: Batch) -> dict[int, torch.Tensor]:
         for place, lookup in enumerate(batch.lookups)
         if (anchor := lookup.request.anchor) is not None
     }
-    outputs = _ToTables.apply(batch, list(anchors), *anchors.values()) if anchors else ()
-    return dict(zip(anchors, outputs, strict=True))
+    if len(anchors) <= 1:
+        return {place: _ToTable.apply(batch, place, anchor) for place, anchor in anchors.items()}
+    return dict(zip(anchors, _ToTables.apply(batch, list(anchors), *anchors.values()), strict=True))
 
 
 def _pull_now(lookups: list[Lookup]) -> list[torch.Tensor]:
@@ -99,20 +114,21 @@ def _pull_now(lookups: list[Lookup]) -> list[torch.Tensor]:
     return outputs
 
 
-def _pull_later(lookup: Lookup) -> torch.Tensor:
-    with waiting_batch(lookup) as (batch, place):
-        if (anchor := lookup.request.anchor) is None:
-            return batch.pending(lookup.output(batch.results[place]))
-        return batch.pending(_ToTables.apply(batch, [place], anchor)[0])
+def _track_waiting(batch: Batch, place: int) -> torch.Tensor:
+    lookup = batch.lookups[place]
+    if (anchor := lookup.request.anchor) is None:
+        return lookup.output(batch.results[place])
+    output: torch.Tensor = _ToTable.apply(batch, place, anchor)
+    return output
 
 
 def look_up(requests: Sequence[Request], show: Any, click: Any) -> list[torch.Tensor]:
     """Returns each request's output, which is on the CPU unless a pass cache has the rows."""
     prepare(requests, show, click)
+    if len(requests) == 1 and requests[0].table.gradients.cached is None:
+        lookup = Lookup(requests[0], show, click)
+        return [defer(lookup, _track_waiting)] if can_defer(lookup) else _pull_now([lookup])
     lookups = [Lookup(x, show, click) for x in requests if x.table.gradients.cached is None]
-    if len(lookups) == len(requests):
-        alone = len(lookups) == 1 and can_defer(lookups[0])
-        return [_pull_later(lookups[0])] if alone else _pull_now(lookups)
     pulled, outputs = iter(_pull_now(lookups)), []
     for table, anchor, arguments, mode, padding, missing in requests:
         if (cached := table.gradients.cached) is None:

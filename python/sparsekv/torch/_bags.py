@@ -45,9 +45,9 @@ class BagArguments(NamedTuple):
         return keys, offsets, weights, self.layout != "starts"
 
 
-@dataclass
+@dataclass(slots=True)
 class Bags:
-    """Bag i has the keys from bounds[i] up to bounds[i + 1]. Both arrays are copies."""
+    """Bag i has the keys from bounds[i] up to bounds[i + 1]. Neither array is the caller's."""
 
     keys: Keys
     bounds: Keys
@@ -64,7 +64,7 @@ class Bags:
         offsets = None if offsets is None else keys_of(offsets)
         bounds, covered = bounds_of(keys, offsets, arguments.layout)
         weights = None if weights is None else weights.reshape(-1)[covered]
-        bags = cls(keys.ravel()[covered].copy(), bounds, weights)
+        bags = cls(keys.flatten() if offsets is None else keys[covered].copy(), bounds, weights)
         return bags if padding is None else bags._without(padding)
 
     def _without(self, padding: int) -> "Bags":

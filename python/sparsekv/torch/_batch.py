@@ -80,21 +80,20 @@ class Batch:
         """Gives the tables their gradients. `grads` has those of some outputs, by place."""
         summed: list[Any] = []
         tables = []
-        for plan, group in dict(self._plans[place] for place in grads).items():
-            present = [place for place in group if place in grads]
-            lookups = [self.lookups[place] for place in present]
-            gradients = lookups[0].request.table.gradients
+        for plan, group in dict(map(self._plans.__getitem__, grads)).items():
+            gradients = self.lookups[group[0]].request.table.gradients
+            given = []
+            for place in group:
+                if place in grads and not (lookup := self.lookups[place]).needs_rows:
+                    tallies = lookup.tallies
+                    given.append((grads[place], tallies.get("show"), tallies.get("click")))
             # A key's gradients are added one by one. So once a table has some, more cannot be
             # summed ahead without changing the bits.
-            if len(present) < len(group) or gradients.any() or any(x.needs_rows for x in lookups):
-                for place, lookup in zip(present, lookups, strict=True):
-                    gradients.add(lookup.push(grads[place], self.results.get(place)))
+            if len(given) == len(group) and not gradients.any():
+                summed.append((plan, given))
+                tables.append(gradients)
                 continue
-            given = [
-                (grads[place], lookup.tallies.get("show"), lookup.tallies.get("click"))
-                for place, lookup in zip(present, lookups, strict=True)
-            ]
-            summed.append((plan, given))
-            tables.append(gradients)
+            for place in filter(grads.__contains__, group):
+                gradients.add(self.lookups[place].push(grads[place], self.results.get(place)))
         for gradients, push in zip(tables, _native.sum_planned(summed, False), strict=True):
             gradients.add(push)

@@ -6,8 +6,7 @@ keeps the lookups in order with its pushes and loads.
 """
 
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -50,6 +49,7 @@ class WaitingBatch(Batch):
         # Held while a lookup is added, and during the pull, whose calls come back here.
         self.lock = threading.RLock()
         self.is_open = True
+        self._has_rows = False
         self._failure: BaseException | None = None
 
     def close(self) -> None:
@@ -60,6 +60,7 @@ class WaitingBatch(Batch):
             self.is_open = False
             try:
                 self.pull()
+                self._has_rows = True
             except BaseException as error:
                 self._failure = error
                 if not isinstance(error, Exception):
@@ -67,6 +68,8 @@ class WaitingBatch(Batch):
             self.forget_outputs()
 
     def finish(self) -> None:
+        if self._has_rows:
+            return
         # Otherwise the pull would close this thread's own batch while it holds this one's lock, and
         # another thread may do the reverse.
         _close_waiting()
@@ -78,10 +81,10 @@ class WaitingBatch(Batch):
         self.finish()
         super().record(grads)
 
-    def pending(self, output: torch.Tensor) -> "Pending":
-        # The view gets a handle of its own on the output's memory, which refuses direct access.
-        view = output.view(output.shape)
-        view.data = torch.from_numpy(output.numpy(force=True))
+    def pending(self, output: torch.Tensor, handle: torch.Tensor) -> "Pending":
+        """`handle` has the output's memory in a storage of its own, which will refuse access."""
+        view = output.view_as(output)
+        view.data = handle
         torch._C._set_throw_on_mutable_data_ptr(view)
         pending = view.as_subclass(Pending)
         pending.plain, pending.batch = output, self
@@ -106,7 +109,9 @@ class Pending(torch.Tensor):
                 return func(first.plain, *_ready(args[1:]))
             if name in _VIEWS and not _is_inside_autograd_function():
                 view = func(first.plain, *_ready(args[1:]))
-                return first if view is first.plain else first.batch.pending(view)
+                if view is first.plain:
+                    return first
+                return first.batch.pending(view, torch.from_numpy(view.numpy(force=True)))
         result = func(*_ready(args), **_ready(kwargs or {}))
         if type(first) is not Pending or name not in _CHANGE_AUTOGRAD_STATE:
             return result
@@ -156,11 +161,10 @@ def can_defer(lookup: Lookup) -> bool:
     return lookup.bags is None or not lookup.needs_rows
 
 
-@contextmanager
-def waiting_batch(lookup: Lookup) -> Iterator[tuple[WaitingBatch, int]]:
-    """Adds the lookup to this thread's batch, which is not pulled until the block ends."""
+def defer(lookup: Lookup, output_at: Callable[[Batch, int], torch.Tensor]) -> Pending:
+    """Adds the lookup to this thread's batch. `output_at` gives the output for its place there."""
     variable = lookup.request.table.variable
-    result = lookup.new_result(variable._store._rows.describe(variable.name).spec.dim)
+    result = lookup.new_result(variable._store._rows.describe(variable._name).spec.dim)
     # PyTorch does not refuse an extension's const pointer, which must not find plausible rows.
     result.fill(np.nan)
     while True:
@@ -173,6 +177,5 @@ def waiting_batch(lookup: Lookup) -> Iterator[tuple[WaitingBatch, int]]:
                 batch.results[place] = result
                 batch.bytes += result.nbytes + lookup.keys.nbytes
                 _native.call_before_next_use(_close_waiting)
-                yield batch, place
-                return
+                return batch.pending(output_at(batch, place), lookup.output(result))
         _close_waiting()

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.autograd.function import once_differentiable
 
 from sparsekv import _caches, _native
 from sparsekv._arrays import Floats, Keys, as_floats
@@ -43,7 +42,6 @@ class _ToTables(torch.autograd.Function):
         return torch.from_numpy(outputs)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, ...]:
         matrix, pulled, tables, plans = as_matrix(grad), ctx.pulled, [], []
         for (table, plan, lookups), wanted in zip(pulled.trained, wanted_inputs(ctx), strict=True):

@@ -145,7 +145,7 @@ def prepare(requests: Sequence[Request], show: Any, click: Any) -> None:
     """The checks that come before any lookups."""
     for request in requests:
         request.table.copies.check()
-        _caches.write_back_kept(request.table.variable._store, request.table.variable.name)
+        _caches.write_back_kept(request.table.variable._store, request.table.variable._name)
     tallied = show is not None or click is not None
     if tallied and not any(_counts_clicks(request.table) for request in requests):
         raise ArgumentError("show and click need a variable with the click-through accessor")
