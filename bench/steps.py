@@ -39,10 +39,11 @@ def server(index: int) -> Iterator[str]:
 
 def beside_torchrec() -> Iterator[Cell]:
     with trainer("stored") as ours, trainer("fused") as theirs:
-        works = [("sparse", "Sparse half", 1.5, 3), ("whole", "Whole DLRM step", 1.05, 1.5)]
+        # Whole steps go first. The sparse half's fixed gradients would make Adagrad's sums too
+        # large for their updates to show, and the weights so large that the dense layers diverge.
+        works = [("whole", "Whole DLRM step", 1.05, 1.5), ("sparse", "Sparse half", 1.5, 3)]
         # The checks precede the trials, in which the sides take different numbers of steps.
-        # Whole steps go first, while Adagrad's sums are small enough for their updates to show.
-        for work, *_ in reversed(works):
+        for work, *_ in works:
             for shape in SHAPES:
                 # The sparse half's outputs then show what whole steps have done to the tables.
                 for checked in dict.fromkeys([work, "sparse"]):
