@@ -6,12 +6,10 @@
 #include "base/logging.h"
 #include "base/system_limits.h"
 #include "engine/variable/row_read.h"
+#include "table/prefetcher.h"
 
 namespace sparsekv {
 namespace {
-
-constexpr size_t kPrefetchThreads = 2;
-constexpr size_t kMaxQueuedPrefetches = 16;
 
 uint64_t DefaultBudgetBytes(const LargeScaleKV::Options& options, uint32_t stores_on_machine) {
   // A store that can spill takes half of the memory, not three quarters, to leave room for the page
@@ -72,9 +70,7 @@ Engine::Engine(Options options, Files files, Storage storage)
       state_(storage_.state()),
       changes_(std::make_unique<OpenChanges>(state_, directory_)),
       began_blank_(state_.cluster().id == 0),
-      prefetchers_(state_.tiers().disk() != nullptr
-                       ? std::make_unique<ThreadPool>(kPrefetchThreads, kMaxQueuedPrefetches)
-                       : nullptr),
+      prefetcher_(state_.tiers().disk() != nullptr ? std::make_unique<Prefetcher>() : nullptr),
       jobs_(NewJobs({})) {}
 
 Engine::~Engine() { LogIfError(Engine::Close(), "the store did not close cleanly"); }
@@ -84,7 +80,7 @@ Status Engine::Close() {
   if (gate_.closed()) return OkStatus();
   coordinator_.Close();
   gate_.Close();
-  prefetchers_.reset();
+  prefetcher_.reset();
   changes_.reset();
   const Storage closing = std::move(storage_);
   return closing.directory ? closing.directory->Close() : OkStatus();
@@ -172,13 +168,8 @@ Status Engine::Read(std::span<const ReadOp> ops) {
 Status Engine::Prefetch(std::string_view name, std::span<const Key> keys) {
   ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
   ASSIGN_OR_RETURN(const VariablePtr variable, state_.catalog().Get(name));
-  if (!variable->table->spilled()) return OkStatus();
-  keys = keys.first(std::min(keys.size(), kMaxPrefetchKeys));
-  prefetchers_->TrySubmit([this, variable, wanted = std::vector(keys.begin(), keys.end())] {
-    std::vector<uint32_t> unknown;
-    // Errors are ignored: the pull that follows will meet them again and report them.
-    if (!gate_.closed()) variable->table->Read(wanted, {}, unknown).IgnoreError();
-  });
+  if (prefetcher_)
+    prefetcher_->Add(variable->table, keys.first(std::min(keys.size(), kMaxPrefetchKeys)));
   return OkStatus();
 }
 

@@ -12,6 +12,7 @@
 namespace sparsekv {
 
 class GroupHost;
+class Prefetcher;
 
 // Settings for servers, tests and benchmarks. They affect speed and memory, never a result.
 struct Tuning {
@@ -134,7 +135,7 @@ class Engine final : public LargeScaleKV, private Participants {
   CallGate gate_;
   // Makes a second call of Close wait until the first has finished.
   Mutex close_mutex_;
-  std::unique_ptr<ThreadPool> prefetchers_;  // Null in a store that is memory only.
+  std::unique_ptr<Prefetcher> prefetcher_;  // Null in a store that is memory only.
   const std::unique_ptr<Jobs> jobs_;
   Coordinator coordinator_{*this};
   Mutex group_host_mutex_;

@@ -72,8 +72,8 @@ StatusOr<size_t> EvictColdRows(std::span<const std::shared_ptr<Table>> tables, D
 
   size_t taken = 0;
   for (size_t i = 0; i < tables.size(); ++i) {
-    // Leave alone a table that has no cold rows and has never spilled, since spilling ends its fast
-    // paths for good.
+    // Leave alone a table that has no cold rows and has not spilled, since spilling ends its fast
+    // paths.
     if (coldest[i] > heat && !tables[i]->spilled()) continue;
     if (!tables[i]->StartSpilling()) continue;
     for (const RecordSetId records : kRecordSets) {

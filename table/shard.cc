@@ -43,6 +43,7 @@ uint32_t Shard::Move(RecordSetId from, uint32_t number, RecordSetId to, uint32_t
     record_sets_[from].HandOverIfCaptured(number);
     row.epoch = epoch_;
   }
+  if (listing_) moved_.push_back(Key{row.key});
   const uint32_t moved = record_sets_[to].Insert(hash);
   CopyRecord(record_sets_[to][moved], record_sets_[to].record_bytes(), &row,
              record_sets_[from].record_bytes());

@@ -6,6 +6,8 @@
 // pins it, if that set can grow.
 #pragma once
 
+#include <absl/functional/function_ref.h>
+
 #include <array>
 #include <vector>
 
@@ -100,10 +102,22 @@ class alignas(64) Shard {
   ShardCut Cut(uint32_t since, uint32_t capture_since, std::atomic<size_t>& backlog_bytes,
                std::vector<Key>* erased) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
 
-  // Appends the `limit` records with the lowest hashes from `first_hash` up, in hash order. It
-  // includes absent keys, but not placeholders that are loading.
-  void CopyLowestHashes(uint64_t first_hash, size_t limit, Records& out) const
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+  // Calls `visit` with each record of a set and its number, under the lock. It releases the lock
+  // every so often, and whenever `visit` returns false, and then calls `unlocked`. A record that
+  // stays in the set throughout is visited at least once. `visit` may remove its own record.
+  Status Walk(RecordSetId id, absl::FunctionRef<bool(uint32_t, Row&)> visit,
+              absl::FunctionRef<Status()> unlocked = OkStatus) ABSL_LOCKS_EXCLUDED(mutex);
+  // Calls `visit` at least once with each key that stays in memory throughout, in either record
+  // set. `unlocked` is as for Walk. Calls must not overlap.
+  void ListKeys(absl::FunctionRef<void(Key)> visit, absl::FunctionRef<void()> unlocked)
+      ABSL_LOCKS_EXCLUDED(mutex);
+  // Copies each entry's record to rows[entry.position], unless it is not in memory or is loading.
+  void CopyRecords(Entries entries, Records& rows) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+
+  // These two serve Table::ReturnSomeRows. The entries must be pinned.
+  void MarkDirty(Entries entries) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+  // Removes the records of absent keys, which only a table that has spilled needs.
+  void ForgetAbsentKeys() ABSL_LOCKS_EXCLUDED(mutex);
 
   // Keys created minus keys erased, whether in memory or on disk. Only the sum over a table's
   // shards is meaningful, since Table adds the keys that it puts straight on disk to shard 0.
@@ -147,6 +161,9 @@ class alignas(64) Shard {
   KeyCount keys_ ABSL_GUARDED_BY(mutex);
   size_t rows_in_memory_ ABSL_GUARDED_BY(mutex) = 0;
   std::atomic<int64_t> spare_ = 0;  // The wide set's capacity, minus its records and reservations.
+  // During ListKeys: the keys that have changed record sets, which its walks may have missed.
+  std::vector<Key> moved_ ABSL_GUARDED_BY(mutex);
+  bool listing_ ABSL_GUARDED_BY(mutex) = false;
 
   // Erased keys, for incremental saves. The list is complete from the epoch erasures_known_since_.
   std::vector<Erasure> erasures_ ABSL_GUARDED_BY(mutex);

@@ -1,4 +1,4 @@
-// A shard's part in eviction.
+// A shard's part in moving rows to disk and back.
 #include "table/eviction.h"
 #include "table/shard.h"
 
@@ -64,6 +64,27 @@ void Shard::FinishWriteBack(Entries entries, bool written) {
     };
     record_sets_[id].Visit(entries, sizeof(Row), finish);
   }
+  Trim();
+}
+
+void Shard::MarkDirty(Entries entries) {
+  wide().Visit(entries, sizeof(Row), [](size_t, uint32_t, Row* row) {
+    if (row->present()) row->flags |= Row::kDirty;
+  });
+}
+
+void Shard::ForgetAbsentKeys() {
+  // The narrow set comes first, since a write may still move an absent key to the wide one.
+  for (const RecordSetId id : {kNarrow, kWide}) {
+    const auto forget = [&](uint32_t number, Row& row) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+      if (row.present()) return true;
+      row.flags &= ~Row::kDirty;
+      if (row.pins == 0) Remove(id, number);
+      return true;
+    };
+    Walk(id, forget).IgnoreError();
+  }
+  const WriterLock lock(mutex);
   Trim();
 }
 

@@ -1,4 +1,4 @@
-// A shard's part in snapshots and scans.
+// A shard's part in snapshots.
 #include <algorithm>
 
 #include "table/shard.h"
@@ -29,34 +29,6 @@ void Shard::NoteErasure(Key key) {
   erasures_.shrink_to_fit();
   pool_.CountErasureBytes(-static_cast<int64_t>(dropped * sizeof(Erasure)));
   erasures_known_since_ = forgotten + 1;
-}
-
-void Shard::CopyLowestHashes(uint64_t first_hash, size_t limit, Records& out) const {
-  std::vector<std::tuple<uint64_t, RecordSetId, uint32_t>> lowest;
-  uint64_t last_hash = UINT64_MAX;
-  const auto keep_lowest = [&] {
-    if (lowest.size() <= limit) return;
-    const auto last = lowest.begin() + static_cast<ptrdiff_t>(limit) - 1;
-    std::nth_element(lowest.begin(), last, lowest.end());
-    last_hash = std::get<0>(*last);
-    lowest.resize(limit);
-  };
-  for (const RecordSetId id : kRecordSets) {
-    for (uint32_t number = 0; number < record_sets_[id].size(); ++number) {
-      const Row& row = record_sets_[id][number];
-      const uint64_t hash = HashKey(row.key);
-      if (hash < first_hash || hash > last_hash || row.loading()) continue;
-      lowest.emplace_back(hash, id, number);
-      if (lowest.size() == 2 * limit) keep_lowest();
-    }
-  }
-  keep_lowest();
-  std::sort(lowest.begin(), lowest.end());
-  size_t next = out.size();
-  out.Resize(next + lowest.size());
-  for (const auto& [hash, id, number] : lowest)
-    CopyRecord(out[next++], out.record_bytes(), &record_sets_[id][number],
-               record_sets_[id].record_bytes());
 }
 
 }  // namespace sparsekv

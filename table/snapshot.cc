@@ -50,6 +50,7 @@ std::unique_ptr<Snapshot> Snapshot::Begin(Tiers& tiers, Use use,
   };
   if (!tiers.changed_.wait_until(lock, deadline, no_snapshot)) return nullptr;
   tiers.has_snapshot_ = true;
+  ++tiers.snapshots_;
   return std::make_unique<Snapshot>(tiers, use);
 }
 
@@ -64,6 +65,8 @@ bool Snapshot::PauseEviction(std::chrono::milliseconds patience) {
 Snapshot::~Snapshot() {
   EndCapture();
   tiers_.pool().Refund(charged_bytes_);
+  const MutexLock lock(tiers_.mutex_);
+  --tiers_.snapshots_;
 }
 
 void Snapshot::Add(std::shared_ptr<Table> table, uint32_t since) {

@@ -1,5 +1,7 @@
 #include "table/table.h"
 
+#include <absl/cleanup/cleanup.h>
+
 namespace sparsekv {
 namespace {
 
@@ -166,6 +168,8 @@ Status Table::Read(std::span<const Key> keys, std::span<const Extract> extracts,
   size_t row_bytes = places != nullptr ? record_bytes() : sizeof(Row);
   for (const Extract& extract : extracts)
     row_bytes = std::max(row_bytes, extract.offset + extract.bytes);
+  const TableId id = id_;
+  const size_t unknown_before = unknown.size();
   const size_t first = ReadInOrder(keys, row_bytes, extracts, unknown, places);
   if (first == keys.size()) return OkStatus();
 
@@ -211,7 +215,9 @@ Status Table::Read(std::span<const Key> keys, std::span<const Extract> extracts,
     const size_t count = std::min(keys_per_fetch(), cold.size() - done);
     RETURN_IF_ERROR(ReadFromDisk(std::span(cold).subspan(done, count), extracts, unknown));
   }
-  return OkStatus();
+  if (cold.empty() || id == id_) return OkStatus();
+  unknown.resize(unknown_before);
+  return Read(keys, extracts, unknown, places);
 }
 
 // These keys were not in memory a moment ago. So the disk has the version that each row had then,
@@ -244,6 +250,20 @@ Status Table::ReadFromDisk(Entries wanted, std::span<const Extract> extracts,
     deliver(fetched[i], wanted[distinct[i].position].position);
   for (const Repeat& repeat : batch.repeats())
     deliver(fetched[repeat.entry], wanted[repeat.position].position);
+  return OkStatus();
+}
+
+Status Table::Hold(const KeyBatch& batch, bool overwrite_disk_rows) {
+  std::vector<Key> loading;
+  RETURN_IF_ERROR(Pin(batch, overwrite_disk_rows, loading));
+  absl::Cleanup release = [&] { Release(batch); };
+  Records fetched(record_bytes());
+  for (std::span<const Key> rest = loading; !rest.empty();) {
+    const size_t count = std::min(rest.size(), keys_per_fetch());
+    RETURN_IF_ERROR(Fetch(rest.first(count), /*pinned=*/true, fetched));
+    rest = rest.subspan(count);
+  }
+  std::move(release).Cancel();
   return OkStatus();
 }
 
@@ -334,6 +354,7 @@ void Table::PassTurn(uint64_t turn) {
 // This sets spilled_ and then reads unpinned_writes_. TableWrite::Reserve increments
 // unpinned_writes_ and then reads spilled_. So at least one of the two sees the other's change.
 bool Table::StartSpilling() {
+  next_to_return_ = 0;
   spilled_ = true;
   return unpinned_writes_ == 0;
 }

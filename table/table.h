@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "table/key_listing.h"
 #include "table/shard.h"
 #include "table/tiers.h"
 
@@ -41,7 +42,8 @@ class Table {
               std::vector<uint32_t>& unknown, uint32_t* places = nullptr);
 
   // Appends up to `limit` present rows in hash order from `first_hash`, which must be in this
-  // store's range. Returns the hash to go on from, or nothing after the last possible one.
+  // store's range. Returns the hash to go on from, or nothing after the last possible one. A scan
+  // starts at the range's first hash, and meets each key that is present from then until its end.
   StatusOr<std::optional<uint64_t>> Scan(uint64_t first_hash, size_t limit, Records& out);
 
   // Calls `found` with the keys of the rows that pass `test`, in small batches that may be empty.
@@ -49,6 +51,11 @@ class Table {
   // may be reported twice, or because an old version of its row passed.
   using FoundKeys = absl::FunctionRef<Status(std::span<const Key>)>;
   Status FindKeys(const RowTest& test, FoundKeys found);
+
+  // Brings the rows of a merged batch into memory, and keeps them there until Release. With
+  // `overwrite_disk_rows` it reads none; see TableWrite::Prepare. After an error, nothing is held.
+  Status Hold(const KeyBatch& batch, bool overwrite_disk_rows = false);
+  void Release(const KeyBatch& batch) { Unpin(batch, batch.groups()); }
 
   // Puts rows straight on disk. Their keys must be new, and nothing else may use the table yet.
   Status Ingest(const Records& records);
@@ -65,13 +72,24 @@ class Table {
   // Uses up a turn without changing anything, which waits for all earlier turns.
   void PassTurn(uint64_t turn);
 
-  // Whether the disk may have rows. It never goes back to false.
+  // Whether the disk may have rows.
   bool spilled() const { return spilled_; }
   // Sets spilled(). Returns false while writes that assumed an empty disk are still in flight; no
   // row may be evicted until it returns true.
   bool StartSpilling();
 
+  // A table that has spilled may return to memory once it is complete: nothing will call Ingest
+  // or SetKeyCount, or overwrite disk rows, again.
+  void AllowReturn(bool allowed) { may_return_ = allowed; }
+  bool may_return() const { return may_return_ && spilled(); }
+  KeyCount KeysToReturn() const;
+  // Brings in the next `bytes` of the rows on disk. After the last, it ends spilled(), purges the
+  // rows on disk, and takes a new id. Only the thread that evicts may call it, and only while no
+  // snapshot exists.
+  Status ReturnSomeRows(size_t bytes);
+
   TableStats stats() const;
+  // Whoever looks in memory and then on disk must start over if the id has changed in between.
   TableId id() const { return id_; }
   DiskTable on_disk() const { return {id_, sizes_}; }
   size_t record_bytes(RecordSetId records = kWide) const {
@@ -82,6 +100,18 @@ class Table {
 
  private:
   friend class TableWrite;
+
+  struct KeptListing {
+    uint32_t shard;
+    TableId id;  // The table's id when the listing was made.
+    std::shared_ptr<const KeyListing> keys;
+  };
+
+  std::shared_ptr<const KeyListing> ListingAt(uint32_t shard, uint64_t hash, size_t limit);
+  // Returns the last hash that the appended rows cover.
+  StatusOr<uint64_t> ScanListed(Shard& shard, const KeyListing& listing, uint64_t first_hash,
+                                size_t limit, Records& out);
+  Status FindKeysOnce(const RowTest& test, FoundKeys found);
 
   // Calls work(shard, entries) under each shard's lock, leaving busy shards for last.
   template <typename Work>
@@ -108,7 +138,7 @@ class Table {
                       std::vector<uint32_t>& unknown);
 
   Tiers& tiers_;
-  const TableId id_;
+  std::atomic<TableId> id_;
   const RecordSizes sizes_;
   std::vector<std::unique_ptr<Shard>> shards_;
   uint64_t next_turn_ = 0;
@@ -116,6 +146,12 @@ class Table {
   // Writes in flight that hold reservations instead of pins; see TableWrite::Reserve.
   std::atomic<uint32_t> unpinned_writes_ = 0;
   std::atomic<uint64_t> disk_lookups_ = 0;
+  std::atomic<bool> may_return_ = false;
+  std::atomic<uint64_t> next_to_return_ = 0;  // The hash at which ReturnSomeRows goes on.
+
+  Mutex listings_mutex_;  // Also held while a listing is made. Taken before a shard's lock.
+  // The listings of the scans under way, oldest first. A shard has at most one.
+  std::vector<KeptListing> listings_ ABSL_GUARDED_BY(listings_mutex_);
 };
 
 }  // namespace sparsekv

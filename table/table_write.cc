@@ -11,7 +11,7 @@ constexpr size_t kMaxBlindReservationBytes = 16 * kMiB;
 
 TableWrite::~TableWrite() {
   if (holds_ == Holds::kReservations) EndReservations(batch_.groups());
-  if (holds_ == Holds::kPins) table_.Unpin(batch_, batch_.groups());
+  if (holds_ == Holds::kPins) table_.Release(batch_);
 }
 
 Status TableWrite::Prepare(bool overwrite_disk_rows) {
@@ -21,15 +21,8 @@ Status TableWrite::Prepare(bool overwrite_disk_rows) {
   }
   if (erases() && !std::get<Eraser>(action_).only_if && table_.spilled())
     return PrepareErase(overwrite_disk_rows);
-  std::vector<Key> loading;
-  RETURN_IF_ERROR(table_.Pin(batch_, overwrite_disk_rows, loading));
+  RETURN_IF_ERROR(table_.Hold(batch_, overwrite_disk_rows));
   holds_ = Holds::kPins;
-  Records fetched(table_.record_bytes());
-  for (std::span<const Key> rest = loading; !rest.empty();) {
-    const size_t count = std::min(rest.size(), table_.keys_per_fetch());
-    RETURN_IF_ERROR(table_.Fetch(rest.first(count), /*pinned=*/true, fetched));
-    rest = rest.subspan(count);
-  }
   return OkStatus();
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "base/logging.h"
 #include "base/threads.h"
 #include "table/eviction.h"
 #include "table/table.h"
@@ -13,6 +14,11 @@ namespace {
 // Eviction starts at this fraction of the limit. Writers use the remaining memory while eviction
 // runs or is paused.
 constexpr double kEvictionStart = 0.92;
+// A table is put in memory whole only if that leaves rows below this fraction of the limit.
+constexpr double kRoomyUsage = 0.9;
+constexpr size_t kIndexBytesPerRecord = 9;
+// How often to look for a table that could return to memory.
+constexpr std::chrono::milliseconds kReturnInterval{500};
 // The pause after a pass of eviction that failed, and after one that found nothing to evict.
 constexpr std::chrono::milliseconds kFailedPassPause{500};
 constexpr std::chrono::milliseconds kIdlePassPause{1};
@@ -56,7 +62,7 @@ StatusOr<std::unique_ptr<Tiers>> Tiers::Open(const TierOptions& options) {
   ASSIGN_OR_RETURN(tiers->disk_,
                    DiskTier::Open(options.files, options.directory, DiskShare(options.memory_bytes),
                                   options.direct_reads, tiers->errors_));
-  tiers->evictor_ = std::thread(&Tiers::EvictUntilStopped, tiers.get());
+  tiers->evictor_ = std::thread(&Tiers::MoveRowsUntilStopped, tiers.get());
   return tiers;
 }
 
@@ -92,6 +98,11 @@ void Tiers::SkipIdsBelow(TableId id) {
   next_id_ = std::max(next_id_, id);
 }
 
+TableId Tiers::TakeTableId() {
+  const MutexLock lock(tables_mutex_);
+  return next_id_++;
+}
+
 std::vector<std::shared_ptr<Table>> Tiers::LiveTables() {
   std::vector<std::shared_ptr<Table>> live;
   const MutexLock lock(tables_mutex_);
@@ -104,10 +115,25 @@ std::vector<std::shared_ptr<Table>> Tiers::LiveTables() {
 bool Tiers::UsageExceeds(double share) {
   if (!disk_) return false;
   if (static_cast<double>(pool_.used()) > share * static_cast<double>(pool_.limit())) return true;
-  if (max_resident_rows_ == 0) return false;
+  return max_resident_rows_ != 0 &&
+         static_cast<double>(ResidentRecords()) > share * static_cast<double>(max_resident_rows_);
+}
+
+size_t Tiers::ResidentRecords() {
   size_t records = 0;
   for (const auto& table : LiveTables()) records += table->stats().records;
-  return static_cast<double>(records) > share * static_cast<double>(max_resident_rows_);
+  return records;
+}
+
+size_t Tiers::RecordsWithin(double share, size_t record_bytes) const {
+  const size_t all = pool_.limit() / (record_bytes + kIndexBytesPerRecord);
+  return ShareOf(max_resident_rows_ == 0 ? all : std::min(all, max_resident_rows_), share);
+}
+
+bool Tiers::HasRoomFor(RecordSizes sizes, double full, double others) {
+  const double share = full / static_cast<double>(RecordsWithin(1, sizes.full_bytes)) +
+                       others / static_cast<double>(RecordsWithin(1, sizes.short_bytes));
+  return !UsageExceeds(kRoomyUsage - share);
 }
 
 size_t Tiers::snapshot_chunk_bytes() const { return SnapshotChunkBytes(budget_bytes_); }
@@ -146,22 +172,49 @@ Status Tiers::WaitForRoom() {
   return OkStatus();
 }
 
-void Tiers::EvictUntilStopped() {
+bool Tiers::ReturnSomeRows() {
+  if (UsageExceeds(kRoomyUsage)) return false;
+  for (const auto& table : LiveTables()) {
+    if (!table->may_return()) continue;
+    const KeyCount keys = table->KeysToReturn();
+    if (!HasRoomFor(table->on_disk().sizes, static_cast<double>(keys.rows),
+                    static_cast<double>(keys.waiting)))
+      continue;
+    const Status status = table->ReturnSomeRows(pass_bytes());
+    // The table still works, and a call that needs an unreadable row reports the cause.
+    LogIfError(status, "a variable that would fit in memory stays on disk");
+    if (!status.ok()) table->AllowReturn(false);
+    return true;
+  }
+  return false;
+}
+
+void Tiers::MoveRowsUntilStopped() {
   MutexLock lock(mutex_);
-  for (;;) {
-    changed_.wait(lock, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-      // Evicting adds to a snapshot's backlog. So while a snapshot lags, evict only if a write is
-      // waiting for memory.
-      return stopping_ || (!eviction_paused_ && (!SnapshotLags() || writer_waiting_) &&
-                           UsageExceeds(kEvictionStart));
-    });
+  const auto must_act = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    // Evicting adds to a snapshot's backlog. So while a snapshot lags, evict only if a write is
+    // waiting for memory.
+    return stopping_ || (!eviction_paused_ && (!SnapshotLags() || writer_waiting_) &&
+                         UsageExceeds(kEvictionStart));
+  };
+  for (bool returning = false;;) {
+    if (!changed_.wait_for(lock, std::exchange(returning, false) ? kIdlePassPause : kReturnInterval,
+                           must_act)) {
+      if (snapshots_ != 0) continue;
+      evicting_ = true;
+      lock.unlock();
+      returning = ReturnSomeRows();
+      lock.lock();
+      evicting_ = false;
+      changed_.notify_all();
+      continue;
+    }
     if (stopping_) return;
     evicting_ = true;
     writer_waiting_ = false;
     lock.unlock();
-    const size_t pass_bytes = std::min(pool_.limit() / 32, 4 * kMiB);
     const StatusOr<size_t> evicted =
-        EvictColdRows(LiveTables(), *disk_, pass_bytes, max_resident_rows_ / 4);
+        EvictColdRows(LiveTables(), *disk_, pass_bytes(), max_resident_rows_ / 4);
     errors_.Note(BackgroundTask::kEviction, evicted.status());
     lock.lock();
     evicting_ = false;

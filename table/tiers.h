@@ -1,5 +1,5 @@
-// What the tables of one store share: the memory budget, the disk, and the thread that evicts rows
-// from memory to disk.
+// What the tables of one store share: the memory budget, the disk, and the thread that moves rows
+// from memory to disk and back.
 #pragma once
 
 #include <atomic>
@@ -41,12 +41,18 @@ class Tiers {
 
   // Makes sure that later tables get ids of at least `id`.
   void SkipIdsBelow(TableId id);
+  TableId TakeTableId();
 
   // Call it before a write, with no locks or pins held. It waits while eviction or a snapshot lags.
   // The write then takes whatever memory it needs, so the budget is exceeded by at most the rows of
   // the calls in flight. A lagging snapshot delays the write, but never fails it.
   Status WaitForRoom();
   bool HasRoom() { return !UsageExceeds(1); }
+  // How many records of this size fit in the fraction `share` of the rows' memory.
+  size_t RecordsWithin(double share, size_t record_bytes) const;
+  // Whether the rows' memory has room for this many more full and other records, with enough left
+  // that eviction does not start. Always true without a disk.
+  bool HasRoomFor(RecordSizes sizes, double full, double others);
   // Call after taking memory, so that eviction can start ahead of need.
   void NoteGrowth();
 
@@ -77,7 +83,11 @@ class Tiers {
   // The size of a snapshot's chunk. Its buffers and the limit on its backlog are multiples of this.
   size_t snapshot_chunk_bytes() const;
   bool SnapshotLags() const;
-  void EvictUntilStopped();
+  size_t ResidentRecords();
+  size_t pass_bytes() const { return std::min(pool_.limit() / 32, 4 * kMiB); }
+  void MoveRowsUntilStopped();
+  // Returns false if no table that has spilled would fit in memory.
+  bool ReturnSomeRows();
   void NotifyAll();
 
   const Files files_;
@@ -99,12 +109,13 @@ class Tiers {
   Mutex mutex_;
   std::condition_variable changed_;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
-  bool has_snapshot_ ABSL_GUARDED_BY(mutex_) = false;
+  bool has_snapshot_ ABSL_GUARDED_BY(mutex_) = false;  // One is collecting the rows in memory.
+  size_t snapshots_ ABSL_GUARDED_BY(mutex_) = 0;       // Counts those that read the disk too.
   // When another snapshot began to wait for the current one.
   std::optional<std::chrono::steady_clock::time_point> snapshot_wanted_since_
       ABSL_GUARDED_BY(mutex_);
   bool eviction_paused_ ABSL_GUARDED_BY(mutex_) = false;
-  bool evicting_ ABSL_GUARDED_BY(mutex_) = false;
+  bool evicting_ ABSL_GUARDED_BY(mutex_) = false;  // Also set while rows return to memory.
   bool writer_waiting_ ABSL_GUARDED_BY(mutex_) = false;
   uint64_t eviction_passes_ ABSL_GUARDED_BY(mutex_) = 0;
   Status last_pass_ ABSL_GUARDED_BY(mutex_);

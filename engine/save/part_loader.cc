@@ -9,9 +9,6 @@
 namespace sparsekv {
 namespace {
 
-constexpr size_t kMinIngestBytes = 1 * kMiB;
-constexpr size_t kIndexBytesPerRow = 9;
-
 // An upper bound on the number of full rows. A key may be in several layers.
 uint64_t FullRows(const SavedVariable& saved) {
   uint64_t rows = 0;
@@ -21,21 +18,13 @@ uint64_t FullRows(const SavedVariable& saved) {
   return std::min(rows, saved.rows);
 }
 
-// Whether the rows will not fit in memory. Writing them straight to disk as sorted files is then
-// several times faster than inserting and evicting them.
-bool ShouldIngest(const SavedVariable& saved, const Variable& variable) {
-  Tiers& tiers = variable.table->tiers();
-  const double share = static_cast<double>(tiers.routes().range().size()) / kPartitions;
-  const RecordSizes sizes = variable.record_sizes();
+bool ShouldIngestSaved(const SavedVariable& saved, const Variable& variable) {
+  const Table& table = *variable.table;
+  const double share = static_cast<double>(table.tiers().routes().range().size()) / kPartitions;
   const auto full =
       static_cast<double>(variable.accessor.spec().accessor ? FullRows(saved) : saved.rows);
   const double others = static_cast<double>(saved.rows + saved.waiting_keys) - full;
-  const double bytes =
-      share * (full * static_cast<double>(sizes.full_bytes + kIndexBytesPerRow) +
-               others * static_cast<double>(sizes.short_bytes + kIndexBytesPerRow));
-  const double room =
-      0.9 * static_cast<double>(tiers.pool().limit()) - static_cast<double>(tiers.pool().used());
-  return tiers.disk() != nullptr && bytes > std::max<double>(room, kMinIngestBytes);
+  return ShouldIngest(table, share * full, share * others);
 }
 
 Status Erase(const PartSource& source, const PartLoading& how, std::span<const Key> keys,
@@ -72,7 +61,7 @@ Status LoadParts(const PartSource& source, const SavedVariable& saved, const Par
   const PartitionRange range = variable->table->tiers().routes().range();
   const std::vector<const Part*> parts = PartsToLoad(saved, how, range);
   const Layout layout(saved.spec);
-  const bool ingest = !how.over_disk_rows && ShouldIngest(saved, *variable);
+  const bool ingest = !how.over_disk_rows && ShouldIngestSaved(saved, *variable);
   const size_t first_layer_parts = PartsToLoad({.layers = {saved.layers[0]}}, how, range).size();
 
   if (!ingest && !how.over_disk_rows)

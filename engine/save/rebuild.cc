@@ -60,13 +60,22 @@ StatusOr<VariablePtr> BuildFromRows(const Variable& old, const VariableSpec& spe
   if (spec.optimizer.index() != old.accessor.spec().optimizer.index()) variable->steps = 0;
   const RowConverter converter(old.accessor.spec(), variable->accessor,
                                RowConverter::Keep::kAllThatFits, old.clock);
+  Table& table = *variable->table;
+  const KeyCount keys = old.table->stats().keys;
+  // How many of a click-through variable's rows are full is not known, so take none to be.
+  const auto full = static_cast<double>(spec.accessor ? 0 : keys.rows);
+  const bool ingest =
+      ShouldIngest(table, full, static_cast<double>(keys.rows + keys.waiting) - full);
+  if (!ingest) table.ExpectRows(static_cast<uint64_t>(full));
   KeyCount found;
   for (ScanCursor cursor; !cursor.done;) {
     ASSIGN_OR_RETURN(const Records rows, NextRows(*old.table, cursor));
     for (size_t i = 0; i < rows.size(); ++i) found.Add(rows[i].row_kind(), 1);
-    RETURN_IF_ERROR(PutRows(*variable->table, KeysOf(rows), [&](size_t i, std::byte* payload) {
+    const auto convert = [&](size_t i, std::byte* payload) {
       return converter.Convert(rows[i].row_kind(), rows[i].payload(), payload);
-    }));
+    };
+    RETURN_IF_ERROR(ingest ? IngestRows(table, KeysOf(rows), convert)
+                           : PutRows(table, KeysOf(rows), convert));
     RETURN_IF_ERROR(progress(rows.size()));
   }
   RETURN_IF_ERROR(InVariable(CheckRowCount(found, old.table->stats().keys), old.name));

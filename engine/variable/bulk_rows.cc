@@ -7,6 +7,7 @@ namespace {
 
 // Small enough to fit the smallest memory budget, and to keep a write's rows in the CPU's cache.
 constexpr size_t kWriteBytes = 1 * kMiB;
+constexpr size_t kMinIngestBytes = 1 * kMiB;
 constexpr size_t kIngestBytes = 32 * kMiB;
 constexpr size_t kScanBytes = 8 * kMiB;
 
@@ -53,15 +54,26 @@ Status EraseRows(Table& table, std::span<const Key> keys, bool over_disk_rows) {
   return WriteInSlices(table, keys, nullptr, over_disk_rows);
 }
 
+bool ShouldIngest(const Table& table, double full, double others) {
+  const RecordSizes sizes = table.on_disk().sizes;
+  const double bytes = full * static_cast<double>(sizes.full_bytes) +
+                       others * static_cast<double>(sizes.short_bytes);
+  return bytes > kMinIngestBytes && !table.tiers().HasRoomFor(sizes, full, others);
+}
+
 Status IngestRows(Table& table, std::span<const Key> keys, RowFiller fill) {
   Records rows(table.record_bytes());
-  for (size_t first = 0; first < keys.size(); first += rows.size()) {
+  const size_t rows_per_file = std::min(kIngestBytes / rows.record_bytes(), keys.size());
+  for (size_t next = 0; next < keys.size();) {
     rows.Resize(0);
-    rows.Resize(std::min(kIngestBytes / rows.record_bytes(), keys.size() - first));
-    for (size_t i = 0; i < rows.size(); ++i) {
-      rows[i] = {.key = keys[first + i], .epoch = 0, .pins = 0, .heat = 0, .flags = 0};
-      rows[i].flags = static_cast<uint8_t>(fill(first + i, rows[i].payload()));
+    rows.Resize(rows_per_file);
+    size_t filled = 0;
+    for (; next < keys.size() && filled < rows_per_file; ++next) {
+      Row& row = rows[filled] = {.key = keys[next], .epoch = 0, .pins = 0, .heat = 0, .flags = 0};
+      row.flags = static_cast<uint8_t>(fill(next, row.payload()));
+      filled += row.present() ? 1 : 0;
     }
+    rows.Resize(filled);
     RETURN_IF_ERROR(table.Ingest(rows));
   }
   return OkStatus();

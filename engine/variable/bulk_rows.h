@@ -15,8 +15,10 @@ using RowFiller = absl::FunctionRef<RowKind(size_t position, std::byte* payload)
 Status PutRows(Table& table, std::span<const Key> keys, RowFiller fill,
                bool over_disk_rows = false);
 Status EraseRows(Table& table, std::span<const Key> keys, bool over_disk_rows = false);
-// Like PutRows, but writes straight to disk, which is faster for rows that will not fit in memory.
-// See Table::Ingest.
+// Whether this many full and other rows will not fit in memory. IngestRows is then several times
+// faster than inserting and evicting them.
+bool ShouldIngest(const Table& table, double full, double others);
+// Like PutRows, but writes straight to disk. See Table::Ingest.
 Status IngestRows(Table& table, std::span<const Key> keys, RowFiller fill);
 
 // Returns the next few megabytes of rows, waiting keys included, and advances `cursor`. See

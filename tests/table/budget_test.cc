@@ -112,6 +112,87 @@ TEST_F(Budget, PrefetchBringsRowsIn) {
   EXPECT_EQ(StatsOf("emb").disk_lookups, 1000);
 }
 
+TEST_F(Budget, PrefetchedRowsOfManyVariablesWaitForTheirBatch) {
+  constexpr size_t kVariables = 26;
+  constexpr size_t kBatches = 3;
+  constexpr size_t kKeys = 50;
+  Open(16 * kMiB);
+  std::vector<SparseVariable> variables;
+  for (size_t i = 0; i < kVariables; ++i) {
+    variables.push_back(Must(store_->CreateSparse(std::to_string(i), PlainSgd(128))));
+    Fill(variables.back(), 128, 1000);
+  }
+  // Rows that are pushed twice are hotter than any prefetched row, and so drive those out.
+  const SparseVariable stream = Must(store_->CreateSparse("stream", PlainSgd(128)));
+  const auto stream_past = [&] {
+    for (Key first = 0; first < 60'000; first += 1000) {
+      for (int i = 0; i < 4; ++i) Must(stream.Push(KeyRange(first, 1000), Floats(128'000, 1)));
+    }
+  };
+  const auto sum_of = [&](uint64_t VariableStats::* count) {
+    uint64_t sum = 0;
+    for (size_t i = 0; i < kVariables; ++i) sum += StatsOf(std::to_string(i)).*count;
+    return sum;
+  };
+  ASSERT_TRUE(Eventually([&] {
+    stream_past();
+    return sum_of(&VariableStats::rows_in_memory) == 0;
+  }));
+
+  for (size_t batch = 0; batch < kBatches; ++batch) {
+    for (const SparseVariable& each : variables)
+      Must(each.Prefetch(KeyRange(batch * kKeys, kKeys)));
+  }
+  ASSERT_TRUE(Eventually(
+      [&] { return sum_of(&VariableStats::rows_in_memory) == kVariables * kBatches * kKeys; }));
+  stream_past();
+  const uint64_t lookups = sum_of(&VariableStats::disk_lookups);
+  for (size_t i = 0; i < kVariables; ++i)
+    EXPECT_EQ(Pull(*store_, std::to_string(i), KeyRange(0, kBatches * kKeys)).back(), -149);
+  EXPECT_EQ(sum_of(&VariableStats::disk_lookups), lookups);
+}
+
+TEST_F(Budget, PrefetchingAWholeTableLeavesRoomForWrites) {
+  Open(16 * kMiB);
+  const SparseVariable emb = Must(store_->CreateSparse("emb", PlainSgd(128)));
+  Fill(emb, 128, 60'000);
+  const uint64_t lookups = StatsOf("emb").disk_lookups;
+  for (Key first = 0; first < 60'000; first += 1000) Must(emb.Prefetch(KeyRange(first, 1000)));
+  ASSERT_TRUE(Eventually([&] { return StatsOf("emb").disk_lookups > lookups + 30'000; }));
+  Fill(emb, 128, 60'000);
+  EXPECT_THAT(Pull(*store_, "emb", {777}), testing::Each(-2 * 777));
+  EXPECT_TRUE(Eventually([&] { return Must(store_->Stats()).memory_bytes <= 16 * kMiB; }));
+}
+
+TEST_F(Budget, ATableThatFitsReturnsToMemoryAfterALoadOverItself) {
+  constexpr size_t kRows = 14'000;
+  Open(16 * kMiB);
+  const SparseVariable emb = Must(store_->CreateSparse("emb", PlainSgd(128)));
+  Fill(emb, 128, kRows);
+  Must(store_->SaveAll(dir_ / "save"));
+  Must(store_->LoadAll(dir_ / "save"));
+  Must(store_->SaveAll(dir_ / "save"));
+  Must(emb.Erase(KeyRange(0, 10)));
+  // An unknown key costs a read from disk for as long as the disk may have rows.
+  Key unknown = kRows;
+  ASSERT_TRUE(Eventually([&] {
+    const uint64_t lookups = StatsOf("emb").disk_lookups;
+    Pull(*store_, "emb", {++unknown});
+    return StatsOf("emb").disk_lookups == lookups;
+  }));
+  EXPECT_EQ(StatsOf("emb").rows_in_memory, kRows - 10);
+  EXPECT_TRUE(Eventually([&] { return Must(store_->Stats()).disk_bytes < kMiB; }));
+
+  Must(emb.Push(KeyRange(5, 10), Floats(1280, 1)));
+  const StoreImage image = Image(*store_);
+  EXPECT_EQ(image.at("emb").rows.size(), kRows - 5);
+  EXPECT_EQ(Must(store_->SaveAll(dir_ / "save", {.incremental = true})).rows_written, 10);
+  EXPECT_EQ(ImageOfSave(dir_ / "save"), image);
+  store_.reset();
+  Open(16 * kMiB);
+  EXPECT_EQ(Image(*store_), image);
+}
+
 TEST_F(Budget, ARequestLargerThanItWorksAndIsGivenBack) {
   Open(16 * kMiB);
   const Keys keys = KeyRange(0, 80'000);
