@@ -70,7 +70,8 @@ Engine::Engine(Options options, Files files, Storage storage)
       state_(storage_.state()),
       changes_(std::make_unique<OpenChanges>(state_, directory_)),
       began_blank_(state_.cluster().id == 0),
-      prefetcher_(state_.tiers().disk() != nullptr ? std::make_unique<Prefetcher>() : nullptr),
+      prefetcher_(state_.tiers().disk() != nullptr ? std::make_unique<Prefetcher>(state_.tiers())
+                                                   : nullptr),
       jobs_(NewJobs({})) {}
 
 Engine::~Engine() { LogIfError(Engine::Close(), "the store did not close cleanly"); }

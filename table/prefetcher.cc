@@ -31,22 +31,22 @@ void Prefetcher::Add(const std::shared_ptr<Table>& table, std::span<const Key> k
 }
 
 Status Prefetcher::Fetch(const std::shared_ptr<Table>& table, std::vector<Key> keys) {
-  Tiers& tiers = table->tiers();
-  const size_t most_rows = tiers.RecordsWithin(kHeldShare, table->record_bytes() + sizeof(Entry));
-  ASSIGN_OR_RETURN(KeyBatch batch, KeyBatch::Group(keys, tiers.routes()));
+  const size_t most_rows = tiers_.RecordsWithin(kHeldShare, table->record_bytes() + sizeof(Entry));
+  ASSIGN_OR_RETURN(KeyBatch batch, KeyBatch::Group(keys, tiers_.routes()));
   batch.MergeRepeats();
   // Grouping the distinct keys again gives a batch with no spare memory.
   keys.resize(std::min(batch.entries().size(), most_rows));
   for (size_t i = 0; i < keys.size(); ++i) keys[i] = batch.entries()[i].key;
   if (keys.empty()) return OkStatus();
-  ASSIGN_OR_RETURN(batch, KeyBatch::Group(keys, tiers.routes()));
+  ASSIGN_OR_RETURN(batch, KeyBatch::Group(keys, tiers_.routes()));
 
   const size_t portions = DivideRoundingUp(keys.size() * kPortions, most_rows);
   TakePortions(portions);
-  Status status = tiers.WaitForRoom();
-  if (status.ok()) status = table->Hold(batch);
+  Status status = closing_ ? absl::CancelledError("") : tiers_.WaitForRoom();
+  if (status.ok()) status = table->Hold(batch, PinFor::kRead);
   const MutexLock lock(mutex_);
   if (status.ok()) {
+    tiers_.pool().Charge(batch.entries().size_bytes());
     held_.push_back({table, std::move(batch), portions, Clock::now()});
   } else {
     portions_taken_ -= portions;
@@ -72,6 +72,7 @@ void Prefetcher::ReleaseOldest(MutexLock& lock) ABSL_NO_THREAD_SAFETY_ANALYSIS {
   held_.pop_front();
   lock.unlock();
   if (const std::shared_ptr<Table> table = oldest.table.lock()) table->Release(oldest.batch);
+  tiers_.pool().Refund(oldest.batch.entries().size_bytes());
   lock.lock();
   portions_taken_ -= oldest.portions;
   changed_.notify_all();

@@ -11,9 +11,10 @@
 
 namespace sparsekv {
 
-// Thread-safe. Destroy it before the tables' Tiers.
+// Thread-safe. `tiers` must outlive it.
 class Prefetcher {
  public:
+  explicit Prefetcher(Tiers& tiers) : tiers_(tiers) {}
   ~Prefetcher();
 
   // Returns at once. It ignores the keys if too many are waiting already.
@@ -40,6 +41,7 @@ class Prefetcher {
   void ReleaseOldest(MutexLock& lock) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ReleaseOlderThan(Clock::duration age);
 
+  Tiers& tiers_;
   std::atomic<size_t> waiting_keys_ = 0;
   std::atomic<bool> closing_ = false;
 

@@ -84,21 +84,32 @@ void Shard::PrefetchNarrowRecords(Entries entries) {
   if (narrow().size() != 0) narrow().Visit(entries, narrow().record_bytes(), [](auto...) {});
 }
 
-bool Shard::Pin(Entries entries, uint8_t flags, std::vector<Key>& loading) {
+bool Shard::Pin(Entries entries, uint8_t flags, bool widen, std::vector<Key>& loading) {
   size_t missing = 0;
   bool pins_fit = true;
   wide().Visit(entries, sizeof(Row), [&](size_t, uint32_t, const Row* row) {
     missing += row == nullptr ? 1 : 0;
     pins_fit &= row == nullptr || row->pins != UINT16_MAX;
   });
+  if (narrow().size() != 0) {
+    narrow().Visit(entries, narrow().record_bytes(), [&](size_t, uint32_t, const Row* row) {
+      pins_fit &= row == nullptr || row->pins != UINT16_MAX;
+    });
+  }
   if (!pins_fit || !Reserve(missing)) return false;
-  PrefetchNarrowRecords(entries);
+  const size_t size_before = wide().size();
   const auto pin = [&](size_t i, uint32_t, Row* row) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    if (row == nullptr && !widen) {
+      const uint32_t number = narrow().Find(entries[i]);
+      // A placeholder moves all the same, since it needs room for whatever the disk has.
+      if (number != kNoRow && !narrow()[number].loading()) row = &narrow()[number];
+    }
     if (row == nullptr) row = &wide()[BringToWide(entries[i], flags)];
     ++row->pins;
     if (row->loading()) loading.push_back(entries[i].key);
   };
   wide().Visit(entries, sizeof(Row), pin);
+  Release(missing - (wide().size() - size_before));
   return true;
 }
 
@@ -132,7 +143,7 @@ bool Shard::PinHeaders(Entries entries, size_t first_entry, std::vector<uint32_t
 void Shard::Install(Entries entries, const Records& fetched) {
   const auto install = [&](size_t i, uint32_t, Row* row) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
     // Another call may have installed the row first, and even changed it since.
-    if (!row->loading()) return;
+    if (row == nullptr || !row->loading()) return;
     const Row& stored = fetched[entries[i].position];
     row->flags = stored.flags;
     if (!stored.present()) return;

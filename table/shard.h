@@ -58,10 +58,11 @@ class alignas(64) Shard {
   // Gives the pool back the memory that neither rows nor reservations need.
   void Trim() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
 
-  // Pins the entries' rows in the wide set, and inserts a placeholder with `flags` for each key
-  // that is not in memory. Appends the keys that must be read from disk to `loading`. Returns
-  // false, and pins nothing, if memory runs out or a pin count would overflow.
-  bool Pin(Entries entries, uint8_t flags, std::vector<Key>& loading)
+  // Pins the entries' rows, and inserts a wide placeholder with `flags` for each key that is not in
+  // memory. With `widen`, narrow records move to the wide set. Appends the keys that must be read
+  // from disk to `loading`. Returns false, and pins nothing, if memory runs out or a pin count
+  // would overflow.
+  bool Pin(Entries entries, uint8_t flags, bool widen, std::vector<Key>& loading)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
   // Like Pin, for an erase, which needs no payloads: rows stay in their record sets, and
   // placeholders are narrow. `loading` gets indexes into the whole batch, in which entries[0] has

@@ -68,9 +68,11 @@ void Shard::FinishWriteBack(Entries entries, bool written) {
 }
 
 void Shard::MarkDirty(Entries entries) {
-  wide().Visit(entries, sizeof(Row), [](size_t, uint32_t, Row* row) {
-    if (row->present()) row->flags |= Row::kDirty;
-  });
+  for (const RecordSet& records : record_sets_) {
+    records.Visit(entries, sizeof(Row), [](size_t, uint32_t, Row* row) {
+      if (row != nullptr && row->present()) row->flags |= Row::kDirty;
+    });
+  }
 }
 
 void Shard::ForgetAbsentKeys() {

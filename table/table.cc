@@ -233,7 +233,7 @@ Status Table::ReadFromDisk(Entries wanted, std::span<const Extract> extracts,
   for (size_t i = 0; i < distinct.size(); ++i) keys[i] = distinct[i].key;
 
   std::vector<Key> loading;
-  const bool pinned = tiers_.HasRoom() && Pin(batch, /*overwrite_disk_rows=*/false, loading).ok();
+  const bool pinned = tiers_.HasRoom() && Pin(batch, PinFor::kRead, loading).ok();
   Records fetched(record_bytes());
   const Status status = Fetch(keys, pinned, fetched);
   if (pinned) Unpin(batch, batch.groups());
@@ -253,9 +253,9 @@ Status Table::ReadFromDisk(Entries wanted, std::span<const Extract> extracts,
   return OkStatus();
 }
 
-Status Table::Hold(const KeyBatch& batch, bool overwrite_disk_rows) {
+Status Table::Hold(const KeyBatch& batch, PinFor purpose) {
   std::vector<Key> loading;
-  RETURN_IF_ERROR(Pin(batch, overwrite_disk_rows, loading));
+  RETURN_IF_ERROR(Pin(batch, purpose, loading));
   absl::Cleanup release = [&] { Release(batch); };
   Records fetched(record_bytes());
   for (std::span<const Key> rest = loading; !rest.empty();) {
@@ -267,12 +267,13 @@ Status Table::Hold(const KeyBatch& batch, bool overwrite_disk_rows) {
   return OkStatus();
 }
 
-Status Table::Pin(const KeyBatch& batch, bool overwrite_disk_rows, std::vector<Key>& loading) {
-  return PinGroups(
-      batch, [&](Shard& shard, size_t group) ABSL_EXCLUSIVE_LOCKS_REQUIRED(shard.mutex) {
-        const uint8_t flags = !spilled() ? Row::kAbsent : overwrite_disk_rows ? 0 : Row::kLoading;
-        return shard.Pin(batch.group(group), flags, loading);
-      });
+Status Table::Pin(const KeyBatch& batch, PinFor purpose, std::vector<Key>& loading) {
+  return PinGroups(batch,
+                   [&](Shard& shard, size_t group) ABSL_EXCLUSIVE_LOCKS_REQUIRED(shard.mutex) {
+                     const uint8_t if_spilled = purpose == PinFor::kOverwrite ? 0 : Row::kLoading;
+                     return shard.Pin(batch.group(group), spilled() ? if_spilled : Row::kAbsent,
+                                      /*widen=*/purpose != PinFor::kRead, loading);
+                   });
 }
 
 Status Table::PinHeaders(const KeyBatch& batch, std::vector<uint32_t>& loading) {

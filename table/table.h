@@ -29,6 +29,10 @@ struct TableStats {
   uint64_t disk_lookups = 0;
 };
 
+// Why rows are pinned. A read leaves each record in its set, so that a search cannot miss it.
+// kOverwrite is TableWrite::Prepare's `overwrite_disk_rows`.
+enum class PinFor : uint8_t { kRead, kWrite, kOverwrite };
+
 // Thread-safe. Writes go through TableWrite.
 class Table {
  public:
@@ -46,15 +50,18 @@ class Table {
   // starts at the range's first hash, and meets each key that is present from then until its end.
   StatusOr<std::optional<uint64_t>> Scan(uint64_t first_hash, size_t limit, Records& out);
 
+  // Frees the listings that no scan has used since the last call. Their scans have been given up.
+  void DropIdleListings();
+
   // Calls `found` with the keys of the rows that pass `test`, in small batches that may be empty.
   // `found` may write to the table. No row is missed unless it is written during the search. A key
   // may be reported twice, or because an old version of its row passed.
   using FoundKeys = absl::FunctionRef<Status(std::span<const Key>)>;
   Status FindKeys(const RowTest& test, FoundKeys found);
 
-  // Brings the rows of a merged batch into memory, and keeps them there until Release. With
-  // `overwrite_disk_rows` it reads none; see TableWrite::Prepare. After an error, nothing is held.
-  Status Hold(const KeyBatch& batch, bool overwrite_disk_rows = false);
+  // Brings the rows of a merged batch into memory, and keeps them there until Release. After an
+  // error, nothing is held.
+  Status Hold(const KeyBatch& batch, PinFor purpose);
   void Release(const KeyBatch& batch) { Unpin(batch, batch.groups()); }
 
   // Puts rows straight on disk. Their keys must be new, and nothing else may use the table yet.
@@ -105,6 +112,7 @@ class Table {
     uint32_t shard;
     TableId id;  // The table's id when the listing was made.
     std::shared_ptr<const KeyListing> keys;
+    bool used = true;  // Since the last call of DropIdleListings.
   };
 
   std::shared_ptr<const KeyListing> ListingAt(uint32_t shard, uint64_t hash, size_t limit);
@@ -125,7 +133,7 @@ class Table {
 
   // Pins every key of a merged batch, or none. Appends the keys that the caller must fetch to
   // `loading`.
-  Status Pin(const KeyBatch& batch, bool overwrite_disk_rows, std::vector<Key>& loading);
+  Status Pin(const KeyBatch& batch, PinFor purpose, std::vector<Key>& loading);
   // Like Pin, for an erase from a table that has spilled. `loading` gets indexes into
   // batch.entries().
   Status PinHeaders(const KeyBatch& batch, std::vector<uint32_t>& loading);

@@ -5,8 +5,10 @@ namespace sparsekv {
 
 KeyCount Table::KeysToReturn() const {
   const TableStats now = stats();
-  // Waiting keys in memory have no count of their own, so this takes them all to be on disk.
-  return {now.keys.rows - static_cast<int64_t>(now.rows_in_memory), now.keys.waiting};
+  // The count of waiting keys is an estimate, which takes absent keys in memory for waiting ones.
+  const auto other_records = static_cast<int64_t>(now.records - now.rows_in_memory);
+  return {now.keys.rows - static_cast<int64_t>(now.rows_in_memory),
+          std::max<int64_t>(now.keys.waiting - other_records, 0)};
 }
 
 // Only this thread evicts. So the table's rows on disk stay as they are from the first call to the
@@ -26,7 +28,7 @@ Status Table::ReturnSomeRows(size_t bytes) {
   }));
   ASSIGN_OR_RETURN(const KeyBatch batch, KeyBatch::Group(keys, tiers_.routes()));
   std::vector<Key> loading;
-  RETURN_IF_ERROR(Pin(batch, /*overwrite_disk_rows=*/false, loading));
+  RETURN_IF_ERROR(Pin(batch, PinFor::kRead, loading));
   for (size_t i = 0; i < batch.groups(); ++i) {
     const WriterLock lock(shards_[i]->mutex);
     shards_[i]->Install(batch.group(i), rows);

@@ -62,7 +62,10 @@ std::shared_ptr<const KeyListing> Table::ListingAt(uint32_t shard, uint64_t hash
   const TableId id = id_;
   const auto kept = std::ranges::find(listings_, shard, &KeptListing::shard);
   if (kept != listings_.end()) {
-    if (hash != range.first_hash() && kept->id == id && kept->keys->Covers(hash)) return kept->keys;
+    if (hash != range.first_hash() && kept->id == id && kept->keys->Covers(hash)) {
+      kept->used = true;
+      return kept->keys;
+    }
     listings_.erase(kept);
   }
   if (listings_.size() == kMaxListings) listings_.erase(listings_.begin());
@@ -70,6 +73,12 @@ std::shared_ptr<const KeyListing> Table::ListingAt(uint32_t shard, uint64_t hash
       std::make_shared<KeyListing>(*shards_[shard], tiers_.pool(), hash, range.last_hash(), limit);
   listings_.push_back({shard, id, keys});
   return keys;
+}
+
+void Table::DropIdleListings() {
+  const MutexLock lock(listings_mutex_);
+  std::erase_if(listings_, [](const KeptListing& kept) { return !kept.used; });
+  for (KeptListing& kept : listings_) kept.used = false;
 }
 
 StatusOr<uint64_t> Table::ScanListed(Shard& shard, const KeyListing& listing, uint64_t first_hash,

@@ -21,7 +21,7 @@ Status TableWrite::Prepare(bool overwrite_disk_rows) {
   }
   if (erases() && !std::get<Eraser>(action_).only_if && table_.spilled())
     return PrepareErase(overwrite_disk_rows);
-  RETURN_IF_ERROR(table_.Hold(batch_, overwrite_disk_rows));
+  RETURN_IF_ERROR(table_.Hold(batch_, overwrite_disk_rows ? PinFor::kOverwrite : PinFor::kWrite));
   holds_ = Holds::kPins;
   return OkStatus();
 }

@@ -4,7 +4,6 @@
 #include <bit>
 
 #include "base/logging.h"
-#include "base/threads.h"
 #include "table/eviction.h"
 #include "table/table.h"
 
@@ -140,6 +139,10 @@ size_t Tiers::snapshot_chunk_bytes() const { return SnapshotChunkBytes(budget_by
 
 bool Tiers::SnapshotLags() const {
   return backlog_bytes_ > kBacklogChunks * snapshot_chunk_bytes();
+}
+
+void Tiers::DropIdleListings() {
+  for (const auto& table : LiveTables()) table->DropIdleListings();
 }
 
 void Tiers::NotifyAll() {

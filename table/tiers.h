@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/mutex.h"
+#include "base/threads.h"
 #include "table/disk_tier.h"
 #include "table/key_batch.h"
 #include "table/memory_pool.h"
@@ -88,6 +89,7 @@ class Tiers {
   void MoveRowsUntilStopped();
   // Returns false if no table that has spilled would fit in memory.
   bool ReturnSomeRows();
+  void DropIdleListings();
   void NotifyAll();
 
   const Files files_;
@@ -121,6 +123,7 @@ class Tiers {
   Status last_pass_ ABSL_GUARDED_BY(mutex_);
 
   std::thread evictor_;  // Started by Open, if there is a disk.
+  Periodic listing_sweeper_{std::chrono::seconds(15), [this] { DropIdleListings(); }};
 };
 
 }  // namespace sparsekv

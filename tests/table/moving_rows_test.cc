@@ -31,6 +31,35 @@ TEST(MovingRows, AreListedThoughTheyChangeRecordSets) {
   EXPECT_EQ(listed.size(), keys.size());
 }
 
+TEST(MovingRows, AreFoundThoughAPrefetchHoldsThem) {
+  const auto tiers = Must(Tiers::Open({.memory_bytes = 16 * kMiB, .files = Files(), .shards = 1}));
+  const auto table = tiers->NewTable(kSizes);
+  // So many that the search reports some of them before it has walked all.
+  const Keys keys = KeyRange(0, 20'000);
+  Put(*table, keys, RowKind::kShort, 0);
+  const KeyBatch batch = Must(KeyBatch::Group(keys, tiers->routes()));
+  std::set<Key> found;
+  Must(table->FindKeys([](const Row&) { return true; },
+                       [&](std::span<const Key> some) {
+                         found.insert(some.begin(), some.end());
+                         return table->Hold(batch, PinFor::kRead);
+                       }));
+  EXPECT_EQ(found.size(), keys.size());
+}
+
+TEST(MovingRows, AScanThatIsGivenUpReturnsItsMemory) {
+  const auto tiers = Must(Tiers::Open({.memory_bytes = 16 * kMiB, .files = Files(), .shards = 1}));
+  const auto table = tiers->NewTable(kSizes);
+  Put(*table, KeyRange(0, 1000), RowKind::kFull, 0);
+  const size_t used = tiers->pool().used();
+  Records rows(kSizes.full_bytes);
+  Must(table->Scan(0, 50, rows));
+  table->DropIdleListings();
+  EXPECT_GT(tiers->pool().used(), used);
+  table->DropIdleListings();
+  EXPECT_EQ(tiers->pool().used(), used);
+}
+
 TEST(MovingRows, AreScannedOnceInOrderWithTheirLatestValues) {
   constexpr size_t kRows = 2000;
   const TempDir dir;
