@@ -16,7 +16,7 @@ Prefetcher::~Prefetcher() {
 
 void Prefetcher::Add(const std::shared_ptr<Table>& table, std::span<const Key> keys) {
   if (!table->spilled()) return;
-  if ((waiting_keys_ += keys.size()) > kMaxWaitingKeys) {
+  if (waiting_keys_.fetch_add(keys.size()) + keys.size() > kMaxWaitingKeys) {
     waiting_keys_ -= keys.size();
     return;
   }
