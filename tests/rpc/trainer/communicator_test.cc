@@ -365,7 +365,8 @@ TEST(SyncServer, HoldsNoThreadForAWaitingTrainer) {
     // Rank 0 waits for mail that never comes, which gives the others time to wait in Step.
     if (rank == 0) {
       EXPECT_ERROR(Must(trainers[0]->Trainers())->Receive(milliseconds(1500)), kDeadlineExceeded);
-      EXPECT_LT(threads(), 70);
+      // The streams that carried the steps hold threads until they are closed for being idle.
+      EXPECT_TRUE(Eventually([&] { return threads() < 70; }));
     }
     Must(trainers[rank]->Step());
   });
