@@ -18,7 +18,16 @@ bool IsPlainCategory(std::string_view field) {
 }
 
 void AddCategory(std::string_view text, uint64_t seed, Example& example) {
-  example.features.push_back(HashBytes(AsBytes(WithoutZeroFraction(text)), seed));
+  const std::optional<int64_t> id = ParseRespelledId(text);
+  example.features.push_back(id ? HashBytes(AsBytes(std::to_string(*id)), seed)
+                                : HashBytes(AsBytes(WithoutZeroFraction(text)), seed));
+}
+
+// Whether the field is a whole number such as 1.23E+05, which may stand for 123000 or for 123456.
+bool MayBeRoundedId(std::string_view field) {
+  if (field.size() < 5 || field[field.size() - 3] != '+') return false;
+  const std::optional<double> number = ParseNumber(field);
+  return number && *number == std::floor(*number) && !ParseRespelledId(field);
 }
 
 }  // namespace
@@ -157,10 +166,10 @@ Status DelimitedExamples::TakeField(const ColumnUse& column, std::string_view fi
     example.features.push_back(HashBytes(BytesOf(bucket), column.seed));
     return OkStatus();
   }
-  if (RoundedBySpreadsheet(field)) {
+  if (MayBeRoundedId(field)) {
     return csv_.ErrorHere(
         fmt::format("{} in column {} looks like an id that a spreadsheet has rounded; export the "
-                    "column as text, or --ignore it",
+                    "column as text, or --ignore it. If it is a quantity, give it to --numeric",
                     Excerpt(field), Excerpt(column.name)));
   }
   // A cell such as "Action|Comedy" is a list of categories.

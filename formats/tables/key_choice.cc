@@ -129,6 +129,8 @@ class ColumnChooser {
     if (!unused.empty())
       choice.description +=
           fmt::format(", leaving out column{} {}", unused.size() > 1 ? "s" : "", Labels(unused));
+    if (named_ && OrderByNumber(choice.weights))
+      choice.description += ", weights in the order " + Labels(choice.weights);
     return choice;
   }
 
@@ -150,6 +152,22 @@ class ColumnChooser {
   bool IsNumbered(size_t i) const {
     const std::string& name = columns_[i].name;
     return name.find_last_of("0123456789") + 1 == name.size();
+  }
+  // Sorts columns whose names differ only in a final number by that number, since sorting a frame's
+  // columns by name puts e10 before e2. Returns whether the order changed.
+  bool OrderByNumber(Indexes& weights) const {
+    std::set<std::string_view> stems;
+    std::map<std::optional<uint64_t>, size_t> by_number;
+    for (const size_t i : weights) {
+      const std::string_view name = Trim(columns_[i].name);
+      const size_t digits = name.find_last_not_of("0123456789") + 1;
+      stems.insert(name.substr(0, digits));
+      by_number[ParseCount(name.substr(digits))] = i;
+    }
+    if (stems.size() != 1 || by_number.size() != weights.size() || !by_number.begin()->first)
+      return false;
+    std::ranges::transform(by_number, weights.begin(), [](auto& entry) { return entry.second; });
+    return !std::ranges::is_sorted(weights);
   }
   bool HasRepeats(size_t i) const {
     return CountDistinct(columns_[i].values) < columns_[i].values.size();

@@ -11,8 +11,8 @@ bool IsKeyName(std::string_view name);
 
 // The indexes of the chosen columns or arrays.
 struct KeyChoice {
-  std::optional<size_t> key;  // Unset if the file has no keys.
-  std::vector<size_t> weights;
+  std::optional<size_t> key;     // Unset if the file has no keys.
+  std::vector<size_t> weights;   // In the order of the row, which need not be the file's.
   bool one_vector = false;       // The only column in `weights` has a whole row in each field.
   std::string description = {};  // For FileContents::description, after the format.
 };

@@ -12,7 +12,9 @@ class TextReader final : public TableReader {
   TextReader(LineReader lines, TextLayout layout, KeyKind keys)
       : csv_(std::move(lines), layout.dialect, layout.width),
         layout_(std::move(layout)),
-        keys_(keys) {
+        keys_(keys),
+        last_used_(
+            std::max(std::ranges::max(layout_.columns.weights), layout_.columns.key.value_or(0))) {
     contents_ = FileContents::OfWeights(layout_.dim);
     contents_.keys = layout_.columns.key ? FileKeys::kTexts : FileKeys::kNone;
     const std::string_view format = layout_.rows                       ? "word2vec text"
@@ -78,8 +80,7 @@ class TextReader final : public TableReader {
       key = {key.begin(), fields[0].end()};
     }
     // The last columns may be blank if they are left out.
-    if (fields.size() > width ||
-        fields.size() <= std::max(columns.weights.back(), columns.key.value_or(0))) {
+    if (fields.size() > width || fields.size() <= last_used_) {
       if (columns.one_vector)
         return InvalidArgument("it has {} fields, and {} are expected", fields.size(), width);
       return WrongCount(fields.size() - std::min(fields.size(), width - layout_.dim));
@@ -122,6 +123,7 @@ class TextReader final : public TableReader {
   CsvReader csv_;
   const TextLayout layout_;
   const KeyKind keys_;
+  const size_t last_used_;                // The last column that has the key or a weight.
   std::vector<std::string_view> values_;  // Of the current row.
   uint64_t rows_read_ = 0;
   // Whether any value so far has had a decimal point, and whether any has had a comma.

@@ -93,6 +93,15 @@ def test_an_id_is_the_same_feature_however_it_is_written():
     assert train("a", "b")["rows"] == len(["12", "007", "7", "-3"])
 
 
+def test_an_id_in_another_spelling_is_the_same_feature_or_an_error():
+    write(["label,item", "1,12", f"0,{12:.18e}", "1,\uff11\uff12", "0,12e3", "1,1.5e+00"])
+    assert train("file")["rows"] == len(["12", "12e3", "1.5e+00"])
+    write(["label,item,size", "1,12,5", "0,13,1.2E+01"])
+    assert 'line 3: "1.2E+01" in column "size"' in refusal("file")
+    assert "--numeric" in refusal("file")
+    assert train("file", "--numeric", "size")["examples"] == 2
+
+
 def test_a_cell_may_list_categories():
     genres = [_random.permutation(30)[:4].tolist() for _ in range(COUNT)]
     write(["genres,label", *(f"{'|'.join(map(str, own))},{min(own) < 4:d}" for own in genres)])

@@ -59,6 +59,28 @@ def follow(path, advice, *flags):
     return load(path, *flags, *shlex.split(advice))[0]
 
 
+@pytest.mark.parametrize("stem", ["e", "dim_"])
+def test_numbered_weights_are_read_in_the_order_of_their_numbers(stem):
+    columns = {"id": 7} | dict(sorted((f"{stem}{i}", i + 0.5) for i in range(12)))
+    expected = {7: [i + 0.5 for i in range(12)]}
+    write(",".join(columns) + "\n" + ",".join(map(str, columns.values())) + "\n")
+    rows, said = load("file")
+    assert rows == expected and f'weights in the order "{stem}0", "{stem}1", "{stem}2"' in said
+
+    pq.write_table(pa.table({name: [value] for name, value in columns.items()}), "file.parquet")
+    with skv.LargeScaleKV() as store:
+        store.load_file("emb", "file.parquet")
+        assert contents(store["emb"]) == expected
+
+
+def test_weights_with_unlike_names_keep_the_files_order():
+    assert load(write("id,b1,a0\n7,0.5,-1.25\n9,2.5,0.125\n"))[0] == BY_ID
+
+
+def test_an_id_may_have_full_width_digits():
+    assert load(write("id,x,y\n\uff17,0.5,-1.25\n9,2.5,0.125\n"))[0] == BY_ID
+
+
 @pytest.mark.parametrize("delimiter", ["\t", ","])
 def test_quotes_in_tokens_are_letters(delimiter):
     tokens = [f"t{i}" for i in range(3000)]
