@@ -14,7 +14,7 @@ enum class BackgroundTask : uint8_t {
   kRecoveryPoint,
   kEviction,
   kLogSync,
-  kCompaction,  // RocksDB's own flushes and compactions.
+  kCompaction,  // Merging RocksDB's files.
   kCleanup,     // Deleting files and rows that are no longer needed.
   kFollow,
 };

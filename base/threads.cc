@@ -41,12 +41,13 @@ void ThreadPool::Work() {
   }
 }
 
-void ThreadPool::ParallelFor(size_t count, absl::FunctionRef<void(size_t)> body) {
+void ThreadPool::ParallelFor(size_t count, size_t width, absl::FunctionRef<void(size_t)> body) {
   struct Progress {
     Mutex mutex;
     std::condition_variable finished;
     size_t started ABSL_GUARDED_BY(mutex) = 0;
     size_t done ABSL_GUARDED_BY(mutex) = 0;
+    std::exception_ptr thrown ABSL_GUARDED_BY(mutex);
   };
   // A worker may start its task after this call has returned. It then finds no item left, and never
   // calls the dangling `body`.
@@ -56,17 +57,23 @@ void ThreadPool::ParallelFor(size_t count, absl::FunctionRef<void(size_t)> body)
     while (progress->started < count) {
       const size_t item = progress->started++;
       lock.unlock();
-      body(item);
-      lock.lock();
+      try {
+        body(item);
+        lock.lock();
+      } catch (...) {
+        lock.lock();
+        progress->thrown = std::current_exception();
+      }
       if (++progress->done == count) progress->finished.notify_all();
     }
   };
-  for (size_t i = 1; i < std::min(count, workers_.size() + 1); ++i) TrySubmit(help);
+  for (size_t i = 1; i < std::min({count, width, workers_.size() + 1}); ++i) TrySubmit(help);
   help();
   MutexLock lock(progress->mutex);
   progress->finished.wait(lock, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(progress->mutex) {
     return progress->done == count;
   });
+  if (progress->thrown) std::rethrow_exception(progress->thrown);
 }
 
 Periodic::Periodic(std::chrono::milliseconds interval, std::function<void()> task)

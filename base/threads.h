@@ -26,9 +26,10 @@ class ThreadPool {
   // Returns false, and drops the task, if the queue is full.
   bool TrySubmit(std::function<void()> task);
 
-  // Runs body(0) ... body(count - 1) in parallel, and waits for them. The calling thread takes
-  // part, so this finishes even when every worker is busy.
-  void ParallelFor(size_t count, absl::FunctionRef<void(size_t)> body);
+  // Runs body(0) ... body(count - 1) on up to `width` threads, and waits for them. The calling
+  // thread takes part, so this finishes even when every worker is busy. If any call throws, so does
+  // this one, once all have ended.
+  void ParallelFor(size_t count, size_t width, absl::FunctionRef<void(size_t)> body);
 
  private:
   void Work();

@@ -25,14 +25,14 @@ def natives(*names: str) -> dict[str, Callable[[], Iterable[Cell]]]:
 BENCHMARKS = {
     "torchrec": steps.beside_torchrec,
     "servers": steps.on_servers,
-    **natives(
-        "maps", "prefetch", "gather", "threads", "footprint", "growth", "grpc", "local", "disk"
-    ),
+    **natives("maps", "prefetch", "gather", "threads", "footprint", "growth", "grpc", "local"),
+    **natives("disk", "disk-costs"),
+    "lookahead": steps.while_spilling,
     "torch": embedded.beside_torch,
     "fbgemm": embedded.beside_fbgemm,
     "tfra": embedded.beside_tfra,
     "paddle": training.beside_paddle,
-    **natives("log", "save", "spill"),
+    **natives("log", "save", "recovery", "spill"),
     "files": files.measure,
 }
 

@@ -1,7 +1,7 @@
-// Compares sparsekv with plain RocksDB, on a table ten times the size of the memory budget.
+// Compares sparsekv with plain RocksDB and with the disk, on a table ten times the memory budget.
+#include <nlohmann/json.hpp>
+
 #include <algorithm>
-#include <ctime>
-#include <thread>
 
 #include "bench/parity.h"
 #include "engine/engine.h"
@@ -9,81 +9,62 @@
 namespace sparsekv {
 namespace {
 
-constexpr double kTrialSeconds = 4;
+constexpr int kRounds = 5;
 // The cache is warm after this many steps. The miss rate still falls afterwards, but slowly.
 constexpr int kWarmingSteps = 2500;
 
-// Waits until this process uses almost no CPU, so that one side's compactions do not run during the
-// other's trial.
-void WaitUntilIdle() {
-  constexpr std::chrono::milliseconds kLook{100};
-  for (int looks = 0; looks < 600; ++looks) {
-    const std::clock_t before = std::clock();
-    std::this_thread::sleep_for(kLook);
-    if (std::clock() - before < CLOCKS_PER_SEC / 200) return;
-  }
-}
-
-// Each step pulls and pushes newly drawn keys. A repeating cycle of batches would flatter a cache.
-class Trainer {
+// One side's rounds. A round lasts until the compactions that it has caused have ended.
+class Rounds {
  public:
-  explicit Trainer(uint32_t dim) : gradients_(BatchGradients(dim)), rows_(gradients_.size()) {}
-
-  void Step(const SparseVariable& emb) {
-    Draw();
-    Must(emb.Pull(keys_, rows_));
-    Must(emb.Push(keys_, gradients_));
-  }
-  void Step(peers::Peer& peer) {
-    Draw();
-    peer.Pull(keys_, rows_.data());
-    peer.Push(keys_, gradients_.data());
+  void Run(const Work& step, double seconds) {
+    double spent = 0;
+    double steps = 0;
+    for (; spent < seconds; ++steps) spent += SecondsOf(step);
+    spent += WaitUntilIdle();
+    rates_.push_back(steps * kBatchKeys / 1e3 / spent);
+    steps_ += steps;
+    seconds_ += spent;
   }
 
-  // The popularity ranks of the last step's distinct keys, most popular first.
-  std::span<const uint64_t> DistinctRanks() {
-    std::ranges::sort(ranks_);
-    return {ranks_.begin(), std::unique(ranks_.begin(), ranks_.end())};
-  }
+  const Series& rates() const { return rates_; }
+  double seconds() const { return seconds_; }
+  // A median would leave out the few rounds that have a large compaction.
+  double mean_steps_per_second() const { return steps_ / seconds_; }
 
  private:
-  void Draw() {
-    for (size_t i = 0; i < kBatchKeys; ++i)
-      keys_[i] = KeyOfRow(traffic_.RowOfRank(ranks_[i] = traffic_.NextRank()));
-  }
-
-  Traffic traffic_{kRows, kZipf, /*seed=*/1};
-  std::vector<uint64_t> ranks_ = std::vector<uint64_t>(kBatchKeys);
-  std::vector<Key> keys_ = std::vector<Key>(kBatchKeys);
-  Floats gradients_;
-  Floats rows_;
+  Series rates_;
+  double steps_ = 0;
+  double seconds_ = 0;
 };
 
-void CountMisses(Store& store, const SparseVariable& emb, Trainer& trainer, uint32_t dim) {
-  constexpr int kSteps = 200;
-  const auto stats = [&] { return Must(store.Stats("emb")).variables[0]; };
-  const VariableStats before = stats();
+VariableStats StatsOf(Store& store) { return Must(store.Stats("emb")).variables[0]; }
+
+void CountMisses(Store& store, ZipfTrainer& trainer, uint32_t dim) {
+  constexpr int kSteps = 500;
+  const VariableStats before = StatsOf(store);
   double distinct = 0;
   double best = 0;
+  double in_memory = 0;
   for (int step = 0; step < kSteps; ++step) {
-    trainer.Step(emb);
+    trainer.Step({store, "emb"});
     const std::span<const uint64_t> ranks = trainer.DistinctRanks();
+    const uint64_t rows = StatsOf(store).rows_in_memory;
     distinct += static_cast<double>(ranks.size());
-    best +=
-        static_cast<double>(ranks.end() - std::ranges::lower_bound(ranks, stats().rows_in_memory));
+    best += static_cast<double>(ranks.end() - std::ranges::lower_bound(ranks, rows));
+    in_memory += static_cast<double>(rows) / kSteps;
   }
-  const auto missed = static_cast<double>(stats().disk_lookups - before.disk_lookups);
+  const auto missed = static_cast<double>(StatsOf(store).disk_lookups - before.disk_lookups);
   const Line line{"Percent of distinct keys missed", fmt::format("Dim {}", dim)};
-  line.Report("Percent of rows in memory",
-              {100.0 * static_cast<double>(before.rows_in_memory) / kRows});
+  line.Report("Percent of rows in memory", {100 * in_memory / kRows});
   line.Report("sparsekv", {100 * missed / distinct});
   line.Report("Best fixed choice", {100 * best / distinct});
   line.Report("Points more", {100 * (missed - best) / distinct}, AtMost(5, 2));
 }
 
-void Compare(uint32_t dim, bool direct_reads) {
+// Returns thousands of misses a second.
+double Compare(uint32_t dim, bool direct_reads) {
   const TempDir dir;
-  const size_t budget = kRows * (dim + 1) * sizeof(float) / 10;
+  const size_t budget = TenthOf(kRows, dim);
   NamedPeers peers;
   peers.emplace_back("RocksDB",
                      peers::RocksDb(PeerShape(dim), {dir / "peer", budget, direct_reads}));
@@ -98,34 +79,65 @@ void Compare(uint32_t dim, bool direct_reads) {
   }
   Must(store->LoadAll(dir / "save"));
   std::filesystem::remove_all(dir / "save");
-  const SparseVariable emb(*store, "emb");
   RequireParity(*store, dim, peers);
 
-  Trainer ours(dim);
-  Trainer theirs(dim);
-  const Work their_step = [&] { theirs.Step(*peers[0].second); };
-  for (int step = 0; step < kWarmingSteps; ++step) ours.Step(emb);
-  // RocksDB replaces what it has in memory much sooner, so it needs less warming.
-  for (int step = 0; step < kWarmingSteps / 10; ++step) their_step();
-
-  const auto trial = [](Work step) {
-    return After(WaitUntilIdle, Timed(std::move(step), kBatchKeys / 1e3, kTrialSeconds));
+  const SparseVariable emb(*store, "emb");
+  ZipfTrainer ours(dim, kRows);
+  ZipfTrainer theirs(dim, kRows);
+  const Work our_step = [&] { ours.Step(emb); };
+  const Work their_step = [&] {
+    const KeySpan keys = theirs.Draw();
+    peers[0].second->Pull(keys, theirs.pulled.data());
+    peers[0].second->Push(keys, theirs.gradients.data());
   };
+  for (int step = 0; step < kWarmingSteps; ++step) our_step();
+  // RocksDB replaces what it has in memory much sooner, so it needs less warming.
+  for (int step = 0; step < kWarmingSteps / 20; ++step) their_step();
+  WaitUntilIdle();
+
+  const uint64_t misses_before = StatsOf(*store).disk_lookups;
+  Rounds our_rounds;
+  Rounds their_rounds;
+  for (int round = 0; round < kRounds; ++round) {
+    // Our rounds are longer, so that together they include a merge of the whole table.
+    our_rounds.Run(our_step, direct_reads ? 4 : 10);
+    their_rounds.Run(their_step, 4);
+  }
+  const auto misses = static_cast<double>(StatsOf(*store).disk_lookups - misses_before);
   const Line line{"Thousand keys/s",
                   fmt::format("Dim {}, {}", dim, direct_reads ? "direct reads" : "page cache")};
-  const auto rates = line.Alternate(
-      {{"sparsekv", trial([&] { ours.Step(emb); })}, {"RocksDB", trial(their_step)}});
-  line.Report("Ratio", Ratios(rates[0], rates[1]),
-              direct_reads ? std::nullopt : std::optional(AtLeast(3, 6)));
-  if (!direct_reads) CountMisses(*store, emb, ours, dim);
+  line.Report("sparsekv", our_rounds.rates());
+  line.Report("RocksDB", their_rounds.rates());
+  line.Report("Ratio of the means",
+              {our_rounds.mean_steps_per_second() / their_rounds.mean_steps_per_second()},
+              direct_reads ? std::nullopt : std::optional(AtLeast(7, 12)));
+  if (!direct_reads) CountMisses(*store, ours, dim);
+  return misses / 1e3 / our_rounds.seconds();
+}
+
+// Returns thousands of reads a second.
+double RandomReadsOfTheDisk() {
+  const TempDir dir;
+  const Process fio({"/usr/bin/env", "fio", "--name=reads", "--directory=" + dir.path().native(),
+                     "--size=1G", "--rw=randread", "--bs=4k", "--direct=1", "--ioengine=libaio",
+                     "--iodepth=32", "--time_based", "--runtime=10", "--output-format=json"});
+  std::string output;
+  while (const std::optional<std::string> line = fio.ReadLine()) output += *line;
+  return nlohmann::json::parse(output).at("jobs").at(0).at("read").at("iops").get<double>() / 1e3;
 }
 
 }  // namespace
 
 void DiskBenchmark() {
-  Compare(16, /*direct_reads=*/false);
+  const double cached = Compare(16, /*direct_reads=*/false);
   Compare(64, /*direct_reads=*/false);
-  Compare(16, /*direct_reads=*/true);
+  const double direct = Compare(16, /*direct_reads=*/true);
+  const double disk = RandomReadsOfTheDisk();
+  const Line line{"Thousand misses/s", "Dim 16"};
+  line.Report("Direct reads", {direct});
+  line.Report("Page cache", {cached});
+  line.Report("fio", {disk});
+  line.Report("Percent of the lesser", {100 * direct / std::min(cached, disk)}, AtLeast(50, 80));
 }
 
 }  // namespace sparsekv

@@ -67,6 +67,5 @@ def measure() -> Iterator[Cell]:
     for name, (seconds, peak) in large.items():
         yield Cell("Work", name, "Seconds", [seconds])
         yield Cell("Work", name, "Most resident, MiB", [peak], at_most=MEMORY_MIB)
-        # Ten times the rows may take 13 times as long. A diff has no limit, since it sorts.
-        most = None if name == "Diff" else 13
-        yield Cell("Work", name, "Times a tenth's", [seconds / small[name][0]], at_most=most)
+        ratio = seconds / small[name][0]
+        yield Cell("Work", name, "Times a tenth's", [ratio], at_most=13, aim=11)

@@ -4,6 +4,8 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <ctime>
+#include <thread>
 
 namespace sparsekv {
 
@@ -42,6 +44,35 @@ SparseVariable Fill(Store& store, uint32_t dim, size_t rows) {
 void PullAndPush(StepPlan& plan, KeySpan keys, Floats& rows, const Floats& gradients) {
   Must(plan.Pull(std::array{StepPlan::Lookup{"emb", keys, rows}}));
   Must(plan.Push(std::array{StepPlan::Gradient{gradients}}));
+}
+
+ZipfTrainer::ZipfTrainer(uint32_t dim, size_t rows)
+    : gradients(BatchGradients(dim)), pulled(gradients.size()), traffic_(rows, kZipf, /*seed=*/1) {}
+
+KeySpan ZipfTrainer::Draw() {
+  for (size_t i = 0; i < kBatchKeys; ++i)
+    keys_[i] = KeyOfRow(traffic_.RowOfRank(ranks_[i] = traffic_.NextRank()));
+  return keys_;
+}
+
+void ZipfTrainer::Step(const SparseVariable& emb) {
+  Must(emb.Pull(Draw(), pulled));
+  Must(emb.Push(keys_, gradients));
+}
+
+std::span<const uint64_t> ZipfTrainer::DistinctRanks() {
+  std::ranges::sort(ranks_);
+  return {ranks_.begin(), std::unique(ranks_.begin(), ranks_.end())};
+}
+
+double WaitUntilIdle() {
+  constexpr std::chrono::duration<double> kLook{0.2};
+  for (int looks = 0; looks < 3000; ++looks) {
+    const std::clock_t before = std::clock();
+    std::this_thread::sleep_for(kLook);
+    if (std::clock() - before < CLOCKS_PER_SEC / 200) return looks * kLook.count();
+  }
+  throw std::runtime_error("the background work does not end");
 }
 
 void Require(bool ok, const std::string& what) {

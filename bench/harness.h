@@ -37,8 +37,45 @@ SparseVariable Create(Store& store, uint32_t dim);
 // Creates "emb", and gives it `rows` rows by pushing once to each.
 SparseVariable Fill(Store& store, uint32_t dim, size_t rows = kRows);
 
+// A server process, and a client of it.
+struct Served {
+  explicit Served(const Arguments& flags, bool shared_memory = true)
+      : server(flags),
+        client(Must(Client::Connect(server.address(), {.timeout = std::chrono::minutes(5),
+                                                       .shared_memory = shared_memory}))) {}
+
+  ServerProcess server;
+  std::unique_ptr<Client> client;
+};
+
 // One step on "emb", through a plan.
 void PullAndPush(StepPlan& plan, KeySpan keys, Floats& rows, const Floats& gradients);
+
+// Trains "emb" on newly drawn Zipf keys. A repeating cycle of batches would flatter a cache.
+class ZipfTrainer {
+ public:
+  ZipfTrainer(uint32_t dim, size_t rows);
+
+  KeySpan Draw();
+  // Draws a batch, and pulls and pushes it.
+  void Step(const SparseVariable& emb);
+  // The popularity ranks of the last batch's distinct keys, most popular first.
+  std::span<const uint64_t> DistinctRanks();
+
+  const Floats gradients;
+  Floats pulled;
+
+ private:
+  Traffic traffic_;
+  std::vector<uint64_t> ranks_ = std::vector<uint64_t>(kBatchKeys);
+  std::vector<Key> keys_ = std::vector<Key>(kBatchKeys);
+};
+
+// A tenth of the size of the rows' weights and optimizer state.
+inline size_t TenthOf(size_t rows, uint32_t dim) { return rows * (dim + 1) * sizeof(float) / 10; }
+// Waits until this process uses almost no CPU, which means that its compactions have ended. Returns
+// the seconds for which it was still busy.
+double WaitUntilIdle();
 
 void Require(bool ok, const std::string& what);
 double SecondsOf(const Work& work);
@@ -102,6 +139,8 @@ void LocalBenchmark();
 // The server of LocalBenchmark's peer. It prints its port, and runs until it is killed.
 void ServeEmptyCalls();
 void DiskBenchmark();
+void DiskCostsBenchmark();
+void RecoveryBenchmark();
 void LogBenchmark();
 void SpillBenchmark();
 void SaveBenchmark();

@@ -8,10 +8,13 @@ namespace {
 
 void Run(const std::string& name) {
   const std::map<std::string, Work> benchmarks{
-      {"maps", MapsBenchmark},       {"prefetch", PrefetchBenchmark},   {"gather", GatherBenchmark},
-      {"threads", ThreadsBenchmark}, {"footprint", FootprintBenchmark}, {"growth", GrowthBenchmark},
-      {"grpc", GrpcBenchmark},       {"local", LocalBenchmark},         {"disk", DiskBenchmark},
-      {"log", LogBenchmark},         {"save", SaveBenchmark},           {"spill", SpillBenchmark}};
+      {"maps", MapsBenchmark},           {"prefetch", PrefetchBenchmark},
+      {"gather", GatherBenchmark},       {"threads", ThreadsBenchmark},
+      {"footprint", FootprintBenchmark}, {"growth", GrowthBenchmark},
+      {"grpc", GrpcBenchmark},           {"local", LocalBenchmark},
+      {"disk", DiskBenchmark},           {"disk-costs", DiskCostsBenchmark},
+      {"recovery", RecoveryBenchmark},   {"log", LogBenchmark},
+      {"save", SaveBenchmark},           {"spill", SpillBenchmark}};
   if (name == "empty-server") return ServeEmptyCalls();
   Require(benchmarks.contains(name), "give the name of a benchmark; see ./dev bench --help");
   benchmarks.at(name)();

@@ -1,5 +1,4 @@
-// Benchmarks of a server process on loopback: pulls against Redis, the cost of the log, and memory
-// use while spilling.
+// Benchmarks of a server process on loopback: pulls against Redis, and the cost of the log.
 #include <arpa/inet.h>
 #include <hiredis/hiredis.h>
 #include <unistd.h>
@@ -91,16 +90,6 @@ class Redis {
   std::vector<size_t> lengths_;
 };
 
-struct Served {
-  explicit Served(const Arguments& flags, bool shared_memory = true)
-      : server(flags),
-        client(Must(Client::Connect(server.address(), {.timeout = std::chrono::minutes(5),
-                                                       .shared_memory = shared_memory}))) {}
-
-  ServerProcess server;
-  std::unique_ptr<Client> client;
-};
-
 }  // namespace
 
 void GrpcBenchmark() {
@@ -148,49 +137,6 @@ void LogBenchmark() {
   const auto rates =
       line.Alternate({{"log", trial(variables[0])}, {"none", trial(variables[1])}}, 3);
   line.Report("Ratio", Ratios(rates[0], rates[1]), AtLeast(0.6));
-}
-
-void SpillBenchmark() {
-  constexpr uint32_t kDim = 128;
-  constexpr size_t kBudget = 256 * kMiB;
-  constexpr size_t kSpilledRows = 10 * kBudget / (kDim * sizeof(float));
-  constexpr int kSteps = 100;
-  const TempDir dir;
-  const Served served(
-      {"--dir", dir / "data", "--memory", std::to_string(kBudget), "--save-root", dir.path()});
-  const auto phase = [&](const std::string& name, const Work& work) {
-    const Line line{"Phase", name};
-    line.Report("Seconds", {SecondsOf(work)});
-    const auto peak = static_cast<double>(MemoryBytes(served.server.process().pid(), "VmHWM"));
-    line.Report("Most resident so far, MiB", {peak / kMiB}, AtMost(256 + 128));
-  };
-
-  const SparseVariable emb(*served.client, "emb");
-  Batches batches(kSpilledRows);
-  const Floats gradients = BatchGradients(kDim);
-  Floats rows(gradients.size());
-  const auto train = [&] {
-    for (int step = 0; step < kSteps; ++step) {
-      const KeySpan keys = batches.Next();
-      Must(emb.Pull(keys, rows));
-      Must(emb.Push(keys, gradients));
-    }
-  };
-  phase("Creating the rows by pushes", [&] { Fill(*served.client, kDim, kSpilledRows); });
-  phase(fmt::format("{} uniform pulls and pushes", kSteps), train);
-  const KeySpan sample = batches.Next();
-  Floats saved_rows(rows.size());
-  Must(emb.Pull(sample, saved_rows));
-  phase("Saving, while training as much again", [&] {
-    Store::PendingSave save = Must(served.client->StartSave(std::nullopt, "save", {}));
-    train();
-    Must(save.get());
-  });
-  phase("Loading", [&] { Must(served.client->LoadAll("save")); });
-  Must(emb.Pull(sample, rows));
-  Require(rows == saved_rows && Must(emb.Size()) == kSpilledRows,
-          "the load differs from what was saved");
-  phase("Training again", train);
 }
 
 }  // namespace sparsekv

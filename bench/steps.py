@@ -1,4 +1,4 @@
-"""Training steps of a model with 26 tables: beside TorchRec's, and on two servers."""
+"""Training steps of a model with 26 tables: beside TorchRec's, on two servers, and on disk."""
 
 import subprocess
 from collections.abc import Iterator
@@ -88,3 +88,17 @@ def on_servers() -> Iterator[Cell]:
             yield from compare(
                 f"{RATES}, on two servers", line_of("Sparse half", *shape), pair, 5, 0.5, 0.8
             )
+
+
+def while_spilling() -> Iterator[Cell]:
+    examples = 2048
+    with trainer("spilled") as spilled, trainer("stored") as in_memory:
+        sides = {"A tenth in memory": spilled, "All in memory": in_memory}
+        np.testing.assert_array_equal(*(s.outputs("whole", examples, 1) for s in sides.values()))
+        for threads in 1, 2:
+            line = f"{line_of('Whole DLRM step', examples, 1)}, PyTorch threads: {threads}"
+            trials = {
+                name: partial(side.ask, "trial_with_prefetch", examples, threads)
+                for name, side in sides.items()
+            }
+            yield from compare(RATES, line, trials, 5, 0.7, 0.9)

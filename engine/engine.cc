@@ -159,11 +159,22 @@ Status Engine::Read(std::span<const ReadOp> ops) {
   ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
   if (storage_.follower) return storage_.follower->Read(ops);
   RequestSize size;
+  // The reads that may miss memory come last, and all together.
+  std::vector<std::pair<VariablePtr, const ReadOp*>> spilled;
   for (const ReadOp& op : ops) {
-    ASSIGN_OR_RETURN(const VariablePtr variable, state_.catalog().Get(op.variable));
-    RETURN_IF_ERROR(ReadRows(*variable, op, size));
+    ASSIGN_OR_RETURN(VariablePtr variable, state_.catalog().Get(op.variable));
+    if (ops.size() > 1 && variable->table->spilled()) {
+      RETURN_IF_ERROR(CheckRead(op, variable->schema(), size).status());
+      spilled.emplace_back(std::move(variable), &op);
+    } else {
+      RETURN_IF_ERROR(ReadRows(*variable, op, size));
+    }
   }
-  return OkStatus();
+  if (spilled.empty()) return OkStatus();
+  return state_.tiers().disk()->InParallel(spilled.size(), [&](size_t i) {
+    RequestSize counted_above;
+    return ReadRows(*spilled[i].first, *spilled[i].second, counted_above);
+  });
 }
 
 Status Engine::Prefetch(std::string_view name, std::span<const Key> keys) {

@@ -1,158 +1,144 @@
 #include "table/disk_tier.h"
 
+#include <absl/cleanup/cleanup.h>
 #include <rocksdb/convenience.h>
 #include <rocksdb/db.h>
 #include <rocksdb/env.h>
-#include <rocksdb/file_system.h>
 #include <rocksdb/sst_file_writer.h>
 #include <rocksdb/utilities/checkpoint.h>
-#include <rocksdb/version.h>
 
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <deque>
 #include <map>
 #include <set>
 
-#include "base/interrupt.h"
+#include "base/logging.h"
 #include "base/mutex.h"
 #include "base/threads.h"
-#include "table/disk_key.h"
-#include "table/partition.h"
+#include "table/change_index.h"
+#include "table/compactor.h"
+#include "table/disk_reader.h"
+#include "table/index_cache.h"
 #include "table/purge_filter.h"
+#include "table/rocksdb_files.h"
 #include "table/rocksdb_options.h"
-#include "table/rocksdb_writer.h"
 
 namespace sparsekv {
 namespace {
 
-// Reads within one MultiGet are serial, so the disk's queue depth comes from these threads.
-constexpr size_t kReadThreads = 8;
-constexpr size_t kKeysPerMultiGet = 64;
-constexpr std::chrono::seconds kPurgeRetryInterval{10};
+constexpr std::chrono::seconds kUpkeepInterval{10};
+constexpr size_t kLeastFileBytes = 4 * kMiB;
+constexpr size_t kMostFilesPerRun = 8;
 
-// Returns each key's hash and index, sorted by hash, which is the order on disk.
-template <typename KeyAt>
-std::vector<std::pair<uint64_t, size_t>> SortByHash(size_t count, const KeyAt& key_at) {
-  std::vector<std::pair<uint64_t, size_t>> order(count);
-  for (size_t i = 0; i < count; ++i) order[i] = {HashKey(key_at(i)), i};
-  std::sort(order.begin(), order.end());
-  return order;
-}
-
-rocksdb::Slice ValueOf(const Row& row, RecordSizes sizes) {
-  return {reinterpret_cast<const char*>(&row), sizes.BytesOf(row)};
-}
-
-Status CopyValue(rocksdb::Slice value, RecordSizes sizes, Row& out) {
-  CopyRecord(out, sizes.full_bytes, value.data(), value.size());
-  out.flags &= Row::kShortKinds;
-  if (value.size() == sizes.BytesOf(out)) return OkStatus();
-  return DataLoss("a row on disk has {} bytes, not {}", value.size(), sizes.BytesOf(out));
-}
-
-// RocksDB 7.8 aborts if the check for its log archive fails with an I/O error. This database never
-// has an archive, so answer without touching the disk.
-class WithoutArchive : public rocksdb::FileSystemWrapper {
+// The file is created by its first row, since RocksDB refuses empty ones.
+class NewFile final : public SortedFile {
  public:
-  using FileSystemWrapper::FileSystemWrapper;
-  const char* Name() const override { return "SparsekvWithoutArchive"; }
-  rocksdb::IOStatus FileExists(const std::string& path, const rocksdb::IOOptions& options,
-                               rocksdb::IODebugContext* debug) override {
-    return path.ends_with("/archive") ? rocksdb::IOStatus::NotFound()
-                                      : target()->FileExists(path, options, debug);
+  NewFile(const rocksdb::Options& options, Path path, bool with_filter)
+      : writer_({}, options, nullptr, /*invalidate_page_cache=*/false, rocksdb::Env::IO_TOTAL,
+                /*skip_filters=*/!with_filter),
+        path_(std::move(path)) {}
+
+  Status Append(DiskTable table, const Row& row) override {
+    if (!std::exchange(created_, true)) RETURN_IF_ERROR(FromRocksDb(writer_.Open(path_)));
+    const DiskKey key(table.id, HashKey(row.key));
+    const rocksdb::Slice value(reinterpret_cast<const char*>(&row), table.sizes.BytesOf(row));
+    return FromRocksDb(row.present() ? writer_.Put(key.bytes(), value)
+                                     : writer_.Delete(key.bytes()));
   }
+  Status Finish() { return created_ ? FromRocksDb(writer_.Finish()) : OkStatus(); }
+
+  bool created() const { return created_; }
+  const Path& path() const { return path_; }
+
+ private:
+  rocksdb::SstFileWriter writer_;
+  const Path path_;
+  bool created_ = false;
 };
 
 class RocksDbTier final : public DiskTier {
  public:
-  RocksDbTier(const Files& files, Path directory, size_t memory_bytes, bool direct_reads,
-              BackgroundErrors& errors)
+  RocksDbTier(const Files& files, Path directory, size_t memory_bytes, MemoryPool& pool,
+              bool direct_reads, BackgroundErrors& errors)
       : files_(files),
         directory_(std::move(directory)),
-        env_(rocksdb::NewCompositeEnv(std::make_shared<WithoutArchive>(files.system()))),
+        env_(NewRocksDbEnv(files, directory_)),
         errors_(errors),
-        writer_(errors) {
-    TuneRocksDb(memory_bytes, usage_, options_);
+        compactor_(errors),
+        indexes_(memory_bytes, pool) {
+    TuneRocksDb(options_);
+    indexes_.Install(options_);
     options_.use_direct_reads = direct_reads;
-    purged_.Install(options_);
     options_.env = env_.get();
-    options_.listeners.push_back(writer_.listener());
+    compactor_.Install(options_);
+    purged_.Install(options_);
+    InstallChangeIndex(options_);
   }
 
-  ~RocksDbTier() override {
-    closing_ = true;
-    if (db_) db_->DisableManualCompaction();
-  }
+  ~RocksDbTier() override { compactor_.Stop(); }
 
   Status Open() {
-#if ROCKSDB_MAJOR >= 10
-    const rocksdb::Status status = rocksdb::DB::Open(options_, directory_, &db_);
-#else
-    rocksdb::DB* db = nullptr;
-    const rocksdb::Status status = rocksdb::DB::Open(options_, directory_, &db);
-    db_.reset(db);
-#endif
-    if (status.ok()) UpdateUsage();
-    return FromRocksDb(status);
-  }
-
-  Status Read(DiskTable table, std::span<const Key> keys, Records& out) override {
-    out.Resize(keys.size());
-    const auto order = SortByHash(keys.size(), [&](size_t i) { return keys[i]; });
-    std::vector<Status> results(DivideRoundingUp(keys.size(), kKeysPerMultiGet));
-    RETURN_IF_ERROR(CheckInterrupt());
-    readers_.ParallelFor(results.size(), [&](size_t piece) {
-      const auto rest = std::span(order).subspan(piece * kKeysPerMultiGet);
-      results[piece] = ReadSorted(table, rest.first(std::min(rest.size(), kKeysPerMultiGet)), out);
-    });
-    for (const Status& result : results) RETURN_IF_ERROR(result);
+    ASSIGN_OR_RETURN(db_, OpenRocksDb(options_, directory_, /*read_only=*/false));
+    compactor_.Attach(*db_);
+    indexes_.Update(ListFiles(*db_));
+    FindFilesToSplit();
+    upkeep_.emplace(kUpkeepInterval, [this] { KeepUp(); });
     return OkStatus();
   }
 
-  Status Write(DiskTable table, const Records& records) override {
-    rocksdb::WriteBatch batch(records.bytes() + 32 * records.size());
-    for (const auto& [hash, i] :
-         SortByHash(records.size(), [&](size_t i) { return records[i].key; })) {
-      const DiskKey key(table.id, hash);
-      RETURN_IF_ERROR(FromRocksDb(records[i].present()
-                                      ? batch.Put(key.bytes(), ValueOf(records[i], table.sizes))
-                                      : batch.Delete(key.bytes())));
-    }
-    UpdateUsage();
-    return writer_.Write(*db_, batch);
+  Status Read(DiskTable table, std::span<const Key> keys, Records& out) override {
+    return reader_.Read(*db_, table, keys, out);
+  }
+  DiskReads reads() const override { return reader_.reads(); }
+  Status InParallel(size_t count, absl::FunctionRef<Status(size_t)> task) override {
+    return reader_.InParallel(count, task);
+  }
+
+  Status AddRun(size_t files, absl::FunctionRef<Status(size_t, SortedFile&)> fill) override {
+    return AddFiles(files, Source::kEviction, fill);
   }
 
   Status Ingest(DiskTable table, const Records& records) override {
     if (records.empty()) return OkStatus();
-
-    writer_.WaitForRoomAtLevel0(*db_);
-    const Path path = directory_ / fmt::format("ingest-{}", ingested_++);
-    Status status = WriteSortedFile(table, records, path);
-    if (status.ok()) {
-      rocksdb::IngestExternalFileOptions options;
-      options.move_files = true;
-      options.allow_blocking_flush = false;
-      options.write_global_seqno = false;
-      options.verify_checksums_before_ingest = true;
-      const MutexLock lock(ingest_mutex_);
-      status = FromRocksDb(db_->IngestExternalFile({path}, options));
-    }
-    UpdateUsage();
-    if (!status.ok()) files_.Remove(path).IgnoreError();
-    return status;
+    const auto order = SortByHash(records.size(), [&](size_t i) { return records[i].key; });
+    const auto overlaps = [&](const DiskFile& file) {
+      return file.first <= PositionOf(table.id, order.back().hash) &&
+             file.last >= PositionOf(table.id, order.front().hash);
+    };
+    // A file that overlaps no other goes to the bottom level.
+    const bool with_filter =
+        indexes_.filters_bottom() || std::ranges::any_of(ListFiles(*db_), overlaps);
+    const Source source = with_filter ? Source::kLoad : Source::kLoadWithoutFilter;
+    const size_t files = FilesPerRun(records.bytes());
+    return AddFiles(files, source, [&](size_t piece, SortedFile& file) {
+      for (size_t i = piece * order.size() / files; i < (piece + 1) * order.size() / files; ++i)
+        RETURN_IF_ERROR(file.Append(table, records[order[i].index]));
+      return OkStatus();
+    });
   }
 
-  Status Scan(DiskTable table, uint64_t first_hash, const View& view,
+  void EndIngesting() override { compactor_.EndLoading(); }
+
+  Status Scan(DiskTable table, const ScanOptions& scan,
               absl::FunctionRef<bool(const Row&)> visit) override {
     const DiskKey end(table.id + 1, 0);
     const rocksdb::Slice bound = end.bytes();
-    const std::unique_ptr<rocksdb::Iterator> rows = NewIterator(view, &bound);
+    rocksdb::ReadOptions options = IteratorOptions();
+    options.snapshot = scan.view.get();
+    options.iterate_upper_bound = &bound;
+    if (scan.since != 0) {
+      options.table_filter = [&](const rocksdb::TableProperties& file) {
+        return MayHaveChanges(file, table.id, scan.since);
+      };
+    }
+    const std::unique_ptr<rocksdb::Iterator> rows(db_->NewIterator(options));
     Records aligned(table.sizes.full_bytes);
     aligned.Resize(1);
-    for (rows->Seek(DiskKey(table.id, first_hash).bytes()); rows->Valid(); rows->Next()) {
-      RETURN_IF_ERROR(CopyValue(rows->value(), table.sizes, aligned[0]));
-      if (!visit(aligned[0])) break;
+    for (rows->Seek(DiskKey(table.id, scan.first_hash).bytes()); rows->Valid(); rows->Next()) {
+      RETURN_IF_ERROR(CopyStoredRow(rows->value().ToStringView(), table.sizes, aligned[0]));
+      if (aligned[0].epoch >= scan.since && !visit(aligned[0])) break;
     }
     return FromRocksDb(rows->status());
   }
@@ -168,25 +154,27 @@ class RocksDbTier final : public DiskTier {
       const MutexLock lock(purge_mutex_);
       unfinished_purges_.insert(table);
     }
-    purger_.Wake();
+    compactor_.EndLoading();
+    upkeep_->Wake();
   }
 
-  void FinishPurges() override {
+  bool FinishPurges() override {
     const MutexLock one_at_a_time(finishing_mutex_);
     MutexLock lock(purge_mutex_);
     const std::set<TableId> tables = unfinished_purges_;
     lock.unlock();
-    for (const TableId table : tables) {
-      const Status status = closing_ ? absl::CancelledError("") : RemoveRows(table);
-      if (absl::IsCancelled(status)) return;
-      errors_.Note(BackgroundTask::kCleanup, status);
-      const MutexLock again(purge_mutex_);
-      if (status.ok()) unfinished_purges_.erase(table);
-    }
+    if (tables.empty()) return true;
+    const Status status = RemoveRows(tables);
+    if (absl::IsAborted(status)) return false;
+    errors_.Note(BackgroundTask::kCleanup, status);
+    const MutexLock again(purge_mutex_);
+    std::erase_if(unfinished_purges_,
+                  [&](TableId table) { return status.ok() && tables.contains(table); });
+    return true;
   }
 
   void PurgeAllBut(std::span<const TableId> kept) override {
-    const std::unique_ptr<rocksdb::Iterator> rows = NewIterator(nullptr, nullptr);
+    const std::unique_ptr<rocksdb::Iterator> rows(db_->NewIterator(IteratorOptions()));
     for (rows->SeekToFirst(); rows->Valid();) {
       const TableId table = DiskKey::TableOf(rows->key().data());
       if (std::ranges::find(kept, table) == kept.end()) Purge(table);
@@ -196,11 +184,8 @@ class RocksDbTier final : public DiskTier {
   }
 
   TableId FirstUnusedId() const override {
-    std::vector<rocksdb::LiveFileMetaData> files;
-    db_->GetLiveFilesMetaData(&files);
     TableId unused = 0;
-    for (const auto& file : files)
-      unused = std::max(unused, DiskKey::TableOf(file.largestkey.data()) + 1);
+    for (const DiskFile& file : ListFiles(*db_)) unused = std::max(unused, TableAt(file.last) + 1);
     return unused;
   }
 
@@ -229,46 +214,69 @@ class RocksDbTier final : public DiskTier {
     return OkStatus();
   }
 
-  Status Flush() override { return writer_.Flush(*db_); }
-
   StatusOr<std::vector<StoredFile>> Checkpoint(const Path& directory) override {
-    ASSIGN_OR_RETURN(const auto no_writes, writer_.FlushAndHold(*db_));
-    rocksdb::Checkpoint* created = nullptr;
-    RETURN_IF_ERROR(FromRocksDb(rocksdb::Checkpoint::Create(db_.get(), &created)));
-    const std::unique_ptr<rocksdb::Checkpoint> checkpoint(created);
-    // A checkpoint waits until RocksDB has deleted its obsolete files, and 7.8 can miss the last
-    // wake-up. This pair of calls wakes every waiter. At worst it cancels a compaction that only
-    // frees disk space.
-    const Periodic nudge(std::chrono::seconds(2), [this] {
-      db_->DisableManualCompaction();
-      db_->EnableManualCompaction();
-    });
-    // The size argument keeps the checkpoint from flushing again. A flush waits for compactions,
-    // which on a full disk never succeed.
-    RETURN_IF_ERROR(
-        FromRocksDb(checkpoint->CreateCheckpoint(directory, /*log_size_for_flush=*/UINT64_MAX)));
+    RETURN_IF_ERROR(CopyFiles(directory));
+    if (!CheckManifest(directory).ok()) {
+      // Setting an option makes RocksDB write a new manifest.
+      RETURN_IF_ERROR(FromRocksDb(db_->SetOptions({{"disable_auto_compactions", "true"}})));
+      RETURN_IF_ERROR(files_.RemoveTree(directory));
+      RETURN_IF_ERROR(CopyFiles(directory));
+      RETURN_IF_ERROR(CheckManifest(directory));
+    }
     return Inventory(directory);
   }
 
-  uint64_t file_bytes() const override {
-    return Property(*db_, rocksdb::DB::Properties::kTotalSstFilesSize);
-  }
-  uint64_t memory_bytes() const override {
-    return Property(*db_, rocksdb::DB::Properties::kSizeAllMemTables) +
-           Property(*db_, rocksdb::DB::Properties::kBlockCacheUsage);
+  uint64_t ReplacedBytes(std::span<const StoredFile> checkpoint) const override {
+    std::set<std::string> live;
+    for (DiskFile& file : ListFiles(*db_)) live.insert(std::move(file.name));
+    uint64_t bytes = 0;
+    for (const StoredFile& file : checkpoint)
+      bytes += file.name.ends_with(".sst") && !live.contains(file.name) ? file.bytes : 0;
+    return bytes;
   }
 
+  uint64_t file_bytes() const override {
+    uint64_t bytes = 0;
+    db_->GetIntProperty(rocksdb::DB::Properties::kTotalSstFilesSize, &bytes);
+    return bytes;
+  }
+  uint64_t memory_bytes() const override { return indexes_.own_bytes_used(); }
+
  private:
-  // Use this for every iterator that reads rows. Before RocksDB 8.7, an iterator that heeds range
-  // deletions can skip a file that it cannot read, and report no error. So this one ignores them.
-  // Only version 1 of the data directory has any; see DropPurgedRowsUnder.
-  std::unique_ptr<rocksdb::Iterator> NewIterator(const View& view, const rocksdb::Slice* end) {
+  enum class Source : uint8_t { kEviction, kLoad, kLoadWithoutFilter };
+
+  // Use these for every iterator that reads rows. Before RocksDB 8.7, an iterator that heeds range
+  // deletions can skip a file that it cannot read, and report no error. So ours ignore them. Only
+  // version 1 of the data directory has any; see DropPurgedRowsUnder.
+  static rocksdb::ReadOptions IteratorOptions() {
     rocksdb::ReadOptions options;
     options.ignore_range_deletions = true;
-    options.snapshot = view.get();
     options.fill_cache = false;
-    options.iterate_upper_bound = end;
-    return std::unique_ptr<rocksdb::Iterator>(db_->NewIterator(options));
+    return options;
+  }
+
+  Status AddFiles(size_t count, Source source,
+                  absl::FunctionRef<Status(size_t, SortedFile&)> fill) {
+    const bool with_filters = source != Source::kLoadWithoutFilter;
+    std::deque<NewFile> files;
+    for (size_t i = 0; i < count; ++i)
+      files.emplace_back(options_, directory_ / fmt::format("{}{}.sst", kNewFilePrefix, made_++),
+                         with_filters);
+    Status status = InParallel(count, [&](size_t i) {
+      RETURN_IF_ERROR(fill(i, files[i]));
+      return files[i].Finish();
+    });
+    std::vector<std::string> paths;
+    for (const NewFile& file : files) {
+      if (file.created()) paths.push_back(file.path());
+    }
+    if (status.ok() && !paths.empty())
+      status = compactor_.Add(paths, /*loading=*/source != Source::kEviction);
+    for (const std::string& path : status.ok() ? std::span<std::string>() : paths)
+      files_.Remove(path).IgnoreError();
+    indexes_.Update(ListFiles(*db_));
+    if (!has_added_.exchange(true)) upkeep_->Wake();
+    return status;
   }
 
   // `with_deleted` includes the keys that a range deletion covers. Without it, RocksDB may pass
@@ -277,9 +285,8 @@ class RocksDbTier final : public DiskTier {
                                absl::FunctionRef<Status()> advanced) {
     const DiskKey end_key(table + 1, 0);
     const rocksdb::Slice end = end_key.bytes();
-    rocksdb::ReadOptions options;
+    rocksdb::ReadOptions options = IteratorOptions();
     options.ignore_range_deletions = with_deleted;
-    options.fill_cache = false;
     options.iterate_upper_bound = &end;
     const std::unique_ptr<rocksdb::Iterator> rows(db_->NewIterator(options));
     uint64_t count = 0;
@@ -290,69 +297,99 @@ class RocksDbTier final : public DiskTier {
     return count;
   }
 
-  Status RemoveRows(TableId table) {
-    const DiskKey first(table, 0);
-    const DiskKey last(table, UINT64_MAX);
-    const std::array<rocksdb::Slice, 2> range{first.bytes(), last.bytes()};
+  // Returns Aborted if a merge is in the way.
+  Status RemoveRows(const std::set<TableId>& tables) {
+    const absl::Cleanup allow_deletions = [&] { compactor_.AllowDeletions(); };
     // Deleting whole files comes first, since it makes room on a full disk.
-    const Status deleted = FromRocksDb(
-        rocksdb::DeleteFilesInRange(db_.get(), db_->DefaultColumnFamily(), &range[0], &range[1]));
-    // Without this, the compaction would flush by itself, and wait for ever if that flush failed.
-    RETURN_IF_ERROR(Flush());
-    RETURN_IF_ERROR(Compact(table));
-    return deleted;
+    for (const TableId table : tables) {
+      const DiskKey first(table, 0);
+      const DiskKey last(table, UINT64_MAX);
+      const std::array<rocksdb::Slice, 2> range{first.bytes(), last.bytes()};
+      RETURN_IF_ERROR(FromRocksDb(rocksdb::DeleteFilesInRange(db_.get(), db_->DefaultColumnFamily(),
+                                                              &range[0], &range[1])));
+    }
+    return compactor_.Rewrite([&](const DiskFile& file) {
+      // A file's range may span a table of which it has nothing.
+      return std::any_of(tables.lower_bound(TableAt(file.first)),
+                         tables.upper_bound(TableAt(file.last)),
+                         [&](TableId table) { return MayHaveRows(file, table); });
+    });
   }
 
-  // Returns Cancelled if a checkpoint or the destructor interrupts the compaction.
-  Status Compact(TableId table, uint64_t first_hash = 0, uint64_t last_hash = UINT64_MAX) {
+  bool MayHaveRows(const DiskFile& file, TableId table) {
+    const DiskKey first(table, 0);
+    const DiskKey last(table, UINT64_MAX);
+    const rocksdb::Range range(first.bytes(), last.bytes());
+    rocksdb::TablePropertiesCollection files;
+    if (!db_->GetPropertiesOfTablesInRange(db_->DefaultColumnFamily(), &range, 1, &files).ok())
+      return true;
+    const auto found = files.find(directory_ / file.name);
+    return found == files.end() || MayHaveChanges(*found->second, table, /*since=*/0);
+  }
+
+  // It runs before the first file is added, since RocksDB cannot overlap the two before 7.10.
+  Status Compact(TableId table, uint64_t first_hash, uint64_t last_hash) {
     const DiskKey first(table, first_hash);
     const DiskKey last(table, last_hash);
     const std::array<rocksdb::Slice, 2> bounds{first.bytes(), last.bytes()};
     rocksdb::CompactRangeOptions options;
-    options.exclusive_manual_compaction = false;
     options.allow_write_stall = true;
     options.bottommost_level_compaction = rocksdb::BottommostLevelCompaction::kForceOptimized;
-    const MutexLock lock(ingest_mutex_);
-    const rocksdb::Status status = db_->CompactRange(options, &bounds[0], &bounds[1]);
-    return status.IsManualCompactionPaused() ? absl::CancelledError("") : FromRocksDb(status);
+    return FromRocksDb(db_->CompactRange(options, &bounds[0], &bounds[1]));
   }
 
-  void UpdateUsage() {
-    usage_.keys = Property(*db_, rocksdb::DB::Properties::kEstimateNumKeys);
-    usage_.bytes = file_bytes();
-  }
-
-  Status ReadSorted(DiskTable table, std::span<const std::pair<uint64_t, size_t>> order,
-                    Records& out) {
-    std::vector<DiskKey> keys;
-    std::vector<rocksdb::Slice> slices;
-    keys.reserve(order.size());
-    slices.reserve(order.size());
-    for (const auto& [hash, i] : order)
-      slices.emplace_back(keys.emplace_back(table.id, hash).bytes());
-    std::vector<rocksdb::PinnableSlice> values(order.size());
-    std::vector<rocksdb::Status> statuses(order.size());
-    db_->MultiGet({}, db_->DefaultColumnFamily(), order.size(), slices.data(), values.data(),
-                  statuses.data(), /*sorted_input=*/true);
-    for (size_t i = 0; i < order.size(); ++i) {
-      Row& row = out[order[i].second];
-      row.flags = Row::kAbsent;
-      if (statuses[i].IsNotFound()) continue;
-      RETURN_IF_ERROR(FromRocksDb(statuses[i]));
-      RETURN_IF_ERROR(CopyValue(values[i], table.sizes, row));
+  // A larger budget may have left whole indexes that this one cannot hold, so that most reads would
+  // have to fetch one.
+  void FindFilesToSplit() {
+    rocksdb::TablePropertiesCollection files;
+    if (indexes_.keeps_whole() || !db_->GetPropertiesOfAllTables(&files).ok()) return;
+    uint64_t bytes = 0;
+    for (const auto& [path, file] : files) {
+      bytes += WholeIndexBytes(*file);
+      if (WholeIndexBytes(*file) != 0) to_split_.insert(Path(path).filename());
     }
-    return OkStatus();
+    if (bytes < indexes_.most_bytes()) to_split_.clear();
   }
 
-  Status WriteSortedFile(DiskTable table, const Records& records, const Path& path) const {
-    rocksdb::SstFileWriter writer({}, options_, nullptr, /*invalidate_page_cache=*/false);
-    RETURN_IF_ERROR(FromRocksDb(writer.Open(path)));
-    for (const auto& [hash, i] :
-         SortByHash(records.size(), [&](size_t i) { return records[i].key; })) {
-      RETURN_IF_ERROR(FromRocksDb(
-          writer.Put(DiskKey(table.id, hash).bytes(), ValueOf(records[i], table.sizes))));
-    }
-    return FromRocksDb(writer.Finish());
+  void KeepUp() {
+    FinishPurges();
+    indexes_.Update(ListFiles(*db_));
+    if (to_split_.empty() || !has_added_) return;
+    const Status status =
+        compactor_.Rewrite([&](const DiskFile& file) { return to_split_.contains(file.name); });
+    if (absl::IsAborted(status)) return;
+    LogIfError(status, "reads stay slow until merges have fitted RocksDB's indexes to the budget");
+    to_split_.clear();
+  }
+
+  Status CopyFiles(const Path& directory) {
+    rocksdb::Checkpoint* created = nullptr;
+    RETURN_IF_ERROR(FromRocksDb(rocksdb::Checkpoint::Create(db_.get(), &created)));
+    const std::unique_ptr<rocksdb::Checkpoint> checkpoint(created);
+    // A checkpoint waits until RocksDB has deleted its obsolete files, and 7.8 can miss the last
+    // wake-up. This pair of calls wakes every waiter. At worst a merge has to start again.
+    const Periodic nudge(std::chrono::seconds(2), [this] {
+      db_->DisableManualCompaction();
+      db_->EnableManualCompaction();
+    });
+    // The size argument keeps the checkpoint from flushing the memtable, which is always empty.
+    return FromRocksDb(checkpoint->CreateCheckpoint(directory, /*log_size_for_flush=*/UINT64_MAX));
+  }
+
+  // After failing to write a new manifest, RocksDB 7.8 copies the broken one into checkpoints.
+  Status CheckManifest(const Path& directory) const {
+    rocksdb::Options options = options_;
+    options.listeners.clear();
+    options.create_if_missing = false;
+    options.max_open_files = 20;
+    options.skip_stats_update_on_db_open = true;
+    ASSIGN_OR_RETURN(const auto copy, OpenRocksDb(options, directory, /*read_only=*/true));
+    std::set<std::string> named;
+    for (DiskFile& file : ListFiles(*copy)) named.insert(std::move(file.name));
+    ASSIGN_OR_RETURN(std::vector<std::string> present, files_.List(directory));
+    std::erase_if(present, [](const std::string& name) { return !name.ends_with(".sst"); });
+    if (named == std::set(present.begin(), present.end())) return OkStatus();
+    return IoError("{}: RocksDB's manifest does not list its files", directory.native());
   }
 
   // Lists a checkpoint's files. It reads only those whose checksums RocksDB does not already have.
@@ -379,29 +416,34 @@ class RocksDbTier final : public DiskTier {
   const Path directory_;
   const std::unique_ptr<rocksdb::Env> env_;
   BackgroundErrors& errors_;
-  RocksDbWriter writer_;
-  DiskUsage usage_;
+  Compactor compactor_;
+  IndexCache indexes_;
   PurgeFilter purged_;
   rocksdb::Options options_;
   std::unique_ptr<rocksdb::DB> db_;
 
-  // Keeps ingestion apart from manual compaction, which RocksDB cannot overlap before 7.10.
-  Mutex ingest_mutex_;
-  std::atomic<uint64_t> ingested_ = 0;
-  std::atomic<bool> closing_ = false;
-  ThreadPool readers_{kReadThreads, 4 * kReadThreads};
+  DiskReader reader_;
+  std::atomic<uint64_t> made_ = 0;  // Numbers the new files.
+  std::atomic<bool> has_added_ = false;
   Mutex finishing_mutex_;  // Lets one FinishPurges run at a time.
   Mutex purge_mutex_;
   std::set<TableId> unfinished_purges_ ABSL_GUARDED_BY(purge_mutex_);
-  Periodic purger_{kPurgeRetryInterval, [this] { FinishPurges(); }};
+  std::set<std::string> to_split_;  // After Open, only upkeep_ uses it.
+  std::optional<Periodic> upkeep_;
 };
 
 }  // namespace
 
+size_t FilesPerRun(size_t bytes) {
+  const size_t most = std::clamp<size_t>(std::thread::hardware_concurrency(), 1, kMostFilesPerRun);
+  return std::clamp<size_t>(bytes / kLeastFileBytes, 1, most);
+}
+
 StatusOr<std::unique_ptr<DiskTier>> DiskTier::Open(const Files& files, const Path& directory,
-                                                   size_t memory_bytes, bool direct_reads,
-                                                   BackgroundErrors& errors) {
-  auto tier = std::make_unique<RocksDbTier>(files, directory, memory_bytes, direct_reads, errors);
+                                                   size_t memory_bytes, MemoryPool& pool,
+                                                   bool direct_reads, BackgroundErrors& errors) {
+  auto tier =
+      std::make_unique<RocksDbTier>(files, directory, memory_bytes, pool, direct_reads, errors);
   RETURN_IF_ERROR(tier->Open());
   return tier;
 }

@@ -4,6 +4,7 @@
 
 #include <absl/functional/function_ref.h>
 
+#include <chrono>
 #include <memory>
 #include <span>
 #include <string>
@@ -11,6 +12,7 @@
 
 #include "base/background_errors.h"
 #include "base/files.h"
+#include "table/memory_pool.h"
 #include "table/row.h"
 
 namespace rocksdb {
@@ -34,31 +36,61 @@ struct StoredFile {
   uint64_t checksum = 0;
 };
 
-// Thread-safe. RocksDB's write-ahead log is off, so only what a Checkpoint holds survives a
-// restart.
+// The reads by key so far, and the time during which any was in flight.
+struct DiskReads {
+  uint64_t keys = 0;
+  std::chrono::steady_clock::duration time{};
+};
+
+// A new file for the disk tier. Used by one thread.
+class SortedFile {
+ public:
+  virtual ~SortedFile() = default;
+  // Rows must come in the order of their tables' ids, and then of their keys' hashes. An absent row
+  // erases its key.
+  virtual Status Append(DiskTable table, const Row& row) = 0;
+};
+
+// How many files, each with a thread of its own, should share a new run of this size.
+size_t FilesPerRun(size_t bytes);
+
+// Thread-safe. Rows enter only as whole sorted files, so RocksDB's log and memtables are unused.
+// Only what a Checkpoint holds survives a restart.
 class DiskTier {
  public:
   // The database at one instant. Release it before the tier is destroyed.
   using View = std::shared_ptr<const rocksdb::Snapshot>;
 
-  // Memtables, block cache, filters and indexes share `memory_bytes`. `errors` must outlive the
-  // tier.
+  // Filters and indexes get `memory_bytes`, and as many again from `pool` if they need them. `pool`
+  // and `errors` must outlive the tier.
   static StatusOr<std::unique_ptr<DiskTier>> Open(const Files& files, const Path& directory,
-                                                  size_t memory_bytes, bool direct_reads,
-                                                  BackgroundErrors& errors);
+                                                  size_t memory_bytes, MemoryPool& pool,
+                                                  bool direct_reads, BackgroundErrors& errors);
   virtual ~DiskTier() = default;
 
   // Replaces `out` with one full-sized record for each key, marked absent if the disk has no row.
-  // Keys must be distinct within a call to Read, Write or Ingest.
+  // Keys must be distinct.
   virtual Status Read(DiskTable table, std::span<const Key> keys, Records& out) = 0;
-  // Stores the present records, and deletes the keys of absent ones.
-  virtual Status Write(DiskTable table, const Records& records) = 0;
-  // Adds present records as one sorted file, which is faster than Write for megabytes at a time.
-  virtual Status Ingest(DiskTable table, const Records& records) = 0;
+  virtual DiskReads reads() const = 0;
+  // Runs task(0) ... task(count - 1), as many at once as keep the disk or the cores busy. Returns
+  // the first error, after which no more tasks start. Tasks may call any method.
+  virtual Status InParallel(size_t count, absl::FunctionRef<Status(size_t)> task) = 0;
 
-  // Visits rows in hash order from `first_hash`, until `visit` returns false. A null `view` reads
-  // the current rows.
-  virtual Status Scan(DiskTable table, uint64_t first_hash, const View& view,
+  // Has `fill` write `files` files in parallel, and adds all or none. Their ranges must not
+  // overlap.
+  virtual Status AddRun(size_t files, absl::FunctionRef<Status(size_t, SortedFile&)> fill) = 0;
+  // Adds records with distinct keys, in any order, as one run. It is for filling a new table, and
+  // puts off most merges until EndIngesting, or the next AddRun or Purge.
+  virtual Status Ingest(DiskTable table, const Records& records) = 0;
+  virtual void EndIngesting() = 0;
+
+  struct ScanOptions {
+    uint64_t first_hash = 0;
+    View view = nullptr;  // Null reads the current rows.
+    uint32_t since = 0;   // Leaves out the rows that last changed before this epoch.
+  };
+  // Visits rows in hash order, until `visit` returns false.
+  virtual Status Scan(DiskTable table, const ScanOptions& options,
                       absl::FunctionRef<bool(const Row&)> visit) = 0;
   virtual View TakeView() = 0;
 
@@ -66,8 +98,9 @@ class DiskTier {
   // until they succeed.
   virtual void Purge(TableId table) = 0;
   virtual void PurgeAllBut(std::span<const TableId> kept) = 0;
-  // Attempts the pending purges now, so that the next checkpoint need not keep their rows.
-  virtual void FinishPurges() = 0;
+  // Attempts the pending purges now, so that the next checkpoint need not keep their rows. Returns
+  // false if a merge that is running has some of their files.
+  virtual bool FinishPurges() = 0;
   // Returns an id above that of every table in the database's files.
   virtual TableId FirstUnusedId() const = 0;
   // Data directories of version 1 reused ids, so the files may still hold purged rows of an earlier
@@ -75,11 +108,13 @@ class DiskTier {
   // It calls `advanced` now and then to report progress.
   virtual Status DropPurgedRowsUnder(TableId table, absl::FunctionRef<Status()> advanced) = 0;
 
-  virtual Status Flush() = 0;
-  // Creates `directory` as a synced copy, mostly of hard links. Nothing may Write meanwhile.
+  // Creates `directory` as a synced copy, mostly of hard links.
   virtual StatusOr<std::vector<StoredFile>> Checkpoint(const Path& directory) = 0;
+  // The size of the files that a checkpoint keeps, and that the database has since replaced.
+  virtual uint64_t ReplacedBytes(std::span<const StoredFile> checkpoint) const = 0;
 
   virtual uint64_t file_bytes() const = 0;
+  // Leaves out what the pool counts.
   virtual uint64_t memory_bytes() const = 0;
 };
 

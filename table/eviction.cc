@@ -2,41 +2,40 @@
 
 #include <numeric>
 
+#include "table/write_back.h"
+
 namespace sparsekv {
 namespace {
 
-// Rows sampled for each row evicted.
-constexpr double kSampleSize = 16;
-// A shard with many cold rows may evict up to this many times its even share.
-constexpr double kQuotaSlack = 2;
+// A pass looks at up to this many rows for each that it evicts.
+constexpr double kRowsSeenPerEviction = 16;
+// About how many records the hand passes each time that a shard's lock is taken.
+constexpr size_t kRecordsPerHold = 8192;
 
-// The heat at the quantile `share` of the histogram.
-uint8_t HeatAt(const HeatHistogram& histogram, double share) {
-  const uint64_t wanted = ShareOf(std::reduce(histogram.begin(), histogram.end()), share);
+// Returns the heat at the quantile `share` of the histogram, and the share that is no hotter.
+std::pair<uint8_t, double> HeatAt(const HeatHistogram& histogram, double share) {
+  const uint64_t all = std::reduce(histogram.begin(), histogram.end());
   uint8_t heat = 0;
-  for (uint64_t seen = histogram[0]; seen < wanted;) seen += histogram[++heat];
-  return heat;
+  uint64_t seen = histogram[0];
+  while (seen < ShareOf(all, share)) seen += histogram[++heat];
+  return {heat, all == 0 ? 1 : static_cast<double>(seen) / static_cast<double>(all)};
 }
 
-StatusOr<size_t> EvictFrom(Table& table, RecordSetId records, DiskTier& disk, double share,
-                           uint8_t heat) {
+// Moves the shard's hands over the fraction `window` of its records, and evicts those that pass
+// `test`. Returns how many it chose.
+size_t Sweep(ChosenRows& chosen, double window, Shard::EvictionTest test) {
+  Shard& shard = *chosen.shard;
   size_t taken = 0;
-  Records dirty(table.record_bytes(records));
-  for (const auto& shard : table.shards()) {
-    const WriterLock lock(shard->mutex);
-    taken += shard->Evict(records, share * kSampleSize, heat, share * kQuotaSlack, dirty);
+  for (const RecordSetId id : kRecordSets) {
+    for (std::optional<size_t> left; left != 0;) {
+      shard.mutex.GiveWay();
+      const WriterLock lock(shard.mutex);
+      if (!left) left = ShareOf(shard.records(id).size(), window);
+      const size_t count = std::min(*left, kRecordsPerHold);
+      taken += shard.Evict(id, count, test, chosen.keys);
+      *left -= count;
+    }
   }
-  const Status written = dirty.empty() ? OkStatus() : disk.Write(table.on_disk(), dirty);
-
-  std::vector<Key> keys(dirty.size());
-  for (size_t i = 0; i < keys.size(); ++i) keys[i] = dirty[i].key;
-  ASSIGN_OR_RETURN(const KeyBatch batch, KeyBatch::Group(keys, table.tiers().routes()));
-  for (size_t i = 0; i < batch.groups(); ++i) {
-    Shard& shard = *table.shards()[i];
-    const WriterLock lock(shard.mutex);
-    shard.FinishWriteBack(batch.group(i), written.ok());
-  }
-  RETURN_IF_ERROR(written);
   return taken;
 }
 
@@ -49,7 +48,7 @@ StatusOr<size_t> EvictColdRows(std::span<const std::shared_ptr<Table>> tables, D
   for (const auto& table : tables) {
     const TableStats stats = table->stats();
     all_rows += static_cast<double>(stats.records);
-    all_bytes += static_cast<double>(stats.record_bytes);
+    all_bytes += static_cast<double>(stats.memory_bytes);
   }
   double share = std::min(1.0, static_cast<double>(bytes) / all_bytes);
   if (rows != 0) share = std::min(share, static_cast<double>(rows) / all_rows);
@@ -62,26 +61,42 @@ StatusOr<size_t> EvictColdRows(std::span<const std::shared_ptr<Table>> tables, D
     for (const auto& shard : table->shards()) {
       const WriterLock lock(shard->mutex);
       shard->Trim();
-      shard->SampleHeat(share * kSampleSize, own);
+      shard->SampleHeat(share * kRowsSeenPerEviction, own);
     }
     coldest.push_back(std::find_if(own.begin(), own.end(), [](uint64_t n) { return n != 0; }) -
                       own.begin());
     std::transform(all.begin(), all.end(), own.begin(), all.begin(), std::plus());
   }
-  const uint8_t heat = HeatAt(all, std::max(share, 1 / kSampleSize));
+  const auto [heat, cold_share] = HeatAt(all, std::max(share, 1 / kRowsSeenPerEviction));
+  const auto is_cold = [most = heat](const Row& row) { return row.heat <= most; };
 
   size_t taken = 0;
+  std::vector<ChosenRows> chosen;
   for (size_t i = 0; i < tables.size(); ++i) {
     // Leave alone a table that has no cold rows and has not spilled, since spilling ends its fast
     // paths.
     if (coldest[i] > heat && !tables[i]->spilled()) continue;
     if (!tables[i]->StartSpilling()) continue;
-    for (const RecordSetId records : kRecordSets) {
-      ASSIGN_OR_RETURN(const size_t from_set, EvictFrom(*tables[i], records, disk, share, heat));
-      taken += from_set;
+    for (const auto& shard : tables[i]->shards()) {
+      chosen.push_back({tables[i].get(), shard.get()});
+      taken += Sweep(chosen.back(), share / cold_share, is_cold);
     }
   }
+  RETURN_IF_ERROR(WriteBack(std::move(chosen), disk));
   return taken;
+}
+
+Status EvictTombstones(Table& table, DiskTier& disk, size_t bytes) {
+  const auto is_tombstone = [](const Row& row) { return !row.present() && row.dirty(); };
+  for (auto shard = table.shards().begin(); shard != table.shards().end();) {
+    std::vector<ChosenRows> chosen;
+    for (size_t keys = 0; shard != table.shards().end() && keys * sizeof(Row) < bytes; ++shard) {
+      chosen.push_back({&table, shard->get()});
+      keys += Sweep(chosen.back(), 1, is_tombstone);
+    }
+    RETURN_IF_ERROR(WriteBack(std::move(chosen), disk));
+  }
+  return OkStatus();
 }
 
 }  // namespace sparsekv

@@ -20,4 +20,8 @@ inline size_t ShareOf(size_t count, double share) {
 StatusOr<size_t> EvictColdRows(std::span<const std::shared_ptr<Table>> tables, DiskTier& disk,
                                size_t bytes, size_t rows);
 
+// Evicts the tombstones of a table that has spilled, in runs of about `bytes`, so that merges can
+// free the disk space of its erased rows. Calls must not overlap with each other or with a pass.
+Status EvictTombstones(Table& table, DiskTier& disk, size_t bytes);
+
 }  // namespace sparsekv

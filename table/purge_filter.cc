@@ -10,7 +10,7 @@
 namespace sparsekv {
 namespace {
 
-// Serves one flush or compaction, on one thread.
+// Serves one compaction, on one thread.
 class Filter final : public rocksdb::CompactionFilter {
  public:
   explicit Filter(const PurgeFilter& purged) : purged_(purged) {}
@@ -39,9 +39,6 @@ class Factory final : public rocksdb::CompactionFilterFactory {
   explicit Factory(const PurgeFilter& purged) : purged_(purged) {}
   const char* Name() const override { return "SparsekvPurgeFilterFactory"; }
 
-  bool ShouldFilterTableFileCreation(rocksdb::TableFileCreationReason /*reason*/) const override {
-    return true;
-  }
   std::unique_ptr<rocksdb::CompactionFilter> CreateCompactionFilter(
       const rocksdb::CompactionFilter::Context& /*context*/) override {
     return std::make_unique<Filter>(purged_);

@@ -1,4 +1,4 @@
-// Has RocksDB leave out the rows of purged tables whenever it writes a file. Unlike a deletion,
+// Has RocksDB leave out the rows of purged tables whenever it compacts a file. Unlike a deletion,
 // that needs no write of its own, and so works on a full disk.
 #pragma once
 

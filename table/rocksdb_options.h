@@ -1,25 +1,22 @@
-// How RocksDB is configured for spilled rows.
+// How RocksDB is configured and opened for spilled rows.
 #pragma once
 
-#include <atomic>
-#include <cstddef>
-#include <cstdint>
+#include <memory>
+
+#include "base/files.h"
 
 namespace rocksdb {
+class DB;
 struct Options;
-}
+}  // namespace rocksdb
 
 namespace sparsekv {
 
-// An estimate of what the database holds. The disk tier updates it, and it must outlive the
-// options.
-struct DiskUsage {
-  std::atomic<uint64_t> keys = 0;
-  std::atomic<uint64_t> bytes = 0;
-};
+// Sets the options that Compactor and IndexCache leave open. Every option whose default differs
+// between releases is set.
+void TuneRocksDb(rocksdb::Options& options);
 
-// Tunes RocksDB for point reads of incompressible rows within `memory_bytes`. Every option whose
-// default differs between releases is set.
-void TuneRocksDb(size_t memory_bytes, const DiskUsage& usage, rocksdb::Options& options);
+StatusOr<std::unique_ptr<rocksdb::DB>> OpenRocksDb(const rocksdb::Options& options,
+                                                   const Path& directory, bool read_only);
 
 }  // namespace sparsekv

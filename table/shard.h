@@ -88,20 +88,21 @@ class alignas(64) Shard {
   // Pinned rows are left out.
   void SampleHeat(double window, HeatHistogram& histogram) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
-  // Moves the hand over at most the fraction `window` of the set, and evicts rows no hotter than
-  // `heat`, up to the fraction `quota` of the set. Clean rows are removed at once. Dirty rows are
-  // copied to `dirty`, and stay until FinishWriteBack. Returns how many rows it chose.
-  size_t Evict(RecordSetId id, double window, uint8_t heat, double quota, Records& dirty)
+  // Moves the hand over the next `count` records, and evicts the unpinned ones that pass `test`.
+  // Clean rows are removed at once. Dirty rows are marked with kWriting and added to `dirty`, and
+  // stay until FinishWriteBack. Returns how many rows it chose.
+  using EvictionTest = absl::FunctionRef<bool(const Row&)>;
+  size_t Evict(RecordSetId id, size_t count, EvictionTest test, std::vector<Key>& dirty)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
   // Call it after trying to write Evict's dirty rows to disk. If `written`, the rows that have not
   // changed since become clean, and are removed unless pinned.
   void FinishWriteBack(Entries entries, bool written) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
 
-  // Starts a new epoch, and starts capturing the dirty rows that changed in epoch `capture_since`
-  // or later. If `erased` is not null, appends the keys erased in epoch `since` or later, provided
-  // that all are known, and tracks erasures from now on.
-  ShardCut Cut(uint32_t since, uint32_t capture_since, std::atomic<size_t>& backlog_bytes,
-               std::vector<Key>* erased) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+  // Starts a new epoch, and starts capturing the dirty rows that changed in epoch `since` or
+  // later. If `erased` is not null, appends the keys erased since then, provided that all are
+  // known, and tracks erasures from now on.
+  ShardCut Cut(uint32_t since, std::atomic<size_t>& backlog_bytes, std::vector<Key>* erased)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
 
   // Calls `visit` with each record of a set and its number, under the lock. It releases the lock
   // every so often, and whenever `visit` returns false, and then calls `unlocked`. A record that

@@ -9,38 +9,40 @@ namespace {
 // evicted.
 constexpr uint32_t kLapsPerHalving = 64;
 constexpr uint32_t kHeadersAhead = 32;
+constexpr size_t kMostSamples = 4096;
 
 }  // namespace
 
 void Shard::SampleHeat(double window, HeatHistogram& histogram) const {
   for (const RecordSet& records : record_sets_) {
     const size_t size = records.size();
-    for (size_t left = ShareOf(size, window), at = records.hand; left > 0; --left, ++at) {
-      if (at >= size) at = 0;
-      if (at + kHeadersAhead < size) PrefetchBytes(&records[at + kHeadersAhead], sizeof(Row));
-      if (records[at].pins == 0) histogram[records[at].heat] += records.record_bytes();
+    const size_t count = ShareOf(size, window);
+    const size_t stride = count / kMostSamples + 1;
+    for (size_t step = 0; step < count; step += stride) {
+      const Row& row = records[(records.hand + step) % size];
+      if (row.pins == 0) histogram[row.heat] += stride * records.record_bytes();
     }
   }
 }
 
-size_t Shard::Evict(RecordSetId id, double window, uint8_t heat, double quota, Records& dirty) {
+size_t Shard::Evict(RecordSetId id, size_t count, EvictionTest test, std::vector<Key>& dirty) {
   RecordSet& records = record_sets_[id];
-  const size_t most = ShareOf(records.size(), quota);
   size_t taken = 0;
-  for (size_t left = ShareOf(records.size(), window);
-       left > 0 && taken < most && records.size() > 0; --left, ++records.hand) {
+  for (; count > 0 && records.size() > 0; --count, ++records.hand) {
     if (records.hand >= records.size()) {
       records.hand = 0;
       ++records.laps;
     }
+    if (records.hand + kHeadersAhead < records.size())
+      PrefetchBytes(&records[records.hand + kHeadersAhead], sizeof(Row));
     Row& row = records[records.hand];
-    if (row.pins != 0 || row.heat > heat || (row.flags & Row::kWriting) != 0) {
+    if (row.pins != 0 || !test(row) || (row.flags & Row::kWriting) != 0) {
       if (records.laps % kLapsPerHalving == kLapsPerHalving - 1) row.heat /= 2;
       continue;
     }
     ++taken;
     if (row.dirty()) {
-      dirty.Append(&row);
+      dirty.push_back(Key{row.key});
       row.flags |= Row::kWriting;
     } else {
       // Remove moves the last record, usually the newest, into this place. The hand then passes it,
@@ -48,6 +50,7 @@ size_t Shard::Evict(RecordSetId id, double window, uint8_t heat, double quota, R
       Remove(id, records.hand);
     }
   }
+  Trim();
   return taken;
 }
 

@@ -5,11 +5,9 @@
 
 namespace sparsekv {
 
-ShardCut Shard::Cut(uint32_t since, uint32_t capture_since, std::atomic<size_t>& backlog_bytes,
-                    std::vector<Key>* erased) {
+ShardCut Shard::Cut(uint32_t since, std::atomic<size_t>& backlog_bytes, std::vector<Key>* erased) {
   const ShardCut cut{epoch_++, keys_, since >= erasures_known_since_};
-  for (RecordSet& records : record_sets_)
-    records.StartCapture(capture_since, epoch_, backlog_bytes);
+  for (RecordSet& records : record_sets_) records.StartCapture(since, epoch_, backlog_bytes);
   if (erased == nullptr) return cut;
   for (const Erasure& erasure : erasures_) {
     if (cut.knows_erasures && erasure.epoch >= since) erased->push_back(erasure.key);

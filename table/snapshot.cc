@@ -77,14 +77,11 @@ void Snapshot::Add(std::shared_ptr<Table> table, uint32_t since) {
 void Snapshot::Cut() {
   for (Source& source : sources_) {
     source.spilled = source.table->spilled();
-    // If the table has spilled, even an incremental save captures every dirty row. It counts the
-    // rows on disk, and must know which of them have a newer version in memory.
-    const uint32_t capture_since = source.spilled ? 0 : source.since;
     for (const auto& shard : source.table->shards()) {
       shard->turnstile.Enter(source.turn);
       {
         const WriterLock lock(shard->mutex);
-        const ShardCut cut = shard->Cut(source.since, capture_since, tiers_.backlog_bytes_,
+        const ShardCut cut = shard->Cut(source.since, tiers_.backlog_bytes_,
                                         use_ == Use::kSave ? &source.erased : nullptr);
         source.epoch = cut.epoch;
         source.keys += cut.keys;
@@ -208,8 +205,7 @@ Status Snapshot::Emit(Chunk& chunk) {
   return OkStatus();
 }
 
-// Counts the rows, and notes masked keys and tombstones. Then drops the rows that the sink does not
-// want: absent ones, and those older than `since`.
+// Counts the rows, and notes masked keys and tombstones. Then drops the absent rows.
 void Snapshot::FilterChunk(Chunk& chunk) {
   Source& source = sources_[chunk.source_index];
   Records& rows = chunk.rows;
@@ -220,8 +216,7 @@ void Snapshot::FilterChunk(Chunk& chunk) {
     source.seen.Add(row.row_kind(), 1);
     if (source.spilled && use_ == Use::kSave) source.masked.push_back(Key{row.key});
     if (!row.present() && use_ == Use::kRecoveryPoint) source.tombstones.push_back(Key{row.key});
-    if (row.present() && row.epoch >= source.since && kept++ != i)
-      std::memcpy(&rows[kept - 1], &row, rows.record_bytes());
+    if (row.present() && kept++ != i) std::memcpy(&rows[kept - 1], &row, rows.record_bytes());
   }
   rows.Resize(kept);
   Charge((source.masked.capacity() + source.tombstones.capacity() - keys_before) * sizeof(Key));
@@ -296,12 +291,12 @@ Status Snapshot::ReadDisk(size_t source_index, Sink sink) {
   std::array chunks{Records(source.table->record_bytes(kWide)),
                     Records(source.table->record_bytes(kNarrow))};
   Status sink_status;
-  RETURN_IF_ERROR(tiers_.disk()->Scan(source.table->on_disk(), 0, view_, [&](const Row& row) {
+  const DiskTier::ScanOptions changed{.view = view_, .since = source.since};
+  RETURN_IF_ERROR(tiers_.disk()->Scan(source.table->on_disk(), changed, [&](const Row& row) {
     const uint64_t hash = HashKey(row.key);
     while (next < masked.size() && masked[next] < hash) ++next;
     if (next < masked.size() && masked[next] == hash) return true;
     source.seen.Add(row.row_kind(), 1);
-    if (row.epoch < source.since) return true;
     Records& rows = chunks[row.full() ? kWide : kNarrow];
     if (rows.empty()) rows.Reserve(chunk_bytes / rows.record_bytes());
     rows.Append(&row);
@@ -319,9 +314,8 @@ Status Snapshot::ReadDisk(size_t source_index, Sink sink) {
 
 Status Snapshot::CheckCount(size_t source_index) const {
   const Source& source = sources_[source_index];
-  // Two cases read only some rows: a recovery point does not read the disk, and an incremental save
-  // of a table that never spilled skips its old rows.
-  const bool met_all = source.spilled ? use_ == Use::kSave : source.since == 0;
+  // An incremental save skips old rows, and a recovery point does not read the disk.
+  const bool met_all = source.since == 0 && (!source.spilled || use_ == Use::kSave);
   return met_all ? CheckRowCount(source.seen, source.keys) : OkStatus();
 }
 

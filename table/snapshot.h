@@ -33,7 +33,7 @@ class Snapshot {
     // Set by ReadDirtyRows.
     std::vector<Key> tombstones;  // For a recovery point: erased keys that may still be on disk.
     std::vector<Key> masked;      // For a save: keys whose rows on disk are out of date.
-    KeyCount seen;                // Rows read so far, including those older than `since`.
+    KeyCount seen;                // Rows read so far.
   };
 
   enum class Use : uint8_t {

@@ -327,6 +327,11 @@ Status Table::Ingest(const Records& records) {
   return OkStatus();
 }
 
+void Table::MarkComplete() {
+  may_return_ = true;
+  if (spilled()) tiers_.disk()->EndIngesting();
+}
+
 void Table::ExpectRows(uint64_t rows) {
   const PartitionRange range = tiers_.routes().range();
   for (uint32_t i = 0; i < shards_.size(); ++i) {
@@ -358,6 +363,14 @@ bool Table::StartSpilling() {
   next_to_return_ = 0;
   spilled_ = true;
   return unpinned_writes_ == 0;
+}
+
+bool Table::TakeManyErasures() {
+  if (erasures_ == 0 || !spilled()) return false;
+  const KeyCount keys = stats().keys;
+  if (erasures_ < static_cast<uint64_t>(keys.rows + keys.waiting) / 16) return false;
+  erasures_ = 0;
+  return true;
 }
 
 TableStats Table::stats() const {

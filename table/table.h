@@ -85,15 +85,20 @@ class Table {
   // row may be evicted until it returns true.
   bool StartSpilling();
 
-  // A table that has spilled may return to memory once it is complete: nothing will call Ingest
-  // or SetKeyCount, or overwrite disk rows, again.
-  void AllowReturn(bool allowed) { may_return_ = allowed; }
+  // Call it once nothing will call Ingest or SetKeyCount, or overwrite disk rows, again. From then
+  // on, a table that has spilled may return to memory.
+  void MarkComplete();
+  void ForbidReturn() { may_return_ = false; }
   bool may_return() const { return may_return_ && spilled(); }
   KeyCount KeysToReturn() const;
   // Brings in the next `bytes` of the rows on disk. After the last, it ends spilled(), purges the
   // rows on disk, and takes a new id. Only the thread that evicts may call it, and only while no
   // snapshot exists.
   Status ReturnSomeRows(size_t bytes);
+
+  // Whether so many rows were erased since the last true answer that their tombstones are worth
+  // writing to disk before eviction would.
+  bool TakeManyErasures();
 
   TableStats stats() const;
   // Whoever looks in memory and then on disk must start over if the id has changed in between.
@@ -154,6 +159,7 @@ class Table {
   // Writes in flight that hold reservations instead of pins; see TableWrite::Reserve.
   std::atomic<uint32_t> unpinned_writes_ = 0;
   std::atomic<uint64_t> disk_lookups_ = 0;
+  std::atomic<uint64_t> erasures_ = 0;  // For TakeManyErasures. It counts only once spilled.
   std::atomic<bool> may_return_ = false;
   std::atomic<uint64_t> next_to_return_ = 0;  // The hash at which ReturnSomeRows goes on.
 

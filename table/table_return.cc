@@ -17,7 +17,7 @@ Status Table::ReturnSomeRows(size_t bytes) {
   Records rows(record_bytes());
   std::vector<Key> keys;
   std::optional<uint64_t> next;
-  RETURN_IF_ERROR(tiers_.disk()->Scan(on_disk(), next_to_return_, nullptr, [&](const Row& row) {
+  RETURN_IF_ERROR(tiers_.disk()->Scan(on_disk(), {next_to_return_}, [&](const Row& row) {
     if (rows.bytes() >= bytes) {
       next = HashKey(row.key);
       return false;

@@ -106,7 +106,7 @@ StatusOr<uint64_t> Table::ScanListed(Shard& shard, const KeyListing& listing, ui
       for (; next < listed.size() && listed[next].hash <= std::min(hash, last_hash); ++next)
         emit(resident[next], listed[next].hash);
     };
-    RETURN_IF_ERROR(tiers_.disk()->Scan(on_disk(), first_hash, nullptr, [&](const Row& row) {
+    RETURN_IF_ERROR(tiers_.disk()->Scan(on_disk(), {first_hash}, [&](const Row& row) {
       const uint64_t hash = HashKey(row.key);
       emit_resident_through(hash);
       if (hash > last_hash) return false;
@@ -157,7 +157,7 @@ Status Table::FindKeysOnce(const RowTest& test, FoundKeys found) {
   // A row that was evicted before the walk reached it is on disk by now.
   for (std::optional<uint64_t> next = 0; next && spilled();) {
     const uint64_t first_hash = *std::exchange(next, std::nullopt);
-    RETURN_IF_ERROR(tiers_.disk()->Scan(on_disk(), first_hash, nullptr, [&](const Row& row) {
+    RETURN_IF_ERROR(tiers_.disk()->Scan(on_disk(), {first_hash}, [&](const Row& row) {
       if (!look_at(row) && HashKey(row.key) != UINT64_MAX) next = HashKey(row.key) + 1;
       return !next;
     }));

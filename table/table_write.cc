@@ -95,6 +95,10 @@ size_t TableWrite::Apply(uint64_t turn) noexcept {
     shard.turnstile.Leave();
   }
   if (!pinned) --table_.unpinned_writes_;
+  if (table_.spilled()) {
+    table_.tiers().NoteSpilledWrite(batch_.entries().size());
+    if (erases()) table_.erasures_ += batch_.entries().size();
+  }
   table_.tiers().NoteGrowth();
   return erased;
 }

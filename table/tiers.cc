@@ -18,11 +18,17 @@ constexpr double kRoomyUsage = 0.9;
 constexpr size_t kIndexBytesPerRecord = 9;
 // How often to look for a table that could return to memory.
 constexpr std::chrono::milliseconds kReturnInterval{500};
+constexpr size_t kMostPassBytes = 128 * kMiB;
+constexpr size_t kMostBytesPerReturn = 4 * kMiB;
+// For this long after a pass of eviction, the room that it made is likely to be needed again.
+constexpr std::chrono::seconds kEvictionMemory{30};
 // The pause after a pass of eviction that failed, and after one that found nothing to evict.
 constexpr std::chrono::milliseconds kFailedPassPause{500};
 constexpr std::chrono::milliseconds kIdlePassPause{1};
 
 size_t DiskShare(size_t budget_bytes) { return budget_bytes / 6; }
+// The rest of the disk's share is for the keys of the rows that are being written.
+size_t DiskCacheBytes(size_t budget_bytes) { return DiskShare(budget_bytes) / 8 * 7; }
 
 // The longest that a snapshot holds a write back. It is well below any client's timeout.
 constexpr std::chrono::seconds kLongestSnapshotDelay{1};
@@ -58,9 +64,9 @@ uint32_t ShardCount(const TierOptions& options) {
 StatusOr<std::unique_ptr<Tiers>> Tiers::Open(const TierOptions& options) {
   std::unique_ptr<Tiers> tiers(new Tiers(options));
   if (options.directory.empty()) return tiers;
-  ASSIGN_OR_RETURN(tiers->disk_,
-                   DiskTier::Open(options.files, options.directory, DiskShare(options.memory_bytes),
-                                  options.direct_reads, tiers->errors_));
+  ASSIGN_OR_RETURN(tiers->disk_, DiskTier::Open(options.files, options.directory,
+                                                DiskCacheBytes(options.memory_bytes), tiers->pool_,
+                                                options.direct_reads, tiers->errors_));
   tiers->evictor_ = std::thread(&Tiers::MoveRowsUntilStopped, tiers.get());
   return tiers;
 }
@@ -129,11 +135,16 @@ size_t Tiers::RecordsWithin(double share, size_t record_bytes) const {
   return ShareOf(max_resident_rows_ == 0 ? all : std::min(all, max_resident_rows_), share);
 }
 
-bool Tiers::HasRoomFor(RecordSizes sizes, double full, double others) {
-  const double share = full / static_cast<double>(RecordsWithin(1, sizes.full_bytes)) +
-                       others / static_cast<double>(RecordsWithin(1, sizes.short_bytes));
-  return !UsageExceeds(kRoomyUsage - share);
+double Tiers::ShareOfMemory(RecordSizes sizes, double full, double others) const {
+  return full / static_cast<double>(RecordsWithin(1, sizes.full_bytes)) +
+         others / static_cast<double>(RecordsWithin(1, sizes.short_bytes));
 }
+
+bool Tiers::HasRoomFor(RecordSizes sizes, double full, double others) {
+  return !UsageExceeds(kRoomyUsage - ShareOfMemory(sizes, full, others));
+}
+
+size_t Tiers::pass_bytes() const { return std::min(pool_.limit() / 8, kMostPassBytes); }
 
 size_t Tiers::snapshot_chunk_bytes() const { return SnapshotChunkBytes(budget_bytes_); }
 
@@ -175,21 +186,46 @@ Status Tiers::WaitForRoom() {
   return OkStatus();
 }
 
-bool Tiers::ReturnSomeRows() {
+bool Tiers::ReturnSomeRows(bool evicted_lately) {
   if (UsageExceeds(kRoomyUsage)) return false;
-  for (const auto& table : LiveTables()) {
+  std::vector<std::pair<std::shared_ptr<Table>, double>> shares;
+  double all_shares = 0;
+  for (std::shared_ptr<Table>& table : LiveTables()) {
     if (!table->may_return()) continue;
     const KeyCount keys = table->KeysToReturn();
-    if (!HasRoomFor(table->on_disk().sizes, static_cast<double>(keys.rows),
-                    static_cast<double>(keys.waiting)))
-      continue;
-    const Status status = table->ReturnSomeRows(pass_bytes());
+    const double share = ShareOfMemory(table->on_disk().sizes, static_cast<double>(keys.rows),
+                                       static_cast<double>(keys.waiting));
+    all_shares += share;
+    shares.emplace_back(std::move(table), share);
+  }
+  if (evicted_lately && UsageExceeds(kRoomyUsage - all_shares)) return false;
+  for (const auto& [table, share] : shares) {
+    if (UsageExceeds(kRoomyUsage - share)) continue;
+    const Status status = table->ReturnSomeRows(std::min(pool_.limit() / 32, kMostBytesPerReturn));
     // The table still works, and a call that needs an unreadable row reports the cause.
     LogIfError(status, "a variable that would fit in memory stays on disk");
-    if (!status.ok()) table->AllowReturn(false);
+    if (!status.ok()) table->ForbidReturn();
     return true;
   }
   return false;
+}
+
+// After a large request, one pass also takes all that is above the limit.
+StatusOr<size_t> Tiers::EvictOnce() {
+  const auto excess = [](size_t used, size_t limit) { return used - std::min(used, limit); };
+  const size_t rows = max_resident_rows_ == 0
+                          ? 0
+                          : max_resident_rows_ / 4 + excess(ResidentRecords(), max_resident_rows_);
+  const size_t bytes = std::min(pass_bytes() + excess(pool_.used(), pool_.limit()), kMostPassBytes);
+  return EvictColdRows(LiveTables(), *disk_, bytes, rows);
+}
+
+void Tiers::WriteTombstones() {
+  for (const auto& table : LiveTables()) {
+    if (!table->TakeManyErasures()) continue;
+    LogIfError(EvictTombstones(*table, *disk_, pass_bytes()),
+               "erased rows keep their disk space until memory is next short");
+  }
 }
 
 void Tiers::MoveRowsUntilStopped() {
@@ -200,13 +236,15 @@ void Tiers::MoveRowsUntilStopped() {
     return stopping_ || (!eviction_paused_ && (!SnapshotLags() || writer_waiting_) &&
                          UsageExceeds(kEvictionStart));
   };
+  std::chrono::steady_clock::time_point room_needed_until;
   for (bool returning = false;;) {
     if (!changed_.wait_for(lock, std::exchange(returning, false) ? kIdlePassPause : kReturnInterval,
                            must_act)) {
       if (snapshots_ != 0) continue;
       evicting_ = true;
       lock.unlock();
-      returning = ReturnSomeRows();
+      returning = ReturnSomeRows(std::chrono::steady_clock::now() < room_needed_until);
+      if (!returning) WriteTombstones();
       lock.lock();
       evicting_ = false;
       changed_.notify_all();
@@ -216,9 +254,9 @@ void Tiers::MoveRowsUntilStopped() {
     evicting_ = true;
     writer_waiting_ = false;
     lock.unlock();
-    const StatusOr<size_t> evicted =
-        EvictColdRows(LiveTables(), *disk_, pass_bytes(), max_resident_rows_ / 4);
+    const StatusOr<size_t> evicted = EvictOnce();
     errors_.Note(BackgroundTask::kEviction, evicted.status());
+    room_needed_until = std::chrono::steady_clock::now() + kEvictionMemory;
     lock.lock();
     evicting_ = false;
     ++eviction_passes_;

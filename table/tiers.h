@@ -57,6 +57,10 @@ class Tiers {
   // Call after taking memory, so that eviction can start ahead of need.
   void NoteGrowth();
 
+  // Counts the keys written to tables that have spilled.
+  void NoteSpilledWrite(size_t keys) { spilled_keys_written_ += keys; }
+  uint64_t spilled_keys_written() const { return spilled_keys_written_; }
+
   // While a store recovers on a full disk, rows may take up to twice their share of the budget.
   // Otherwise the store could not open, and nobody could drop a variable to make room.
   void SetRecovering(bool recovering) { recovering_ = recovering; }
@@ -81,14 +85,19 @@ class Tiers {
   // Whether rows take more than the fraction `share` of the pool's limit or of max_resident_rows.
   // Always false without a disk.
   bool UsageExceeds(double share);
+  double ShareOfMemory(RecordSizes sizes, double full, double others) const;
   // The size of a snapshot's chunk. Its buffers and the limit on its backlog are multiples of this.
   size_t snapshot_chunk_bytes() const;
   bool SnapshotLags() const;
   size_t ResidentRecords();
-  size_t pass_bytes() const { return std::min(pool_.limit() / 32, 4 * kMiB); }
+  // A pass of eviction writes one run. The larger it is, the less often its rows are merged.
+  size_t pass_bytes() const;
   void MoveRowsUntilStopped();
-  // Returns false if no table that has spilled would fit in memory.
-  bool ReturnSomeRows();
+  StatusOr<size_t> EvictOnce();
+  // These run while there is nothing to evict. ReturnSomeRows returns false if no table that has
+  // spilled should return to memory.
+  bool ReturnSomeRows(bool evicted_lately);
+  void WriteTombstones();
   void DropIdleListings();
   void NotifyAll();
 
@@ -102,6 +111,7 @@ class Tiers {
   std::unique_ptr<DiskTier> disk_;  // Set by Open.
   std::atomic<bool> recovering_ = false;
   std::atomic<bool> purging_ = true;
+  std::atomic<uint64_t> spilled_keys_written_ = 0;
   std::atomic<size_t> backlog_bytes_ = 0;  // Old values that the snapshot has yet to collect.
 
   Mutex tables_mutex_;

@@ -30,3 +30,14 @@ def steps_per_second(step: Callable[[Any], Any], batches: Iterator[Any]) -> floa
         step(next(batches))
         steps += 1
     return steps / seconds
+
+
+def wait_until_idle() -> float:
+    """Waits until this process uses almost no CPU. Returns the seconds for which it was busy."""
+    look, looks = 0.05, 0
+    while True:
+        before = time.process_time()
+        time.sleep(look)
+        if time.process_time() - before < look / 10:
+            return looks * look
+        looks += 1

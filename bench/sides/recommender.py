@@ -2,6 +2,8 @@
 
 import itertools
 import sys
+import tempfile
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,6 +28,8 @@ LR = 0.01
 EPS = 1e-4
 # So many that the rows of one cycle of batches cannot stay in the CPU's cache.
 KEYS_PER_CYCLE = 8_000_000
+# A tenth of the weights and of Adagrad's sums.
+SPILLED_BUDGET = sum(SIZES) * DIM * 8 // 10
 
 
 def configs() -> list[EmbeddingBagConfig]:
@@ -40,12 +44,12 @@ def first_rows() -> Iterator[np.ndarray]:
     return (np.resize(pattern, (size, DIM)) for size in SIZES)
 
 
-def draw_batches(examples: int, ids: int) -> list[KeyedJaggedTensor]:
+def draw_batches(examples: int, ids: int, keys: int = KEYS_PER_CYCLE) -> list[KeyedJaggedTensor]:
     """Popular ids lie all over each table, as hashed ids do."""
     rng, sizes = np.random.default_rng(1), np.array(SIZES)[:, None]
     lengths = torch.full([len(SIZES) * examples], ids)
     batches = []
-    for _ in range(KEYS_PER_CYCLE // (len(SIZES) * examples * ids)):
+    for _ in range(keys // (len(SIZES) * examples * ids)):
         mass = rng.random((len(SIZES), examples * ids)) * ((sizes + 1) ** (1 - ZIPF) - 1)
         ranks = ((mass + 1) ** (1 / (1 - ZIPF))).astype(np.int64)
         values = torch.from_numpy(ranks * 1_000_000_007 % sizes).flatten()
@@ -82,15 +86,22 @@ class Trainer:
             self._collection = fused_collection()
         else:
             store: skv.Store = skv.LargeScaleKV()
+            if kind == "spilled":
+                self._directory = tempfile.TemporaryDirectory()
+                store = skv.LargeScaleKV(
+                    self._directory.name, memory=SPILLED_BUDGET, durability="none"
+                )
             if servers is not None:
                 store = skv.Communicator(skv.connect(servers), "sync", rank=0, world_size=1)
                 store.start()
             self._collection = stored_collection(store)
+            self._variables = [store[name] for name in NAMES]
             self._optimizers.append(skt.SparseOptimizer(self._collection))
         torch.manual_seed(0)
         self._model = DLRM(self._collection, 13, [512, 256, 64, DIM], [512, 256, 1])
         dense = [*self._model.dense_arch.parameters(), *self._model.over_arch.parameters()]
         self._dense_optimizer = torch.optim.SGD(dense, LR)
+        self._prefetched: Iterator[KeyedJaggedTensor] | None = None
         self._cycles: dict[tuple[int, int], list[KeyedJaggedTensor]] = {}
 
     def _work(self, work: str, examples: int, ids: int) -> tuple[Callable[[Any], Any], list[Any]]:
@@ -142,11 +153,33 @@ class Trainer:
         step, batches = self._work(work, examples, ids)
         return orders.steps_per_second(step, itertools.cycle(batches)) * examples / 1000
 
+    def trial_with_prefetch(self, examples: int, threads: int) -> float:
+        """As `trial`, for whole steps. It includes the disk's work that they leave unfinished."""
+        torch.set_num_threads(threads)
+        step, _ = self._work("whole", examples, 1)
+        if self._prefetched is None:
+            # No batch repeats until memory has long forgotten its rows.
+            self._prefetched = iter(
+                skt.prefetch(
+                    itertools.cycle(draw_batches(examples, 1, 6 * KEYS_PER_CYCLE)),
+                    lambda batch: dict(
+                        zip(self._variables, batch.values().view(len(NAMES), -1), strict=True)
+                    ),
+                )
+            )
+            for batch in itertools.islice(self._prefetched, 150):
+                step(batch)
+        start = time.perf_counter()
+        for batch in itertools.islice(self._prefetched, steps := 50):
+            step(batch)
+        return steps * examples / 1000 / (time.perf_counter() - start + orders.wait_until_idle())
+
 
 def main() -> None:
     answers = orders.take_standard_output()
     trainer = Trainer(*sys.argv[1:])
-    orders.serve({"check": trainer.check, "trial": trainer.trial}, answers)
+    functions = trainer.check, trainer.trial, trainer.trial_with_prefetch
+    orders.serve({function.__name__: function for function in functions}, answers)
 
 
 if __name__ == "__main__":

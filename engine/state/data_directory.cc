@@ -7,6 +7,7 @@
 #include "base/sizes.h"
 #include "engine/log/log_format.h"
 #include "engine/save/manifest.h"
+#include "engine/state/replay_lookahead.h"
 
 namespace sparsekv {
 namespace {
@@ -17,6 +18,8 @@ constexpr std::chrono::seconds kTick{1};
 // multiple first keeps recovery points a small share of all disk writes.
 constexpr uint64_t kLogToMemoryRatio = 3;
 constexpr uint64_t kMinLogBytesPerPoint = 64 * kMiB;
+// Writes wait once the log is this many times as long as is due.
+constexpr double kMostLogFullness = 2;
 constexpr std::chrono::seconds kLongestRetryPause{30};
 // A recovery point may use up all of the reserve that it borrows. Hold back enough to reopen the
 // store and drop another variable.
@@ -151,6 +154,11 @@ Status DataDirectory::Recover() {
     last_number_ = point.number;
     saved_position_ = point.position;
   }
+  {
+    const MutexLock lock(last_point_mutex_);
+    last_files_ = point.rocksdb_files;
+    last_work_ = {.log_records = point.position};
+  }
   // The last process may have died after renaming the recovery file, but before syncing the rename.
   RETURN_IF_ERROR(files_.SyncDirectory(root_));
 
@@ -210,8 +218,8 @@ StatusOr<LogContents> DataDirectory::RestoreAndReplay(const RecoveryPoint& point
     meter.Advance(record.bytes);
     return CheckInterrupt();
   };
-  ASSIGN_OR_RETURN(LogContents contents,
-                   ReadLog(files_, root_ / kLogDirectory, point.position, replay));
+  ASSIGN_OR_RETURN(LogContents contents, ReplayWithLookahead(files_, root_ / kLogDirectory,
+                                                             point.position, *state_, replay));
   meter.Finish();
   if (const uint64_t torn = TornBytes(contents); torn != 0) {
     LogMessage(LogLevel::kWarning,
@@ -250,6 +258,7 @@ Status DataDirectory::MakeRecoveryPoint() {
     const MutexLock lock(mutex_);
     loads.swap(logged_loads_);
   }
+  const WorkDone work = WorkSoFar();
   Status status = WriteRecoveryPoint(files_, root_, *state_, *log_, point);
   if (status.ok()) status = CommitRecoveryPoint(files_, root_, point);
   // Remove a failed recovery point only if the recovery file surely does not name it. Otherwise
@@ -259,6 +268,11 @@ Status DataDirectory::MakeRecoveryPoint() {
   }
   if (status.ok()) {
     saved_position_ = point.position;
+    {
+      const MutexLock lock(last_point_mutex_);
+      last_files_ = point.rocksdb_files;
+      last_work_ = work;
+    }
     // If any of this cleanup fails, the next recovery point or opening finishes it.
     Status removed = log_->DropThrough(point.position);
     removed.Update(RemoveOtherPoints(point));
@@ -299,9 +313,32 @@ void DataDirectory::RemoveReplayParts(const std::string& folder, bool may_have_p
   RequestRecoveryPoint();
 }
 
-uint64_t DataDirectory::LogBytesPerPoint() {
-  if (options_.log_bytes_per_point != 0) return options_.log_bytes_per_point;
-  return std::max(kMinLogBytesPerPoint, kLogToMemoryRatio * state_->tiers().pool().used());
+WorkDone DataDirectory::WorkSoFar() {
+  return {state_->commit_order().ledger().Latest().position, state_->tiers().spilled_keys_written(),
+          state_->tiers().disk()->reads()};
+}
+
+double DataDirectory::LogFullness() {
+  const uint64_t bytes = log_->bytes();
+  if (options_.log_bytes_per_point != 0)
+    return static_cast<double>(bytes) / static_cast<double>(options_.log_bytes_per_point);
+  if (bytes == 0) return 0;
+  const size_t memory = state_->tiers().pool().used();
+  const uint64_t most_bytes = std::max(kMinLogBytesPerPoint, kLogToMemoryRatio * memory);
+  const MutexLock lock(last_point_mutex_);
+  return std::max(static_cast<double>(bytes) / static_cast<double>(most_bytes),
+                  EstimateReplay(last_work_, WorkSoFar(), bytes) / LongestReplay(memory));
+}
+
+bool DataDirectory::LastPointWastesDisk() {
+  const DiskTier& disk = *state_->tiers().disk();
+  // A recovery point writes the rows in memory, so freeing much less than that is not worth it.
+  const uint64_t enough =
+      std::max({disk.file_bytes(), state_->tiers().pool().used(), 2 * kMiB}) / 2;
+  MutexLock lock(last_point_mutex_);
+  const std::vector<StoredFile> files = last_files_;
+  lock.unlock();
+  return disk.ReplacedBytes(files) >= enough;
 }
 
 // After a failed sync, writes wait for the next recovery point, which makes the log unnecessary.
@@ -310,13 +347,15 @@ void DataDirectory::SyncLog() { Note(BackgroundTask::kLogSync, log_->SyncAndReco
 // Failures are retried with a growing pause. Writers see them only when the log runs out of room.
 void DataDirectory::MakePointIfDue() {
   if (!skip_retry_pause_.exchange(false) && std::chrono::steady_clock::now() < retry_at_) return;
-  const bool requested = point_requested_.exchange(false);
+  DiskTier& disk = *state_->tiers().disk();
+  const bool requested =
+      point_requested_.exchange(false) || (purge_unfinished_ && disk.FinishPurges());
   const bool failed_before = retry_pause_.count() != 0;
-  if (!requested && !failed_before && log_->bytes() <= LogBytesPerPoint() &&
-      log_->sync_failure().ok())
+  if (!requested && !failed_before && LogFullness() <= 1 && log_->sync_failure().ok() &&
+      !LastPointWastesDisk())
     return;
   const auto make = [&] {
-    if (requested) state_->tiers().disk()->FinishPurges();
+    if (requested) purge_unfinished_ = !disk.FinishPurges();
     return MakeRecoveryPoint();
   };
   // A requested recovery point may use the reserve, because after a drop it is what frees the
@@ -332,9 +371,9 @@ void DataDirectory::MakePointIfDue() {
 
 Status DataDirectory::WaitForLogRoom() {
   const auto has_room = [&] {
-    return log_->bytes() <= 3 * LogBytesPerPoint() && log_->sync_failure().ok() && !reserve_.lent();
+    return LogFullness() <= kMostLogFullness && log_->sync_failure().ok() && !reserve_.lent();
   };
-  if (log_->bytes() > LogBytesPerPoint()) point_maker_->Wake();
+  if (LogFullness() > 1) point_maker_->Wake();
   if (has_room()) return OkStatus();
 
   const auto deadline = std::chrono::steady_clock::now() + kLongestWait;

@@ -8,6 +8,7 @@
 #include "engine/state/prepared_change.h"
 #include "engine/state/recovery_point.h"
 #include "engine/state/recovery_progress.h"
+#include "engine/state/replay_estimate.h"
 #include "sparsekv/large_scale_kv.h"
 
 namespace sparsekv {
@@ -20,7 +21,8 @@ class DataDirectory {
   struct Options {
     LargeScaleKV::Options store;
     TierOptions tiers;
-    // Log size that triggers a recovery point. With 0, it depends on the memory in use.
+    // Log size that triggers a recovery point. With 0, it depends on the memory in use, and on
+    // the time that a replay would take.
     uint64_t log_bytes_per_point = 0;
     RecoveryCallback on_recovery = nullptr;
   };
@@ -65,7 +67,11 @@ class DataDirectory {
   StatusOr<LogContents> RestoreAndReplay(const RecoveryPoint& point);
   Status RemoveOtherPoints(const RecoveryPoint& current);
   bool ChangedSinceLastPoint();
-  uint64_t LogBytesPerPoint();
+  WorkDone WorkSoFar();
+  // The log's length, as a multiple of that at which a recovery point is due.
+  double LogFullness();
+  // Whether a recovery point would free much disk space, that only the last one still holds.
+  bool LastPointWastesDisk();
   void MakePointIfDue();
   void SyncLog();
   void Note(BackgroundTask task, const Status& outcome) {
@@ -93,10 +99,16 @@ class DataDirectory {
   // The directories of ReplayParts that the next recovery point will remove.
   std::vector<std::string> logged_loads_ ABSL_GUARDED_BY(mutex_);
 
+  // The last recovery point: its RocksDB files, and the work that had been done when it began.
+  Mutex last_point_mutex_;
+  std::vector<StoredFile> last_files_ ABSL_GUARDED_BY(last_point_mutex_);
+  WorkDone last_work_ ABSL_GUARDED_BY(last_point_mutex_);
+
   std::atomic<bool> point_requested_ = false;
   // Set by a waiting write or a new request, to cut short the pause after a failed recovery point.
   std::atomic<bool> skip_retry_pause_ = false;
   // Used only by point_maker_'s thread.
+  bool purge_unfinished_ = false;  // The last recovery point has rows of a dropped variable.
   std::chrono::seconds retry_pause_{0};
   std::chrono::steady_clock::time_point retry_at_;
 

@@ -83,10 +83,6 @@ Status WriteRecoveryPoint(const Files& files, const Path& root, StoreState& stat
                           RecoveryPoint& point) {
   DiskTier& disk = *state.tiers().disk();
   RETURN_IF_ERROR(files.CreatePrivateDirectory(point.DirectoryIn(root)));
-  // The checkpoint below flushes too, but eviction is paused by then. Flushing now shortens the
-  // pause.
-  RETURN_IF_ERROR(disk.Flush());
-
   ASSIGN_OR_RETURN(
       VariableSnapshot snapshot,
       VariableSnapshot::Begin(state.tiers(), Snapshot::Use::kRecoveryPoint, IgnoreProgress));

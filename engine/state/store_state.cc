@@ -20,6 +20,20 @@ std::string ShrinkChange(const Shrinkage& shrinkage) {
   return change.dump();
 }
 
+// The writes that may miss memory read the disk at the same time.
+Status PrepareTogether(std::list<RowWrite>& writes, Tiers& tiers) {
+  std::vector<RowWrite*> spilled;
+  for (RowWrite& write : writes) {
+    if (write.variable().table->spilled()) {
+      spilled.push_back(&write);
+    } else {
+      RETURN_IF_ERROR(write.Prepare());
+    }
+  }
+  if (spilled.empty()) return OkStatus();
+  return tiers.disk()->InParallel(spilled.size(), [&](size_t i) { return spilled[i]->Prepare(); });
+}
+
 }  // namespace
 
 Status StoreState::Write(const Origin& origin, std::span<const WriteOp> ops,
@@ -70,7 +84,7 @@ StatusOr<size_t> StoreState::TryWrite(const WriteArguments& arguments, bool& sta
     writes.emplace_back(std::move(variable), op, std::move(merged), leniency_, shrinkage);
   }
   RETURN_IF_ERROR(tiers_->WaitForRoom());
-  for (RowWrite& write : writes) RETURN_IF_ERROR(write.Prepare());
+  RETURN_IF_ERROR(PrepareTogether(writes, *tiers_));
 
   const auto check = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) {
     start_over = barriers_.BlocksWrite(origin, ops);

@@ -41,7 +41,7 @@ Status Catalog::CheckRoomFor(size_t more) const {
 }
 
 VariablePtr Catalog::Put(VariablePtr variable) {
-  variable->table->AllowReturn(true);
+  variable->table->MarkComplete();
   const WriterLock lock(mutex_);
   variable->stamp = ++stamp_;
   variables_[variable->name].swap(variable);

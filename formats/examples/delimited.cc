@@ -18,16 +18,16 @@ bool IsPlainCategory(std::string_view field) {
 }
 
 void AddCategory(std::string_view text, uint64_t seed, Example& example) {
-  const std::optional<int64_t> id = ParseRespelledId(text);
-  example.features.push_back(id ? HashBytes(AsBytes(std::to_string(*id)), seed)
-                                : HashBytes(AsBytes(WithoutZeroFraction(text)), seed));
+  const std::optional<std::string> id = InPlainDigits(text);
+  example.features.push_back(
+      HashBytes(AsBytes(id ? std::string_view(*id) : WithoutZeroFraction(text)), seed));
 }
 
 // Whether the field is a whole number such as 1.23E+05, which may stand for 123000 or for 123456.
 bool MayBeRoundedId(std::string_view field) {
   if (field.size() < 5 || field[field.size() - 3] != '+') return false;
   const std::optional<double> number = ParseNumber(field);
-  return number && *number == std::floor(*number) && !ParseRespelledId(field);
+  return number && *number == std::floor(*number) && !InPlainDigits(field);
 }
 
 }  // namespace

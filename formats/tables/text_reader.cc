@@ -93,7 +93,13 @@ class TextReader final : public TableReader {
       values_.resize(layout_.dim);
       for (size_t i = 0; i < layout_.dim; ++i) values_[i] = fields[columns.weights[i]];
     }
-    return PutValues(rows.columns[0]);
+    const double sum_above = sum_;
+    RETURN_IF_ERROR(PutValues(rows.columns[0]));
+    // The word alone says nothing, since any vocabulary has it.
+    if (std::abs(sum_ - 2 * sum_above) < 1e-4 * std::abs(sum_above) && rows_read_ > 3 &&
+        LowerCase(key).ends_with("total"))
+      return InvalidArgument("it has the sums of the rows above it; delete it");
+    return OkStatus();
   }
 
   StatusOr<Key> KeyOf(std::string_view text) const {
@@ -110,6 +116,7 @@ class TextReader final : public TableReader {
       const std::optional<float> value = ParseFloat(text);
       if (!value || !std::isfinite(*value)) return ParseValue(text).status();
       StoreUnaligned(&weights[std::exchange(at, at + sizeof(float))], *value);
+      sum_ += *value;
       // A number has one mark at most, which is usually among its first characters.
       const auto* mark = std::ranges::find_if(text, [](char c) { return c == '.' || c == ','; });
       if (mark != text.end()) (*mark == '.' ? points_ : commas_) = true;
@@ -126,6 +133,7 @@ class TextReader final : public TableReader {
   const size_t last_used_;                // The last column that has the key or a weight.
   std::vector<std::string_view> values_;  // Of the current row.
   uint64_t rows_read_ = 0;
+  double sum_ = 0;  // Of all values so far.
   // Whether any value so far has had a decimal point, and whether any has had a comma.
   bool points_ = false;
   bool commas_ = false;

@@ -121,26 +121,24 @@ bool RoundedBySpreadsheet(std::string_view text) {
   return text[text.size() - 4] == 'E' ? size >= 1e11 : size >= 1e16 && text.size() > 15;
 }
 
-std::optional<int64_t> ParseRespelledId(std::string_view text) {
+std::optional<std::string> InPlainDigits(std::string_view text) {
   // numpy.savetxt writes 12 as 1.200000000000000000e+01, with more digits than could be lost.
-  if (const std::optional<double> number = text.size() >= 24 ? ParseNumber(text) : std::nullopt) {
-    const bool exact = std::abs(*number) < 1e15 && *number == std::floor(*number);
-    return exact && text.find_first_of("eE.,") != std::string_view::npos
-               ? std::optional(static_cast<int64_t>(*number))
-               : std::nullopt;
-  }
+  const std::optional<double> number = text.size() >= 24 ? ParseNumber(text) : std::nullopt;
+  if (number && std::abs(*number) < 1e15 && *number == std::floor(*number) &&
+      text.find_first_of("eE.,") != std::string_view::npos)
+    return std::to_string(static_cast<int64_t>(*number));
   // In UTF-8, the full-width digits are EF BC 90 to EF BC 99.
   std::string digits;
   for (; text.size() >= 3 && text.starts_with("\xef\xbc"); text.remove_prefix(3))
     digits += static_cast<char>(text[2] - '\x90' + '0');
-  return text.empty() && ParseCount(digits) ? ParseWhole<int64_t>(digits) : std::nullopt;
+  return text.empty() && ParseCount(digits) ? std::optional(digits) : std::nullopt;
 }
 
 StatusOr<Key> ParseKey(std::string_view text, KeyKind kind) {
   if (text.empty()) return InvalidArgument("the key is empty");
   if (kind == KeyKind::kText) return HashText(text);
   if (const std::optional<Key> id = ParseId(text)) return *id;
-  if (const std::optional<int64_t> id = ParseRespelledId(text)) return *id;
+  if (const std::optional<Key> id = ParseId(InPlainDigits(text).value_or(""))) return *id;
   const std::optional<double> number = ParseNumber(text);
   if (!number || text.find_first_of("eE.,") == std::string_view::npos) {
     return InvalidArgument(

@@ -29,8 +29,8 @@ std::optional<uint64_t> ParseCount(std::string_view text);
 std::string_view WithoutZeroFraction(std::string_view text);
 // Accepts a signed or unsigned 64-bit integer. A short one may end in ".0".
 std::optional<Key> ParseId(std::string_view text);
-// Accepts an id in full-width digits, or with an exponent and so many digits that none was lost.
-std::optional<int64_t> ParseRespelledId(std::string_view text);
+// Respells an id that has full-width digits, or an exponent and so many digits that none was lost.
+std::optional<std::string> InPlainDigits(std::string_view text);
 // Whether the text looks like 1.23457E+17. Spreadsheets round long ids to that form, so different
 // ids become the same.
 bool RoundedBySpreadsheet(std::string_view text);

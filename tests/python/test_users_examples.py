@@ -95,7 +95,8 @@ def test_an_id_is_the_same_feature_however_it_is_written():
 
 def test_an_id_in_another_spelling_is_the_same_feature_or_an_error():
     write(["label,item", "1,12", f"0,{12:.18e}", "1,\uff11\uff12", "0,12e3", "1,1.5e+00"])
-    assert train("file")["rows"] == len(["12", "12e3", "1.5e+00"])
+    write(["label,item", "1,07", "0,\uff10\uff17"], "zeros")
+    assert train("file", "zeros")["rows"] == len(["12", "12e3", "1.5e+00", "07"])
     write(["label,item,size", "1,12,5", "0,13,1.2E+01"])
     assert 'line 3: "1.2E+01" in column "size"' in refusal("file")
     assert "--numeric" in refusal("file")

@@ -77,6 +77,12 @@ def test_weights_with_unlike_names_keep_the_files_order():
     assert load(write("id,b1,a0\n7,0.5,-1.25\n9,2.5,0.125\n"))[0] == BY_ID
 
 
+def test_a_row_of_totals_is_not_taken_for_a_word():
+    rows = "word,x,y\na,0.5,1\nb,0.25,2\nc,1.5,4\n"
+    assert "line 5: it has the sums" in refusal(write(rows + "Total,2.25,7\n"), "--keys", "text")
+    assert len(load(write(rows + "Total,2.25,6\n"), "--keys", "text")[0]) == 4
+
+
 def test_an_id_may_have_full_width_digits():
     assert load(write("id,x,y\n\uff17,0.5,-1.25\n9,2.5,0.125\n"))[0] == BY_ID
 

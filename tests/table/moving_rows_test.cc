@@ -110,7 +110,11 @@ TEST(MovingRows, StayRightWhileTheirTableSpillsAndReturns) {
   Must(emb.Assign(KeyRange(0, kRows), Floats(kRows, 1)));
   const auto stats = [&] { return Must(store->Stats("emb")).variables[0]; };
   Key unknown = 2 * kRows;
+  std::chrono::steady_clock::time_point next_probe;
   const auto has_spilled = [&] {
+    // Each probe leaves an absent key in memory, and a flood of those would keep the table out.
+    if (std::chrono::steady_clock::now() < next_probe) return true;
+    next_probe = std::chrono::steady_clock::now() + std::chrono::milliseconds(200);
     const uint64_t lookups = stats().disk_lookups;
     Pull(*store, "emb", {++unknown});
     return stats().disk_lookups != lookups;

@@ -76,10 +76,19 @@ TEST_F(FailingInBackground, ASyncOfTheLog) {
 TEST_F(FailingInBackground, Eviction) {
   FailCalls([](const Call& call) { return call.takes_space && call.path.extension() == ".sst"; });
   Must(emb_.Push(KeyRange(0, 20'000), Floats(20'000 * 256, 1)));
-  ASSERT_TRUE(Eventually([&] { return ErrorOf("compaction").ongoing; }));
   ExpectReportedAndRetried("eviction", "eviction of rows to disk");
   EXPECT_TRUE(Eventually([&] { return Must(store_->Stats()).memory_bytes < 16 * kMiB; }));
-  EXPECT_TRUE(Eventually([&] { return !ErrorOf("compaction").ongoing; }));
+}
+
+TEST_F(FailingInBackground, AMerge) {
+  // A merge's files have plain numbers for names.
+  FailCalls([](const Call& call) {
+    return call.name == "create" && call.path.extension() == ".sst" &&
+           call.path.filename().native().starts_with('0');
+  });
+  for (Key first = 0; first < 20'000; first += 1000)
+    Must(emb_.Push(KeyRange(first, 1000), Floats(256'000, 1)));
+  ExpectReportedAndRetried("compaction", "RocksDB's compaction");
 }
 
 TEST_F(FailingInBackground, TheCloseInADestructor) {

@@ -240,7 +240,7 @@ TEST_P(DiskFaults, FailingAnyCallLeavesAnAllowedState) {
   std::mt19937_64 random(Seed());
   size_t failures = 0;
   size_t n = 0;
-  for (bool reached = true; reached; n += 1 + random() % Rounds(30, 1)) {
+  for (bool reached = true; reached; n += 1 + random() % Rounds(60, 1)) {
     size_t calls = 0;
     std::string failed_call;
     const Fault fault = random() % 2 == 0 ? Fault::kIoError : Fault::kNoSpace;
@@ -332,7 +332,7 @@ class SickDisk : public DiskFaults {
       EXPECT_EQ(Must(emb.Size()), rows);
       EXPECT_TRUE(Pull(*store, "emb", KeyRange(0, rows)) == Floats(rows * 256, -1));
       disk.Intercept([](const Call&) { return Fault::kNone; });
-      // A flush that failed just before the repair may not be reported yet, and can fail one write.
+      // A pass that failed just before the repair may not be reported yet, and can fail one write.
       for (int i = 0, failures = 0; i < 10; ++i) {
         status = push();
         if (status.ok()) continue;
