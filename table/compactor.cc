@@ -17,6 +17,9 @@ using Clock = std::chrono::steady_clock;
 
 // So that a drain, a merge of large runs and one of small runs need not wait for each other.
 constexpr size_t kWorkers = 3;
+// A merge is short if it has less than this many times the bytes of a new run.
+constexpr uint64_t kShortMerge = 32;
+constexpr int kHighLevel = kLevels - 24;
 constexpr uint64_t kFileBytes = 64 * kMiB;
 // One compaction may take half of the database, within these limits.
 constexpr uint64_t kSmallSliceBytes = 1 * kGiB;
@@ -87,8 +90,8 @@ void Compactor::Stop() {
   for (std::thread& worker : workers) worker.join();
 }
 
-Status Compactor::Add(const std::vector<std::string>& paths, bool loading) {
-  RETURN_IF_ERROR(WaitForRoom(loading));
+Status Compactor::Add(const std::vector<std::string>& paths, uint64_t bytes, bool loading) {
+  RETURN_IF_ERROR(WaitForRoom(bytes, loading));
   rocksdb::IngestExternalFileOptions options;
   options.move_files = true;
   options.write_global_seqno = false;
@@ -115,15 +118,25 @@ void Compactor::StartMerging(bool loading) {
   changed_.notify_all();
 }
 
-Status Compactor::WaitForRoom(bool loading) {
-  const auto has_room = [&] { return CountRuns(ListFiles(*db_)) < kMaxRuns; };
-  if (has_room()) return OkStatus();
-  StartMerging(loading);
-  const auto deadline = Clock::now() + kLongestWait;
+// A run that arrives during a merge of the newest runs stays above their levels, and so do all that
+// follow it. So once the stack is high, a new run waits for such a merge, if that is short.
+bool Compactor::HasRoom(uint64_t bytes) {
+  const std::vector<DiskFile> files = ListFiles(*db_);
+  int top = kBottomLevel;
+  for (const DiskFile& file : files) top = std::min(top, file.level);
+  const bool short_merge = merging_bytes_[top] != 0 && merging_bytes_[top] < kShortMerge * bytes;
+  return CountRuns(files) < kMaxRuns && !(short_merge && top < kHighLevel);
+}
+
+Status Compactor::WaitForRoom(uint64_t bytes, bool loading) {
   MutexLock lock(mutex_);
+  if (HasRoom(bytes)) return OkStatus();
   ++waits_for_room_;
-  changed_.notify_all();
-  for (const uint64_t known_failures = failures_; !has_room();) {
+  const uint64_t known_failures = failures_;
+  lock.unlock();
+  StartMerging(loading);
+  lock.lock();
+  for (const auto deadline = Clock::now() + kLongestWait; !HasRoom(bytes);) {
     // One merge may fail while another makes room, so wait until none is running.
     if (failures_ > known_failures && busy_.count() == workers_pausing_) return last_failure_;
     if (changed_.wait_until(lock, deadline) == std::cv_status::timeout)
@@ -135,18 +148,23 @@ Status Compactor::WaitForRoom(bool loading) {
 void Compactor::MergeUntilStopped() {
   MutexLock lock(mutex_);
   while (!stopping_) {
-    const std::optional<Merge> merge = PlanMerge(ListFiles(*db_), busy_, /*lazy=*/loading_);
+    std::vector<DiskFile> files = ListFiles(*db_);
+    const std::optional<Merge> merge = PlanMerge(files, busy_, /*lazy=*/loading_);
     if (!merge) {
       if (busy_.none()) errors_.Note(BackgroundTask::kCompaction, OkStatus());
       changed_.wait(lock);
       continue;
     }
     busy_ |= merge->levels();
+    std::erase_if(files, [&](const DiskFile& file) { return !merge->levels()[file.level]; });
+    const auto sizes = std::span(merging_bytes_).first(merge->output + 1).subspan(merge->top);
+    std::ranges::fill(sizes, SizeOf(files));
     lock.unlock();
     const Clock::time_point start = Clock::now();
     const Status status = Run(*merge);
     lock.lock();
     busy_ &= ~merge->levels();
+    std::ranges::fill(sizes, 0);
     changed_.notify_all();
     if (stopping_) return;
     if (status.ok()) {

@@ -5,6 +5,7 @@
 // are no memtables to lose, and recovery starts from a checkpoint and never from the live database.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <condition_variable>
 #include <functional>
@@ -36,7 +37,7 @@ class Compactor {
   // Moves the files, which must not overlap, into the database: all or none. It first waits while
   // there are too many runs, and fails if merging them does. `loading` puts off most merges until
   // the next call without it, or EndLoading.
-  Status Add(const std::vector<std::string>& paths, bool loading);
+  Status Add(const std::vector<std::string>& paths, uint64_t bytes, bool loading);
   void EndLoading();
 
   // Writes again, each by itself, the files that pass `test`. Returns Aborted if a merge has one.
@@ -48,7 +49,8 @@ class Compactor {
   class ErrorHider;
 
   void StartMerging(bool loading);
-  Status WaitForRoom(bool loading);
+  bool HasRoom(uint64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Status WaitForRoom(uint64_t bytes, bool loading);
   void MergeUntilStopped();
   Status Run(Merge merge);
   Status CutAtFencesIfTooLarge(Merge merge, DiskPosition from);
@@ -68,6 +70,8 @@ class Compactor {
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   bool loading_ ABSL_GUARDED_BY(mutex_) = false;
   Levels busy_ ABSL_GUARDED_BY(mutex_);
+  // The size of the running merge that has each level, or 0.
+  std::array<uint64_t, kLevels> merging_bytes_ ABSL_GUARDED_BY(mutex_) = {};
   uint64_t waits_for_room_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t failures_ ABSL_GUARDED_BY(mutex_) = 0;
   Status last_failure_ ABSL_GUARDED_BY(mutex_);

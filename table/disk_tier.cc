@@ -47,15 +47,17 @@ class NewFile final : public SortedFile {
     return FromRocksDb(row.present() ? writer_.Put(key.bytes(), value)
                                      : writer_.Delete(key.bytes()));
   }
-  Status Finish() { return created_ ? FromRocksDb(writer_.Finish()) : OkStatus(); }
+  Status Finish() { return created_ ? FromRocksDb(writer_.Finish(&info_)) : OkStatus(); }
 
   bool created() const { return created_; }
+  uint64_t bytes() const { return info_.file_size; }
   const Path& path() const { return path_; }
 
  private:
   rocksdb::SstFileWriter writer_;
   const Path path_;
   bool created_ = false;
+  rocksdb::ExternalSstFileInfo info_;
 };
 
 class RocksDbTier final : public DiskTier {
@@ -267,11 +269,13 @@ class RocksDbTier final : public DiskTier {
       return files[i].Finish();
     });
     std::vector<std::string> paths;
+    uint64_t bytes = 0;
     for (const NewFile& file : files) {
       if (file.created()) paths.push_back(file.path());
+      bytes += file.bytes();
     }
     if (status.ok() && !paths.empty())
-      status = compactor_.Add(paths, /*loading=*/source != Source::kEviction);
+      status = compactor_.Add(paths, bytes, /*loading=*/source != Source::kEviction);
     for (const std::string& path : status.ok() ? std::span<std::string>() : paths)
       files_.Remove(path).IgnoreError();
     indexes_.Update(ListFiles(*db_));

@@ -11,11 +11,14 @@ constexpr size_t kRunsPerLazyMerge = 16;
 // A run that is more than this many times as large as those above it waits for a later merge.
 constexpr uint64_t kLikeSize = 3;
 constexpr uint64_t kLeastDrainBytes = 64 * kKiB;
-// A stack that has risen above this level is merged down, before it reaches level 0.
+// Runs that arrive during a merge stay above the levels that it empties, so the stack rises. Above
+// kHighLevel they are merged down across such a gap when that is cheap, and above kCrowdedLevel at
+// any cost.
+constexpr int kHighLevel = kLevels / 2;
 constexpr int kCrowdedLevel = 16;
+constexpr int kGapLevels = 8;
 // A drain takes long, so it leaves some levels in which to merge new runs meanwhile. That matters
-// for a database of an earlier release, whose rows are all in the first seven levels. Runs
-// that are left there are merged down as soon as there is room.
+// for a database of an earlier release, whose rows are all in the first seven levels.
 constexpr int kHighestDrainedLevel = 4;
 
 constexpr double kLeastSliceBytes = 64 * kMiB;
@@ -57,20 +60,40 @@ std::optional<Merge> PlanDrain(const Stack& stack, Levels busy, double bytes_per
   return weight >= static_cast<double>(enough) ? std::optional(drain) : std::nullopt;
 }
 
-// Takes the runs from `top` down, and the empty levels below them. With `alike`, it stops at a much
-// larger run. Returns that merge, and the number of its runs.
-std::pair<Merge, size_t> GroupFrom(const Stack& stack, Levels busy, int top, bool alike) {
-  size_t runs = 0;
-  uint64_t largest = stack[top].bytes / stack[top].runs;
-  int level = top;
-  for (; level < kBottomLevel && !busy[level]; ++level) {
-    if (level != top) {
-      if (alike && stack[level].bytes > kLikeSize * largest) break;
-      largest = std::max(largest, stack[level].bytes);
+// Returns a merge of the first `least_runs` or more neighbouring runs of about one size, into the
+// lowest of the empty levels below them. With `any_size`, it takes all runs down to a busy level.
+std::optional<Merge> PlanGroup(const Stack& stack, Levels busy, size_t least_runs, bool any_size) {
+  for (int top = 0; top < kBottomLevel; ++top) {
+    if (stack[top].runs == 0 || busy[top]) continue;
+    size_t runs = stack[top].runs;
+    uint64_t largest = stack[top].bytes / runs;
+    int end = top + 1;
+    for (; end < kBottomLevel && !busy[end]; ++end) {
+      if (!any_size && stack[end].bytes > kLikeSize * largest) break;
+      largest = std::max(largest, stack[end].bytes);
+      runs += stack[end].runs;
     }
-    runs += stack[level].runs;
+    // RocksDB cannot end a file at a fence in level 0, so no merge writes there.
+    if (runs >= least_runs && end > 1) return Merge{top, end - 1};
+    top = end - 1;
   }
-  return {{top, level - 1}, runs};
+  return std::nullopt;
+}
+
+std::optional<Merge> PlanDescent(const Stack& stack, Levels busy) {
+  int top = 0;
+  while (top < kHighLevel && stack[top].runs == 0) ++top;
+  if (top == kHighLevel) return std::nullopt;
+  uint64_t bytes = 0;
+  for (int level = top, last_run = top; level <= kBottomLevel && !busy[level]; ++level) {
+    if (stack[level].runs == 0 && level != kBottomLevel) continue;
+    const bool cheap = kLikeSize * bytes <= stack[level].bytes;
+    if (level - last_run > kGapLevels && (cheap || top < kCrowdedLevel))
+      return Merge{top, level - 1};
+    bytes += stack[level].bytes;
+    last_run = level;
+  }
+  return std::nullopt;
 }
 
 void AddFences(std::span<const DiskFile> files, DiskPosition first, DiskPosition width,
@@ -113,20 +136,11 @@ size_t CountRuns(std::span<const DiskFile> files) {
 std::optional<Merge> PlanMerge(std::span<const DiskFile> files, Levels busy, bool lazy) {
   const Stack stack = StackOf(files);
   if (const auto drain = PlanDrain(stack, busy, BytesPerRow(files)); drain && !lazy) return drain;
-  const bool full = Levels(busy).reset(kBottomLevel).none() && CountRuns(files) >= kMaxRuns;
-  for (const bool alike : {true, false}) {
-    for (int top = 0; top < kBottomLevel; ++top) {
-      if (stack[top].runs == 0 || busy[top]) continue;
-      if (!alike && !full && top >= kCrowdedLevel) break;
-      const auto [merge, runs] = GroupFrom(stack, busy, top, alike);
-      if (top < kHighestDrainedLevel && merge.output >= kCrowdedLevel && !lazy) return merge;
-      // RocksDB cannot end a file at a fence in level 0, so no merge writes there.
-      if (runs >= (lazy && !full ? kRunsPerLazyMerge : kRunsPerMerge) && merge.output != 0)
-        return merge;
-      top = merge.output;
-    }
-  }
-  return std::nullopt;
+  const bool full = CountRuns(files) >= kMaxRuns;
+  const size_t least_runs = lazy && !full ? kRunsPerLazyMerge : kRunsPerMerge;
+  if (const auto group = PlanGroup(stack, busy, least_runs, /*any_size=*/false)) return group;
+  if (const auto descent = PlanDescent(stack, busy)) return descent;
+  return full ? PlanGroup(stack, busy, kRunsPerMerge, /*any_size=*/true) : std::nullopt;
 }
 
 std::vector<DiskPosition> FindFences(std::span<const DiskFile> files) {

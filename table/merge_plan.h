@@ -16,7 +16,7 @@
 
 namespace sparsekv {
 
-inline constexpr int kLevels = 64;
+inline constexpr int kLevels = 128;
 inline constexpr int kBottomLevel = kLevels - 1;
 // A read may have to look in every run. At this many, new files wait for a merge.
 inline constexpr size_t kMaxRuns = 40;

@@ -26,32 +26,44 @@ std::optional<Merge> Plan(const DiskFiles& files, Levels busy = {}) {
 TEST(MergePlan, MergesEightLikeRunsDownOntoALargerOne) {
   DiskFiles files;
   AddRun(files, kBottomLevel, 100 * kGiB);
-  AddRun(files, 60, 8 * kGiB);
-  for (int level = 50; level > 43; --level) AddRun(files, level, kGiB);
+  AddRun(files, 124, 8 * kGiB);
+  for (int level = 114; level > 107; --level) AddRun(files, level, kGiB);
   EXPECT_EQ(Plan(files), std::nullopt);
-  AddRun(files, 43, kGiB);
-  EXPECT_EQ(Plan(files), (Merge{43, 59}));
-  EXPECT_EQ(Plan(files, Merge{55, 56}.levels()), (Merge{43, 54}));
-  EXPECT_EQ(Plan(files, Merge{50, 59}.levels()), std::nullopt);
+  AddRun(files, 107, kGiB);
+  EXPECT_EQ(Plan(files), (Merge{107, 123}));
+  EXPECT_EQ(Plan(files, Merge{119, 120}.levels()), (Merge{107, 118}));
+  EXPECT_EQ(Plan(files, Merge{114, 123}.levels()), std::nullopt);
   EXPECT_EQ(PlanMerge(files, {}, /*lazy=*/true), std::nullopt);
 }
 
 TEST(MergePlan, DrainsAtHalfOfTheBottomOrAtAQuarterErased) {
   DiskFiles files;
   AddRun(files, kBottomLevel, 100 * kGiB);
-  AddRun(files, 62, 40 * kGiB);
-  AddRun(files, 61, 9 * kGiB);
+  AddRun(files, 126, 40 * kGiB);
+  AddRun(files, 125, 9 * kGiB);
   EXPECT_EQ(Plan(files), std::nullopt);
-  AddRun(files, 60, 2 * kGiB);
-  EXPECT_EQ(Plan(files), (Merge{60, kBottomLevel}));
+  AddRun(files, 124, 2 * kGiB);
+  EXPECT_EQ(Plan(files), (Merge{124, kBottomLevel}));
   EXPECT_EQ(Plan(files, Levels().set(kBottomLevel)), std::nullopt);
 
   files.resize(1);
-  AddRun(files, 62, kMiB);
+  AddRun(files, 126, kMiB);
   files[1].tombstones = files[0].entries / 5;
   EXPECT_EQ(Plan(files), std::nullopt);
   files[1].tombstones = files[0].entries / 4;
-  EXPECT_EQ(Plan(files), (Merge{62, kBottomLevel}));
+  EXPECT_EQ(Plan(files), (Merge{126, kBottomLevel}));
+}
+
+TEST(MergePlan, BringsAHighStackDownOnceThatIsCheap) {
+  DiskFiles files;
+  AddRun(files, kBottomLevel, 100 * kGiB);
+  AddRun(files, 126, 8 * kGiB);
+  AddRun(files, 60, kGiB);
+  EXPECT_EQ(Plan(files), (Merge{60, 125}));
+  AddRun(files, 59, 2 * kGiB);
+  EXPECT_EQ(Plan(files), std::nullopt);
+  AddRun(files, 10, kGiB);
+  EXPECT_EQ(Plan(files), (Merge{10, 58}));
 }
 
 TEST(MergePlan, LeavesTheTopLevelsToNewRunsWhileItDrainsAnEarlierRelease) {
@@ -77,22 +89,21 @@ TEST(MergePlan, AlwaysHasAMergeWhenNewFilesMustWait) {
     }
     const std::optional<Merge> merge = PlanMerge(files, {}, /*lazy=*/round % 2 == 0);
     ASSERT_TRUE(merge && merge->output > 0);
-    ASSERT_GT(std::ranges::count_if(
-                  files, [&](const DiskFile& file) { return merge.value().levels()[file.level]; }),
-              1);
+    const auto moves = [&](const DiskFile& file) { return file.level == merge.value().top; };
+    ASSERT_TRUE(std::ranges::any_of(files, moves) && merge.value().top < merge.value().output);
   }
 }
 
 TEST(MergePlan, DrainsOneSliceAtATime) {
   DiskFiles files;
   AddRun(files, kBottomLevel, 8 * kGiB, 128);
-  AddRun(files, 62, 4 * kGiB, 8);
+  AddRun(files, 126, 4 * kGiB, 8);
   const std::vector<DiskPosition> fences = FindFences(files);
   for (uint64_t i = 1; i < 8; ++i)
     EXPECT_TRUE(std::ranges::binary_search(fences, kTableWidth + i * (kTableWidth / 8)));
   EXPECT_FALSE(std::ranges::binary_search(fences, kTableWidth + kTableWidth / 16));
 
-  const Merge drain{61, kBottomLevel};
+  const Merge drain{125, kBottomLevel};
   size_t slices = 0;
   for (DiskPosition from = 0;; ++slices) {
     const DiskFiles slice = NextSlice(files, drain, from);
@@ -101,7 +112,7 @@ TEST(MergePlan, DrainsOneSliceAtATime) {
     from = slice.back().last + 1;
   }
   EXPECT_EQ(slices, 8);
-  AddRun(files, 61, kMiB);
+  AddRun(files, 125, kMiB);
   EXPECT_EQ(NextSlice(files, drain, 0).size(), files.size());
 }
 
