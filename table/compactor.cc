@@ -242,9 +242,8 @@ Status Compactor::Compact(std::span<const DiskFile> files, int output_level) {
   rocksdb::CompactionOptions options;
   options.compression = rocksdb::kNoCompression;
   options.output_file_size_limit = kFileBytes;
-  options.max_subcompactions = std::clamp<uint64_t>(
-      std::min<uint64_t>(std::thread::hardware_concurrency() / 4, SizeOf(files) / kFileBytes), 1,
-      8);
+  const uint64_t most_threads = std::clamp(std::thread::hardware_concurrency() / 2, 2U, 8U);
+  options.max_subcompactions = std::clamp<uint64_t>(SizeOf(files) / kFileBytes, 1, most_threads);
   const rocksdb::Status status = db_->CompactFiles(options, names, output_level);
   AllowDeletions();
   if (status.IsAborted() || status.IsInvalidArgument() || status.IsIncomplete() ||

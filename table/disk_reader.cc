@@ -67,7 +67,7 @@ Status DiskReader::Read(rocksdb::DB& db, DiskTable table, std::span<const Key> k
   out.Resize(keys.size());
   const auto order = SortByHash(keys.size(), [&](size_t i) { return keys[i]; });
   const size_t piece_keys =
-      std::clamp(keys.size() / (2 * Width()), kFewestKeysPerPiece, kMostKeysPerPiece);
+      std::clamp(DivideRoundingUp(keys.size(), Width()), kFewestKeysPerPiece, kMostKeysPerPiece);
   NoteReadsInFlight(1, keys.size());
   const absl::Cleanup ended = [&] { NoteReadsInFlight(-1, 0); };
   return InParallel(DivideRoundingUp(keys.size(), piece_keys), [&](size_t piece) {

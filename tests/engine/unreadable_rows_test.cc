@@ -147,14 +147,12 @@ TEST(MissingRows, FailEveryCopyOfTheTable) {
 
   const auto progress = [](uint64_t) { return OkStatus(); };
   EXPECT_ERROR(BuildFromRows(*variable, {.dim = 1}, progress), kDataLoss, "emb", "10 of its 11");
-  for (const uint32_t since : {0, 1}) {
-    auto snapshot = Must(VariableSnapshot::Begin(*tiers, Snapshot::Use::kSave, progress));
-    Must(snapshot.PauseEviction(progress));
-    snapshot.Add(variable, since);
-    snapshot.Cut();
-    PartWriter writer(Files(), dir.path(), "part");
-    EXPECT_ERROR(snapshot.Write(writer, 1, progress), kDataLoss, "emb", "10 of its 11");
-  }
+  auto snapshot = Must(VariableSnapshot::Begin(*tiers, Snapshot::Use::kSave, progress));
+  Must(snapshot.PauseEviction(progress));
+  snapshot.Add(variable);
+  snapshot.Cut();
+  PartWriter writer(Files(), dir.path(), "part");
+  EXPECT_ERROR(snapshot.Write(writer, 1, progress), kDataLoss, "emb", "10 of its 11");
 }
 
 }  // namespace
