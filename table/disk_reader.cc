@@ -95,7 +95,8 @@ Status DiskReader::InParallel(size_t count, absl::FunctionRef<Status(size_t)> ta
   std::vector<Status> results(count);
   std::atomic<bool> failed = false;
   threads_->ParallelFor(count, Width(), [&](size_t i) {
-    if (!failed && !(results[i] = task(i)).ok()) failed = true;
+    if (!failed) results[i] = task(i);
+    if (!results[i].ok()) failed = true;
   });
   for (const Status& result : results) RETURN_IF_ERROR(result);
   return OkStatus();

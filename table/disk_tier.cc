@@ -121,7 +121,13 @@ class RocksDbTier final : public DiskTier {
     });
   }
 
-  void EndIngesting() override { compactor_.EndLoading(); }
+  void EndIngesting() override {
+    if (!replaying_) compactor_.EndLoading();
+  }
+  void SetReplaying(bool replaying) override {
+    replaying_ = replaying;
+    EndIngesting();
+  }
 
   Status Scan(DiskTable table, const ScanOptions& scan,
               absl::FunctionRef<bool(const Row&)> visit) override {
@@ -156,7 +162,7 @@ class RocksDbTier final : public DiskTier {
       const MutexLock lock(purge_mutex_);
       unfinished_purges_.insert(table);
     }
-    compactor_.EndLoading();
+    EndIngesting();
     upkeep_->Wake();
   }
 
@@ -275,7 +281,7 @@ class RocksDbTier final : public DiskTier {
       bytes += file.bytes();
     }
     if (status.ok() && !paths.empty())
-      status = compactor_.Add(paths, bytes, /*loading=*/source != Source::kEviction);
+      status = compactor_.Add(paths, bytes, /*loading=*/replaying_ || source != Source::kEviction);
     for (const std::string& path : status.ok() ? std::span<std::string>() : paths)
       files_.Remove(path).IgnoreError();
     indexes_.Update(ListFiles(*db_));
@@ -358,7 +364,7 @@ class RocksDbTier final : public DiskTier {
   void KeepUp() {
     FinishPurges();
     indexes_.Update(ListFiles(*db_));
-    if (to_split_.empty() || !has_added_) return;
+    if (to_split_.empty() || !has_added_ || replaying_) return;
     const Status status =
         compactor_.Rewrite([&](const DiskFile& file) { return to_split_.contains(file.name); });
     if (absl::IsAborted(status)) return;
@@ -429,6 +435,7 @@ class RocksDbTier final : public DiskTier {
   DiskReader reader_;
   std::atomic<uint64_t> made_ = 0;  // Numbers the new files.
   std::atomic<bool> has_added_ = false;
+  std::atomic<bool> replaying_ = false;
   Mutex finishing_mutex_;  // Lets one FinishPurges run at a time.
   Mutex purge_mutex_;
   std::set<TableId> unfinished_purges_ ABSL_GUARDED_BY(purge_mutex_);

@@ -83,6 +83,9 @@ class DiskTier {
   // puts off most merges until EndIngesting, or the next AddRun or Purge.
   virtual Status Ingest(DiskTable table, const Records& records) = 0;
   virtual void EndIngesting() = 0;
+  // A replay puts off most merges too. The recovery point has links to the files that they would
+  // replace, so they would free nothing, and could take the disk space that the replay needs.
+  virtual void SetReplaying(bool replaying) = 0;
 
   struct ScanOptions {
     uint64_t first_hash = 0;

@@ -18,6 +18,8 @@ constexpr double kRoomyUsage = 0.9;
 constexpr size_t kIndexBytesPerRecord = 9;
 // How often to look for a table that could return to memory.
 constexpr std::chrono::milliseconds kReturnInterval{500};
+// A merge may fill the disk for a moment, which must not keep a store from opening.
+constexpr uint64_t kRetriesInRecovery = 20;
 constexpr size_t kMostPassBytes = 128 * kMiB;
 constexpr size_t kMostBytesPerReturn = 4 * kMiB;
 // For this long after a pass of eviction, the room that it made is likely to be needed again.
@@ -98,6 +100,11 @@ std::shared_ptr<Table> Tiers::NewTable(RecordSizes sizes, std::optional<TableId>
   return table;
 }
 
+void Tiers::SetRecovering(bool recovering) {
+  recovering_ = recovering;
+  if (disk_) disk_->SetReplaying(recovering);
+}
+
 void Tiers::SkipIdsBelow(TableId id) {
   const MutexLock lock(tables_mutex_);
   next_id_ = std::max(next_id_, id);
@@ -171,7 +178,8 @@ Status Tiers::WaitForRoom() {
   changed_.wait_for(lock, kLongestSnapshotDelay, [&] { return !SnapshotLags(); });
   const auto deadline = std::chrono::steady_clock::now() + kLongestWait;
   // Only a pass of eviction that starts from now on can tell whether the disk still fails.
-  const uint64_t stale_passes = eviction_passes_ + (evicting_ ? 1 : 0);
+  const uint64_t stale_passes =
+      eviction_passes_ + (evicting_ ? 1 : 0) + (recovering_ ? kRetriesInRecovery : 0);
   while (!HasRoom()) {
     if (recovering_ && absl::IsResourceExhausted(last_pass_) && !UsageExceeds(2)) break;
     if (eviction_passes_ > stale_passes && !last_pass_.ok()) {
@@ -210,9 +218,12 @@ bool Tiers::ReturnSomeRows(bool evicted_lately) {
   return false;
 }
 
-// After a large request, one pass also takes all that is above the limit.
-StatusOr<size_t> Tiers::EvictOnce() {
-  const auto excess = [](size_t used, size_t limit) { return used - std::min(used, limit); };
+// After a large request, one pass also takes all that is above the limit. Not so `after_failure`,
+// since a disk that is nearly full may still have room for a small run.
+StatusOr<size_t> Tiers::EvictOnce(bool after_failure) {
+  const auto excess = [&](size_t used, size_t limit) {
+    return after_failure ? 0 : used - std::min(used, limit);
+  };
   const size_t rows = max_resident_rows_ == 0
                           ? 0
                           : max_resident_rows_ / 4 + excess(ResidentRecords(), max_resident_rows_);
@@ -253,8 +264,9 @@ void Tiers::MoveRowsUntilStopped() {
     if (stopping_) return;
     evicting_ = true;
     writer_waiting_ = false;
+    const bool after_failure = !last_pass_.ok();
     lock.unlock();
-    const StatusOr<size_t> evicted = EvictOnce();
+    const StatusOr<size_t> evicted = EvictOnce(after_failure);
     errors_.Note(BackgroundTask::kEviction, evicted.status());
     room_needed_until = std::chrono::steady_clock::now() + kEvictionMemory;
     lock.lock();

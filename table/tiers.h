@@ -63,7 +63,7 @@ class Tiers {
 
   // While a store recovers on a full disk, rows may take up to twice their share of the budget.
   // Otherwise the store could not open, and nobody could drop a variable to make room.
-  void SetRecovering(bool recovering) { recovering_ = recovering; }
+  void SetRecovering(bool recovering);
 
   BackgroundErrors& errors() { return errors_; }
   MemoryPool& pool() { return pool_; }
@@ -93,7 +93,7 @@ class Tiers {
   // A pass of eviction writes one run. The larger it is, the less often its rows are merged.
   size_t pass_bytes() const;
   void MoveRowsUntilStopped();
-  StatusOr<size_t> EvictOnce();
+  StatusOr<size_t> EvictOnce(bool after_failure);
   // These run while there is nothing to evict. ReturnSomeRows returns false if no table that has
   // spilled should return to memory.
   bool ReturnSomeRows(bool evicted_lately);

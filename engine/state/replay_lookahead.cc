@@ -47,9 +47,11 @@ StatusOr<LogContents> ReplayWithLookahead(
   const std::future<void> reader = std::async(
       std::launch::async, [&] { ReadLog(files, directory, after, look_ahead).IgnoreError(); });
   const absl::Cleanup stop_reader = [&] {
-    const MutexLock lock(mutex);
+    MutexLock lock(mutex);
     ended = true;
     advanced.notify_one();
+    lock.unlock();
+    reader.wait();
   };
   return ReadLog(files, directory, after, [&](Receipt place, const LogRecord& record) {
     RETURN_IF_ERROR(replay(place, record));
