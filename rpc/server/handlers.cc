@@ -303,8 +303,9 @@ Handlers::Reply Handlers::Read(const Incoming& message) {
   size_t column = 0;
   auto* next_found = reinterpret_cast<uint8_t*>(values.bytes().last(found_count).data());
   std::vector<ReadOp> ops;
-  // It makes the engine prefetch whole records. The places that it gets are of no use here.
-  KeyNotes before_push{.will_push = true};
+  // These make the engine prefetch whole records. It writes places into them, which are of no use
+  // here, and may do so for several sections at once.
+  std::list<KeyNotes> before_push;
   for (const auto& section : request.sections()) {
     ReadOp& op =
         ops.emplace_back(ReadOp{section.variable(),
@@ -317,7 +318,7 @@ Handlers::Reply Handlers::Read(const Incoming& message) {
     }
     op.found = {next_found, section.report_found() ? op.keys.size() : 0};
     next_found += op.found.size();
-    if (section.will_push()) op.notes = &before_push;
+    if (section.will_push()) op.notes = &before_push.emplace_back(KeyNotes{.will_push = true});
   }
   const Status read = engine_.Read(ops);
   for (const ReadOp& op : ops) RETURN_IF_ERROR(CheckView(request.session(), op.variable));
