@@ -48,16 +48,19 @@ sparsekv_library(formats
   PRIVATE absl::strings FastFloat::fast_float ${json} ZLIB::ZLIB PkgConfig::sparsekv_libzip)
 
 set(generated ${PROJECT_BINARY_DIR}/generated)
-add_custom_command(
-  OUTPUT ${generated}/sparsekv/v1/sparsekv.pb.cc ${generated}/sparsekv/v1/sparsekv.pb.h
-  COMMAND protobuf::protoc -I ${PROJECT_SOURCE_DIR}/rpc/wire --cpp_out ${generated} sparsekv/v1/sparsekv.proto
-  DEPENDS rpc/wire/sparsekv/v1/sparsekv.proto)
-add_library(sparsekv_proto STATIC ${generated}/sparsekv/v1/sparsekv.pb.cc)
+add_library(sparsekv_proto STATIC)
+foreach(name sparsekv/v1/sparsekv sparsekv/etcd)
+  add_custom_command(
+    OUTPUT ${generated}/${name}.pb.cc ${generated}/${name}.pb.h
+    COMMAND protobuf::protoc -I ${PROJECT_SOURCE_DIR}/rpc/wire --cpp_out ${generated} ${name}.proto
+    DEPENDS rpc/wire/${name}.proto)
+  target_sources(sparsekv_proto PRIVATE ${generated}/${name}.pb.cc)
+endforeach()
 target_include_directories(sparsekv_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
 target_link_libraries(sparsekv_proto PUBLIC protobuf::libprotobuf gRPC::grpc++)
 sparsekv_library(rpc
   PUBLIC sparsekv::engine
-  PRIVATE sparsekv_proto absl::synchronization gRPC::grpc++_reflection ${json}
+  PRIVATE sparsekv_proto absl::strings absl::synchronization gRPC::grpc++_reflection ${json}
           OpenSSL::Crypto prometheus-cpp::pull)
 
 sparsekv_library(tools

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from bench import embedded, files, report, steps, training
+from bench import copies, embedded, files, report, steps, training
 from bench.figures import COMMAND, ROOT, Cell
 
 
@@ -34,6 +34,8 @@ BENCHMARKS = {
     "paddle": training.beside_paddle,
     **natives("log", "save", "recovery", "spill"),
     "files": files.measure,
+    "copies": copies.measure,
+    "saturated": copies.while_saturated,
 }
 
 

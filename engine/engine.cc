@@ -38,10 +38,15 @@ StatusOr<std::unique_ptr<LargeScaleKV>> LargeScaleKV::Open(const Options& option
   return Engine::Open(options, {});
 }
 
-StatusOr<std::unique_ptr<Engine>> Engine::Open(Options options, const Tuning& tuning) {
+StatusOr<Engine::Options> Engine::Complete(Options options, const Tuning& tuning) {
   if (options.memory_bytes == 0)
     options.memory_bytes = DefaultBudgetBytes(options, tuning.stores_on_machine);
   RETURN_IF_ERROR(CheckOptions(options));
+  return options;
+}
+
+StatusOr<std::unique_ptr<Engine>> Engine::Open(Options options, const Tuning& tuning) {
+  ASSIGN_OR_RETURN(options, Complete(std::move(options), tuning));
   const TierOptions tiers{
       .range = PartitionRange().Piece(options.server_index, options.server_count),
       .memory_bytes = options.memory_bytes,
@@ -55,9 +60,9 @@ StatusOr<std::unique_ptr<Engine>> Engine::Open(Options options, const Tuning& tu
   } else if (options.dir.empty()) {
     RETURN_IF_ERROR(OpenEmptyState(tiers, storage));
   } else {
-    ASSIGN_OR_RETURN(
-        storage.directory,
-        DataDirectory::Open({options, tiers, tuning.log_bytes_per_point, tuning.on_recovery}));
+    ASSIGN_OR_RETURN(storage.directory,
+                     DataDirectory::Open({options, tiers, tuning.log_bytes_per_point,
+                                          tuning.on_recovery, tuning.as_backup}));
   }
   return std::make_unique<Engine>(options, tuning.files, std::move(storage));
 }
@@ -76,7 +81,15 @@ Engine::Engine(Options options, Files files, Storage storage)
 
 Engine::~Engine() { LogIfError(Engine::Close(), "the store did not close cleanly"); }
 
-Status Engine::Close() {
+Status Engine::BecomePrimary(Backups& backups) {
+  ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+  RETURN_IF_ERROR(directory_->StartRun(&backups));
+  changes_ = std::make_unique<OpenChanges>(state_, directory_);
+  began_blank_ = state_.cluster().id == 0;
+  return OkStatus();
+}
+
+Status Engine::Close(bool make_point) {
   const MutexLock lock(close_mutex_);
   if (gate_.closed()) return OkStatus();
   coordinator_.Close();
@@ -84,7 +97,7 @@ Status Engine::Close() {
   prefetcher_.reset();
   changes_.reset();
   const Storage closing = std::move(storage_);
-  return closing.directory ? closing.directory->Close() : OkStatus();
+  return closing.directory ? closing.directory->Close(make_point) : OkStatus();
 }
 
 StatusOr<Receipt> Engine::Change(absl::FunctionRef<Status()> change) {
@@ -262,6 +275,8 @@ StatusOr<Standing> Engine::DescribeStanding(const Evidence& evidence) {
   Standing standing = StandingOf(state_, *changes_, evidence);
   standing.exempt = options_.source.has_value();
   standing.began_blank = began_blank_;
+  const Backups* backups = state_.commit_order().backups();
+  standing.stands_in = backups != nullptr && backups->HasLostRows(standing.cluster().version);
   return standing;
 }
 
@@ -284,7 +299,12 @@ Status Engine::CheckReceipt(Receipt receipt) {
 
 StatusOr<Receipt> Engine::LatestReceipt() {
   ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-  return state_.commit_order().ledger().Latest();
+  return state_.commit_order().LatestCopied();
+}
+
+Status Engine::AwaitDurable() {
+  ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+  return state_.commit_order().Acknowledge().status();
 }
 
 StatusOr<std::shared_ptr<const KnownSchema>> Engine::FindSchema(std::string_view name,

@@ -25,10 +25,14 @@ struct Tuning {
   // How many stores share this machine's memory. The default budget is divided among them.
   uint32_t stores_on_machine = 1;
   RecoveryCallback on_recovery = nullptr;
+  // Of the store's calls, use only Stats and Close until BecomePrimary.
+  bool as_backup = false;
 };
 
 class Engine final : public LargeScaleKV, private Participants {
  public:
+  // Fills in the default budget, and refuses options with which no store could open.
+  static StatusOr<Options> Complete(Options options, const Tuning& tuning);
   static StatusOr<std::unique_ptr<Engine>> Open(Options options, const Tuning& tuning);
   Engine(Options options, Files files, Storage storage);
   ~Engine() override;
@@ -62,7 +66,7 @@ class Engine final : public LargeScaleKV, private Participants {
   Status DeleteSave(const std::string& directory) override {
     return coordinator_.DeleteSave(directory);
   }
-  Status Close() override;
+  Status Close() override { return Close(/*make_point=*/true); }
   StatusOr<std::shared_ptr<const KnownSchema>> FindSchema(std::string_view name,
                                                           Lookup lookup) override;
 
@@ -75,9 +79,19 @@ class Engine final : public LargeScaleKV, private Participants {
   StatusOr<Receipt> WriteFrom(const Origin& origin, std::span<const WriteOp> ops);
   WriteCopy CopyOf(std::span<const WriteOp> ops) const;
 
+  // For a store that was opened as a backup. `backups` must outlive Close.
+  Status BecomePrimary(Backups& backups);
+  // Null if there is none. It lasts until Close.
+  DataDirectory* data_directory() const { return directory_; }
+  // Without a last recovery point, the end of the log can still be cut off.
+  Status Close(bool make_point);
+
   // Fails if the store has lost the write that `receipt` acknowledged.
   Status CheckReceipt(Receipt receipt);
+  // The receipt of the latest change that the backups have too.
   StatusOr<Receipt> LatestReceipt();
+  // Waits until all changes so far are as safe as an acknowledged write.
+  Status AwaitDurable();
   StatusOr<Standing> DescribeStanding(const Evidence& evidence);
 
   // Returns Stale if the store has been reopened since it had this run. Run 0 always passes.
@@ -130,7 +144,7 @@ class Engine final : public LargeScaleKV, private Participants {
   DataDirectory* const directory_;
   StoreState& state_;
   std::unique_ptr<OpenChanges> changes_;
-  const bool began_blank_;
+  bool began_blank_;
 
   CallGate gate_;
   // Makes a second call of Close wait until the first has finished.

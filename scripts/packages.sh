@@ -14,9 +14,9 @@
     librocksdb-dev libbz2-dev libgflags-dev liblz4-dev libsnappy-dev libzstd-dev zlib1g-dev
   )
   PYTHON_PACKAGES=(python3 python3-dev python3-pip-whl)
-  TEST_PACKAGES=(libgtest-dev libgmock-dev openssl)
+  TEST_PACKAGES=(etcd-server iproute2 libgtest-dev libgmock-dev openssl)
   # redis-tools has the server's binary, without the service that redis-server would start.
-  BENCH_PACKAGES=(fio libcuckoo-dev libhiredis-dev redis-tools)
+  BENCH_PACKAGES=(etcd-server fio libcuckoo-dev libhiredis-dev redis-tools)
   # clang-tidy 22 skips system headers, which halves its time. It is in bookworm-security.
   LINT_PACKAGES=(clang-format-19 clang-tidy-22 shellcheck)
   FUZZ_PACKAGES=(clang-19 libclang-rt-19-dev)

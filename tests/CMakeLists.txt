@@ -11,4 +11,5 @@ set_source_files_properties(rpc/server/recovery_test.cc PROPERTIES
   COMPILE_DEFINITIONS SPARSEKV_COMMAND="$<TARGET_FILE:sparsekv>")
 # Optimizing the tests costs more time than it saves.
 target_compile_options(sparsekv_tests PRIVATE -O0)
+set_source_files_properties(rpc/replica/simulator.cc PROPERTIES COMPILE_OPTIONS -O2)
 gtest_discover_tests(sparsekv_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)

@@ -164,6 +164,8 @@ class ChangeJob {
   Status Swap(Activity& activity) {
     ASSIGN_OR_RETURN(AtCut cut, AwaitCut(context_, job_));
     RETURN_IF_ERROR(state_.CheckRoomFor(change_->staged()));
+    if (Backups* backups = state_.commit_order().backups())
+      RETURN_IF_ERROR(backups->ClaimShare(state_.cluster().version));
     change_->Overtake(std::move(cut.partial_writes));
     if (context_.server_count > 1) change_->EnterDoubt();
     cut.hold.reset();

@@ -143,10 +143,12 @@ Status Coordinator::RunPhases(Change& change, JobSession& session, Store::WriteI
 
 Status Coordinator::Attempt(Change& change, const ViewPtr& view, Store::WriteId id) {
   // After a loss, server 0 may be unable to say what became of a change. None of that matters now.
+  const bool any_stands_in = std::ranges::any_of(view->servers, &Standing::stands_in);
   for (size_t i = 0; !view->loss.ok() && i < view->servers.size(); ++i) {
     for (const uint64_t promised : view->servers[i].changes.promised) {
-      if (std::ranges::count(view->servers[0].changes.open, promised) == 0 &&
-          !view->servers[0].cluster().HasSameHistory(view->servers[i].cluster()))
+      const Standing& first = view->servers[0];
+      if (std::ranges::count(first.changes.open, promised) == 0 &&
+          (any_stands_in || !first.cluster().HasSameHistory(view->servers[i].cluster())))
         RETURN_IF_ERROR(FinishChange(servers_, view, i, promised, /*commit=*/false));
     }
   }

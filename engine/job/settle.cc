@@ -69,6 +69,8 @@ Status FindLoss(const Participants& servers, const Standings& now, const View* k
   const ClusterRecord& latest = foremost.cluster();
   for (size_t i = 0; i < now.size(); ++i) {
     const ClusterRecord& own = now[i].cluster();
+    if (now[i].stands_in)
+      return LossOf(servers.name(i), "it stands in for a share that has no copy in sync left");
     if (own.id != latest.id || (before.id != 0 && own.id != before.id))
       return LossOf(servers.name(i), "it came back without its data directory");
     if (!own.HasSameHistory(latest) || own.version < before.version) {
@@ -127,6 +129,8 @@ std::optional<bool> Verdict(const Standings& now, const Standing& server, uint64
 
 // Returns whether there was any change to finish or undo.
 StatusOr<bool> FinishChanges(Participants& servers, const Standings& before, const Standings& now) {
+  // The real copy may yet return, and know better.
+  if (std::ranges::any_of(now, &Standing::stands_in)) return false;
   bool any = false;
   for (size_t i = 0; i < now.size(); ++i) {
     for (const uint64_t change : now[i].changes.promised) {

@@ -54,7 +54,8 @@ Json Encode(const Standing& standing) {
           {"promised", standing.changes.promised},
           {"witness", Encode(standing.witness)},
           {"lacks_receipt", standing.lacks_receipt},
-          {"lacks_witness", standing.lacks_witness}};
+          {"lacks_witness", standing.lacks_witness},
+          {"stands_in", standing.stands_in}};
 }
 
 Standing DecodeStanding(const Json& json) {
@@ -67,7 +68,8 @@ Standing DecodeStanding(const Json& json) {
           {DecodeCluster(json.at("cluster")), json.at("open"), json.at("promised")},
           DecodeSharedWrite(json.at("witness")),
           json.at("lacks_receipt"),
-          json.at("lacks_witness")};
+          json.at("lacks_witness"),
+          json.at("stands_in")};
 }
 
 StatusOr<Standing> ParseStanding(std::string_view text) {

@@ -25,13 +25,14 @@ struct Standing {
   // The answers to the evidence.
   bool lacks_receipt = false;
   bool lacks_witness = false;
+  bool stands_in = false;  // See Backups::HasLostRows.
 
   const ClusterRecord& cluster() const { return changes.cluster; }
   // Whether it has logged its last change, and not yet synced that.
   bool unsynced() const;
 };
 
-// Fills in every field but `exempt` and `began_blank`.
+// Fills in every field but `exempt`, `began_blank` and `stands_in`.
 Standing StandingOf(StoreState& state, const OpenChanges& changes, const Evidence& evidence);
 // Whether all servers have finished the same changes.
 bool InStep(std::span<const Standing> servers);

@@ -4,6 +4,8 @@ namespace sparsekv {
 
 StatusOr<bool> CommitOrder::Commit(const Change& change, absl::FunctionRef<Status()> check,
                                    absl::FunctionRef<void()> effect) {
+  if (backups_ != nullptr && backups_->standing_in())
+    return FailedPrecondition("this server only stands in for a share that was lost");
   std::optional<EncodedRecord> record;
   if (log_ != nullptr) record.emplace(change.origin, change.catalog_change, change.ops);
 
@@ -29,13 +31,22 @@ StatusOr<Receipt> CommitOrder::Acknowledge(bool sync) {
       return absl::UnknownError(fmt::format(
           "the write was applied, but may not survive power loss: {}", MessageOf(synced)));
   }
+  if (backups_ != nullptr) RETURN_IF_ERROR(backups_->AwaitCopies(receipt.position));
   return receipt;
 }
 
-void CommitOrder::Start(Log* log, bool sync_every_write) {
+Receipt CommitOrder::LatestCopied() const {
+  if (backups_ == nullptr) return ledger_.Latest();
+  const uint64_t copied = backups_->copied();
+  return copied > before_run_.position ? Receipt{run_, copied} : before_run_;
+}
+
+void CommitOrder::Start(Log* log, bool sync_every_write, Backups* backups) {
   run_ = RandomId();
   log_ = log;
   sync_every_write_ = sync_every_write;
+  backups_ = backups;
+  before_run_ = ledger_.Latest();
 }
 
 }  // namespace sparsekv

@@ -4,11 +4,12 @@
 
 #include "base/hash.h"
 #include "base/mutex.h"
+#include "engine/log/backups.h"
 #include "engine/log/log.h"
 
 namespace sparsekv {
 
-// Thread-safe, except for ReplayAs and Start, which are called while the store opens.
+// Thread-safe, except for ReplayAs and Start, which are called before the store takes calls.
 class CommitOrder {
  public:
   struct Change {
@@ -25,6 +26,8 @@ class CommitOrder {
   // Waits until all changes so far are as durable as the store's options promise, and returns the
   // receipt of the latest. `sync` forces a sync of the log, if there is one.
   StatusOr<Receipt> Acknowledge(bool sync = false);
+  // The receipt of the latest change that a failover would keep.
+  Receipt LatestCopied() const;
 
   // Runs `body` under the commit lock.
   void WithCommitsPaused(absl::FunctionRef<void()> body) {
@@ -34,10 +37,12 @@ class CommitOrder {
 
   // For replay: gives the next commits the id of the run (see Receipt) that first made them.
   void ReplayAs(uint64_t run) { run_ = run; }
-  // Begins a new run, whose commits go to `log`. It may be null, or must outlive all later calls.
-  void Start(Log* log, bool sync_every_write);
+  // Begins a new run, whose commits go to `log`. Each pointer may be null, or must outlive all
+  // later calls.
+  void Start(Log* log, bool sync_every_write, Backups* backups);
 
   uint64_t run() const { return run_; }
+  Backups* backups() const { return backups_; }
   RetryLedger& ledger() { return ledger_; }
 
  private:
@@ -47,6 +52,8 @@ class CommitOrder {
   uint64_t run_ = RandomId();
   Log* log_ = nullptr;
   bool sync_every_write_ = false;
+  Backups* backups_ = nullptr;
+  Receipt before_run_;  // Of the last change before this run.
   RetryLedger ledger_;
 };
 

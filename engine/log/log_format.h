@@ -13,6 +13,7 @@ namespace sparsekv {
 inline constexpr FileFormat kLogFormat{"sparsekv-log", 2};
 inline constexpr std::string_view kSyncedFile = "synced.json";
 inline constexpr std::string_view kSyncedDraftFile = "synced.tmp";
+inline constexpr uint64_t kMaxBodyBytes = 2 * kGiB;
 
 inline std::string SegmentName(uint64_t first_position) {
   return fmt::format("{:020}.log", first_position);

@@ -11,8 +11,6 @@ namespace {
 
 using Visitor = absl::FunctionRef<Status(Receipt, const LogRecord&)>;
 
-constexpr uint64_t kMaxBodyBytes = 2 * kGiB;
-
 StatusOr<std::vector<LogSegment>> ListSegments(const Files& files, const Path& directory) {
   ASSIGN_OR_RETURN(const auto names, files.List(directory));
   std::vector<LogSegment> segments;
@@ -29,9 +27,10 @@ Status ReadInto(const InputFile& file, uint64_t offset, T& value) {
   return file.Read(offset, std::as_writable_bytes(std::span(&value, 1)));
 }
 
-// Visits the segment's valid log records below position `end`, and returns how many there were.
+// Visits the segment's valid log records from position `begin` to just before `end`, and returns
+// how many there were.
 StatusOr<uint64_t> ReadSegment(const Files& files, const Path& path, LogSegment& segment,
-                               uint64_t end, Visitor visit) {
+                               uint64_t begin, uint64_t end, Visitor visit) {
   ASSIGN_OR_RETURN(const auto file, files.Open(path));
   segment.bytes = file->size();
   SegmentHeader header;
@@ -51,6 +50,10 @@ StatusOr<uint64_t> ReadSegment(const Files& files, const Path& path, LogSegment&
     offset += sizeof record;
     if (record.checksum != record.Expected(place)) break;
     if (record.body_bytes > std::min(file->size() - offset, kMaxBodyBytes)) break;
+    if (place.position < begin) {
+      offset += record.body_bytes;
+      continue;
+    }
     if (buffer.size() < record.body_bytes) buffer = Buffer<std::byte>(record.body_bytes);
     const MutableBytes body = buffer.span().first(record.body_bytes);
     RETURN_IF_ERROR(file->Read(offset, body));
@@ -63,13 +66,13 @@ StatusOr<uint64_t> ReadSegment(const Files& files, const Path& path, LogSegment&
       return WithContext(visited, fmt::format("{}, record {}", path.native(), place.position));
     segment.valid_bytes = offset;
   }
-  return place.position - header.first_position;
+  return place.position - std::min(place.position, begin);
 }
 
 }  // namespace
 
 StatusOr<LogContents> ReadLog(const Files& files, const Path& directory, uint64_t after,
-                              Visitor visit) {
+                              Visitor visit, uint64_t through) {
   uint64_t synced = 0;
   RETURN_IF_ERROR(ReadSealed(files, directory / kSyncedFile, kLogFormat, [&](const Json& json) {
     synced = json.at("position");
@@ -81,17 +84,20 @@ StatusOr<LogContents> ReadLog(const Files& files, const Path& directory, uint64_
   std::string last_read;
   for (size_t i = 0; i < segments.size(); ++i) {
     uint64_t records = 0;
-    if (segments[i].first_position == contents.last_position + 1) {
+    const uint64_t begin = contents.last_position + 1;
+    // Stop at the next segment's first position. Anything later in this one is left from a failed
+    // append.
+    const uint64_t end = std::min(
+        i + 1 < segments.size() ? segments[i + 1].first_position : UINT64_MAX, through + 1);
+    // A backup's recovery point may lie in the middle of a segment.
+    if (segments[i].first_position <= begin && begin < end) {
       last_read = directory / SegmentName(segments[i].first_position);
-      // Stop at the next segment's first position. Anything later in this one is left from a failed
-      // append.
-      const uint64_t end = i + 1 < segments.size() ? segments[i + 1].first_position : UINT64_MAX;
-      ASSIGN_OR_RETURN(records, ReadSegment(files, last_read, segments[i], end, visit));
+      ASSIGN_OR_RETURN(records, ReadSegment(files, last_read, segments[i], begin, end, visit));
     }
     contents.last_position += records;
     (records > 0 ? contents.segments : contents.unused).push_back(segments[i]);
   }
-  if (contents.last_position >= synced) return contents;
+  if (contents.last_position >= std::min(synced, through)) return contents;
   const std::string next = directory / SegmentName(contents.last_position + 1);
   const std::string cause = last_read.empty() ? next + " is missing"
                             : last_read == next

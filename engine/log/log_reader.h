@@ -19,7 +19,9 @@ struct LogContents {
 
 // Visits the log records after position `after`, in order, and changes no file. Damage past the
 // last recorded sync counts as the end of the log. Earlier damage is an error that names the file.
+// It stops at position `through`, as if the log ended there.
 StatusOr<LogContents> ReadLog(const Files& files, const Path& directory, uint64_t after,
-                              absl::FunctionRef<Status(Receipt, const LogRecord&)> visit);
+                              absl::FunctionRef<Status(Receipt, const LogRecord&)> visit,
+                              uint64_t through = UINT64_MAX - 1);
 
 }  // namespace sparsekv

@@ -53,6 +53,21 @@ Receipt RetryLedger::Latest() const {
   return runs_.empty() ? Receipt() : runs_.back();
 }
 
+std::vector<Receipt> RetryLedger::Runs() const {
+  const MutexLock lock(mutex_);
+  return {runs_.begin(), runs_.end()};
+}
+
+// Only one store ever makes changes in a run, so two that have the same receipt have the same past.
+uint64_t RetryLedger::SharedPrefix(std::span<const Receipt> runs) const {
+  const MutexLock lock(mutex_);
+  for (auto other = runs.rbegin(); other != runs.rend(); ++other) {
+    const auto own = std::ranges::find(runs_, other->run, &Receipt::run);
+    if (own != runs_.end()) return std::min(own->position, other->position);
+  }
+  return 0;
+}
+
 StatusOr<bool> RetryLedger::Applied(const Origin& origin) const {
   if (origin.writer == 0) return false;
   const MutexLock lock(mutex_);

@@ -56,6 +56,10 @@ class RetryLedger {
 
   void Note(Receipt receipt, const Origin& origin);
   Receipt Latest() const;
+  // The last receipt of each recent run, oldest first.
+  std::vector<Receipt> Runs() const;
+  // The position up to which another store, which has these runs, has the same changes as this one.
+  uint64_t SharedPrefix(std::span<const Receipt> runs) const;
 
   // Whether the write was already applied. Fails if the writer has been forgotten, so that the
   // ledger cannot tell.

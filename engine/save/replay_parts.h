@@ -3,6 +3,8 @@
 // parts would not do: someone might overwrite the save's files in place.
 #pragma once
 
+#include <functional>
+
 #include "base/files.h"
 
 namespace sparsekv {
@@ -12,7 +14,13 @@ inline constexpr std::string_view kLoadPrefix = "load-";
 // Not thread-safe. The destructor removes the folder, unless Release was called.
 class ReplayParts {
  public:
-  ReplayParts(Files files, const Path& root);
+  // A primary passes these on to its backups.
+  struct Listener {
+    std::function<Status(const std::string& folder, const std::string& file)> added;
+    std::function<void(const std::string& folder)> removed;
+  };
+
+  ReplayParts(Files files, const Path& root, Listener listener);
   ReplayParts(const ReplayParts&) = delete;
   ReplayParts& operator=(const ReplayParts&) = delete;
   ~ReplayParts();
@@ -28,6 +36,7 @@ class ReplayParts {
  private:
   const Files files_;
   const Path directory_;
+  const Listener listener_;
   std::vector<Path> added_;
   bool released_ = false;
 };

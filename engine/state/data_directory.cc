@@ -1,5 +1,7 @@
 #include "engine/state/data_directory.h"
 
+#include <nlohmann/json.hpp>
+
 #include <algorithm>
 
 #include "base/interrupt.h"
@@ -12,7 +14,6 @@
 namespace sparsekv {
 namespace {
 
-constexpr std::string_view kLiveDirectory = "live";
 constexpr std::chrono::seconds kTick{1};
 // A recovery point writes about as many bytes as there are in memory. Letting the log grow to this
 // multiple first keeps recovery points a small share of all disk writes.
@@ -24,23 +25,12 @@ constexpr std::chrono::seconds kLongestRetryPause{30};
 // A recovery point may use up all of the reserve that it borrows. Hold back enough to reopen the
 // store and drop another variable.
 constexpr uint64_t kReserveKeptFromPoints = 2 * kMiB;
-
-bool IsNumbered(std::string_view name, std::string_view prefix) {
-  return name.starts_with(prefix) && name.size() > prefix.size() &&
-         name.find_first_not_of("0123456789", prefix.size()) == std::string_view::npos;
-}
-
-bool IsPoint(std::string_view name) { return IsNumbered(name, kPointPrefix); }
-bool IsLoad(std::string_view name) { return IsNumbered(name, kLoadPrefix); }
-
-bool IsStoresDirectory(std::string_view name) {
-  return name == kLiveDirectory || name == kLogDirectory || IsPoint(name) || IsLoad(name);
-}
-
-bool IsStoresFile(std::string_view name) {
-  return name == kLockFile || name == kRecoveryFile || name == kRecoveryDraftFile ||
-         name == kReserveFile;
-}
+// A new backup starts from a new recovery point if the log is fuller than this.
+constexpr double kMostFullnessToCopy = 0.25;
+// The log that is kept for a backup that is catching up: this multiple of the rows' bytes, or the
+// least amount. Beyond that, the backup starts over.
+constexpr uint64_t kKeptLogToRowsRatio = 4;
+constexpr uint64_t kLeastKeptLogBytes = 4 * kGiB;
 
 uint64_t LogBytesIn(const Path& root) {
   uint64_t bytes = 0;
@@ -56,7 +46,8 @@ uint64_t TornBytes(const LogContents& contents) {
   uint64_t bytes = 0;
   if (!contents.segments.empty())
     bytes += contents.segments.back().bytes - contents.segments.back().valid_bytes;
-  for (const LogSegment& segment : contents.unused) bytes += segment.bytes;
+  for (const LogSegment& segment : contents.unused)
+    bytes += segment.first_position > contents.last_position ? segment.bytes : 0;
   return bytes;
 }
 
@@ -71,11 +62,15 @@ StatusOr<std::unique_ptr<DataDirectory>> DataDirectory::Open(const Options& opti
   RETURN_IF_ERROR(directory->Lock());
   RETURN_IF_ERROR(directory->MakeFilesPrivate());
   RETURN_IF_ERROR(directory->Recover());
+  if (!options.as_backup) RETURN_IF_ERROR(directory->StartRun(nullptr));
   DataDirectory& self = *directory;
   self.syncer_ = std::make_unique<Periodic>(kTick, [&self] { self.SyncLog(); });
   self.point_maker_ = std::make_unique<Periodic>(kTick, [&self] {
     self.MakePointIfDue();
     self.reserve_.Fill();
+    if (!self.kept_for_backups_) return;
+    const MutexLock lock(self.making_mutex_);
+    self.RemoveCovered();
   });
   return directory;
 }
@@ -96,6 +91,14 @@ Status DataDirectory::Lock() {
     return InvalidArgument(
         "{} is a save, not a data directory; load it into a store, or open it read-only",
         root_.native());
+  }
+  ASSIGN_OR_RETURN(const bool is_copy, files_.Exists(root_ / kCopyFile));
+  if (is_copy && !options_.as_backup) {
+    return FailedPrecondition(
+        "{} belongs to a cluster under etcd, and changing it alone would spoil it as a copy. Give "
+        "--etcd and --cluster, or open it read-only. To take it out of that cluster for good, "
+        "delete its {}",
+        root_.native(), kCopyFile);
   }
   ASSIGN_OR_RETURN(const bool has_lock_file, files_.Exists(root_ / kLockFile));
   if (!has_lock_file) RETURN_IF_ERROR(files_.Create(root_ / kLockFile).status());
@@ -151,7 +154,7 @@ Status DataDirectory::Recover() {
   }
   {
     const MutexLock lock(making_mutex_);
-    last_number_ = point.number;
+    last_number_ = saved_number_ = point.number;
     saved_position_ = point.position;
   }
   {
@@ -170,27 +173,35 @@ Status DataDirectory::Recover() {
     state_ = std::make_unique<StoreState>(std::move(tiers));
     return OkStatus();
   }));
-  Note(BackgroundTask::kCleanup, RemoveOtherPoints(point));
+  {
+    const MutexLock lock(making_mutex_);
+    Note(BackgroundTask::kCleanup, RemoveOtherPoints());
+  }
   reserve_.Fill();
 
   state_->tiers().SetRecovering(true);
   ASSIGN_OR_RETURN(const LogContents contents, RestoreAndReplay(point));
   state_->tiers().SetRecovering(false);
+  ASSIGN_OR_RETURN(log_, Log::Resume(files_, root_ / kLogDirectory, contents));
+  return OkStatus();
+}
+
+Status DataDirectory::StartRun(Backups* backups) {
   ASSIGN_OR_RETURN(prepared_, ReadPreparedChanges(files_, root_));
   std::erase_if(prepared_, [finished = state_->cluster().last_change](const PreparedChange& each) {
     return each.id == finished;
   });
-  {
-    const MutexLock lock(mutex_);
-    ASSIGN_OR_RETURN(logged_loads_, files_.List(root_));
-    std::erase_if(logged_loads_, [&](const std::string& name) {
-      return !IsLoad(name) || std::ranges::count(prepared_, name, &PreparedChange::folder) != 0;
-    });
-    point_requested_ = !logged_loads_.empty();
-  }
-  ASSIGN_OR_RETURN(log_, Log::Resume(files_, root_ / kLogDirectory, contents));
-  state_->commit_order().Start(store.durability == Durability::kNone ? nullptr : log_.get(),
-                               store.durability == Durability::kSync);
+  ASSIGN_OR_RETURN(std::vector<std::string> ended, files_.List(root_));
+  std::erase_if(ended, [&](const std::string& name) {
+    return !IsLoad(name) || std::ranges::count(prepared_, name, &PreparedChange::folder) != 0;
+  });
+  const Durability durability = options_.store.durability;
+  state_->commit_order().Start(durability == Durability::kNone ? nullptr : log_.get(),
+                               durability == Durability::kSync, backups);
+  for (const std::string& folder : ended) TellBackupsOfRemoval(folder);
+  const MutexLock lock(mutex_);
+  logged_loads_ = std::move(ended);
+  if (!logged_loads_.empty()) point_requested_ = true;
   return OkStatus();
 }
 
@@ -240,13 +251,51 @@ Status DataDirectory::EvenOnFullDisk(absl::FunctionRef<Status()> work, uint64_t 
   return second;
 }
 
-Status DataDirectory::RemoveOtherPoints(const RecoveryPoint& current) {
+Status DataDirectory::RemoveOtherPoints() {
+  std::set<Path> kept{RecoveryPoint{.number = saved_number_}.DirectoryIn(root_)};
+  std::erase_if(pinned_, [&](const std::weak_ptr<PinnedPoint>& pin) {
+    const std::shared_ptr<PinnedPoint> pinned = pin.lock();
+    if (pinned) kept.insert(pinned->point.DirectoryIn(root_));
+    return !pinned;
+  });
   ASSIGN_OR_RETURN(const auto names, files_.List(root_));
   for (const std::string& name : names) {
-    if (IsPoint(name) && root_ / name != current.DirectoryIn(root_))
+    if (IsPoint(name) && !kept.contains(root_ / name))
       RETURN_IF_ERROR(files_.RemoveTree(root_ / name));
   }
   return OkStatus();
+}
+
+// If any of this fails, the next recovery point or opening finishes it.
+void DataDirectory::RemoveCovered() {
+  const uint64_t row_bytes = state_->tiers().pool().used() + state_->tiers().disk()->file_bytes();
+  Status removed =
+      log_->DeleteCovered(std::max(kLeastKeptLogBytes, kKeptLogToRowsRatio * row_bytes));
+  // After a failed attempt, the recovery file may name either recovery point.
+  if (saved_number_ == last_number_) removed.Update(RemoveOtherPoints());
+  const bool keeps_log = log_->keeps_covered();
+  kept_for_backups_ = keeps_log || !pinned_.empty();
+  std::erase_if(covered_loads_, [&](const std::string& name) {
+    if (keeps_log) return false;
+    const Status outcome = files_.RemoveTree(root_ / name);
+    removed.Update(outcome);
+    return outcome.ok();
+  });
+  Note(BackgroundTask::kCleanup, removed);
+}
+
+StatusOr<std::shared_ptr<DataDirectory::PinnedPoint>> DataDirectory::PinRecentPoint() {
+  // The log after a recovery point of version 1 may have records that backups do not take.
+  ASSIGN_OR_RETURN(const RecoveryPoint last, ReadRecoveryPoint(files_, root_));
+  if (last.version == 1 || LogFullness() > kMostFullnessToCopy)
+    RETURN_IF_ERROR(MakeRecoveryPoint());
+  const auto pinned = std::make_shared<PinnedPoint>();
+  const MutexLock no_points(making_mutex_);
+  ASSIGN_OR_RETURN(pinned->point, ReadRecoveryPoint(files_, root_));
+  ASSIGN_OR_RETURN(pinned->recovery_file, files_.ReadAll(root_ / kRecoveryFile, kGiB));
+  pinned->tail = std::make_unique<LogTail>(*log_, pinned->point.position);
+  pinned_.push_back(pinned);
+  return pinned;
 }
 
 Status DataDirectory::MakeRecoveryPoint() {
@@ -267,21 +316,16 @@ Status DataDirectory::MakeRecoveryPoint() {
     Note(BackgroundTask::kCleanup, files_.RemoveTree(point.DirectoryIn(root_)));
   }
   if (status.ok()) {
+    saved_number_ = point.number;
     saved_position_ = point.position;
     {
       const MutexLock lock(last_point_mutex_);
       last_files_ = point.rocksdb_files;
       last_work_ = work;
     }
-    // If any of this cleanup fails, the next recovery point or opening finishes it.
-    Status removed = log_->DropThrough(point.position);
-    removed.Update(RemoveOtherPoints(point));
-    std::erase_if(loads, [&](const std::string& name) {
-      const Status outcome = files_.RemoveTree(root_ / name);
-      removed.Update(outcome);
-      return outcome.ok();
-    });
-    Note(BackgroundTask::kCleanup, removed);
+    log_->Cover(point.position);
+    std::ranges::move(std::exchange(loads, {}), std::back_inserter(covered_loads_));
+    RemoveCovered();
   }
   Note(BackgroundTask::kRecoveryPoint, status);
   const MutexLock lock(mutex_);
@@ -295,14 +339,33 @@ Status DataDirectory::MakeRecoveryPoint() {
 // The background thread makes it on its next tick, so that many requests share one recovery point.
 void DataDirectory::RequestRecoveryPoint() { point_requested_ = skip_retry_pause_ = true; }
 
-std::unique_ptr<ReplayParts> DataDirectory::NewReplayParts() const {
+Status DataDirectory::TellBackups(const Json& note) {
+  const Backups* backups = state_->commit_order().backups();
+  return backups == nullptr || backups->standing_in() ? OkStatus() : state_->LogNote(note);
+}
+
+// A backup that misses this removes the folder when it next connects.
+void DataDirectory::TellBackupsOfRemoval(const std::string& folder) {
+  TellBackups({{"note", "removed"}, {"folder", folder}}).IgnoreError();
+}
+
+std::unique_ptr<ReplayParts> DataDirectory::NewReplayParts() {
   // Even without a log, a promise to server 0 must outlast a clean stop.
   if (options_.store.durability == Durability::kNone && options_.store.server_index == 0)
     return nullptr;
-  return std::make_unique<ReplayParts>(files_, root_);
+  const auto added = [this](const std::string& folder, const std::string& file) {
+    if (state_->commit_order().backups() == nullptr) return OkStatus();
+    RETURN_IF_ERROR(TellBackups({{"note", "file"}, {"folder", folder}, {"file", file}}));
+    // Waiting for each file lets other writes reach the backups in between.
+    return state_->commit_order().Acknowledge().status();
+  };
+  return std::make_unique<ReplayParts>(
+      files_, root_,
+      ReplayParts::Listener{added, std::bind_front(&DataDirectory::TellBackupsOfRemoval, this)});
 }
 
 void DataDirectory::RemoveReplayParts(const std::string& folder, bool may_have_parts) {
+  TellBackupsOfRemoval(folder);
   if (!may_have_parts && files_.RemoveTree(root_ / folder).ok()) return;
   // Should the file stay, a restart finds the change in doubt again, and a client clears that.
   files_.Remove(root_ / folder / kPreparedFile).IgnoreError();
@@ -319,7 +382,8 @@ WorkDone DataDirectory::WorkSoFar() {
 }
 
 double DataDirectory::LogFullness() {
-  const uint64_t bytes = log_->bytes();
+  const uint64_t logged = log_->bytes();
+  const uint64_t bytes = logged - std::min<uint64_t>(logged, unapplied_bytes_);
   if (options_.log_bytes_per_point != 0)
     return static_cast<double>(bytes) / static_cast<double>(options_.log_bytes_per_point);
   if (bytes == 0) return 0;
@@ -396,14 +460,14 @@ bool DataDirectory::ChangedSinceLastPoint() {
   const uint64_t position = state_->commit_order().ledger().Latest().position;
   const MutexLock no_points(making_mutex_);
   const MutexLock lock(mutex_);
-  return position != saved_position_ || !logged_loads_.empty();
+  return position != saved_position_ || !logged_loads_.empty() || !covered_loads_.empty();
 }
 
-Status DataDirectory::Close() {
+Status DataDirectory::Close(bool make_point) {
   point_maker_.reset();
   syncer_.reset();
-  const Status status = ChangedSinceLastPoint() ? MakeRecoveryPoint() : OkStatus();
-  if (!status.ok()) SyncLog();
+  Status status = make_point && ChangedSinceLastPoint() ? MakeRecoveryPoint() : OkStatus();
+  if (log_->bytes() != 0) status.Update(log_->SyncAndRecord());
   state_.reset();
   LogIfError(files_.RemoveTree(root_ / kLiveDirectory), "files stay until the next opening");
   lock_.reset();

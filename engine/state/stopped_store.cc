@@ -80,6 +80,30 @@ class RowCounter {
 
 Path ServerIn(const Path& folder, size_t index) { return folder / fmt::format("server-{}", index); }
 
+// Under etcd, a folder's number says nothing of its share. Each share's last primary has all of its
+// writes.
+StatusOr<std::vector<StoppedStore>> HoldLastPrimaries(const Files& files, const Path& folder) {
+  std::map<uint32_t, std::pair<uint64_t, Path>> latest;  // By share, the term and the directory.
+  ASSIGN_OR_RETURN(const auto names, files.List(folder));
+  for (const std::string& name : names) {
+    if (!IsNumbered(name, "server-")) continue;
+    ASSIGN_OR_RETURN(const auto copy, ReadCopyMarker(files, folder / name));
+    if (copy && copy->share && copy->led_term != 0)
+      latest[*copy->share] = std::max(latest[*copy->share], {copy->led_term, folder / name});
+  }
+  std::vector<StoppedStore> servers;
+  for (uint32_t share = 0; servers.empty() || share < servers[0].point.server_count; ++share) {
+    if (!latest.contains(share))
+      return DataLoss("{} has no directory of a primary of share {}", folder.native(), share);
+    ASSIGN_OR_RETURN(servers.emplace_back(), HoldStoppedStore(files, latest[share].second));
+  }
+  return servers;
+}
+
+bool IsCopy(const Files& files, const Path& directory) {
+  return files.Exists(directory / kCopyFile).value_or(false);
+}
+
 // Returns the servers' data directories, and leaves them unlocked.
 StatusOr<std::vector<Path>> ListServers(const Files& files, const Path& folder) {
   ASSIGN_OR_RETURN(const std::vector<StoppedStore> servers, HoldStoppedServers(files, folder));
@@ -119,7 +143,7 @@ StatusOr<Verification> VerifyServers(const Files& files, const Path& folder,
 bool IsFolderOfServers(const Files& files, const Path& directory) {
   return !IsDataDirectory(files, directory) &&
          !files.Exists(directory / kManifestFile).value_or(false) &&
-         IsDataDirectory(files, ServerIn(directory, 0));
+         (IsDataDirectory(files, ServerIn(directory, 0)) || IsCopy(files, ServerIn(directory, 0)));
 }
 
 bool IsDataDirectory(const Files& files, const Path& directory) {
@@ -142,6 +166,7 @@ StatusOr<StoppedStore> HoldStoppedStore(const Files& files, const Path& director
 }
 
 StatusOr<std::vector<StoppedStore>> HoldStoppedServers(const Files& files, const Path& folder) {
+  if (IsCopy(files, ServerIn(folder, 0))) return HoldLastPrimaries(files, folder);
   std::vector<StoppedStore> servers;
   for (uint32_t index = 0, count = 1; index < count; ++index) {
     const Path root = ServerIn(folder, index);

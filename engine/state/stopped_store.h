@@ -17,7 +17,8 @@ struct StoppedStore {
 };
 
 StatusOr<StoppedStore> HoldStoppedStore(const Files& files, const Path& directory);
-// Holds the data directory of every server in the folder, in the order of their indexes.
+// Holds the data directory of every server in the folder, in the order of their indexes. Of a
+// share's copies, it takes one.
 StatusOr<std::vector<StoppedStore>> HoldStoppedServers(const Files& files, const Path& folder);
 
 struct DirectorySummary {

@@ -199,6 +199,11 @@ Status StoreState::RecordGroup(const std::string& name, const std::string& json)
       .status();
 }
 
+Status StoreState::LogNote(const Json& note, std::span<const WriteOp> ops,
+                           absl::FunctionRef<Status()> check) {
+  return commit_order_.Commit({{}, note.dump(), ops}, check, [] {}).status();
+}
+
 Status StoreState::Replay(Receipt place, const LogRecord& record, const Files& files,
                           const Path& root, const RowProgress& progress) {
   commit_order_.ReplayAs(place.run);
@@ -215,6 +220,7 @@ Status StoreState::Replay(Receipt place, const LogRecord& record, const Files& f
 Status StoreState::ReplayCatalogChange(const LogRecord& record, const Files& files,
                                        const Path& root, const RowProgress& progress) {
   ASSIGN_OR_RETURN(const Json change, ParseJson(record.catalog_change));
+  if (change.contains("note")) return LogNote(change);
   if (change.contains("group")) return RecordGroup(change["group"], change.at("members"));
   if (change.contains("shrink")) {
     Shrinkage shrinkage{change["shrink"], change.at("min_norm")};

@@ -22,6 +22,10 @@ class StoreState {
   // has another table. Returns how many rows it erased.
   StatusOr<size_t> Shrink(const WriteOp& erase, Shrinkage shrinkage, const Table* table);
   Status RecordGroup(const std::string& name, const std::string& json);
+  // Logs a record that changes nothing, and is only for the backups. `note` is a JSON object with
+  // the field "note". `check` runs under the commit lock.
+  Status LogNote(const Json& note, std::span<const WriteOp> ops = {},
+                 absl::FunctionRef<Status()> check = OkStatus);
 
   // Logs `record`, and puts the variables that were staged from it into the catalog. Returns those
   // that they replace, which are slow to free. With `check_room`, it first calls CheckRoomFor.
@@ -37,7 +41,7 @@ class StoreState {
   // scope, it also waits until those are applied.
   std::unique_ptr<Barriers::Barrier> HoldWrites(const Scope& scope);
 
-  // Applies one log record. Nothing else may use the store state meanwhile. `root` is the data
+  // Applies one log record. Nothing else may change the store state meanwhile. `root` is the data
   // directory, which has the parts of logged loads. Loads and configures call `progress`.
   Status Replay(Receipt place, const LogRecord& record, const Files& files, const Path& root,
                 const RowProgress& progress);

@@ -34,7 +34,8 @@ class Client : public Store {
   };
 
   // `addresses` is "host:port,host:port", every server once, in any order. An address may also be
-  // "unix:///path". Waits for the servers to start.
+  // "unix:///path". Waits for the servers to start. Of a cluster under etcd, any one server is
+  // enough.
   static absl::StatusOr<std::unique_ptr<Client>> Connect(std::string_view addresses,
                                                          const Options& options);
   static absl::StatusOr<std::unique_ptr<Client>> Connect(std::string_view addresses) {

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, Self
 from sparsekv import _native
 from sparsekv._arrays import as_integer, as_number, choose
 from sparsekv._collectives import LONGEST_TIMEOUT, join_group
-from sparsekv._errors import ArgumentError, ArgumentTypeError, DeadlineError, Error
+from sparsekv._errors import ArgumentError, ArgumentTypeError, DataLossError, DeadlineError, Error
 from sparsekv._store import Store
 
 # A group fails when a member is silent for most of the timeout. Federated clients may be silent for
@@ -37,6 +37,16 @@ def _encode(value: Any, what: str) -> bytes:
     if len(data) > _MAX_MESSAGE_BYTES:
         raise ArgumentError(f"{what} may take {_MAX_MESSAGE_BYTES} bytes; put models in variables")
     return data
+
+
+def _receive(group: _native.Group, timeout: float) -> tuple[int, int, bytes]:
+    """Skips the news of lost messages, since clients repeat their reports."""
+    while True:
+        try:
+            return group.receive(timeout)
+        except DataLossError as error:
+            if "lost messages" not in str(error):
+                raise
 
 
 class FLCommunicator:
@@ -98,7 +108,7 @@ class FLCommunicator:
             # or may come back.
             self._post(self.clients, tag, data)
             with suppress(DeadlineError):
-                while (message := group.receive(min(left, _REPEAT_SECONDS)))[1] != tag:
+                while (message := _receive(group, min(left, _REPEAT_SECONDS)))[1] != tag:
                     pass
                 return FLStrategy(*json.loads(message[2]))
         raise DeadlineError(f"the coordinator did not answer within {timeout} s")
@@ -116,7 +126,7 @@ class FLCommunicator:
                 # rejoined may have sent a newer report.
                 complete = len(self._reports.keys() | self._finished) == self.clients
                 wait = 0 if complete else max(deadline - time.monotonic(), 0)
-                client, tag, data = group.receive(wait)
+                client, tag, data = _receive(group, wait)
                 if client in self._finished or self._answers.get(client, (None,))[0] == tag:
                     self._post(client, tag, self._answers[client][1])
                 else:

@@ -6,6 +6,8 @@ kv = servers.connect()  # Here, or in any task or Ray Train worker that is given
 
 import contextlib
 import ctypes
+import hashlib
+import json
 import math
 import os
 import re
@@ -40,6 +42,8 @@ _RESTART_SECONDS = 30
 # Above the ports of Ray's workers, and below those that Linux gives to outgoing connections. So
 # nothing takes a server's port while it restarts.
 _PORTS = range(20000, 32768)
+# How long `start` waits for the backups. Larger tables are copied while training goes on.
+_COPY_SECONDS = 30
 _RECOVERY_PROGRESS = re.compile(r"recovering .*: \d+%")
 
 
@@ -54,6 +58,7 @@ class _ServerActor:
         self._problem: str | None = None  # Why the server did not start.
         restarted = ray.get_runtime_context().was_current_actor_reconstructed
         deadline = time.monotonic() + (_RESTART_SECONDS if restarted else 0)
+        self._address = ""
         # PR_SET_PDEATHSIG kills the server when the thread that started it ends. So one thread
         # starts the server and then watches it for as long as it runs.
         threading.Thread(target=self._run, args=[flags, token, deadline], daemon=True).start()
@@ -74,6 +79,11 @@ class _ServerActor:
     def _start(self, flags: list[str], token: str) -> str | None:
         """Returns None once the server listens, or else why it does not."""
         prctl = ctypes.CDLL(None).prctl
+        if any(flag.startswith("--etcd=") for flag in flags):
+            # Ray may have moved the actor, so only it knows where it is.
+            node = ray.get_runtime_context().get_node_id()
+            host = _bracketed(ray.util.get_node_ip_address())
+            flags = [*flags, f"--listen={host}:0", f"--zone={node}"]
         try:
             self._process = subprocess.Popen(
                 [COMMAND, "serve", *flags],
@@ -88,6 +98,7 @@ class _ServerActor:
         line = ""
         for line in self._process.stdout or ():
             if line.startswith("listening on "):
+                self._address = line.split()[-1]
                 return None
             print(line, end="", file=sys.stderr, flush=True)
             if _RECOVERY_PROGRESS.search(line):
@@ -111,6 +122,10 @@ class _ServerActor:
                 raise Error(self._problem)
             return None if self._listening else self._advances
 
+    def address(self) -> str:
+        self.wait()
+        return self._address
+
     def pid(self) -> int:
         self.wait()
         return self._process.pid
@@ -127,6 +142,22 @@ def _wait_until_listening(actor: Any, timeout: float) -> None:
     advances: int | None = 0
     while advances is not None:
         advances = ray.get(actor.wait.remote(advances), timeout=timeout)
+
+
+def _wait_for_copies(addresses: Sequence[str], token: str) -> None:
+    command = [COMMAND, "status", "--json", f"grpc://{','.join(addresses)}"]
+    deadline = time.monotonic() + _COPY_SECONDS
+    while time.monotonic() < deadline:
+        status = subprocess.run(
+            command, env=os.environ | {"SPARSEKV_TOKEN": token}, capture_output=True, check=False
+        )
+        if status.returncode == 0 and json.loads(status.stdout)["healthy"]:
+            return
+        time.sleep(0.1)
+
+
+def _bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
 
 
 def _absolute(path: PathLike) -> str:
@@ -151,6 +182,7 @@ class Servers:
     addresses: tuple[str, ...]
     _actors: tuple[Any, ...] = field(repr=False)
     _token: Token = field(repr=False)
+    _may_move: bool = field(default=False, repr=False)
 
     @property
     def token(self) -> str:
@@ -161,7 +193,14 @@ class Servers:
 
     def connect(self, *, timeout: float = 60) -> Client:
         """Returns a client. It waits past `timeout` for a server whose recovery is advancing."""
-        client = connect(self.addresses, token=self.token, timeout=timeout)
+        addresses = self.addresses
+        if self._may_move:
+            asked = [actor.address.remote() for actor in self._actors]
+            while asked and addresses is self.addresses:
+                answered, asked = ray.wait(asked, timeout=timeout)
+                with contextlib.suppress(ray.exceptions.RayError):
+                    addresses = (*{*addresses, *ray.get(answered)},)
+        client = connect(addresses, token=self.token, timeout=timeout)
         vars(client)["_servers"] = self  # Ray ends actors to which no handle is left.
         return client
 
@@ -196,11 +235,15 @@ def start(
     nodes: Sequence[str] | None = None,
     num_cpus: float = 0,
     timeout: float = 600,
+    copies: int = 1,
+    etcd: str | None = None,
+    cluster: str | None = None,
 ) -> Servers:
     """Starts servers on the cluster's nodes in turn, and returns once they listen.
 
     Ray restarts a dead server on the same node, port and directory. The servers end with the
-    driver, or when no copy of the result is left.
+    driver, or when no copy of the result is left. With `etcd`, a server whose node is gone starts
+    on another node, and gets its rows from its share's other copies.
 
     Args:
         num_servers: By default, one for each node.
@@ -213,8 +256,16 @@ def start(
         nodes: The ids of the nodes to use. By default all, in the order of their addresses.
         num_cpus: How many of Ray's CPUs each server reserves.
         timeout: Seconds to wait for a server to start, or to advance in its recovery.
+        copies: How many servers have each share, so that `num_servers` times this many run. More
+            than one needs `etcd` and `dir`.
+        etcd: Its members' addresses, as "host:port,host:port".
+        cluster: The cluster's name in etcd. By default it comes from `dir`, so that the next start
+            on that directory continues the cluster.
     """
     data = None if dir is None else _absolute(dir)
+    copies = as_integer(copies, "copies", 1, 5)
+    if (etcd is None and (copies > 1 or cluster is not None)) or (etcd and data is None):
+        raise ArgumentError("copies and cluster need etcd, and etcd needs dir")
     shared = [f"--durability={durability}", f"--save-root={_absolute(save_root)}"]
     if not ray.is_initialized():
         ray.init()
@@ -223,10 +274,10 @@ def start(
     if not chosen or not set(chosen) <= set(hosts):
         raise ArgumentError(f"nodes must be some of {list(hosts)}")
     count = len(chosen) if num_servers is None else as_integer(num_servers, "num_servers", 1, 1024)
-    placement = [chosen[index % len(chosen)] for index in range(count)]
+    placement = [chosen[index % len(chosen)] for index in range(count * copies)]
 
     def on(node: str, cpus: float = 0) -> dict[str, Any]:
-        strategy = NodeAffinitySchedulingStrategy(node, soft=False)
+        strategy = NodeAffinitySchedulingStrategy(node, soft=bool(etcd))
         return {"scheduling_strategy": strategy, "num_cpus": cpus}
 
     def budget_flag(node: str) -> str:
@@ -237,26 +288,42 @@ def start(
     token = secrets.token_hex(32)
     addresses: list[str] = []
     actors: list[Any] = []
-    try:
+
+    def add_actor(node: str, flags: list[str]) -> None:
+        flags = [*shared, f"--count={count}", budget_flag(node), *flags]
+        flags += [] if data is None else [f"--dir={data}/server-{len(actors)}"]
+        actor = ray.remote(max_restarts=-1, max_task_retries=3)(_ServerActor)
+        actors.append(actor.options(**on(node, num_cpus)).remote(flags, token))
+
+    def start_at_fixed_addresses() -> None:
         probe = ray.remote(_free_ports)
         asked = {
             node: probe.options(**on(node)).remote(hosts[node], placement.count(node))
             for node in set(placement)
         }
         ports = {node: ray.get(answer, timeout=timeout) for node, answer in asked.items()}
-        actor = ray.remote(max_restarts=-1, max_task_retries=3)(_ServerActor)
         for index, node in enumerate(placement):
-            host = f"[{hosts[node]}]" if ":" in hosts[node] else hosts[node]
-            addresses.append(f"{host}:{ports[node].pop()}")
-            flags = [*shared, f"--index={index}", f"--count={count}", f"--listen={addresses[-1]}"]
-            flags += [budget_flag(node)]
-            flags += [] if data is None else [f"--dir={data}/server-{index}"]
-            actors.append(actor.options(**on(node, num_cpus)).remote(flags, token))
+            addresses.append(f"{_bracketed(hosts[node])}:{ports[node].pop()}")
+            add_actor(node, [f"--index={index}", f"--listen={addresses[-1]}"])
         for each in actors:
             _wait_until_listening(each, timeout)
+
+    def start_under_etcd() -> None:
+        name = cluster or f"ray-{hashlib.sha256(os.fsencode(str(data))).hexdigest()[:16]}"
+        # Each round gives every share one more server. So the first can bring the rows of a start
+        # without etcd, and the later ones find all primaries there to keep away from.
+        for first in range(0, len(placement), count):
+            for node in placement[first : first + count]:
+                add_actor(node, [f"--etcd={etcd}", f"--cluster={name}", f"--copies={copies}"])
+            asked = [each.address.remote() for each in actors[first:]]
+            addresses.extend(ray.get(asked, timeout=timeout))
+        _wait_for_copies(addresses, token)
+
+    try:
+        (start_under_etcd if etcd else start_at_fixed_addresses)()
     except ray.exceptions.RayError as error:
         for each in actors:
             ray.kill(each)
         kind = DeadlineError if isinstance(error, ray.exceptions.GetTimeoutError) else Error
         raise kind(f"the servers did not start: {error}") from None
-    return Servers(tuple(addresses), tuple(actors), Token.of(token))
+    return Servers(tuple(addresses), tuple(actors), Token.of(token), bool(etcd))

@@ -3,8 +3,6 @@
 #include <grpcpp/channel.h>
 #include <grpcpp/generic/generic_stub.h>
 
-#include "rpc/wire/security.h"
-
 namespace sparsekv {
 namespace {
 
@@ -16,8 +14,7 @@ class PlainAttempt final : public Attempt {
                void* tag)
       : call_(call), retry_(retry), tag_(tag) {
     context_.set_deadline(ToGrpc(deadline));
-    if (const std::string& token = call.server->authorization(); !token.empty())
-      context_.AddMetadata(kTokenHeader, token);
+    call.server->Authorize(context_);
     grpc::GenericStub stub(call.server->channel());
     path_.append(kMethodPrefix).append(call.method);
     if (call.messages == 1) {

@@ -69,6 +69,8 @@ class GrpcClient final : public Client, public GroupLink {
   // Refuses servers that do not belong together. Lost rows are no reason to refuse, since it takes
   // a client to load a save.
   Status CheckServers() {
+    // The map already says which belong together, and a lost share would never answer.
+    if (cluster_->is_under_etcd()) return OkStatus();
     return coordinator_.WithView([](const ViewPtr&) { return OkStatus(); },
                                  Coordinator::IfLost::kProceed);
   }
@@ -225,6 +227,7 @@ class GrpcClient final : public Client, public GroupLink {
   StatusOr<std::optional<std::string>> LoadSave(std::optional<std::string_view> name,
                                                 const std::string& directory,
                                                 const LoadOptions& options) override {
+    if (!name) RETURN_IF_ERROR(FindStandIns());
     return coordinator_.Load(name, directory, options, trainers_id_);
   }
 
@@ -232,7 +235,10 @@ class GrpcClient final : public Client, public GroupLink {
     return coordinator_.DeleteSave(directory);
   }
 
-  Status AcceptLoss() override { return coordinator_.AcceptLoss(); }
+  Status AcceptLoss() override {
+    RETURN_IF_ERROR(FindStandIns());
+    return coordinator_.AcceptLoss();
+  }
 
   Status Close() override {
     gate_.Close();
@@ -243,6 +249,11 @@ class GrpcClient final : public Client, public GroupLink {
   }
 
  private:
+  Status FindStandIns() {
+    ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+    return cluster_->FindStandIns();
+  }
+
   // Like Coordinator::WithView, for an attempt that may return a value.
   template <typename Attempt>
   std::invoke_result_t<Attempt, const View&> WithView(const Attempt& attempt) {

@@ -21,12 +21,16 @@ constexpr milliseconds kProbeTimeout{250};
 
 }  // namespace
 
+StatusOr<Dialer> DialerFor(const Client::Options& options) {
+  ASSIGN_OR_RETURN(auto credentials, CredentialsFor(options));
+  return Dialer{std::move(credentials), options.token};
+}
+
 StatusOr<Connections> OpenConnections(std::string_view addresses, const Client::Options& options) {
   ASSIGN_OR_RETURN(const std::vector<std::string> each, SplitAddresses(addresses));
-  ASSIGN_OR_RETURN(const auto credentials, CredentialsFor(options));
+  ASSIGN_OR_RETURN(const Dialer dial, DialerFor(options));
   Connections servers;
-  for (const std::string& address : each)
-    servers.push_back(std::make_unique<Connection>(address, credentials, options.token));
+  for (const std::string& address : each) servers.push_back(dial(address));
   return servers;
 }
 
@@ -44,14 +48,29 @@ Call HelloCall(Connection& server, const v1::HelloRequest& request, v1::HelloRep
 StatusOr<std::unique_ptr<Cluster>> Cluster::Connect(std::string_view addresses,
                                                     const Client::Options& options) {
   ASSIGN_OR_RETURN(Connections servers, OpenConnections(addresses, options));
-  const v1::HelloRequest request;
+  v1::HelloRequest request;
+  request.mutable_locate();
   std::vector<v1::HelloReply> replies(servers.size());
-  std::vector<Call> calls;
-  calls.reserve(servers.size());
-  for (size_t i = 0; i < servers.size(); ++i)
-    calls.push_back(HelloCall(*servers[i], request, replies[i]));
+  std::vector<Call> calls(servers.size());
+  for (size_t i = 0; i < servers.size(); ++i) {
+    calls[i] = HelloCall(*servers[i], request, replies[i]);
+    calls[i].take_reply = [&, i, take = calls[i].take_reply](const grpc::ByteBuffer& message) {
+      const Status taken = take(message);
+      calls[i].ends_all = !replies[i].map().empty();
+      return taken;
+    };
+  }
   RETURN_IF_ERROR(RunCalls(calls, options.timeout));
-  for (size_t i = 0; i < servers.size(); ++i) servers[i]->SetIdentity(replies[i]);
+  if (const size_t first = std::ranges::find(calls, true, &Call::ends_all) - calls.begin();
+      first < calls.size()) {
+    ASSIGN_OR_RETURN(ClusterMap map, ClusterMap::Decode(replies[first].map()));
+    ASSIGN_OR_RETURN(Dialer dial, DialerFor(options));
+    ASSIGN_OR_RETURN(std::vector<std::string> seeds, SplitAddresses(addresses));
+    std::swap(seeds[0], seeds[first]);
+    return std::make_unique<Cluster>(std::move(map), std::move(seeds), std::move(dial), options);
+  }
+  for (size_t i = 0; i < servers.size(); ++i)
+    servers[i]->SetIdentity(replies[i].server_index(), replies[i].server_count());
 
   std::ranges::sort(servers, {}, [](const auto& server) { return server->index(); });
   for (size_t i = 0; i < servers.size(); ++i) {
@@ -75,6 +94,13 @@ Cluster::Cluster(Connections servers, milliseconds timeout, bool share_memory)
       timeout_(timeout),
       streams_(std::make_unique<StreamPool>(share_memory)) {}
 
+Cluster::Cluster(ClusterMap map, std::vector<std::string> seeds, Dialer dial,
+                 const Client::Options& options)
+    : router_(std::in_place, std::move(map), std::move(seeds), std::move(dial), servers_),
+      routes_(PartitionRange(), servers_.size()),
+      timeout_(options.timeout),
+      streams_(std::make_unique<StreamPool>(options.shared_memory)) {}
+
 Cluster::~Cluster() = default;
 
 milliseconds Cluster::lease() const { return kLease; }
@@ -97,18 +123,14 @@ StatusOr<std::vector<Standing>> Cluster::Greet(std::span<const Evidence> evidenc
       ToProto(receipt, *requests[i].add_receipts());
     requests[i].mutable_sequences_by_writer()->insert(evidence[i].witnesses.begin(),
                                                       evidence[i].witnesses.end());
+    FillSession(i, nullptr, *requests[i].mutable_session());
     calls.push_back(HelloCall(server(i), requests[i], replies[i]));
   }
   RETURN_IF_ERROR(Run(calls));
 
   std::vector<Standing> standings;
   for (size_t i = 0; i < count(); ++i) {
-    const v1::HelloReply& reply = replies[i];
-    if (reply.server_index() != i || reply.server_count() != count()) {
-      return FailedPrecondition("{}: this is now server {} of {}, not {} of {}", name(i),
-                                reply.server_index(), reply.server_count(), i, count());
-    }
-    ASSIGN_OR_RETURN(standings.emplace_back(), ParseStanding(reply.standing()));
+    ASSIGN_OR_RETURN(standings.emplace_back(), ParseStanding(replies[i].standing()));
   }
   return standings;
 }

@@ -3,13 +3,13 @@
 
 #include "engine/job/participants.h"
 #include "rpc/client/fanout.h"
+#include "rpc/client/router.h"
 #include "sparsekv/client.h"
 #include "table/key_batch.h"
 
 namespace sparsekv {
 
-using Connections = std::vector<std::unique_ptr<Connection>>;
-
+StatusOr<Dialer> DialerFor(const Client::Options& options);
 // Opens a connection to each address, without waiting for the servers.
 StatusOr<Connections> OpenConnections(std::string_view addresses, const Client::Options& options);
 // A call of Hello, which fails if the server is older than this client. `request` and `reply` must
@@ -19,11 +19,14 @@ Call HelloCall(Connection& server, const v1::HelloRequest& request, v1::HelloRep
 // Thread-safe.
 class Cluster final : public Participants {
  public:
-  // Learns the index of each server, and checks that none is missing.
+  // Learns the index of each server, and checks that none is missing. Under etcd, it learns the map
+  // from the first server that answers.
   static StatusOr<std::unique_ptr<Cluster>> Connect(std::string_view addresses,
                                                     const Client::Options& options);
   // If the servers' indexes are not known, use only ProbeRecoveries and recovery_news.
   Cluster(Connections servers, std::chrono::milliseconds timeout, bool share_memory = false);
+  Cluster(ClusterMap map, std::vector<std::string> seeds, Dialer dial,
+          const Client::Options& options);
   ~Cluster() override;
 
   size_t count() const override { return servers_.size(); }
@@ -37,6 +40,10 @@ class Cluster final : public Participants {
   Connection& server(size_t index) const { return *servers_[index]; }
   const Routes& routes() const { return routes_; }
   Status Run(std::span<Call> calls) const { return RunCalls(calls, timeout_, *streams_); }
+
+  bool is_under_etcd() const { return router_.has_value(); }
+  // See Router::FindStandIns.
+  Status FindStandIns() { return router_ ? router_->FindStandIns(timeout_) : OkStatus(); }
 
   // What the replies so far have said about any server's recovery.
   RecoveryNews recovery_news() const;
@@ -60,7 +67,8 @@ class Cluster final : public Participants {
   }
 
  private:
-  const Connections servers_;
+  Connections servers_;
+  std::optional<Router> router_;
   const Routes routes_;
   const std::chrono::milliseconds timeout_;
   const std::unique_ptr<StreamPool> streams_;

@@ -1,6 +1,7 @@
 #include "rpc/client/connection.h"
 
 #include <grpcpp/create_channel.h>
+#include <grpcpp/generic/generic_stub.h>
 
 #include "rpc/wire/addresses.h"
 #include "rpc/wire/security.h"
@@ -44,19 +45,64 @@ std::shared_ptr<grpc::Channel> OpenChannel(
 
 Connection::Connection(std::string address, std::shared_ptr<grpc::ChannelCredentials> credentials,
                        std::string_view token)
-    : address_(std::move(address)),
-      authorization_(token.empty() ? "" : TokenHeaderValue(token)),
+    : authorization_(token.empty() ? "" : TokenHeaderValue(token)),
       credentials_(std::move(credentials)),
+      address_(std::move(address)),
       channel_(OpenChannel(address_, credentials_)) {}
 
-void Connection::SetIdentity(const v1::HelloReply& hello) {
-  index_ = hello.server_index();
-  count_ = hello.server_count();
+void Connection::SetIdentity(uint32_t index, uint32_t count) {
+  index_ = index;
+  count_ = count;
+}
+
+std::string Connection::address() const {
+  const MutexLock lock(mutex_);
+  return address_;
 }
 
 std::string Connection::name() const {
-  return count_ > 1 ? fmt::format("server {} at {}", index_, address_)
-                    : fmt::format("server {}", address_);
+  return count_ > 1 ? fmt::format("server {} at {}", index_, address())
+                    : fmt::format("server {}", address());
+}
+
+void Connection::Authorize(grpc::ClientContext& context) const {
+  if (!authorization_.empty()) context.AddMetadata(kTokenHeader, authorization_);
+}
+
+Status Connection::CallOnce(const std::string& path, const google::protobuf::MessageLite& request,
+                            google::protobuf::MessageLite& reply,
+                            std::chrono::milliseconds timeout) {
+  ReopenIfFailed();
+  grpc::CompletionQueue queue;
+  grpc::ClientContext context;
+  context.set_deadline(std::chrono::system_clock::now() + timeout);
+  Authorize(context);
+  grpc::ByteBuffer received;
+  grpc::Status status;
+  const auto call =
+      grpc::GenericStub(channel()).PrepareUnaryCall(&context, path, Pack(request), &queue);
+  call->StartCall();
+  call->Finish(&received, &status, &context);
+  void* tag = nullptr;
+  bool ok = false;
+  queue.Next(&tag, &ok);
+  if (status.ok()) return Unpack(received, reply).status();
+  return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+}
+
+void Connection::MoveTo(const std::string& address, Status outage) {
+  const MutexLock lock(mutex_);
+  outage_ = std::move(outage);
+  if (std::exchange(address_, address) == address) return;
+  channel_ = OpenChannel(address_, credentials_);
+  shares_memory = false;
+  no_streams_until = std::chrono::steady_clock::time_point();
+  ++moves_;
+}
+
+Status Connection::outage() const {
+  const MutexLock lock(mutex_);
+  return outage_;
 }
 
 std::shared_ptr<grpc::Channel> Connection::channel() const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
 
 #include "base/mutex.h"
@@ -11,24 +12,23 @@
 namespace grpc {
 class Channel;
 class ChannelCredentials;
+class ClientContext;
 }  // namespace grpc
 
 namespace sparsekv {
 
-// Thread-safe, except for SetIdentity, which must come before any concurrent use.
+// Thread-safe, except for SetIdentity and FollowPrimary, which must come before any concurrent use.
 class Connection {
  public:
   Connection(std::string address, std::shared_ptr<grpc::ChannelCredentials> credentials,
              std::string_view token);
 
   // Records the server's index, and the number of servers. Both are 0 until then.
-  void SetIdentity(const v1::HelloReply& hello);
+  void SetIdentity(uint32_t index, uint32_t count);
   uint32_t index() const { return index_; }
   uint32_t count() const { return count_; }
 
-  const std::string& address() const { return address_; }
-  // The value of the token's header, or empty.
-  const std::string& authorization() const { return authorization_; }
+  std::string address() const;
   // For error messages.
   std::string name() const;
   RecoveryWatch& recovery() { return recovery_; }
@@ -43,15 +43,36 @@ class Connection {
   // looked up the server's name again, and a new channel does that at once.
   void ReopenIfFailed();
 
+  // Adds the token to a call's headers.
+  void Authorize(grpc::ClientContext& context) const;
+  // Makes one try of a call, and waits for it. `path` is the method's full name.
+  Status CallOnce(const std::string& path, const google::protobuf::MessageLite& request,
+                  google::protobuf::MessageLite& reply, std::chrono::milliseconds timeout);
+
+  // Under etcd, a client's connection stands for a share, and moves to each new primary.
+
+  // `on_trouble` asks for a look at the map. It must be quick.
+  void FollowPrimary(std::function<void()> on_trouble) { on_trouble_ = std::move(on_trouble); }
+  bool follows_primary() const { return on_trouble_ != nullptr; }
+  void NoteTrouble() const { on_trouble_(); }
+  // `outage` is the error for calls that get no answer there. With DataLoss, they do not retry.
+  void MoveTo(const std::string& address, Status outage);
+  // Rises whenever the address changes.
+  uint64_t moves() const { return moves_; }
+  Status outage() const;
+
  private:
-  const std::string address_;
-  const std::string authorization_;
+  const std::string authorization_;  // The value of the token's header, or empty.
   const std::shared_ptr<grpc::ChannelCredentials> credentials_;
   uint32_t index_ = 0;
   uint32_t count_ = 0;
   RecoveryWatch recovery_;
+  std::function<void()> on_trouble_;
+  std::atomic<uint64_t> moves_ = 0;
 
   mutable Mutex mutex_;
+  std::string address_ ABSL_GUARDED_BY(mutex_);
+  Status outage_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<grpc::Channel> channel_ ABSL_GUARDED_BY(mutex_);
   std::chrono::steady_clock::time_point reopened_at_ ABSL_GUARDED_BY(mutex_);
 };

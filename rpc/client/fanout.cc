@@ -25,6 +25,10 @@ constexpr size_t kCallsPerServer = 8;
 constexpr milliseconds kTurnAtQueue{1};
 constexpr milliseconds kFirstBackoff{10};
 constexpr milliseconds kLongestBackoff{1000};
+// Under etcd, a new primary may be ready at any moment.
+constexpr milliseconds kLongestBackoffForPrimary{40};
+// A call that takes longer makes the client ask whether its share has a new primary.
+constexpr milliseconds kSuspiciousWait{500};
 // A recovering server is asked at least this often within a timeout, so that no advance is missed.
 constexpr int kRecoveryPollsPerTimeout = 8;
 
@@ -65,6 +69,7 @@ class Fanout {
       }
       Clock::time_point wake = Clock::now() + kInterruptInterval;
       for (Active& active : active_) {
+        if (active.call->server->follows_primary()) WatchPrimary(active);
         if (!active.attempt && active.retry_at <= Clock::now()) Try(active);
         if (!active.attempt) wake = std::min(wake, active.retry_at);
         if (!active.attempt || !active.streamed) continue;
@@ -78,7 +83,7 @@ class Fanout {
       streams_.wait().For(
           [&](bool may_sleep) { return AdvanceSome(may_sleep ? wake : Clock::now()); });
     }
-    return failure_;
+    return ended_early_ ? OkStatus() : failure_;
   }
 
  private:
@@ -101,7 +106,21 @@ class Fanout {
     std::optional<RecoveryReport> recovery;  // Set if the last try found the server recovering.
     milliseconds backoff = kFirstBackoff;
     Clock::time_point retry_at;
+    // Of the latest try.
+    Clock::time_point tried_at;
+    uint64_t moves = 0;  // See Connection::moves.
   };
+
+  // A primary that is frozen or cut off gives no error, so only the map can end the wait.
+  static void WatchPrimary(Active& active) {
+    if (!active.attempt) return;
+    const Connection& server = *active.call->server;
+    if (const uint64_t moves = server.moves(); std::exchange(active.moves, moves) != moves) {
+      active.attempt->Cancel();
+    } else if (Clock::now() > active.tried_at + kSuspiciousWait) {
+      server.NoteTrouble();
+    }
+  }
 
   // Waits until some attempt can advance, or until `wake`. One wait cannot cover both sockets and
   // the queue, so if attempts wait on both, it takes short turns at each. Returns whether any
@@ -158,6 +177,8 @@ class Fanout {
 
   void Try(Active& active) {
     if (!active.last_failure.ok()) active.call->server->ReopenIfFailed();
+    active.tried_at = Clock::now();
+    active.moves = active.call->server->moves();
     // If the server was recovering, give this try a whole timeout. That costs nothing if it still
     // is, since it then answers at once. If it has finished, a nearly expired deadline would make
     // it drop the write.
@@ -188,6 +209,11 @@ class Fanout {
   bool ScheduleRetry(Active& active, const Status& failure) const {
     const Clock::time_point deadline = active.target->deadline.end();
     if (gave_up_ || Clock::now() >= deadline) return false;
+    if (const Connection& server = *active.call->server; server.follows_primary()) {
+      server.NoteTrouble();
+      if (absl::IsDataLoss(server.outage())) return false;
+      active.backoff = std::min(active.backoff, kLongestBackoffForPrimary);
+    }
     if (active.recovery) {
       if (if_recovering_ == IfRecovering::kFail) return false;
       active.backoff =
@@ -224,6 +250,10 @@ class Fanout {
     failure_.Update(WithContext(status, call.server->name()));
     active_.remove_if([&](const Active& other) { return &other == &active; });
     attempt.reset();  // Frees its stream for the next call.
+    if (status.ok() && call.ends_all) {
+      ended_early_ = true;
+      GiveUp(absl::CancelledError());
+    }
     StartNext(target);
   }
 
@@ -242,6 +272,11 @@ class Fanout {
     const std::string last = active.last_failure.ok()
                                  ? ""
                                  : fmt::format(" (last error: {})", MessageOf(active.last_failure));
+    if (const Status outage = active.call->server->outage(); !outage.ok()) {
+      if (absl::IsDataLoss(outage)) return outage;
+      if (!active.last_failure.ok())
+        return Unavailable("gave up after {} s{}: {}", seconds, last, MessageOf(outage));
+    }
     if (active.call->server->channel()->GetState(false) != GRPC_CHANNEL_READY) {
       // If only one side uses TLS, the server closes the connection without giving a reason.
       const bool never_answered = active.call->server->count() == 0;
@@ -262,6 +297,7 @@ class Fanout {
   StreamSet& streams_;
   const bool use_streams_;
   bool gave_up_ = false;
+  bool ended_early_ = false;
   std::map<Connection*, Target> targets_;
   std::list<Active> active_;
   Status failure_;

@@ -17,6 +17,8 @@ struct Call {
   std::function<grpc::ByteBuffer(size_t index, bool retry)> message;
   std::function<Status(const grpc::ByteBuffer&)> take_reply;
   size_t messages = 1;  // More than one makes it a stream.
+  // `take_reply` may set it. The other calls are then given up, and their errors ignored.
+  bool ends_all = false;
 
   // Set by RunCalls: the server may have carried out the call, even if the call failed.
   bool may_have_run = false;

@@ -7,7 +7,6 @@
 
 #include "rpc/wire/frames.h"
 #include "rpc/wire/local_channel.h"
-#include "rpc/wire/security.h"
 
 namespace sparsekv {
 namespace {
@@ -34,7 +33,7 @@ class Stream {
  public:
   Stream(Connection& to, grpc::CompletionQueue& queue) : server(to) {
     context.set_deadline(ToGrpc(opened_at + kLifetime));
-    if (!to.authorization().empty()) context.AddMetadata(kTokenHeader, to.authorization());
+    to.Authorize(context);
     static const auto* const path = new std::string(fmt::format("{}Exchange", kMethodPrefix));
     rpc = grpc::GenericStub(to.channel()).PrepareCall(&context, *path, &queue);
   }
@@ -42,6 +41,7 @@ class Stream {
   MutableBytes shared() const { return local ? local->memory() : MutableBytes(); }
 
   Connection& server;
+  const uint64_t moves = server.moves();
   const Clock::time_point opened_at = Clock::now();
   Clock::time_point used_at;
   grpc::ClientContext context;
@@ -192,8 +192,9 @@ StreamSet::~StreamSet() {
 std::unique_ptr<Attempt> StreamSet::Start(Call& call, Clock::time_point deadline, void* tag) {
   if (!TravelsInFrames(call)) return nullptr;
   std::unique_ptr<Stream> stream;
-  const auto found = std::find_if(idle_.rbegin(), idle_.rend(),
-                                  [&](const auto& each) { return &each->server == call.server; });
+  const auto found = std::find_if(idle_.rbegin(), idle_.rend(), [&](const auto& each) {
+    return &each->server == call.server && each->moves == call.server->moves();
+  });
   if (found != idle_.rend()) {
     stream = std::move(*found);
     idle_.erase(std::next(found).base());

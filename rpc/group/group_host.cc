@@ -80,6 +80,7 @@ v1::GroupReply ServeReceive(GroupState& group, uint32_t rank, uint64_t after) {
   out.set_rank(mail->message.sender);
   out.set_number(mail->number);
   out.set_sequence(mail->sequence);
+  out.set_lost(mail->lost);
   out.set_tag(mail->message.tag);
   out.set_data(mail->message.data);
   return reply;
@@ -167,6 +168,7 @@ GroupHost::Reply GroupHost::Join(const v1::Membership& who, const Request::Join&
       return logged;
     }
     seat.inbox = std::move(before.inbox);
+    seat.last_posted = std::move(before.last_posted);
     seat.NoteAlive();
     group->deserted = false;
     if (old && old != group && old->writes_in_progress != 0) replaced_.push_back(old);
@@ -200,7 +202,7 @@ GroupHost::Reply GroupHost::Leave(const v1::Membership& who, uint64_t rounds, Mu
     seat.left = had_left;
     return logged;
   }
-  group->NextMail(who.rank(), UINT64_MAX);
+  group->NextMail(who.rank(), group->last_mail);
   group->ended = std::ranges::all_of(group->seats, &GroupState::Seat::left);
   group->deserted = !group->HasPresentMember();
   ApplyStepIfReady(group, lock);
@@ -300,6 +302,8 @@ GroupHost::Reply GroupHost::Serve(const Request& request, bool& changed) {
                                   std::string_view(request.abort()).substr(0, kMaxReasonBytes)));
   }
   changed = was_healthy && !group->failure.ok();
+  for (const auto& [to, sequence] : request.last_sent())
+    changed |= group->NoteSent(rank, to, sequence);
 
   // A step, collective or message that was complete before the group failed still succeeds.
   if (request.has_step() && who.step() <= group->steps) return WithReceipt({});
@@ -313,9 +317,12 @@ GroupHost::Reply GroupHost::Serve(const Request& request, bool& changed) {
     return group->failure;
   } else if (request.has_send()) {
     const v1::Mail& mail = request.send();
-    ASSIGN_OR_RETURN(changed,
+    ASSIGN_OR_RETURN(const bool posted,
                      group->Post(mail.rank(), mail.sequence(), {rank, mail.tag(), mail.data()}));
-    reply->set_pending(!changed);
+    reply->set_pending(!posted);
+    changed |= posted;
+  } else if (request.has_heartbeat()) {
+    reply->set_resend(group->LacksPart(rank, request.rounds()));
   } else if (request.has_step()) {
     reply = Pending(group->applying ? std::vector<uint32_t>() : LackingGradients(*group));
     reply->set_resend(!group->applying && !group->seats[rank].gradients);

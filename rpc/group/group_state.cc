@@ -6,7 +6,6 @@
 
 #include <algorithm>
 
-#include "base/hash.h"
 #include "base/json.h"
 #include "engine/state/activity.h"
 #include "rpc/group/member.h"
@@ -130,7 +129,7 @@ StatusOr<const GroupState::Round*> GroupState::Gather(uint32_t rank, uint64_t nu
       return ResourceExhausted("a collective of {} members may carry {} bytes in all", seats.size(),
                                kMaxRoundReplyBytes / seats.size());
     }
-    seats[rank].rounds = number - 1;
+    seats[rank].rounds = std::max(seats[rank].rounds, number - 1);
     round.data[rank] = *data;
   }
   // No member begins a round until all have begun the one before, so only the adjacent rounds
@@ -141,7 +140,8 @@ StatusOr<const GroupState::Round*> GroupState::Gather(uint32_t rank, uint64_t nu
   bool complete = true;
   for (uint32_t other = 0; other < seats.size(); ++other) {
     if (round.data[other]) continue;
-    if (seats[other].rounds >= number) {
+    // A member that is still here repeats its part. See LacksPart.
+    if (seats[other].left && seats[other].rounds >= number) {
       return DataLoss("the server restarted, and lost the part of {} in a collective",
                       NameRanks(name, {&other, 1}));
     }
@@ -164,14 +164,28 @@ StatusOr<bool> GroupState::Post(uint32_t to, uint64_t sequence, Message message)
   if (mail_bytes + BytesOfMail(message) > kMaxWaitingMailBytes) return false;
   sent = sequence;
   mail_bytes += BytesOfMail(message);
-  last_mail = std::max(last_mail + 1, MicrosecondsNow());
-  seats[to].inbox.push_back({last_mail, sequence, std::move(message)});
+  seats[to].last_posted[message.sender] = sequence;
+  seats[to].inbox.push_back({++last_mail, sequence, std::move(message)});
   return true;
+}
+
+bool GroupState::NoteSent(uint32_t sender, uint32_t to, uint64_t sequence) {
+  if (to >= seats.size() || seats[to].left || seats[to].last_posted[sender] >= sequence)
+    return false;
+  seats[to].last_posted[sender] = sequence;
+  seats[to].inbox.push_back({++last_mail, sequence, {sender}, /*lost=*/true});
+  mail_bytes += BytesOfMail(seats[to].inbox.back().message);
+  return true;
+}
+
+bool GroupState::LacksPart(uint32_t rank, uint64_t number) const {
+  const auto round = rounds.find(number);
+  return round != rounds.end() && rank < round->second.data.size() && !round->second.data[rank];
 }
 
 const GroupState::Mail* GroupState::NextMail(uint32_t rank, uint64_t after) {
   std::deque<Mail>& inbox = seats[rank].inbox;
-  for (; !inbox.empty() && inbox.front().number <= after; inbox.pop_front())
+  for (; !inbox.empty() && inbox.front().number <= after && after <= last_mail; inbox.pop_front())
     mail_bytes -= BytesOfMail(inbox.front().message);
   return inbox.empty() ? nullptr : &inbox.front();
 }

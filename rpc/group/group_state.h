@@ -7,6 +7,7 @@
 #include <deque>
 #include <map>
 
+#include "base/hash.h"
 #include "base/status.h"
 #include "rpc/group/push_buffer.h"
 #include "sparsekv/group.h"
@@ -28,9 +29,10 @@ struct GroupState {
   using Clock = std::chrono::steady_clock;
 
   struct Mail {
-    uint64_t number;    // Assigned by the server. It rises, across restarts too.
+    uint64_t number;    // Assigned by the server. It rises within one run.
     uint64_t sequence;  // Assigned by the sender, so that repeats can be dropped.
     Message message;
+    bool lost = false;  // It stands for messages that an earlier run of the server had.
   };
 
   // One rank of the group.
@@ -46,6 +48,7 @@ struct GroupState {
     Clock::time_point live_until;
     uint64_t last_sequence = 0;  // The sequence of the last message that this member sent.
     std::deque<Mail> inbox;
+    std::map<uint32_t, uint64_t> last_posted;  // By sender, the sequence of the last in the inbox.
     std::optional<std::vector<HeldPush>> gradients;  // For the next step.
 
     void NoteAlive() {
@@ -89,6 +92,11 @@ struct GroupState {
   // the round is complete. Post queues a message, and returns false if the mailbox is full.
   StatusOr<const Round*> Gather(uint32_t rank, uint64_t round, const std::string* data);
   StatusOr<bool> Post(uint32_t to, uint64_t sequence, Message message);
+  // The sender's last message to this rank had this sequence. If that was not posted here, the
+  // recipient is told. Returns whether it is.
+  bool NoteSent(uint32_t sender, uint32_t to, uint64_t sequence);
+  // Whether some member waits for the rank's data in a round that the rank has finished.
+  bool LacksPart(uint32_t rank, uint64_t round) const;
   // Drops the rank's mail with numbers up to `after`, and returns the next message, or null.
   const Mail* NextMail(uint32_t rank, uint64_t after);
 
@@ -109,12 +117,13 @@ struct GroupState {
   size_t gradient_bytes = 0;
   size_t writes_in_progress = 0;
   std::map<uint64_t, Round> rounds;  // The last two.
-  uint64_t last_mail = 0;
+  // The numbers of this run's mail start at random, so that those of another run match none.
+  uint64_t last_mail = RandomId() / 2;
   size_t mail_bytes = 0;
 };
 
-// The wall clock. Group ids and mail numbers are taken from it, so that they keep rising even if a
-// restarted server has forgotten the last one.
+// The wall clock. Group ids and the sequences of mail are taken from it, so that they keep rising
+// even if a restarted server has forgotten the last one.
 uint64_t MicrosecondsNow();
 
 }  // namespace sparsekv

@@ -71,7 +71,8 @@ Member::Member(std::shared_ptr<GroupLink> link, Options options, size_t servers)
     : link_(std::move(link)),
       options_(std::move(options)),
       servers_(servers),
-      member_id_(RandomId()) {}
+      member_id_(RandomId()),
+      created_at_(MicrosecondsNow()) {}
 
 Member::~Member() {
   if (const Status left = Member::Leave(); !left.ok())
@@ -127,13 +128,27 @@ void Member::SendHeartbeat() {
   // Repeat the abort with each heartbeat, since the one that Fail sent may have been lost.
   if (const Status failed = failure(); !failed.ok())
     request.set_abort(std::string(MessageOf(failed)));
+  request.set_rounds(rounds_);
+  {
+    const MutexLock lock(mutex_);
+    request.mutable_last_sent()->insert(last_sent_.begin(), last_sent_.end());
+  }
   bool refused = false;
-  const Status status = link_->Ask({0, 1}, request, kBriefTimeout, &refused).status();
+  const auto replies = link_->Ask({0, 1}, request, kBriefTimeout, &refused);
+  if (replies.ok() && (*replies)[0].resend()) RepeatLastPart();
+  request.clear_last_sent();
   // The other servers only need to know that we are alive. The first decides if the group has
   // failed.
   link_->Ask({1, servers_}, request, HeartbeatInterval(options_.timeout), nullptr).IgnoreError();
   const MutexLock lock(mutex_);
-  if (refused) failure_.Update(status);
+  if (refused) failure_.Update(replies.status());
+}
+
+void Member::RepeatLastPart() {
+  MutexLock lock(mutex_);
+  const std::shared_ptr<const v1::GroupRequest> request = last_gather_;
+  lock.unlock();
+  if (request) link_->Ask({0, 1}, *request, kBriefTimeout, nullptr).IgnoreError();
 }
 
 StatusOr<v1::GroupReply> Member::Poll(size_t servers, v1::GroupRequest request,
@@ -235,12 +250,16 @@ StatusOr<std::vector<std::optional<std::string>>> Member::AllGather(std::string_
                            kMaxGroupMessageBytes / kMiB);
   const MutexLock one_at_a_time(gather_mutex_);
   RETURN_IF_ERROR(NoteReported(CheckPresent()));
-  v1::GroupRequest request = NewRequest();
-  request.mutable_gather()->set_round(rounds_ + 1);
-  request.mutable_gather()->set_data(std::string(data));
+  const auto request = std::make_shared<v1::GroupRequest>(NewRequest());
+  request->mutable_gather()->set_round(rounds_ + 1);
+  request->mutable_gather()->set_data(std::string(data));
   StatusOr<v1::GroupReply> reply =
-      Poll(1, std::move(request), timeout.value_or(options_.timeout), "reach the collective");
+      Poll(1, *request, timeout.value_or(options_.timeout), "reach the collective");
   RETURN_IF_ERROR(NoteReported(Fail(reply.status())));
+  {
+    const MutexLock lock(mutex_);
+    last_gather_ = request;
+  }
   ++rounds_;
   std::vector<std::optional<std::string>> all;
   for (v1::GroupReply::Gathered& each : *reply->mutable_gathered())
@@ -279,8 +298,14 @@ Status Member::Send(uint32_t rank, int64_t tag, std::string_view data) {
   mail.set_sequence(sent_);
   mail.set_tag(tag);
   mail.set_data(std::string(data));
-  return NoteReported(
-      Poll(1, std::move(request), options_.timeout, "make room in its full mailbox").status());
+  MutexLock lock(mutex_);
+  if (last_sent_.contains(rank)) (*request.mutable_last_sent())[rank] = last_sent_[rank];
+  lock.unlock();
+  RETURN_IF_ERROR(NoteReported(
+      Poll(1, std::move(request), options_.timeout, "make room in its full mailbox").status()));
+  lock.lock();
+  last_sent_[rank] = sent_;
+  return OkStatus();
 }
 
 StatusOr<Message> Member::Receive(Timeout timeout) {
@@ -295,7 +320,16 @@ StatusOr<Message> Member::Receive(Timeout timeout) {
     RETURN_IF_ERROR(NoteReported(reply.status()));
     v1::Mail& mail = *reply->mutable_mail();
     received_ = mail.number();
-    if (std::exchange(last_sequences_[mail.rank()], mail.sequence()) != mail.sequence())
+    uint64_t& last = last_sequences_[mail.rank()];
+    if (mail.lost()) {
+      // Those messages may have been received, by this member or by an earlier one in its rank.
+      if (mail.sequence() <= (last != 0 ? last : created_at_)) continue;
+      last = mail.sequence();
+      const uint32_t sender = mail.rank();
+      return NoteReported(DataLoss("server 0 restarted or failed over, and lost messages from {}",
+                                   NameRanks(options_.name, {&sender, 1})));
+    }
+    if (std::exchange(last, mail.sequence()) != mail.sequence())
       return Message{mail.rank(), mail.tag(), std::move(*mail.mutable_data())};
   }
 }
@@ -327,6 +361,7 @@ Status Member::Leave() {
   }
   v1::GroupRequest request = NewRequest();
   request.mutable_leave()->set_rounds(rounds_);
+  if (failure().ok()) RepeatLastPart();
   // After a failure, do not tell the servers that we leave. That would look like a normal finish.
   const Status status = failure().ok()
                             ? link_->Ask({0, servers_}, request, link_->timeout(), nullptr).status()

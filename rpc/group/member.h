@@ -77,6 +77,9 @@ class Member final : public Group {
                                 std::chrono::milliseconds timeout, std::string_view awaited,
                                 const std::function<Status()>& resend = nullptr);
   void SendHeartbeat();
+  // Gives server 0 this member's data for its last collective again. After a restart or a failover,
+  // other members may still be waiting for it there.
+  void RepeatLastPart();
   // An error if the group has failed, or this member has left.
   Status CheckPresent() const;
 
@@ -86,6 +89,7 @@ class Member final : public Group {
   const uint64_t member_id_;  // This member's random id.
   uint64_t group_id_ = 0;     // The group's id, set during Join.
   uint64_t steps_ = 0;
+  const uint64_t created_at_;  // See MicrosecondsNow.
 
   // These let only one AllGather, one Send and one Receive run at a time. rounds_ and received_
   // change only under their mutexes, but are atomic because Leave and the heartbeat read them.
@@ -102,6 +106,9 @@ class Member final : public Group {
   Status failure_ ABSL_GUARDED_BY(mutex_);
   Status reported_ ABSL_GUARDED_BY(mutex_);
   bool left_ ABSL_GUARDED_BY(mutex_) = true;
+  // The request of the last collective that was finished.
+  std::shared_ptr<const v1::GroupRequest> last_gather_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint32_t, uint64_t> last_sent_ ABSL_GUARDED_BY(mutex_);  // By recipient, a sequence.
   std::optional<Periodic> heartbeat_;
 };
 

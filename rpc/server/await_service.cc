@@ -6,7 +6,9 @@
 #include "base/interrupt.h"
 #include "base/logging.h"
 #include "base/mutex.h"
+#include "rpc/replica/replica.h"
 #include "rpc/wire/catching.h"
+#include "rpc/wire/misdirected.h"
 
 namespace sparsekv {
 namespace {
@@ -66,7 +68,7 @@ class AsyncService final : public AwaitService, public grpc::Service {
 
   void EndWaits(bool all) {
     const auto end = [&] {
-      if (Handlers* handlers = readiness_.handlers()) handlers->groups().EndWaits(all);
+      if (const auto handlers = readiness_.handlers()) handlers->groups().EndWaits(all);
       return OkStatus();
     };
     LogIfError(Catching(end), "cannot answer the trainers that wait");
@@ -100,9 +102,8 @@ class AsyncService final : public AwaitService, public grpc::Service {
     }
     Accept();
     if (draining_) return call->AskToRetry("the server is stopping");
-    Handlers* const handlers = readiness_.handlers();
-    if (handlers == nullptr)
-      return call->AskToRetry(MessageOf(StillRecovering(call->context, readiness_.report())));
+    const std::shared_ptr<Handlers> handlers = readiness_.handlers();
+    if (!handlers) return call->AskToRetry(MessageOf(NotReady(call->context, readiness_)));
     const grpc::ByteBuffer request = std::exchange(call->request, {});
     // If Await throws, it has neither answered the call nor kept the callback, so we answer below.
     const Status thrown = Catching([&] {
@@ -125,14 +126,18 @@ class AsyncService final : public AwaitService, public grpc::Service {
 }  // namespace
 
 grpc::Status Refusal(grpc::ServerContext& context, const Status& status) {
-  context.AddTrailingMetadata(kOwnErrorTrailer, "1");
+  if (!IsMisdirected(status)) context.AddTrailingMetadata(kOwnErrorTrailer, "1");
   return {static_cast<grpc::StatusCode>(status.code()),
           std::string(MessageOf(status).substr(0, kMaxErrorBytes))};
 }
 
-Status StillRecovering(grpc::ServerContext& context, const RecoveryReport& report) {
-  context.AddTrailingMetadata(kRecoveryTrailer, report.Encode());
-  return Unavailable("the server is recovering: {}% done", report.percent);
+Status NotReady(grpc::ServerContext& context, const Readiness& readiness) {
+  const Replica* replica = readiness.replica();
+  const std::optional<RecoveryReport> report =
+      replica != nullptr ? replica->copy().recovery() : readiness.report();
+  if (!report) return replica->Refusal();
+  context.AddTrailingMetadata(kRecoveryTrailer, report->Encode());
+  return Unavailable("the server is recovering: {}% done", report->percent);
 }
 
 std::unique_ptr<AwaitService> AwaitService::Add(grpc::ServerBuilder& builder,

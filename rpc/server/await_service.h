@@ -15,7 +15,7 @@ namespace sparsekv {
 
 class AwaitService {
  public:
-  // Registers the method. `readiness` and its handlers must outlive the service, and the service
+  // Registers the method. `readiness` must outlive the service, and the service
   // must outlive gRPC's server.
   static std::unique_ptr<AwaitService> Add(grpc::ServerBuilder& builder,
                                            const Readiness& readiness);
@@ -33,9 +33,9 @@ class AwaitService {
 // trailers above 8 KiB.
 inline constexpr size_t kMaxErrorBytes = 2500;
 
-// Converts a handler's error for gRPC, and marks it with kOwnErrorTrailer.
+// Converts a handler's error for gRPC, and marks it with kOwnErrorTrailer unless it is Misdirected.
 grpc::Status Refusal(grpc::ServerContext& context, const Status& status);
-// Puts the report in a trailer, and returns the error that goes with it.
-Status StillRecovering(grpc::ServerContext& context, const RecoveryReport& report);
+// The error for a call that finds no handlers. It puts any recovery's report in a trailer.
+Status NotReady(grpc::ServerContext& context, const Readiness& readiness);
 
 }  // namespace sparsekv

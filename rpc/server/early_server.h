@@ -1,7 +1,7 @@
 // A server that listens before its store is open, so that clients can wait through a long recovery.
 #pragma once
 
-#include "engine/engine.h"
+#include "rpc/replica/options.h"
 #include "sparsekv/server.h"
 
 namespace sparsekv {
@@ -16,6 +16,12 @@ class EarlyServer : public Server {
   // Starts to answer calls, on the connections that clients already have. Call it once. `store`
   // must outlive the server.
   virtual Status Serve(Engine& store) = 0;
+
+  // Call it in place of Serve. The server then opens and closes a store of its own, as its role in
+  // the cluster requires.
+  virtual Status JoinCluster(const ReplicaOptions& options) = 0;
+  // Does what the destructor would, and returns any error in closing that store.
+  virtual Status Stop() = 0;
 };
 
 }  // namespace sparsekv

@@ -9,6 +9,7 @@
 #include "rpc/wire/eager_wait.h"
 #include "rpc/wire/frames.h"
 #include "rpc/wire/local_channel.h"
+#include "rpc/wire/misdirected.h"
 
 namespace sparsekv {
 namespace {
@@ -100,7 +101,7 @@ class OpenStream {
 
   bool Answer(Handlers::Reply reply) {
     const std::shared_ptr<void> until_sent = std::move(reply_claim_);
-    if (ended_) return false;
+    if (ended_ || IsMisdirected(reply.status())) return false;
     if (reply.ok() && reply->Length() > kSharedBytes)
       reply = InvalidArgument("a reply in a frame may have {} MiB at most", kSharedBytes / kMiB);
     v1::Frame frame;

@@ -3,6 +3,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/sizes.h"
+#include "rpc/replica/primary.h"
+#include "rpc/wire/misdirected.h"
 
 namespace sparsekv {
 namespace {
@@ -13,6 +15,8 @@ constexpr size_t kMaxCommandBytes = 256 * kMiB;
 // The memory that a Scan needs for three copies of a batch: the engine's, the protobuf, and its
 // bytes.
 constexpr size_t kScanBytes = 24 * kMiB;
+// How long a call waits for a lease that has lapsed, before its client is told to look elsewhere.
+constexpr std::chrono::seconds kLeasePatience{1};
 
 // For a client that keeps no view of the cluster, no change is too new.
 uint64_t KnownStamp(const v1::Session& session) {
@@ -119,12 +123,30 @@ class Handlers::Allowance {
   size_t bytes_ = 0;
 };
 
-Handlers::Handlers(Engine& engine, std::shared_ptr<GroupHost> groups, const Path& save_root,
-                   size_t max_bytes_in_flight)
-    : engine_(engine),
+Handlers::Handlers(Engine& engine, std::shared_ptr<Primary> primary,
+                   std::shared_ptr<GroupHost> groups, const Path& save_root,
+                   size_t max_bytes_in_flight, KeyCounts& key_counts)
+    : primary_(std::move(primary)),
+      engine_(engine),
       groups_(std::move(groups)),
       jobs_(engine.NewJobs({save_root, std::bind_front(&GroupHost::AdmitLoad, groups_)})),
-      max_bytes_in_flight_(max_bytes_in_flight) {}
+      max_bytes_in_flight_(max_bytes_in_flight),
+      key_counts_(key_counts) {}
+
+Handlers::Reply Handlers::Run(std::string_view method, absl::FunctionRef<Reply(Handlers&)> handle) {
+  if (!primary_) return handle(*this);
+  const bool is_control = method == "Hello" || method == "Step";
+  RETURN_IF_ERROR(primary_->CheckLease(kLeasePatience));
+  // Our clients then form a new view, and so find the loss.
+  if (!is_control && primary_->standing_in())
+    return Stale("its share has no copy in sync left; call load_all or accept_loss");
+  Reply reply = handle(*this);
+  // These replies describe changes that other calls have logged, and that a backup may still lack.
+  const Status durable = is_control || method == "Stats" ? engine_.AwaitDurable() : OkStatus();
+  RETURN_IF_ERROR(primary_->CheckLease(kLeasePatience));
+  RETURN_IF_ERROR(durable);
+  return reply;
+}
 
 template <typename Request>
 StatusOr<Payload> Handlers::Accept(const Incoming& message, Request& request) {
@@ -137,8 +159,10 @@ StatusOr<Payload> Handlers::Accept(const Incoming& message, Request& request) {
   const LargeScaleKV::Options& self = engine_.options();
   if (session.server_count() != 0 && (session.server_count() != self.server_count ||
                                       session.server_index() != self.server_index)) {
-    return FailedPrecondition("this is now server {} of {}, not {} of {}", self.server_index,
-                              self.server_count, session.server_index(), session.server_count());
+    const Status other =
+        FailedPrecondition("this is now server {} of {}, not {} of {}", self.server_index,
+                           self.server_count, session.server_index(), session.server_count());
+    return primary_ ? Misdirected(MessageOf(other)) : other;
   }
   if (std::is_same_v<Request, v1::StepRequest> || session.has_membership())
     RETURN_IF_ERROR(CheckOwnClient(session));
@@ -180,7 +204,7 @@ Status Handlers::Measure(const v1::Session& session, const Section& section, Req
 
 Handlers::Reply Handlers::Hello(const Incoming& message) {
   v1::HelloRequest request;
-  RETURN_IF_ERROR(Unpack(message.bytes, request, kMaxHeaderBytes).status());
+  RETURN_IF_ERROR(Accept(message, request).status());
   Evidence evidence;
   for (const v1::Receipt& receipt : request.receipts())
     evidence.receipts.push_back(FromProto(receipt));
@@ -446,11 +470,23 @@ Handlers::Reply Handlers::Meet(const Incoming& message) {
   return Pack(reply);
 }
 
+// A request to Await may have come just before the last EndWaits.
+Handlers::~Handlers() {
+  if (primary_) groups_->EndWaits(/*all=*/true);
+}
+
 void Handlers::Await(const Incoming& message, const std::function<void(const Reply&)>& answer) {
   v1::GroupRequest request;
-  if (const Status accepted = Accept(message, request).status(); !accepted.ok())
-    return answer(accepted);
-  groups_->Await(std::move(request), [answer](const GroupHost::Reply& reply) {
+  // It must not block, so it has no patience.
+  const auto check_lease = [primary = primary_] {
+    if (primary && primary->standing_in()) return Misdirected("its share has no copy in sync left");
+    return primary ? primary->CheckLease({}) : OkStatus();
+  };
+  const Status accepted = Accept(message, request).status();
+  if (const Status lease = check_lease(); !lease.ok() || !accepted.ok())
+    return answer(lease.ok() ? accepted : lease);
+  groups_->Await(std::move(request), [answer, check_lease](const GroupHost::Reply& reply) {
+    if (const Status lease = check_lease(); !lease.ok()) return answer(lease);
     answer(reply.ok() ? Reply(Pack(*reply)) : reply.status());
   });
 }

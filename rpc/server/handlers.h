@@ -7,6 +7,8 @@
 
 namespace sparsekv {
 
+class Primary;
+
 struct Incoming {
   const grpc::ByteBuffer& bytes;
   std::chrono::system_clock::time_point deadline;
@@ -27,8 +29,14 @@ class Handlers {
   // Gives a stream's next message, or returns false at its end.
   using NextMessage = absl::FunctionRef<bool(grpc::ByteBuffer&)>;
 
-  Handlers(Engine& engine, std::shared_ptr<GroupHost> groups, const Path& save_root,
-           size_t max_bytes_in_flight);
+  // `primary` is null without etcd, and otherwise owns the engine. `key_counts` must outlive this.
+  Handlers(Engine& engine, std::shared_ptr<Primary> primary, std::shared_ptr<GroupHost> groups,
+           const Path& save_root, size_t max_bytes_in_flight, KeyCounts& key_counts);
+  ~Handlers();
+
+  // Runs one of the methods below, except Await. Under etcd, it lets the reply out only if a
+  // failover could not make it wrong.
+  Reply Run(std::string_view method, absl::FunctionRef<Reply(Handlers&)> handle);
 
   Reply Hello(const Incoming& message);
   Reply Create(const Incoming& message);
@@ -45,7 +53,6 @@ class Handlers {
   void Await(const Incoming& message, const std::function<void(const Reply&)>& answer);
 
   GroupHost& groups() { return *groups_; }
-  const KeyCounts& key_counts() const { return key_counts_; }
 
   // Cancels saves and loads, and refuses new ones.
   void StopJobs() { jobs_->Stop(); }
@@ -65,6 +72,7 @@ class Handlers {
   Status Measure(const v1::Session& session, const Section& section, RequestSize& size,
                  WireColumns& out);
 
+  const std::shared_ptr<Primary> primary_;
   Engine& engine_;
   const std::shared_ptr<GroupHost> groups_;
   const std::unique_ptr<Jobs> jobs_;
@@ -72,7 +80,7 @@ class Handlers {
   // A shared_ptr, since a reply counts until gRPC has sent it, which may be after we are destroyed.
   const std::shared_ptr<std::atomic<size_t>> bytes_in_flight_ =
       std::make_shared<std::atomic<size_t>>();
-  KeyCounts key_counts_;
+  KeyCounts& key_counts_;
 };
 
 }  // namespace sparsekv

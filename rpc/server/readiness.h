@@ -4,12 +4,14 @@
 #include <atomic>
 
 #include "base/hash.h"
+#include "base/mutex.h"
 #include "engine/state/recovery_progress.h"
 #include "rpc/wire/recovery_report.h"
 
 namespace sparsekv {
 
 class Handlers;
+class Replica;
 
 // Thread-safe.
 class Readiness {
@@ -20,16 +22,29 @@ class Readiness {
   }
   RecoveryReport report() const { return {id_, advances_, percent_}; }
 
-  // `handlers` must outlive the server's calls.
-  void SetReady(Handlers& handlers) { handlers_ = &handlers; }
-  // Null until the store is open.
-  Handlers* handlers() const { return handlers_; }
+  // Returns the handlers that it replaces.
+  std::shared_ptr<Handlers> SetHandlers(std::shared_ptr<Handlers> handlers) {
+    const MutexLock lock(mutex_);
+    return std::exchange(handlers_, std::move(handlers));
+  }
+  // Null until the store is open, and under etcd, while the server is no primary.
+  std::shared_ptr<Handlers> handlers() const {
+    const MutexLock lock(mutex_);
+    return handlers_;
+  }
+
+  // `replica` must outlive the server's calls.
+  void SetReplica(Replica& replica) { replica_ = &replica; }
+  // Null until the server has joined a cluster under etcd.
+  Replica* replica() const { return replica_; }
 
  private:
   const uint64_t id_ = RandomId();
   std::atomic<uint64_t> advances_ = 0;
   std::atomic<uint32_t> percent_ = 0;
-  std::atomic<Handlers*> handlers_ = nullptr;
+  std::atomic<Replica*> replica_ = nullptr;
+  mutable Mutex mutex_;
+  std::shared_ptr<Handlers> handlers_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace sparsekv

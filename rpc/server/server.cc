@@ -11,12 +11,14 @@
 #include <shared_mutex>
 
 #include "base/logging.h"
+#include "rpc/replica/replica.h"
 #include "rpc/server/await_service.h"
 #include "rpc/server/early_server.h"
 #include "rpc/server/exchange.h"
 #include "rpc/server/health_service.h"
 #include "rpc/server/listener.h"
 #include "rpc/wire/addresses.h"
+#include "rpc/wire/misdirected.h"
 #include "rpc/wire/security.h"
 
 namespace sparsekv {
@@ -44,7 +46,7 @@ class Service final : public grpc::Service {
  public:
   Service(const Readiness& readiness, size_t max_idle_stream_bytes)
       : readiness_(readiness), exchanges_(max_idle_stream_bytes) {
-    AddUnary("Hello", &Handlers::Hello);
+    AddRaw("Hello", &Service::Hello);
     AddUnary("Create", &Handlers::Create);
     AddUnary("Drop", &Handlers::Drop);
     AddUnary("Stats", &Handlers::Stats);
@@ -60,9 +62,13 @@ class Service final : public grpc::Service {
     Add("Exchange", grpc::internal::RpcMethod::BIDI_STREAMING,
         new grpc::internal::BidiStreamingHandler<Service, ByteBuffer, ByteBuffer>(
             &Service::Exchange, this));
+    AddRaw("Ping", &Service::Ping);
+    Add("Copy", grpc::internal::RpcMethod::BIDI_STREAMING,
+        new grpc::internal::BidiStreamingHandler<Service, ByteBuffer, ByteBuffer>(&Service::Copy,
+                                                                                  this));
   }
 
-  // Must be called before the server is ready. `metrics` must outlive every RPC.
+  // `metrics` must outlive every RPC.
   void ReportTo(ServerMetrics& metrics) { metrics_ = &metrics; }
 
   // Tells new calls to retry, and waits for those in progress. gRPC's own draining would also wait
@@ -78,7 +84,7 @@ class Service final : public grpc::Service {
   Handlers::Reply Run(std::string_view method, Handle handle, Handlers& handlers) {
     const std::shared_lock in_progress(calls_);
     try {
-      return handle(handlers);
+      return handlers.Run(method, handle);
     } catch (const std::bad_alloc&) {
       return ResourceExhausted("the server has no memory for this request");
     } catch (const std::exception& error) {
@@ -92,15 +98,15 @@ class Service final : public grpc::Service {
     const auto start = std::chrono::steady_clock::now();
     Handlers::Reply reply =
         draining_ ? Unavailable("the server is stopping") : Run(method, handle, handlers);
-    if (metrics_ != nullptr)
-      metrics_->NoteCall(method, reply.status().code(), std::chrono::steady_clock::now() - start);
+    if (ServerMetrics* metrics = metrics_)
+      metrics->NoteCall(method, reply.status().code(), std::chrono::steady_clock::now() - start);
     return reply;
   }
 
   grpc::Status Answer(std::string_view method, ServerContext& context, ByteBuffer& out,
                       Handle handle) {
-    Handlers* const handlers = readiness_.handlers();
-    if (handlers == nullptr) return Refusal(context, StillRecovering(context, readiness_.report()));
+    const std::shared_ptr<Handlers> handlers = readiness_.handlers();
+    if (!handlers) return Refusal(context, NotReady(context, readiness_));
     Handlers::Reply reply = RunAndCount(method, handle, *handlers);
     if (!reply.ok()) return Refusal(context, reply.status());
     out.Swap(&*reply);
@@ -113,16 +119,58 @@ class Service final : public grpc::Service {
     AddMethod(new grpc::internal::RpcServiceMethod(path.c_str(), type, handler));
   }
 
-  void AddUnary(std::string_view name, Handlers::Reply (Handlers::*method)(const Incoming&)) {
-    const auto run = [name, method](Service* self, ServerContext* context,
-                                    const ByteBuffer* request, ByteBuffer* reply) {
-      const Incoming message{*request, context->deadline(), [context] { return context->peer(); }};
-      return self->Answer(name, *context, *reply, [&](Handlers& handlers) {
-        return std::invoke(method, handlers, message);
-      });
-    };
+  using Method = Handlers::Reply (Handlers::*)(const Incoming&);
+  using RawMethod =
+      std::function<grpc::Status(Service*, ServerContext*, const ByteBuffer*, ByteBuffer*)>;
+
+  void AddRaw(std::string_view name, const RawMethod& method) {
     Add(name, grpc::internal::RpcMethod::NORMAL_RPC,
-        new grpc::internal::RpcMethodHandler<Service, ByteBuffer, ByteBuffer>(run, this));
+        new grpc::internal::RpcMethodHandler<Service, ByteBuffer, ByteBuffer>(method, this));
+  }
+
+  void AddUnary(std::string_view name, Method method) {
+    AddRaw(name, [name, method](Service* self, ServerContext* context, const ByteBuffer* request,
+                                ByteBuffer* reply) {
+      return self->AnswerUnary(name, method, *context, *request, *reply);
+    });
+  }
+
+  grpc::Status AnswerUnary(std::string_view name, Method method, ServerContext& context,
+                           const ByteBuffer& request, ByteBuffer& reply) {
+    const Incoming message{request, context.deadline(), [&context] { return context.peer(); }};
+    return Answer(name, context, reply,
+                  [&](Handlers& handlers) { return std::invoke(method, handlers, message); });
+  }
+
+  grpc::Status Hello(ServerContext* context, const ByteBuffer* request, ByteBuffer* reply) {
+    Replica* const replica = readiness_.replica();
+    v1::HelloRequest hello;
+    if (replica == nullptr || !Unpack(*request, hello, kKiB).ok() || !hello.has_locate())
+      return AnswerUnary("Hello", &Handlers::Hello, *context, *request, *reply);
+    *reply = Pack(replica->Locate(hello.locate()));
+    return grpc::Status::OK;
+  }
+
+  static grpc::Status NoReplica(ServerContext& context) {
+    return Refusal(context, Unavailable("this server has not joined a cluster under etcd"));
+  }
+
+  grpc::Status Ping(ServerContext* context, const ByteBuffer* request, ByteBuffer* reply) {
+    Replica* const replica = readiness_.replica();
+    if (replica == nullptr) return NoReplica(*context);
+    v1::PingMessage ping;
+    const Status unpacked = Unpack(*request, ping, kMiB).status();
+    const StatusOr<v1::PingMessage> answer = unpacked.ok() ? replica->Ping(ping) : unpacked;
+    if (!answer.ok()) return Refusal(*context, answer.status());
+    *reply = Pack(*answer);
+    return grpc::Status::OK;
+  }
+
+  grpc::Status Copy(ServerContext* context, Replica::CopyStream* stream) {
+    Replica* const replica = readiness_.replica();
+    if (replica == nullptr) return NoReplica(*context);
+    const Status ended = replica->Copy(*context, *stream);
+    return ended.ok() ? grpc::Status::OK : Refusal(*context, ended);
   }
 
   grpc::Status WriteStream(ServerContext* context, grpc::ServerReader<ByteBuffer>* stream,
@@ -137,12 +185,11 @@ class Service final : public grpc::Service {
   }
 
   grpc::Status Exchange(ServerContext* context, Exchanges::Stream* stream) {
-    Handlers* const handlers = readiness_.handlers();
-    if (handlers == nullptr)
-      return Refusal(*context, StillRecovering(*context, readiness_.report()));
+    if (!readiness_.handlers()) return Refusal(*context, NotReady(*context, readiness_));
     Status status = CheckStreamEnds(*context);
     const auto dispatch = [&](std::string_view method, Handle handle) {
-      return RunAndCount(method, handle, *handlers);
+      const std::shared_ptr<Handlers> handlers = readiness_.handlers();
+      return handlers ? RunAndCount(method, handle, *handlers) : Misdirected("it is no primary");
     };
     if (status.ok()) status = exchanges_.Serve(*context, *stream, dispatch);
     return status.ok() ? grpc::Status::OK : Refusal(*context, status);
@@ -150,7 +197,7 @@ class Service final : public grpc::Service {
 
   const Readiness& readiness_;
   Exchanges exchanges_;
-  ServerMetrics* metrics_ = nullptr;
+  std::atomic<ServerMetrics*> metrics_ = nullptr;
   std::atomic<bool> draining_ = false;
   // Guards no field. Each call in progress holds it shared, so Drain can wait for them by locking
   // it.
@@ -163,16 +210,23 @@ class GrpcServer final : public EarlyServer {
   GrpcServer(Options options, Path save_root)
       : options_(std::move(options)), save_root_(std::move(save_root)) {}
 
-  ~GrpcServer() override {
+  ~GrpcServer() override { LogIfError(GrpcServer::Stop(), "the store did not close cleanly"); }
+
+  Status Stop() override {
+    if (std::exchange(stopped_, true)) return OkStatus();
     health_.SetServing(false);
     // Stop the jobs before draining, since a write in progress may be waiting for one.
-    if (handlers_) handlers_->StopJobs();
+    if (const auto handlers = readiness_->handlers()) handlers->StopJobs();
     service_.Drain();
     if (await_service_) await_service_->Drain();
+    const Status closed = replica_ ? replica_->Stop() : OkStatus();
     listener_.reset();
     if (server_) server_->Shutdown(std::chrono::system_clock::now() + kLastReplyTime);
     if (await_service_) await_service_->Stop();
     server_.reset();
+    // The progress callback may keep readiness_ for longer than the store lives.
+    readiness_->SetHandlers(nullptr);
+    return closed;
   }
 
   Status Open() {
@@ -208,13 +262,25 @@ class GrpcServer final : public EarlyServer {
   }
 
   Status Serve(Engine& store) override {
-    ASSIGN_OR_RETURN(auto groups, GroupHost::Of(store));
-    handlers_.emplace(store, std::move(groups), save_root_, options_.in_flight_bytes);
-    if (!options_.metrics.empty()) {
-      ASSIGN_OR_RETURN(metrics_, ServerMetrics::Start(store, handlers_->key_counts(), options_));
-      service_.ReportTo(*metrics_);
-    }
-    readiness_->SetReady(*handlers_);
+    RETURN_IF_ERROR(StartMetrics(&store));
+    RETURN_IF_ERROR(TakeCalls(store, nullptr));
+    health_.SetServing(true);
+    return OkStatus();
+  }
+
+  Status JoinCluster(const ReplicaOptions& options) override {
+    const auto serve = [this](const std::shared_ptr<Primary>& primary) {
+      return TakeCalls(primary->store(), primary);
+    };
+    const auto withdraw = [this] {
+      const std::shared_ptr<Handlers> handlers = readiness_->SetHandlers(nullptr);
+      if (!handlers) return;
+      handlers->StopJobs();
+      handlers->groups().EndWaits(/*all=*/true);
+    };
+    ASSIGN_OR_RETURN(replica_, Replica::Join(options, options_, address_, {serve, withdraw}));
+    readiness_->SetReplica(*replica_);
+    RETURN_IF_ERROR(StartMetrics(nullptr));
     health_.SetServing(true);
     return OkStatus();
   }
@@ -223,10 +289,28 @@ class GrpcServer final : public EarlyServer {
   std::string metrics_address() const override { return metrics_ ? metrics_->address() : ""; }
 
  private:
+  Status StartMetrics(Engine* store) {
+    if (options_.metrics.empty()) return OkStatus();
+    ASSIGN_OR_RETURN(metrics_,
+                     ServerMetrics::Start({store, replica_.get(), key_counts_}, options_));
+    service_.ReportTo(*metrics_);
+    return OkStatus();
+  }
+
+  Status TakeCalls(Engine& store, std::shared_ptr<Primary> primary) {
+    ASSIGN_OR_RETURN(auto groups, GroupHost::Of(store));
+    readiness_->SetHandlers(std::make_shared<Handlers>(store, std::move(primary), std::move(groups),
+                                                       save_root_, options_.in_flight_bytes,
+                                                       key_counts_));
+    return OkStatus();
+  }
+
   const Options options_;
   const Path save_root_;
   const std::shared_ptr<Readiness> readiness_ = std::make_shared<Readiness>();
-  std::optional<Handlers> handlers_;  // Calls reach it only through readiness_.
+  bool stopped_ = false;
+  KeyCounts key_counts_;
+  std::unique_ptr<Replica> replica_;
   std::unique_ptr<ServerMetrics> metrics_;
   Service service_{*readiness_, options_.in_flight_bytes / 4};
   HealthService health_;

@@ -9,6 +9,7 @@
 
 #include "base/background_errors.h"
 #include "base/mutex.h"
+#include "rpc/replica/replica.h"
 #include "rpc/wire/addresses.h"
 #include "rpc/wire/security.h"
 
@@ -21,69 +22,98 @@ bool NeedsPassword(const Server::Options& options) {
   return !options.insecure && !IsLoopback(options.metrics);
 }
 
-// Reads the store at each scrape.
-class StoreFigures final : public prometheus::Collectable {
+// The figures of one scrape.
+class Scrape {
  public:
-  StoreFigures(Engine& engine, const KeyCounts& keys) : engine_(engine), keys_(keys) {}
+  void Add(const std::string& name, const char* help, double value,
+           std::vector<prometheus::ClientMetric::Label> labels = {}) {
+    const MetricType type = name.ends_with("_total") ? MetricType::Counter : MetricType::Gauge;
+    auto& family =
+        families_.try_emplace(name, prometheus::MetricFamily{"sparsekv_" + name, help, type})
+            .first->second;
+    family.metric.push_back({.label = std::move(labels), .counter = {value}, .gauge = {value}});
+  }
 
-  std::vector<prometheus::MetricFamily> Collect() const override {
-    const StatusOr<StoreStats> stats = engine_.Stats();
-    if (!stats.ok()) return {};
-    std::map<std::string, prometheus::MetricFamily> families;
-    const auto add = [&](const std::string& name, const char* help, double value,
-                         std::vector<prometheus::ClientMetric::Label> labels = {}) {
-      const MetricType type = name.ends_with("_total") ? MetricType::Counter : MetricType::Gauge;
-      auto& family =
-          families.try_emplace(name, prometheus::MetricFamily{"sparsekv_" + name, help, type})
-              .first->second;
-      family.metric.push_back({.label = std::move(labels), .counter = {value}, .gauge = {value}});
-    };
+  void AddRole(const Replica::Figures& figures) {
+    for (const char* role : {"primary", "backup", "syncing", "spare", "stand-in"})
+      Add("role", "1 for the server's role", figures.role == role ? 1 : 0, {{"role", role}});
+    Add("copies_in_sync", "Copies of the server's share", figures.copies_in_sync);
+    Add("copies_wanted", "Copies that each share should have", figures.copies_wanted);
+    Add("takeovers_total", "Times that the server took over its share", figures.takeovers);
+    Add("backups_dropped_total", "Backups that the server dropped", figures.backups_dropped);
+    Add("rebuilds_total", "Times that the server's copy was found wrong", figures.rebuilds);
+    Add("etcd_up", "1 if the latest call to etcd worked", figures.reaches_etcd ? 1 : 0);
+  }
 
+  void AddStore(Engine& engine, const KeyCounts& counts) {
+    const StatusOr<StoreStats> stats = engine.Stats();
+    if (!stats.ok()) return;
     double disk_lookups = 0;
     for (const VariableStats& each : stats->variables) {
       const prometheus::ClientMetric::Label name{"variable", each.name};
-      add("rows", "Rows in each tier", each.rows_in_memory, {name, {"tier", "memory"}});
-      add("rows", "", each.rows - each.rows_in_memory, {name, {"tier", "disk"}});
-      add("steps_total", "Optimizer steps", each.steps, {name});
-      add("disk_lookups_total", "Keys sought on disk", each.disk_lookups, {name});
+      Add("rows", "Rows in each tier", each.rows_in_memory, {name, {"tier", "memory"}});
+      Add("rows", "", each.rows - each.rows_in_memory, {name, {"tier", "disk"}});
+      Add("steps_total", "Optimizer steps", each.steps, {name});
+      Add("disk_lookups_total", "Keys sought on disk", each.disk_lookups, {name});
       disk_lookups += each.disk_lookups;
     }
-    add("keys_total", "Keys in clients' calls", keys_.read, {{"call", "read"}});
-    add("keys_total", "", keys_.written, {{"call", "write"}});
-    if (const double keys = keys_.read + keys_.written; keys != 0)
-      add("hit_ratio", "Share of keys not sought on disk", std::max(0.0, 1 - disk_lookups / keys));
-    add("bytes", "Bytes in each tier", stats->memory_bytes, {{"tier", "memory"}});
-    add("bytes", "", stats->disk_bytes, {{"tier", "disk"}});
-    add("budget_bytes", "The memory budget", stats->budget_bytes);
-    add("log_bytes", "Bytes of log since the last recovery point", stats->log_bytes);
-    if (const auto age = engine_.AgeOfLastSave())
-      add("last_save_age_seconds", "Time since this server committed a save", age->count());
+    Add("keys_total", "Keys in clients' calls", counts.read, {{"call", "read"}});
+    Add("keys_total", "", counts.written, {{"call", "write"}});
+    if (const double keys = counts.read + counts.written; keys != 0)
+      Add("hit_ratio", "Share of keys not sought on disk", std::max(0.0, 1 - disk_lookups / keys));
+    Add("bytes", "Bytes in each tier", stats->memory_bytes, {{"tier", "memory"}});
+    Add("bytes", "", stats->disk_bytes, {{"tier", "disk"}});
+    Add("budget_bytes", "The memory budget", stats->budget_bytes);
+    Add("log_bytes", "Bytes of log since the last recovery point", stats->log_bytes);
+    if (const auto age = engine.AgeOfLastSave())
+      Add("last_save_age_seconds", "Time since this server committed a save", age->count());
     // Every task has its series from the start, so that an alert sees the first failure as a rise.
     for (const std::string_view task : kBackgroundTaskNames) {
       const auto found = std::ranges::find(stats->background_errors, task, &BackgroundError::task);
       const BackgroundError error =
           found != stats->background_errors.end() ? *found : BackgroundError();
       const prometheus::ClientMetric::Label name{"task", std::string(task)};
-      add("background_failures_total", "Failed attempts at background work", error.count, {name});
-      add("background_failing", "1 if the latest attempt failed", error.ongoing ? 1 : 0, {name});
+      Add("background_failures_total", "Failed attempts at background work", error.count, {name});
+      Add("background_failing", "1 if the latest attempt failed", error.ongoing ? 1 : 0, {name});
     }
+  }
 
+  std::vector<prometheus::MetricFamily> Finish() {
     std::vector<prometheus::MetricFamily> list;
-    list.reserve(families.size());
-    for (auto& entry : families) list.push_back(std::move(entry.second));
+    list.reserve(families_.size());
+    for (auto& entry : families_) list.push_back(std::move(entry.second));
     return list;
   }
 
  private:
-  Engine& engine_;
-  const KeyCounts& keys_;
+  std::map<std::string, prometheus::MetricFamily> families_;
+};
+
+class StoreFigures final : public prometheus::Collectable {
+ public:
+  explicit StoreFigures(ServerMetrics::Sources sources) : sources_(sources) {}
+
+  std::vector<prometheus::MetricFamily> Collect() const override {
+    Scrape scrape;
+    if (sources_.replica == nullptr) {
+      scrape.AddStore(*sources_.store, sources_.keys);
+    } else {
+      scrape.AddRole(sources_.replica->figures());
+      if (const auto store = sources_.replica->copy().store())
+        scrape.AddStore(*store, sources_.keys);
+    }
+    return scrape.Finish();
+  }
+
+ private:
+  const ServerMetrics::Sources sources_;
 };
 
 class PrometheusMetrics final : public ServerMetrics {
  public:
   // Throws if it cannot listen.
-  PrometheusMetrics(Engine& engine, const KeyCounts& keys, const Server::Options& options)
-      : figures_(std::make_shared<StoreFigures>(engine, keys)), exposer_(options.metrics) {
+  PrometheusMetrics(Sources sources, const Server::Options& options)
+      : figures_(std::make_shared<StoreFigures>(sources)), exposer_(options.metrics) {
     if (NeedsPassword(options)) {
       exposer_.RegisterAuth(
           [token = options.token](const std::string&, const std::string& password) {
@@ -137,13 +167,13 @@ Status ServerMetrics::Check(const Server::Options& options) {
   return OkStatus();
 }
 
-StatusOr<std::unique_ptr<ServerMetrics>> ServerMetrics::Start(Engine& engine, const KeyCounts& keys,
+StatusOr<std::unique_ptr<ServerMetrics>> ServerMetrics::Start(Sources sources,
                                                               const Server::Options& options) {
   // Keeps two starts apart, since the HTTP library sets itself up on first use without a lock.
   static Mutex starting;
   const MutexLock lock(starting);
   try {
-    return std::make_unique<PrometheusMetrics>(engine, keys, options);
+    return std::make_unique<PrometheusMetrics>(sources, options);
   } catch (const std::exception&) {
     return Unavailable(
         "cannot serve metrics on {}: the port is in use, or the address is not this machine's",

@@ -8,6 +8,8 @@
 
 namespace sparsekv {
 
+class Replica;
+
 struct KeyCounts {
   std::atomic<uint64_t> read = 0;
   std::atomic<uint64_t> written = 0;
@@ -18,8 +20,14 @@ class ServerMetrics {
  public:
   // Refuses settings that are malformed or unsafe.
   static Status Check(const Server::Options& options);
-  // `options` must have passed Check. `engine` and `keys` must outlive the result.
-  static StatusOr<std::unique_ptr<ServerMetrics>> Start(Engine& engine, const KeyCounts& keys,
+  // What is read at each scrape. It must outlive the metrics.
+  struct Sources {
+    Engine* store;           // Null under etcd.
+    const Replica* replica;  // Null without.
+    const KeyCounts& keys;
+  };
+  // `options` must have passed Check.
+  static StatusOr<std::unique_ptr<ServerMetrics>> Start(Sources sources,
                                                         const Server::Options& options);
   virtual ~ServerMetrics() = default;
 

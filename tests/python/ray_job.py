@@ -22,6 +22,7 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 import sparsekv as skv
 import sparsekv.ray
+from copies_support import Etcd
 
 KEYS = np.arange(100)
 PUSHES = 300
@@ -76,6 +77,26 @@ def check_that_default_budgets_fit_together():
         assert 0.99 < servers.connect().stats().budget_bytes / alone.stats().budget_bytes <= 1
 
 
+def check_that_a_lost_nodes_server_is_replaced(cluster, node, directory):
+    with (
+        Etcd(directory) as etcd,
+        sparsekv.ray.start(
+            1, dir=f"{directory}/copies", memory="32MiB", copies=2, etcd=etcd.addresses
+        ) as servers,
+    ):
+        emb = servers.connect().create_sparse(
+            "emb", 1, optimizer=skv.SGD(1), initializer=skv.Constant(0)
+        )
+        emb.push(KEYS, np.ones(100))
+        [lost] = [actor for actor in servers._actors if node_of(actor) == node.node_id]
+        [kept] = [actor for actor in servers._actors if actor is not lost]
+        cluster.remove_node(node)
+        emb.push(KEYS, np.ones(100))
+        sparsekv.ray._wait_for_copies([ray.get(lost.address.remote())], servers.token)
+        ray.kill(kept)
+        assert (servers.connect()["emb"].pull(KEYS) == -2).all()
+
+
 def node_of(actor):
     return ray.get(actor.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id()))
 
@@ -84,7 +105,7 @@ def main(directory):
     node = {"num_cpus": 1, "object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}
     cluster = Cluster(True, head_node_args=node | {"include_dashboard": False})
     try:
-        cluster.add_node(**node)
+        second_node = cluster.add_node(**node)
         ray.init(cluster.address, _node_ip_address="127.0.0.1", log_to_driver=False)
         with sparsekv.ray.start(dir=directory, memory="32MiB") as servers:
             assert len(set(map(node_of, servers._actors))) == 2
@@ -105,6 +126,7 @@ def main(directory):
             check_that_the_token_travels_unseen(servers, f"{directory}/results")
         assert not any(os.path.exists(f"/proc/{pid}") for pid in after)
         check_that_default_budgets_fit_together()
+        check_that_a_lost_nodes_server_is_replaced(cluster, second_node, directory)
     finally:
         ray.shutdown()
         cluster.shutdown()

@@ -1,10 +1,13 @@
 """Servers that move, and connections that die without a word."""
 
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import sparsekv as skv
 from cluster_support import AT_LENGTH, KEYS, ONES, Proxies, create_filled, values
-from support import ROOT, isolated, python_command, run
+from sparsekv._collectives import join_group
+from support import ROOT, isolated, python_command, run, wait_until
 
 MOVE = """
     import socket, subprocess, sys, time
@@ -60,3 +63,28 @@ def test_a_silently_dead_connection_is_replaced(servers, record_property):
         emb.push(KEYS, -ONES)
         record_property("seconds", time.monotonic() - start)
         assert values(emb) == {2}
+
+
+def test_a_collective_that_only_one_member_finished_outlasts_a_restart(servers, client):
+    with (
+        Proxies(servers) as proxies,
+        skv.connect(proxies.addresses) as far,
+        ThreadPoolExecutor() as pool,
+    ):
+        first, second = (
+            join_group(kv, "g", "", rank, 2, 60) for rank, kv in enumerate([client, far])
+        )
+        proxies[0].hold_at(b"the second's part")
+        late = pool.submit(second.all_gather, b"the second's part", None)
+        link = proxies[0].held()
+        # Its first request delivers its part, and the one that asks for the result is held up.
+        proxies[0].hold_at(b"the second's part")
+        arrived, link.released = link.released, threading.Event()
+        arrived.set()
+        wait_until(lambda: proxies[0]._marker is None)
+        both = first.all_gather(b"the first's", None)
+        servers[0].kill()
+        servers[0].start()
+        assert late.result() == both == [b"the first's", b"the second's part"]
+        first.leave()
+        second.leave()

@@ -1,7 +1,7 @@
 // The subcommands that run servers and watch them: serve, launch and status.
 #pragma once
 
-#include "engine/engine.h"
+#include "rpc/replica/options.h"
 #include "sparsekv/server.h"
 #include "tools/common/action.h"
 #include "tools/common/open_store.h"
@@ -13,12 +13,14 @@ struct ServeArguments {
   Tuning tuning;
   Server::Options server;
   std::string token_file;
+  ReplicaOptions replica;  // It counts if it has etcd's addresses. Its store and tuning are unused.
 };
 // Runs one server, and returns after SIGTERM or SIGINT. Call it before starting any thread.
 Status Serve(const ServeArguments& arguments);
 
 struct LaunchArguments {
   uint32_t servers = 1;
+  uint32_t copies = 1;  // With more, the job gets an etcd of its own.
   uint32_t trainers = 1;
   std::string dir;
   std::vector<std::string> server_flags;

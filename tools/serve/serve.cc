@@ -34,23 +34,52 @@ bool IsPending(const sigset_t& signals) {
   return sigisemptyset(&pending) == 0;
 }
 
-// Opens the store. If a stop signal comes and the store does not open within kOpeningGrace, exits
-// the process. That is safe, since a recovery can be repeated and nothing has been served yet. If
-// the store does open, the signal stays pending for the caller.
-StatusOr<std::unique_ptr<Engine>> OpenUnlessStopped(const LargeScaleKV::Options& options,
-                                                    const Tuning& tuning,
-                                                    const sigset_t& stop_signals,
-                                                    spdlog::logger& log) {
-  auto store = std::async(std::launch::async, [&] { return Engine::Open(options, tuning); });
-  const auto opens_within = [&](std::chrono::milliseconds time) {
-    return store.wait_for(time) == std::future_status::ready;
+// Runs `start`. If a stop signal comes and that does not end within kOpeningGrace, exits the
+// process. That is safe, since a recovery can be repeated and nothing has been served yet. If it
+// does end, the signal stays pending for the caller.
+template <typename Start>
+auto StartUnlessStopped(const Start& start, const sigset_t& stop_signals, spdlog::logger& log) {
+  auto started = std::async(std::launch::async, start);
+  const auto ends_within = [&](std::chrono::milliseconds time) {
+    return started.wait_for(time) == std::future_status::ready;
   };
-  while (!opens_within(kInterruptInterval)) {
-    if (!IsPending(stop_signals) || opens_within(kOpeningGrace)) continue;
+  while (!ends_within(kInterruptInterval)) {
+    if (!IsPending(stop_signals) || ends_within(kOpeningGrace)) continue;
     log.info("stopping before the store is open; the next start will recover it");
     std::_Exit(0);
   }
-  return store.get();
+  return started.get();
+}
+
+// Opens the store of a server without etcd.
+StatusOr<std::unique_ptr<Engine>> OpenStore(const ServeArguments& arguments, EarlyServer& server,
+                                            spdlog::logger& log) {
+  LargeScaleKV::Options opening = arguments.store;
+  if (opening.source) {
+    // The store logs its own failures.
+    opening.source->on_follow = [&log, save = opening.source->path](const Status& status) {
+      if (status.ok()) log.info("serving the latest save in {}", save);
+    };
+  }
+  Tuning tuning = arguments.tuning;
+  tuning.on_recovery = [&arguments,
+                        tell_clients = server.progress_callback()](RecoveryProgress progress) {
+    tell_clients(progress);
+    if (arguments.tuning.on_recovery) arguments.tuning.on_recovery(progress);
+  };
+  return Engine::Open(opening, tuning);
+}
+
+Status ServeStore(Engine& store, EarlyServer& server, spdlog::logger& log) {
+  ASSIGN_OR_RETURN(const StoreStats stats, store.Stats());
+  RETURN_IF_ERROR(server.Serve(store));
+  const LargeScaleKV::Options& options = store.options();
+  log.info("server {} of {}, with {} variables, a budget of {} and {}", options.server_index,
+           options.server_count, stats.variables.size(), FormatSize(options.memory_bytes),
+           options.source        ? "a read-only copy of " + options.source->path
+           : options.dir.empty() ? "no directory, so nothing persists"
+                                 : "the directory " + options.dir);
+  return OkStatus();
 }
 
 }  // namespace
@@ -81,28 +110,17 @@ Status Serve(const ServeArguments& arguments) {
   // Listen before opening the store, so that clients can watch a recovery that may take minutes.
   ASSIGN_OR_RETURN(std::unique_ptr<EarlyServer> server, EarlyServer::Listen(serving));
 
-  LargeScaleKV::Options opening = arguments.store;
-  if (opening.source) {
-    // The store logs its own failures.
-    opening.source->on_follow = [&log, save = opening.source->path](const Status& status) {
-      if (status.ok()) log.info("serving the latest save in {}", save);
-    };
+  if (arguments.replica.etcd.addresses.empty()) {
+    const auto open = [&] { return OpenStore(arguments, *server, log); };
+    ASSIGN_OR_RETURN(store, StartUnlessStopped(open, stop_signals, log));
+    RETURN_IF_ERROR(ServeStore(*store, *server, log));
+  } else {
+    ReplicaOptions replica = arguments.replica;
+    replica.store = arguments.store;
+    replica.tuning = arguments.tuning;
+    const auto join = [&] { return server->JoinCluster(replica); };
+    RETURN_IF_ERROR(StartUnlessStopped(join, stop_signals, log));
   }
-  Tuning tuning = arguments.tuning;
-  tuning.on_recovery = [&arguments,
-                        tell_clients = server->progress_callback()](RecoveryProgress progress) {
-    tell_clients(progress);
-    if (arguments.tuning.on_recovery) arguments.tuning.on_recovery(progress);
-  };
-  ASSIGN_OR_RETURN(store, OpenUnlessStopped(opening, tuning, stop_signals, log));
-  ASSIGN_OR_RETURN(const StoreStats stats, store->Stats());
-  RETURN_IF_ERROR(server->Serve(*store));
-  const LargeScaleKV::Options& options = store->options();
-  log.info("server {} of {}, with {} variables, a budget of {} and {}", options.server_index,
-           options.server_count, stats.variables.size(), FormatSize(options.memory_bytes),
-           options.source        ? "a read-only copy of " + options.source->path
-           : options.dir.empty() ? "no directory, so nothing persists"
-                                 : "the directory " + options.dir);
   fmt::print("listening on {}\n", server->address());
   if (!serving.metrics.empty()) fmt::print("metrics on {}\n", server->metrics_address());
   std::fflush(stdout);
@@ -112,8 +130,9 @@ Status Serve(const ServeArguments& arguments) {
   log.info("stopping");
   // A second signal ends the process at once. The next start then recovers, as after a crash.
   pthread_sigmask(SIG_UNBLOCK, &stop_signals, nullptr);
+  RETURN_IF_ERROR(server->Stop());
   server.reset();
-  RETURN_IF_ERROR(store->Close());
+  if (store) RETURN_IF_ERROR(store->Close());
   log.info("closed");
   return OkStatus();
 }

@@ -1,10 +1,40 @@
 // The flags of `sparsekv serve` and `sparsekv launch`.
 #include <thread>
 
+#include "rpc/replica/placement.h"
 #include "tools/common/flags.h"
 #include "tools/serve/commands.h"
 
 namespace sparsekv {
+namespace {
+
+void AddEtcd(CLI::App& command, ReplicaOptions& replica) {
+  CLI::Option* etcd =
+      command
+          .add_option("--etcd", replica.etcd.addresses,
+                      "HOST:PORT,... of etcd. The server then takes a free place in a cluster, or "
+                      "waits as a spare")
+          ->excludes("--index", "--follow")
+          ->needs("--dir")
+          ->check([](const std::string& text) { return text.empty() ? "it is empty" : ""; });
+  const auto add = [&](const std::string& flag, auto& value, const std::string& help) {
+    return command.add_option(flag, value, help)->needs(etcd);
+  };
+  etcd->needs(add("--cluster", replica.cluster, "The cluster's name in etcd"));
+  add("--copies", replica.copies,
+      "How many servers have each share, if this one founds the cluster")
+      ->check(Between(1, kMaxCopies));
+  add("--advertise", replica.advertise,
+      "HOST:PORT at which clients and servers reach this one (default: as --listen)");
+  add("--zone", replica.zone, "Copies go to different zones, where there are any");
+  add("--peer-ca", replica.peer_ca,
+      "Trust other servers' certificates from this authority (default: --tls-ca, or --tls-cert)");
+  add("--etcd-ca", replica.etcd.tls_ca, "Use TLS with etcd, and trust this authority");
+  add("--etcd-cert", replica.etcd.tls_cert, "The PEM certificate to show etcd");
+  add("--etcd-key", replica.etcd.tls_key, "Its key");
+}
+
+}  // namespace
 
 void AddServe(CLI::App& app, Action& action) {
   const auto arguments = std::make_shared<ServeArguments>();
@@ -26,7 +56,9 @@ void AddServe(CLI::App& app, Action& action) {
       ->capture_default_str();
   command.add_option("--index", arguments->store.server_index, "Which server this is, from 0")
       ->capture_default_str();
-  command.add_option("--count", arguments->store.server_count, "How many servers there are")
+  command
+      .add_option("--count", arguments->store.server_count,
+                  "How many servers there are, or with --etcd, how many shares")
       ->check(Between(1, kPartitions))
       ->capture_default_str();
   AddChoice(command, "--durability", arguments->store.durability,
@@ -45,6 +77,7 @@ void AddServe(CLI::App& app, Action& action) {
                      "Serve Prometheus metrics on this HOST:PORT");
   AddSize(command, "--in-flight", arguments->server.in_flight_bytes,
           "For the keys and values of calls in progress (default: 2GiB)");
+  AddEtcd(command, arguments->replica);
   // A hidden flag. Launchers pass it so that their servers' default memory budgets together fit the
   // machine.
   command.add_option("--servers-on-machine", arguments->tuning.stores_on_machine)
@@ -61,7 +94,8 @@ void AddServe(CLI::App& app, Action& action) {
   };
   command.add_option_function<uint32_t>("--test-recovery-pause-ms", pause_at_each_advance)
       ->group("");
-  command.callback([&action, arguments] {
+  command.callback([&action, &command, arguments] {
+    if (command.count("--count") != 0) arguments->replica.count = arguments->store.server_count;
     if (arguments->store.server_index >= arguments->store.server_count)
       throw CLI::ValidationError("--index", "it must be below --count");
     action = [arguments] { return Serve(*arguments); };
@@ -84,6 +118,11 @@ void AddLaunch(CLI::App& app, Action& action, const std::vector<std::string>& tr
   CLI::App& command = *app.add_subcommand("launch", "Run servers and trainers on this machine");
   command.add_option("--servers", arguments->servers, "How many servers")
       ->check(Between(1, 256))
+      ->capture_default_str();
+  command
+      .add_option("--copies", arguments->copies,
+                  "How many copies of each server to run. With more than one, it also runs etcd")
+      ->check(Between(1, kMaxCopies))
       ->capture_default_str();
   command.add_option("--trainers", arguments->trainers, "How many copies of COMMAND")
       ->check(Between(1, 256))

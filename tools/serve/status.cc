@@ -3,7 +3,6 @@
 
 #include <algorithm>
 
-#include "base/hash.h"
 #include "rpc/client/cluster_status.h"
 #include "tools/serve/commands.h"
 
@@ -11,7 +10,8 @@ namespace sparsekv {
 namespace {
 
 std::string_view RoleOf(const ServerStatus& server) {
-  return server.answer.ok() ? "primary" : "down";
+  constexpr std::array kNames{"primary", "backup", "syncing", "spare", "down"};
+  return kNames[static_cast<size_t>(server.role)];
 }
 
 void PrintJson(const ClusterStatus& status) {
@@ -21,11 +21,13 @@ void PrintJson(const ClusterStatus& status) {
                                             {"index", server.index ? Json(*server.index) : Json()},
                                             {"role", RoleOf(server)}});
     if (!server.answer.ok()) entry["error"] = MessageOf(server.answer);
+    if (!server.zone.empty()) entry["zone"] = server.zone;
+    if (!server.note.empty()) entry["note"] = server.note;
   }
-  Json json{{"cluster", status.id != 0 ? Json(Hex(status.id)) : Json()},
+  Json json{{"cluster", status.cluster.empty() ? Json() : Json(status.cluster)},
             {"epoch", status.epoch},
             {"count", status.count},
-            {"copies", 1},
+            {"copies", status.copies},
             {"healthy", status.healthy()},
             {"servers", std::move(servers)}};
   if (!status.problem.ok()) json["error"] = MessageOf(status.problem);
@@ -33,19 +35,25 @@ void PrintJson(const ClusterStatus& status) {
 }
 
 void PrintTable(const ClusterStatus& status) {
-  const size_t up = std::ranges::count(status.servers, "primary", RoleOf);
-  fmt::print("{}: {} of {} servers up, {}\n\n", status.healthy() ? "healthy" : "NOT HEALTHY", up,
-             status.count,
-             status.id != 0 ? fmt::format("cluster {}, epoch {}", Hex(status.id), status.epoch)
-                            : "in no cluster yet");
+  const size_t up = status.servers.size() - std::ranges::count(status.servers, "down", RoleOf);
+  fmt::print("{}: {} of {} servers up, {}{}\n\n", status.healthy() ? "healthy" : "NOT HEALTHY", up,
+             std::max<size_t>(status.count * status.copies, status.servers.size()),
+             status.copies > 1 ? fmt::format("{} copies of each share, ", status.copies) : "",
+             status.cluster.empty()
+                 ? "in no cluster yet"
+                 : fmt::format("cluster {}, epoch {}", status.cluster, status.epoch));
   size_t width = std::string_view("address").size();
   for (const ServerStatus& server : status.servers) width = std::max(width, server.address.size());
   fmt::print("index  {:<{}}  role\n", "address", width);
   for (const ServerStatus& server : status.servers) {
-    fmt::print("{:>5}  {:<{}}  {}\n", server.index ? std::to_string(*server.index) : "?",
-               server.address, width, RoleOf(server));
+    const std::string index = server.index                        ? std::to_string(*server.index)
+                              : server.role == ServerRole::kSpare ? "-"
+                                                                  : "?";
+    fmt::print("{:>5}  {:<{}}  {}{}{}\n", index, server.address, width, RoleOf(server),
+               server.zone.empty() ? "" : " in " + server.zone,
+               server.note.empty() ? "" : ": " + server.note);
   }
-  if (!status.healthy()) fmt::print("\n");
+  if (up != status.servers.size() || !status.problem.ok()) fmt::print("\n");
   for (const ServerStatus& server : status.servers) {
     if (!server.answer.ok()) fmt::print("{}\n", MessageOf(server.answer));
   }

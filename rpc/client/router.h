@@ -1,0 +1,45 @@
+// Keeps a client's connections pointed at the primaries of a cluster under etcd. It learns the map
+// from the servers, and never talks to etcd.
+#pragma once
+
+#include <set>
+
+#include "base/threads.h"
+#include "rpc/client/locate.h"
+
+namespace sparsekv {
+
+using Connections = std::vector<std::unique_ptr<Connection>>;
+
+// Thread-safe.
+class Router {
+ public:
+  // Fills `shares` with a connection for each, and they must outlive the router. `seeds` are the
+  // addresses that the user gave, and the first has answered.
+  Router(ClusterMap map, std::vector<std::string> seeds, Dialer dial, Connections& shares);
+
+  // Call it before a load of all variables, or accepting a loss. It has a server stand in for each
+  // share that has no copy in sync left.
+  Status FindStandIns(std::chrono::milliseconds timeout);
+
+ private:
+  ClusterMap map() const;
+  void Learn(const ClusterMap& map);
+  void PointConnections() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Refresh();
+
+  const std::vector<std::string> seeds_;
+  const Dialer dial_;
+  const Connections& shares_;
+
+  mutable Mutex mutex_;
+  ClusterMap map_ ABSL_GUARDED_BY(mutex_);
+  std::set<uint32_t> troubled_ ABSL_GUARDED_BY(mutex_);  // Shares whose calls fail or hang.
+
+  // Used only by Refresh.
+  size_t turn_;
+  std::map<std::string, std::unique_ptr<Connection>> others_;  // Open only while there is trouble.
+  std::optional<Periodic> refresher_;
+};
+
+}  // namespace sparsekv

@@ -1,0 +1,224 @@
+#include "rpc/replica/local_copy.h"
+
+#include <absl/cleanup/cleanup.h>
+
+#include "base/interrupt.h"
+#include "base/logging.h"
+
+namespace sparsekv {
+namespace {
+
+constexpr std::chrono::seconds kPauseAfterFailure{2};
+
+}  // namespace
+
+LocalCopy::LocalCopy(ReplicaOptions options, Path root, CopyMarker record,
+                     std::shared_ptr<LiveMembership> membership, Dialer dial, Frontend frontend)
+    : options_(std::move(options)),
+      files_(options_.tuning.files),
+      root_(std::move(root)),
+      membership_(std::move(membership)),
+      dial_(std::move(dial)),
+      frontend_(std::move(frontend)),
+      recorded_intact_(!record.intact_in.empty()),
+      record_(std::move(record)) {}
+
+void LocalCopy::Complete(ServerReport& report) const {
+  // Others must not rely on what a restart would forget.
+  report.intact &= recorded_intact_;
+  const MutexLock lock(quick_mutex_);
+  report.problem = MessageOf(problem_);
+}
+
+std::shared_ptr<Engine> LocalCopy::store() const {
+  const MutexLock lock(quick_mutex_);
+  return store_;
+}
+
+std::optional<RecoveryReport> LocalCopy::recovery() const {
+  if (!recovering_ || !membership_->Read(&Membership::is_in_sync)) return std::nullopt;
+  return RecoveryReport{recovery_id_, advances_, percent_};
+}
+
+void LocalCopy::NoteProblem(const Status& problem) {
+  MutexLock lock(quick_mutex_);
+  if (std::exchange(problem_, problem) == problem || problem.ok() || stopping_) return;
+  lock.unlock();
+  LogMessage(LogLevel::kError, MessageOf(problem));
+}
+
+void LocalCopy::Maintain() {
+  const auto is_stopping = [this] { return stopping_.load(); };
+  const InterruptScope until_stopped(is_stopping);
+  const MutexLock lock(mutex_);
+  if (!stopping_) Tend().IgnoreError();
+}
+
+// Returns the problem that keeps the store closed, if there is one.
+Status LocalCopy::Tend() {
+  if (store() && !membership_->Read(&Membership::is_open))
+    LogIfError(Close(/*make_point=*/false), "the store did not close cleanly");
+  if (std::chrono::steady_clock::now() < retry_at_) {
+    const MutexLock lock(quick_mutex_);
+    return problem_;
+  }
+  Status status = mirror_ ? mirror_->failure() : OkStatus();
+  if (absl::IsDataLoss(status)) {
+    ++rebuilds_;
+    status = WithContext(status, "its copy must be rebuilt");
+    NoteProblem(status);
+    LogIfError(GiveUpRows(), "cannot give up the copy");
+  }
+  const std::optional<uint32_t> share = membership_->Read(&Membership::ShareToOpen);
+  if (status.ok() && share && record_.share == share) {
+    status = Open(*share);
+  } else if (status.ok() && share && membership_->Read(&Membership::MayStartBlank)) {
+    status = Distrust(/*all=*/true);
+    if (status.ok()) status = DeleteStore(files_, root_);
+    const bool begins_share = membership_->Read([&](const Membership& rules) {
+      return rules.is_in_sync() && rules.term() == 0 && rules.share() == share;
+    });
+    if (status.ok()) status = Open(*share, /*has_rows=*/begins_share);
+  }
+  if (status.ok()) status = RecordStanding();
+  if (status.ok() && mirror_) status = Promote();
+  if (status.ok()) return status;
+  NoteProblem(status);
+  Close(/*make_point=*/false).IgnoreError();
+  retry_at_ = std::chrono::steady_clock::now() + kPauseAfterFailure;
+  return status;
+}
+
+// One that has taken over has nobody to copy from, so it keeps its rows and opens them again.
+Status LocalCopy::GiveUpRows() {
+  return Distrust(/*all=*/membership_->Read([](const Membership& rules) {
+    const ServerId primary = rules.share() ? rules.map().shares[*rules.share()].primary : 0;
+    return primary != rules.self();
+  }));
+}
+
+Status LocalCopy::Record(const CopyMarker& record) {
+  if (record == record_) return OkStatus();
+  if (record.intact_in.empty()) recorded_intact_ = false;
+  RETURN_IF_ERROR(WriteCopyMarker(files_, root_, record));
+  record_ = record;
+  recorded_intact_ = !record.intact_in.empty();
+  return OkStatus();
+}
+
+Status LocalCopy::RecordStanding() {
+  CopyMarker next = record_;
+  const bool intact = membership_->Read([&](const Membership& rules) {
+    if (rules.intact() && rules.map().shares[*rules.share()].primary == rules.self())
+      next.led_term = rules.term();
+    if (rules.reign() != 0 && !rules.standing_in()) next.share = rules.share();
+    return rules.intact();
+  });
+  if (!intact) next.intact_in.clear();
+  if (intact && next.intact_in.empty()) {
+    ASSIGN_OR_RETURN(next.intact_in, IntactIn(options_.store.durability));
+  }
+  const bool claimed = next.share != record_.share;
+  RETURN_IF_ERROR(Record(next));
+  if (claimed) membership_->Change(&Membership::NoteRowsRecorded);
+  return OkStatus();
+}
+
+Status LocalCopy::Open(uint32_t share, bool has_rows) {
+  LargeScaleKV::Options opening = options_.store;
+  opening.server_index = share;
+  opening.server_count =
+      membership_->Read([](const Membership& rules) { return rules.map().shares.size(); });
+  Tuning tuning = options_.tuning;
+  tuning.as_backup = true;
+  tuning.on_recovery = [this](RecoveryProgress progress) {
+    ++advances_;
+    percent_ = static_cast<uint32_t>(100 * progress.share_done);
+    if (options_.tuning.on_recovery) options_.tuning.on_recovery(progress);
+  };
+  recovering_ = true;
+  const absl::Cleanup recovered = [this] { recovering_ = false; };
+  ASSIGN_OR_RETURN(const std::shared_ptr<Engine> engine, Engine::Open(opening, tuning));
+  CopyMarker next = record_;
+  if (has_rows) next.share = share;
+  RETURN_IF_ERROR(Record(next));
+  DataDirectory& directory = *engine->data_directory();
+  mirror_ = std::make_shared<LogMirror>(directory, [this] { ++advances_; });
+  {
+    const MutexLock lock(quick_mutex_);
+    store_ = engine;
+    problem_ = OkStatus();
+  }
+  const uint64_t end = directory.log().last_position();
+  membership_->Change([&](Membership& rules) { rules.NoteOpened(share, end, has_rows); });
+  return OkStatus();
+}
+
+Status LocalCopy::Close(bool make_point) {
+  membership_->Change(&Membership::NoteClosed);
+  if (primary_) {
+    frontend_.withdraw();
+    primary_->Stop();
+  }
+  if (mirror_) mirror_->Stop();
+  MutexLock lock(quick_mutex_);
+  const std::shared_ptr<Engine> closing = std::exchange(store_, nullptr);
+  lock.unlock();
+  const Status closed = closing ? closing->Close(make_point) : OkStatus();
+  primary_.reset();
+  mirror_.reset();
+  return closed;
+}
+
+Status LocalCopy::Distrust(bool all) {
+  membership_->Change(&Membership::NoteDiscarding);
+  Close(/*make_point=*/false).IgnoreError();
+  CopyMarker next = record_;
+  next.intact_in.clear();
+  next.led_term = 0;
+  if (all) next.share.reset();
+  return Record(next);
+}
+
+// Holding mutex_ keeps new records out, so the log is wholly applied when the reign begins.
+Status LocalCopy::Promote() {
+  const bool lagging = mirror_->lagging();
+  const auto may_begin = [](const Membership& rules) {
+    return rules.MayBegin(LiveMembership::Now());
+  };
+  if (!membership_->Change([&](Membership& rules) {
+        rules.NoteLagging(lagging);
+        return may_begin(rules);
+      }))
+    return OkStatus();
+  {
+    recovering_ = true;
+    const absl::Cleanup recovered = [this] { recovering_ = false; };
+    // The next call deals with a failure.
+    if (!mirror_->Drain().ok()) return OkStatus();
+  }
+  RETURN_IF_ERROR(RecordStanding());
+  const uint64_t reign = membership_->Change([&](Membership& rules) {
+    if (may_begin(rules)) rules.Begin();
+    return rules.reign();
+  });
+  if (reign == 0) return OkStatus();
+  std::exchange(mirror_, nullptr)->Stop();
+  primary_ = std::make_shared<Primary>(store(), membership_, reign, dial_);
+  RETURN_IF_ERROR(primary_->Start());
+  return frontend_.serve(primary_);
+}
+
+Status LocalCopy::Stop() {
+  stopping_ = true;
+  const MutexLock lock(mutex_);
+  if (!store()) return OkStatus();
+  const bool sound = !mirror_ || !absl::IsDataLoss(mirror_->failure());
+  if (!sound) return GiveUpRows();
+  RETURN_IF_ERROR(Close(/*make_point=*/true));
+  CopyMarker next = record_;
+  if (!next.intact_in.empty()) next.intact_in = CopyMarker::kEveryBoot;
+  return Record(next);
+}
+
+}  // namespace sparsekv

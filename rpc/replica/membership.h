@@ -1,0 +1,191 @@
+// One server's rules for taking part in a share: when it may take over, whom a primary waits for,
+// and when a primary may answer. It has no threads, clock, sockets or files, so that a simulator
+// can run it through very many histories. docs/architecture.md says why the rules are safe.
+#pragma once
+
+#include <chrono>
+
+#include "rpc/replica/placement.h"
+
+namespace sparsekv {
+
+// Not thread-safe.
+class Membership {
+ public:
+  // Since any fixed instant. The servers' clocks need only run at about the same rate.
+  using Time = std::chrono::nanoseconds;
+
+  static constexpr std::chrono::milliseconds kPingInterval{100};
+  // A primary may answer for this long after it sent a ping that its backups have accepted.
+  static constexpr std::chrono::milliseconds kLease{300};
+  // A server that has been silent for this long counts as lost.
+  static constexpr std::chrono::milliseconds kSilence{2000};
+
+  // The simulator turns each off in turn, to prove that it would notice.
+  struct Rules {
+    bool refuse_older_terms = true;
+    bool record_removal_first = true;
+    bool promote_only_in_sync = true;
+    bool wait_out_lease = true;
+    bool await_before_admitting = true;
+    bool distrust_after_reboot = true;
+  };
+
+  // What the server's data directory had when the server started.
+  struct Start {
+    std::optional<uint32_t> rows_of;
+    bool intact = false;
+  };
+
+  // `map` is the one that registered this start of the server.
+  Membership(ServerId self, ClusterMap map, Start start, Time now, Rules rules);
+
+  // Call it several times a second, so that the server can tell its own pauses from others'.
+  void Tick(Time now);
+
+  // The map.
+
+  // Takes a map that etcd has had. It ignores one that is not newer.
+  void Learn(ClusterMap map, Time now);
+  const ClusterMap& map() const { return map_; }
+  // A change to make in etcd, on condition that map() is still the latest there.
+  std::optional<ClusterMap> Propose(Time now) const;
+
+  ServerId self() const { return self_; }
+  std::optional<uint32_t> share() const { return share_; }
+  bool is_in_sync() const { return share_ && Contains(own().in_sync, self_); }
+  bool intact() const { return intact_; }
+  // For a client that wants to load a save. The wish lapses after a few seconds.
+  void AskToStandIn(uint32_t share, Time now);
+
+  // Pings.
+
+  std::vector<ServerId> PeersToPing() const;
+  ServerReport Report() const;
+  ServerReport Answer(const ServerReport& ping, Time now);
+  void NoteReply(const ServerReport& reply, Time sent_at, Time now);
+  // Nothing listens at the peer's address, or another server does.
+  void NoteGone(ServerId peer);
+
+  // The local store.
+
+  // The share whose store should be opened as a backup now.
+  std::optional<uint32_t> ShareToOpen() const;
+  // Whether the server may start that share with no rows.
+  bool MayStartBlank() const;
+  // `has_rows` is false only for the blank store of a stand-in.
+  void NoteOpened(uint32_t share, uint64_t end, bool has_rows = true);
+  bool is_open() const { return open_; }
+  void NoteClosed();
+  // Call it before any of the log is deleted.
+  void NoteDiscarding();
+  void NoteLagging(bool lagging) { lagging_ = lagging; }
+
+  // As a backup.
+
+  bool Follows(ServerId primary, uint64_t term) const;
+  // Records may be appended between these two calls, if the first returns true.
+  bool BeginAppend(ServerId primary, uint64_t term);
+  void EndAppend(uint64_t end);
+
+  // As a primary. A reign lasts from Begin until the server loses the role, and its number is never
+  // 0. After a reign, the store must be opened again.
+
+  bool MayBegin(Time now) const;
+  void Begin();
+  uint64_t reign() const { return reign_; }
+  uint64_t term() const { return share_ ? own().term : 0; }
+  // The servers to send the log to.
+  std::vector<ServerId> Followers() const;
+  bool Awaits(ServerId follower) const;
+  // Call it before a record is sent or acknowledged.
+  void NoteLogged(uint64_t end);
+  // The follower's log is the start of this server's, and reaches this position.
+  void NoteCopied(ServerId follower, uint64_t position);
+  // The follower is close enough behind that writes can wait for it.
+  void NoteCaughtUp(ServerId follower);
+  void NoteUnfit(ServerId follower, std::string why);
+  // A write may be acknowledged once it is within copied(), while the server has the lease.
+  uint64_t copied() const { return copied_; }
+  bool HasLease(Time now) const;
+
+  bool standing_in() const { return reign_ != 0 && own().stand_in == self_; }
+  void AskToClaim(uint64_t catalog_version) { claim_at_ = catalog_version; }
+  // The blank store of a stand-in counts as the share's rows only after the claim, and this call.
+  void NoteRowsRecorded() { rows_of_ = share_; }
+  bool has_rows() const { return share_ && rows_of_ == share_; }
+
+ private:
+  using Share = ClusterMap::Share;
+  using Stage = ServerReport::Stage;
+
+  // What is known of another server, within one term.
+  struct Peer {
+    std::string address;
+    Time useful_at;  // When it last showed that it does its part, or when we began to wait.
+    std::optional<ServerReport> report;
+    Time reported_at{};
+    bool gone = false;
+    std::string unfit;
+    Time lease_end{};
+    uint64_t copied = 0;
+    bool admitting = false;  // It is syncing, and writes already wait for it.
+  };
+
+  const Share& own() const { return map_.shares[*share_]; }
+  bool is_primary() const { return share_ && own().primary == self_; }
+  // Another process has since started on a copy of this server's directory.
+  bool is_superseded() const;
+  void EnterTerm(Time now);
+  void UpdatePeers(Time now);
+  void Hear(const ServerReport& report, Time now);
+  // Null unless the peer has reported with an open store in this term.
+  const ServerReport* OpenReport(ServerId peer) const;
+  // Why the peer counts as lost, or empty.
+  std::string Complaint(ServerId peer, Time now) const;
+  void InferIntact();
+  void Advance();
+
+  bool ShouldTakeOver(Time now) const;
+  // Whether the share's copies can neither serve nor agree on a primary. Nothing while unknown.
+  std::optional<bool> IsLost(uint32_t share, Time now) const;
+  bool ProposeAsPrimary(ClusterMap& next, Time now) const;
+  bool ProposeAsStandIn(ClusterMap& next, Time now) const;
+  bool ProposeAsSpare(ClusterMap& next, Time now) const;
+
+  const ServerId self_;
+  const Rules rules_;
+  ClusterMap map_;
+  ClusterMap::Server entry_;  // To put back, should the map forget this server.
+  std::optional<uint32_t> share_;
+  std::map<ServerId, Peer> peers_;
+  Time ticked_at_;
+
+  std::optional<uint32_t> rows_of_;
+  bool open_ = false;
+  bool lagging_ = false;
+  bool intact_ = false;
+  uint64_t end_ = 0;
+
+  // The log is intact once it reaches this position.
+  std::optional<uint64_t> intact_at_;
+  std::optional<uint64_t> appending_term_;
+  bool appended_in_term_ = false;
+  // When the last lease was granted. An earlier run of this server may have granted one just before
+  // this one started.
+  Time granted_at_;
+
+  uint64_t reign_ = 0;
+  uint64_t reigns_ = 0;
+  uint64_t end_at_begin_ = 0;
+  uint64_t copied_ = 0;
+  std::optional<uint64_t> claim_at_;
+
+  std::optional<uint32_t> asked_share_;
+  Time asked_at_{};
+  // A server that keeps losing its place waits longer and longer, which gives other spares a turn.
+  Time dropped_at_{};
+  Time rest_{};
+};
+
+}  // namespace sparsekv

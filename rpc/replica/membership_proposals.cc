@@ -1,0 +1,138 @@
+// The changes that a server asks of the map. A wrong suspicion here costs a needless change, and
+// never a write: membership.cc has the rules that keep those.
+#include "rpc/replica/membership.h"
+
+namespace sparsekv {
+
+std::string Membership::Complaint(ServerId id, Time now) const {
+  const Peer& peer = peers_.at(id);
+  if (!peer.unfit.empty()) return peer.unfit;
+  if (peer.gone) return "it has stopped";
+  const std::optional<ServerReport>& report = peer.report;
+  if (report && report->term >= term() && report->stage == Stage::kClosed && share_ &&
+      Contains(own().in_sync, id) && peer.reported_at > peer.useful_at)
+    return report->problem.empty() ? "its store was not open" : report->problem;
+  if (now <= peer.useful_at + kSilence) return "";
+  return fmt::format("it was silent for {} s", std::chrono::duration<double>(kSilence).count());
+}
+
+bool Membership::ShouldTakeOver(Time now) const {
+  if (!open_ || (rules_.promote_only_in_sync && !is_in_sync())) return false;
+  const ServerId primary = own().primary;
+  if (primary != 0 && Complaint(primary, now).empty()) {
+    const ServerReport* report = OpenReport(primary);
+    return report != nullptr && report->stage == Stage::kOpen && report->end < end_ &&
+           !appended_in_term_ && is_in_sync();
+  }
+  if (intact_ || !is_in_sync()) return true;
+  // After every copy has rebooted, the longest log wins.
+  return std::ranges::all_of(own().in_sync, [&](ServerId id) {
+    if (id == self_) return true;
+    const ServerReport* report = OpenReport(id);
+    return report != nullptr && Complaint(id, now).empty() && !report->intact &&
+           report->end <= end_;
+  });
+}
+
+std::optional<bool> Membership::IsLost(uint32_t index, Time now) const {
+  const Share& share = map_.shares[index];
+  if (share.in_sync.empty()) return map_.adopted;
+  bool some_absent = false;
+  bool some_unheard = false;
+  for (const ServerId id : share.in_sync) {
+    if (id == self_) {
+      if (intact_) return false;
+      some_absent |= rows_of_ != index;
+      continue;
+    }
+    const Peer& peer = peers_.at(id);
+    const std::optional<ServerReport>& report = peer.report;
+    if (peer.gone || now > (report ? peer.reported_at : peer.useful_at) + kSilence ||
+        (report && (report->rows_of != index || !report->problem.empty()))) {
+      some_absent = true;
+    } else if (!report) {
+      some_unheard = true;
+    } else if (report->intact) {
+      return false;
+    }
+  }
+  return some_unheard ? std::nullopt : std::optional(some_absent);
+}
+
+bool Membership::ProposeAsPrimary(ClusterMap& next, Time now) const {
+  // Without an intact log, the missing copy may be the only one that has some write.
+  if (!open_ || !intact_) return false;
+  Share& share = next.shares[*share_];
+  bool changed = std::exchange(share.stand_in, 0) != 0;
+  for (const auto& [id, peer] : peers_) {
+    const bool is_syncing = Contains(share.syncing, id);
+    const ServerReport* report = OpenReport(id);
+    if (std::string why = Complaint(id, now); !why.empty()) {
+      Drop(next, *share_, id, std::move(why));
+      changed = true;
+    } else if (is_syncing && reign_ != 0 && peer.admitting && peer.copied >= copied_ &&
+               report != nullptr && report->intact && !report->lagging) {
+      std::erase(share.syncing, id);
+      share.in_sync.push_back(id);
+      next.servers.at(id).dropped.clear();
+      changed = true;
+    }
+  }
+  if (changed || share.in_sync.size() <= next.copies) return changed;
+  Drop(next, *share_, MostRedundant(next, share), "a server elsewhere spreads the copies better");
+  return true;
+}
+
+bool Membership::ProposeAsStandIn(ClusterMap& next, Time now) const {
+  Share& share = next.shares[*share_];
+  share.stand_in = 0;
+  const std::optional<bool> is_lost = IsLost(*share_, now);
+  if (is_lost == false) return true;
+  if (!is_lost || !claim_at_) return false;
+  const std::vector<ServerId> former = share.members();
+  share = {.term = share.term + 1, .primary = self_, .in_sync = {self_}, .lost_at = claim_at_};
+  for (const ServerId id : former) {
+    if (id != self_) Drop(next, *share_, id, "the share went on without its rows");
+  }
+  return true;
+}
+
+bool Membership::ProposeAsSpare(ClusterMap& next, Time now) const {
+  if (now < dropped_at_ + rest_) return false;
+  const auto [entry, was_forgotten] = next.servers.try_emplace(self_, entry_);
+  if (!asked_share_ && TakePlace(next, self_, rows_of_)) return true;
+  return was_forgotten || !std::exchange(entry->second.dropped, "").empty();
+}
+
+std::optional<ClusterMap> Membership::Propose(Time now) const {
+  if (is_superseded()) return std::nullopt;
+  ClusterMap next = map_;
+  ++next.epoch;
+  bool changed = true;
+  if (share_ && own().stand_in == self_) {
+    changed = ProposeAsStandIn(next, now);
+  } else if (asked_share_ && share_.value_or(*asked_share_) == *asked_share_ &&
+             IsLost(*asked_share_, now) == true) {
+    next.servers.try_emplace(self_, entry_);
+    next.shares[*asked_share_].stand_in = self_;
+  } else if (!share_) {
+    changed = ProposeAsSpare(next, now);
+  } else if (is_primary()) {
+    changed = ProposeAsPrimary(next, now);
+  } else if (ShouldTakeOver(now)) {
+    Share& share = next.shares[*share_];
+    // Dropping the old primary now saves waiting out its silence again in the new term.
+    if (const ServerId old = share.primary; old != 0 && intact_ && !Complaint(old, now).empty())
+      Drop(next, *share_, old, Complaint(old, now));
+    ++share.term;
+    share.primary = self_;
+    share.stand_in = 0;
+    // Only without Rules::promote_only_in_sync can this server be syncing.
+    if (std::erase(share.syncing, self_) != 0) share.in_sync = {self_};
+  } else {
+    changed = false;
+  }
+  return changed ? std::optional(std::move(next)) : std::nullopt;
+}
+
+}  // namespace sparsekv
