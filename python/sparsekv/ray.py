@@ -145,7 +145,7 @@ def _wait_until_listening(actor: Any, timeout: float) -> None:
 
 
 def _wait_for_copies(addresses: Sequence[str], token: str) -> None:
-    command = [COMMAND, "status", "--json", f"grpc://{','.join(addresses)}"]
+    command = [str(COMMAND), "status", "--json", f"grpc://{','.join(addresses)}"]
     deadline = time.monotonic() + _COPY_SECONDS
     while time.monotonic() < deadline:
         status = subprocess.run(

@@ -80,6 +80,7 @@ Status LocalCopy::Tend() {
     });
     if (status.ok()) status = Open(*share, /*has_rows=*/begins_share);
   }
+  if (status.ok()) SyncIfWanted();
   if (status.ok()) status = RecordStanding();
   if (status.ok() && mirror_) status = Promote();
   if (status.ok()) return status;
@@ -87,6 +88,14 @@ Status LocalCopy::Tend() {
   Close(/*make_point=*/false).IgnoreError();
   retry_at_ = std::chrono::steady_clock::now() + kPauseAfterFailure;
   return status;
+}
+
+// A log that cannot be synced shows in the background errors, and the other copy then stays.
+void LocalCopy::SyncIfWanted() {
+  if (!store() || !membership_->Read(&Membership::WantsSync)) return;
+  Log& log = store()->data_directory()->log();
+  const uint64_t end = log.last_position();
+  if (log.Sync(end).ok()) membership_->Change([&](Membership& rules) { rules.NoteSynced(end); });
 }
 
 // One that has taken over has nobody to copy from, so it keeps its rows and opens them again.

@@ -54,6 +54,7 @@ class LocalCopy {
   Status Close(bool make_point) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Closes the store, before its log is cut or deleted. With `all`, its rows no longer count.
   Status Distrust(bool all) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void SyncIfWanted() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Status GiveUpRows() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Status Promote() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Status Record(const CopyMarker& record) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -34,6 +34,7 @@ void Membership::Tick(Time now) {
   if (const Time gap = now - std::exchange(ticked_at_, now); gap > kLongestTickGap) {
     for (auto& [id, peer] : peers_) peer.useful_at = std::min(peer.useful_at + gap, now);
   }
+  dropping_ |= WantsToDrop(now);
   if (asked_share_ && now > asked_at_ + kStandInWish) {
     asked_share_.reset();
     UpdatePeers(now);
@@ -46,6 +47,9 @@ void Membership::Learn(ClusterMap map, Time now) {
   const uint64_t old_term = term();
   const bool was_in_sync = is_in_sync();
   const bool was_standing_in = standing_in();
+  const ServerId old_primary = share_ && !is_primary() ? own().primary : 0;
+  std::string complaint = old_primary != 0 && intact_ ? Complaint(old_primary, now) : "";
+  dropping_ = false;
   map_ = std::move(map);
   share_ = is_superseded() ? std::nullopt : map_.ShareOf(self_);
 
@@ -69,6 +73,9 @@ void Membership::Learn(ClusterMap map, Time now) {
   }
   if (moved || term() != old_term) EnterTerm(now);
   UpdatePeers(now);
+  // The one that this server has replaced need not stay silent all over again.
+  if (is_primary() && peers_.contains(old_primary))
+    peers_[old_primary].unfit = std::move(complaint);
   InferIntact();
   Advance();
 }
@@ -207,8 +214,13 @@ void Membership::NoteOpened(uint32_t share, uint64_t end, bool has_rows) {
   open_ = has_rows ? !share_ || share_ == share : share_ == share && own().stand_in == self_;
   // The log has lost its end, as it does if it is damaged.
   if (end < end_) intact_ = false;
-  end_ = end;
+  synced_ = end_ = end;
   InferIntact();
+}
+
+void Membership::NoteSynced(uint64_t position) {
+  synced_ = position;
+  Advance();
 }
 
 void Membership::NoteClosed() {
@@ -222,7 +234,7 @@ void Membership::NoteDiscarding() {
   intact_ = false;
   intact_at_.reset();
   rows_of_.reset();
-  end_ = 0;
+  synced_ = end_ = 0;
 }
 
 bool Membership::BeginAppend(ServerId primary, uint64_t term) {
@@ -292,7 +304,7 @@ void Membership::NoteUnfit(ServerId follower, std::string why) {
 
 void Membership::Advance() {
   if (reign_ == 0) return;
-  uint64_t least = end_;
+  uint64_t least = dropping_ && rules_.sync_before_dropping ? std::min(end_, synced_) : end_;
   for (const auto& [id, peer] : peers_) {
     const bool counts = rules_.await_before_admitting || Contains(own().in_sync, id);
     if (Awaits(id) && counts) least = std::min(least, peer.copied);

@@ -29,6 +29,7 @@ class Membership {
     bool wait_out_lease = true;
     bool await_before_admitting = true;
     bool distrust_after_reboot = true;
+    bool sync_before_dropping = true;
   };
 
   // What the server's data directory had when the server started.
@@ -79,6 +80,11 @@ class Membership {
   void NoteClosed();
   // Call it before any of the log is deleted.
   void NoteDiscarding();
+  // Whether the log should be synced now. A write that two copies have acknowledged must not be
+  // left to one copy's page cache, so a primary drops a copy only once those writes are on its own
+  // disk.
+  bool WantsSync() const { return open_ && dropping_ && synced_ < end_; }
+  void NoteSynced(uint64_t position);
   void NoteLagging(bool lagging) { lagging_ = lagging; }
 
   // As a backup.
@@ -146,6 +152,7 @@ class Membership {
   void InferIntact();
   void Advance();
 
+  bool WantsToDrop(Time now) const;
   bool ShouldTakeOver(Time now) const;
   // Whether the share's copies can neither serve nor agree on a primary. Nothing while unknown.
   std::optional<bool> IsLost(uint32_t share, Time now) const;
@@ -166,6 +173,10 @@ class Membership {
   bool lagging_ = false;
   bool intact_ = false;
   uint64_t end_ = 0;
+  uint64_t synced_ = 0;
+  // This primary may have asked etcd to drop a copy in sync. Until the map changes, it acknowledges
+  // only what is synced.
+  bool dropping_ = false;
 
   // The log is intact once it reaches this position.
   std::optional<uint64_t> intact_at_;

@@ -59,15 +59,27 @@ std::optional<bool> Membership::IsLost(uint32_t index, Time now) const {
   return some_unheard ? std::nullopt : std::optional(some_absent);
 }
 
-bool Membership::ProposeAsPrimary(ClusterMap& next, Time now) const {
+bool Membership::WantsToDrop(Time now) const {
   // Without an intact log, the missing copy may be the only one that has some write.
+  if (!is_primary() || !open_ || !intact_) return false;
+  return own().in_sync.size() > map_.copies || std::ranges::any_of(own().in_sync, [&](ServerId id) {
+           return id != self_ && !Complaint(id, now).empty();
+         });
+}
+
+bool Membership::ProposeAsPrimary(ClusterMap& next, Time now) const {
   if (!open_ || !intact_) return false;
+  const uint64_t acknowledged = reign_ != 0 ? std::max(copied_, end_at_begin_) : end_;
+  const bool is_synced = synced_ >= acknowledged && !appending_term_;
+  const bool may_drop = dropping_ && (is_synced || !rules_.sync_before_dropping);
   Share& share = next.shares[*share_];
-  bool changed = std::exchange(share.stand_in, 0) != 0;
+  // Even a change that drops nobody ends dropping_.
+  bool changed = std::exchange(share.stand_in, 0) != 0 || may_drop;
   for (const auto& [id, peer] : peers_) {
     const bool is_syncing = Contains(share.syncing, id);
     const ServerReport* report = OpenReport(id);
     if (std::string why = Complaint(id, now); !why.empty()) {
+      if (!is_syncing && !may_drop) continue;
       Drop(next, *share_, id, std::move(why));
       changed = true;
     } else if (is_syncing && reign_ != 0 && peer.admitting && peer.copied >= copied_ &&
@@ -78,9 +90,9 @@ bool Membership::ProposeAsPrimary(ClusterMap& next, Time now) const {
       changed = true;
     }
   }
-  if (changed || share.in_sync.size() <= next.copies) return changed;
-  Drop(next, *share_, MostRedundant(next, share), "a server elsewhere spreads the copies better");
-  return true;
+  if (may_drop && share.in_sync.size() > next.copies)
+    Drop(next, *share_, MostRedundant(next, share), "a server elsewhere spreads the copies better");
+  return changed;
 }
 
 bool Membership::ProposeAsStandIn(ClusterMap& next, Time now) const {
@@ -121,9 +133,6 @@ std::optional<ClusterMap> Membership::Propose(Time now) const {
     changed = ProposeAsPrimary(next, now);
   } else if (ShouldTakeOver(now)) {
     Share& share = next.shares[*share_];
-    // Dropping the old primary now saves waiting out its silence again in the new term.
-    if (const ServerId old = share.primary; old != 0 && intact_ && !Complaint(old, now).empty())
-      Drop(next, *share_, old, Complaint(old, now));
     ++share.term;
     share.primary = self_;
     share.stand_in = 0;

@@ -29,13 +29,15 @@ TEST(Simulation, FailsWithoutAnyOneOfTheRules) {
       {"promote_only_in_sync", &Rules::promote_only_in_sync},
       {"wait_out_lease", &Rules::wait_out_lease},
       {"await_before_admitting", &Rules::await_before_admitting},
-      {"distrust_after_reboot", &Rules::distrust_after_reboot}};
+      {"distrust_after_reboot", &Rules::distrust_after_reboot},
+      {"sync_before_dropping", &Rules::sync_before_dropping}};
   for (const auto& [name, rule] : rules) {
     Rules without;
     without.*rule = false;
-    uint64_t seed = 0;
-    while (seed < 20'000 && Simulate(seed, without).violation.empty()) ++seed;
-    EXPECT_LT(seed, 20'000) << name;
+    // The rarest fault shows in one history of several thousand, and one of those is near.
+    uint64_t seed = 7600;
+    while (seed < 50'000 && Simulate(seed, without).violation.empty()) ++seed;
+    EXPECT_LT(seed, 50'000) << name;
     fmt::print("without {}, seed {}: {}\n", name, seed, Simulate(seed, without).violation);
   }
 }

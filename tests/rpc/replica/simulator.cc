@@ -37,7 +37,7 @@ struct Machine {
   uint64_t process = 0;
   std::optional<Membership> rules;
   uint64_t run = 0;
-  bool busy = false;                      // It is opening its store, or appending.
+  bool busy = false;                      // It is opening its store, appending or syncing.
   std::map<uint64_t, size_t> unanswered;  // Writes, and the positions that they wait for.
 };
 
@@ -295,6 +295,14 @@ class Simulation {
         machine.has_store = true;
         machine.synced = machine.log.size();
         machine.rules->NoteOpened(0, machine.log.size());
+      });
+    }
+    if (rules.WantsSync() && !machine.busy) {
+      machine.busy = true;
+      In(machine, machine.process, UpTo(milliseconds(50)), [&machine, end = machine.log.size()] {
+        machine.busy = false;
+        machine.synced = std::max(machine.synced, end);
+        machine.rules->NoteSynced(end);
       });
     }
     if (rules.MayBegin(ClockOf(machine))) {
