@@ -117,11 +117,11 @@ Status LocalCopy::Append(const Session& session, Receipt first) {
         return rules.BeginAppend(session.open.primary(), session.open.term());
       }))
     return NotFollowing();
-  const Status appended = CatchBadJson([&] {
-    return mirror_
-        ->Append({first, AsBytes(session.contents)}, options_.store.durability == Durability::kSync)
-        .status();
-  });
+  LogMirror& mirror = *mirror_;
+  const bool sync = options_.store.durability == Durability::kSync;
+  // EndAppend must follow even if memory runs out.
+  const Status appended = CatchBadJson(
+      [&] { return mirror.Append({first, AsBytes(session.contents)}, sync).status(); });
   const uint64_t end = store()->data_directory()->log().last_position();
   membership_->Change([&](Membership& rules) { rules.EndAppend(end); });
   return appended;

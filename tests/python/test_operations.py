@@ -105,7 +105,7 @@ def test_every_method_needs_a_trusted_certificate(serve, pki):
         credentials = grpc.ssl_channel_credentials(*((pki / file).read_bytes() for file in files))
         return grpc.secure_channel(address, credentials)
 
-    assert "UNAVAILABLE" not in codes(channel(mutual, "ours", "ours"))
+    assert "OK" in codes(channel(mutual, "ours", "ours"))
     for refused in (
         grpc.insecure_channel(one_way),
         channel(one_way, "theirs"),
@@ -280,7 +280,7 @@ def test_64_clients_get_exact_sums_in_bounded_memory(serve, tmp_path, record_pro
         rng = np.random.default_rng(number)
         with skv.connect(server.address, timeout=300) as kv:
             emb = kv.create_sparse("emb", dim, **PLAIN_SGD)
-            while time.monotonic() < end:
+            while time.monotonic() < end or not counts[number].any():
                 keys = rng.integers(rows, size=rng.choice([100, 4000, 16_000]))
                 emb.pull(keys)
                 emb.push(keys, ones[: len(keys)])

@@ -53,7 +53,9 @@ def test_calls_without_values_take_no_memory_for_wide_rows(work, tmp_path):
         for keys in np.arange(1000).reshape(-1, 20):
             emb.push(keys, np.ones((20, 16_384), np.float32))
     """
-    assert growth_mib(prepare, work, tmp_path) < 32
+    # The rows would take 125 MiB or more. Reads may refill the budget, and each reading thread has
+    # its buffers.
+    assert growth_mib(prepare, work, tmp_path) < 48
 
 
 def test_asking_for_absent_keys_does_not_push_wide_rows_out(tmp_path):

@@ -113,7 +113,8 @@ class Simulation {
     if (faulty() && Below(50) == 0) At(delay(), deliver);
   }
   // A reply reaches only the process that asked.
-  void Reply(const Machine* from, Machine& to, uint64_t process, std::function<void()> event) {
+  void Reply(const Machine* from, Machine& to, uint64_t process,
+             const std::function<void()>& event) {
     Send(from, &to, [=, this, &to] { In(to, process, {}, event); });
   }
 
