@@ -61,11 +61,11 @@ def pki(tmp_path_factory):
     return directory
 
 
-def codes(channel, token=None):
+def codes(channel, token=None, methods=METHODS):
     """How the server answers an empty request to each method."""
     found = set()
     with channel:
-        for method in METHODS:
+        for method in methods:
             metadata = [("authorization", f"Bearer {token}")] if token else []
             call = channel.stream_stream(method)(iter([b""]), metadata=metadata, timeout=30)
             try:
@@ -105,7 +105,9 @@ def test_every_method_needs_a_trusted_certificate(serve, pki):
         credentials = grpc.ssl_channel_credentials(*((pki / file).read_bytes() for file in files))
         return grpc.secure_channel(address, credentials)
 
-    assert "OK" in codes(channel(mutual, "ours", "ours"))
+    # Without etcd, the methods for other servers are unavailable to everyone.
+    for_clients = [method for method in METHODS if not method.endswith(("/Ping", "/Copy"))]
+    assert "UNAVAILABLE" not in codes(channel(mutual, "ours", "ours"), methods=for_clients)
     for refused in (
         grpc.insecure_channel(one_way),
         channel(one_way, "theirs"),
