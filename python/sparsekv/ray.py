@@ -278,7 +278,8 @@ def start(
 
     def on(node: str, cpus: float = 0) -> dict[str, Any]:
         strategy = NodeAffinitySchedulingStrategy(node, soft=bool(etcd))
-        return {"scheduling_strategy": strategy, "num_cpus": cpus}
+        # Ray ignores a soft affinity if the actor asks for no resource, so ask for one byte.
+        return {"scheduling_strategy": strategy, "num_cpus": cpus, "memory": 1}
 
     def budget_flag(node: str) -> str:
         # Several nodes may run on one machine.
