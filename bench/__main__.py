@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from bench import copies, embedded, files, report, steps, training
+from bench import copies, embedded, files, report, resize, steps, training
 from bench.figures import COMMAND, ROOT, Cell
 
 
@@ -35,6 +35,7 @@ BENCHMARKS = {
     **natives("log", "save", "recovery", "spill"),
     "files": files.measure,
     "copies": copies.measure,
+    "resize": resize.measure,
     "saturated": copies.while_saturated,
 }
 

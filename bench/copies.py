@@ -27,11 +27,13 @@ SATURATED_SECONDS = 20 * 60
 
 
 @contextlib.contextmanager
-def _cluster(copies: int, servers: int, rows: int = ROWS) -> Iterator[tuple[Cluster, skv.Client]]:
+def filled_cluster(
+    copies: int, servers: int, rows: int = ROWS, count: int = 1
+) -> Iterator[tuple[Cluster, skv.Client]]:
     with (
         tempfile.TemporaryDirectory() as root,
         Etcd(root) as etcd,
-        Cluster(Path(root), etcd, copies=copies, flags=["--memory", "3GiB"]) as cluster,
+        Cluster(Path(root), etcd, count, copies, flags=["--memory", "3GiB"]) as cluster,
     ):
         for _ in range(servers):
             cluster.add()
@@ -52,7 +54,7 @@ def _calls(kv: skv.Client, push: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _training(kv: skv.Client) -> Iterator[list[float]]:
+def training(kv: skv.Client) -> Iterator[list[float]]:
     """Pushes in the background, and lists the times at which the pushes end."""
     ended, stop = [time.monotonic()], threading.Event()
 
@@ -91,7 +93,7 @@ def _rate(kv: skv.Client, push: bool, clock: Callable[[], float]) -> float:
 def _pause(cluster: Cluster, kv: skv.Client, fault: str) -> float:
     cluster.until_healthy()
     primary = cluster.having("primary")
-    with _training(kv) as ended:
+    with training(kv) as ended:
         time.sleep(0.5)
         getattr(primary, fault)()
         enough = len(ended) + 10
@@ -101,14 +103,14 @@ def _pause(cluster: Cluster, kv: skv.Client, fault: str) -> float:
 
 
 def _seeding() -> list[Cell]:
-    with _cluster(2, 1, SEEDED_ROWS) as (cluster, kv):
+    with filled_cluster(2, 1, SEEDED_ROWS) as (cluster, kv):
         backup = cluster.add()
         cluster.until_healthy()
 
         def seed() -> float:
             backup.wipe()
             before = backup.log().count("now backup")
-            with _training(kv):
+            with training(kv):
                 began = time.monotonic()
                 backup.start()
                 # Asking for the status again and again would take much of a core.
@@ -125,7 +127,7 @@ def _seeding() -> list[Cell]:
 
 
 def measure() -> Iterator[Cell]:
-    with _cluster(2, 2) as (two, kv_two), _cluster(1, 1) as (one, kv_one):
+    with filled_cluster(2, 2) as (two, kv_two), filled_cluster(1, 1) as (one, kv_one):
         sides = {"Two copies": (two, kv_two), "One": (one, kv_one)}
         table = "Millions of keys"
         pushes = {
@@ -142,12 +144,12 @@ def measure() -> Iterator[Cell]:
 
 
 def while_saturated() -> Iterator[Cell]:
-    with _cluster(2, 2) as (cluster, kv), contextlib.ExitStack() as held:
+    with filled_cluster(2, 2) as (cluster, kv), contextlib.ExitStack() as held:
         before = cluster.status()["epoch"]
         for _ in range(2 * len(os.sched_getaffinity(0))):
             spinner = held.enter_context(subprocess.Popen([sys.executable, "-c", "while True: 0"]))
             held.callback(spinner.kill)
-        with _training(kv):
+        with training(kv):
             time.sleep(SATURATED_SECONDS)
         changes = cluster.status()["epoch"] - before
     yield Cell("With every core busy", "Twenty minutes", "Changes of the map", [changes], at_most=0)

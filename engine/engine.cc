@@ -53,7 +53,8 @@ StatusOr<std::unique_ptr<Engine>> Engine::Open(Options options, const Tuning& tu
       .files = tuning.files,
       .shards = tuning.shards,
       .max_resident_rows = tuning.max_resident_rows,
-      .direct_reads = tuning.direct_reads};
+      .direct_reads = tuning.direct_reads,
+      .shared_budget = tuning.shared_budget};
   Storage storage;
   if (options.source) {
     ASSIGN_OR_RETURN(storage, CopySource(options, tiers));
@@ -331,7 +332,10 @@ StatusOr<RetryLedger::Groups> Engine::Groups() {
 
 StatusOr<uint64_t> Engine::LastSequence(uint64_t writer) {
   ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-  return state_.commit_order().ledger().LastSequence(writer);
+  const RetryLedger& ledger = state_.commit_order().ledger();
+  if (ledger.IsTorn(writer))
+    return Aborted("a step had reached only some servers when the cluster was resized");
+  return ledger.LastSequence(writer);
 }
 
 StatusOr<std::shared_ptr<GroupHost>> Engine::SharedGroupHost(

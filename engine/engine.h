@@ -27,6 +27,7 @@ struct Tuning {
   RecoveryCallback on_recovery = nullptr;
   // Of the store's calls, use only Stats and Close until BecomePrimary.
   bool as_backup = false;
+  std::shared_ptr<SharedBudget> shared_budget = nullptr;  // See TierOptions.
 };
 
 class Engine final : public LargeScaleKV, private Participants {
@@ -108,6 +109,7 @@ class Engine final : public LargeScaleKV, private Participants {
   // The state of groups of trainers that must survive a restart. See RetryLedger.
   Status RecordGroup(const std::string& name, const std::string& json);
   StatusOr<RetryLedger::Groups> Groups();
+  // Fails with Aborted if that write is torn.
   StatusOr<uint64_t> LastSequence(uint64_t writer);
   // Returns the object in which this store's groups meet. It lives as long as the store, so that a
   // message outlasts its sender. GroupHost belongs to a higher layer, so the first caller builds it

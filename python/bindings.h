@@ -66,6 +66,7 @@ nb::class_<StoreHandle> BindStore(nb::module_& module);
 void BindSaves(nb::module_& module, nb::class_<StoreHandle>& store);
 void BindFiles(nb::module_& module, nb::class_<StoreHandle>& store);
 void BindReplaceRows(nb::class_<StoreHandle>& store);
+void BindRearrangements(nb::class_<StoreHandle>& store);
 void BindPlans(nb::module_& module, nb::class_<StoreHandle>& store);
 void BindArrays(nb::module_& module);
 void BindClusters(nb::module_& module);

@@ -9,6 +9,7 @@ NB_MODULE(_native, module) {
   sparsekv::python::BindSaves(module, store);
   sparsekv::python::BindFiles(module, store);
   sparsekv::python::BindReplaceRows(store);
+  sparsekv::python::BindRearrangements(store);
   sparsekv::python::BindPlans(module, store);
   sparsekv::python::BindArrays(module);
   sparsekv::python::BindClusters(module);

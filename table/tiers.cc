@@ -15,6 +15,9 @@ namespace {
 constexpr double kEvictionStart = 0.92;
 // A table is put in memory whole only if that leaves rows below this fraction of the limit.
 constexpr double kRoomyUsage = 0.9;
+// A store evicts to make room for the others of its budget, but keeps the rest beyond this
+// fraction.
+constexpr double kMostUsageOfOthers = 0.75;
 constexpr size_t kIndexBytesPerRecord = 9;
 // How often to look for a table that could return to memory.
 constexpr std::chrono::milliseconds kReturnInterval{500};
@@ -70,6 +73,7 @@ StatusOr<std::unique_ptr<Tiers>> Tiers::Open(const TierOptions& options) {
                                                 DiskCacheBytes(options.memory_bytes), tiers->pool_,
                                                 options.direct_reads, tiers->errors_));
   tiers->evictor_ = std::thread(&Tiers::MoveRowsUntilStopped, tiers.get());
+  tiers->shared_budget_->Add(*tiers);
   return tiers;
 }
 
@@ -79,9 +83,12 @@ Tiers::Tiers(const TierOptions& options)
       budget_bytes_(options.memory_bytes),
       max_resident_rows_(options.max_resident_rows),
       routes_(options.range, ShardCount(options)),
+      shared_budget_(options.shared_budget ? options.shared_budget
+                                           : std::make_shared<SharedBudget>()),
       pool_(RowShare(options), /*strict=*/options.directory.empty()) {}
 
 Tiers::~Tiers() {
+  shared_budget_->Remove(*this);
   {
     const MutexLock lock(mutex_);
     stopping_ = true;
@@ -124,9 +131,25 @@ std::vector<std::shared_ptr<Table>> Tiers::LiveTables() {
   return live;
 }
 
+size_t Tiers::BytesOfOthers() const {
+  size_t bytes = 0;
+  shared_budget_->ForOthers(*this, [&](const Tiers& other) {
+    bytes += other.pool_.used() + other.disk_->memory_bytes() +
+             kSnapshotChunks * other.snapshot_chunk_bytes();
+  });
+  return bytes;
+}
+
+// A store that is within its own part still waits, until the others have made room.
+bool Tiers::HasRoom() {
+  return !disk_ || (!UsageExceeds(1) && pool_.used() + BytesOfOthers() <= pool_.limit());
+}
+
 bool Tiers::UsageExceeds(double share) {
   if (!disk_) return false;
-  if (static_cast<double>(pool_.used()) > share * static_cast<double>(pool_.limit())) return true;
+  const size_t used =
+      pool_.used() + std::min(BytesOfOthers(), ShareOf(pool_.limit(), kMostUsageOfOthers));
+  if (static_cast<double>(used) > share * static_cast<double>(pool_.limit())) return true;
   return max_resident_rows_ != 0 &&
          static_cast<double>(ResidentRecords()) > share * static_cast<double>(max_resident_rows_);
 }
@@ -170,6 +193,11 @@ void Tiers::NotifyAll() {
 
 void Tiers::NoteGrowth() {
   if (UsageExceeds(kEvictionStart)) NotifyAll();
+  // The other store may miss this, since its lock is not held. It then looks at its next interval.
+  shared_budget_->ForOthers(*this, [this](Tiers& other) {
+    if (pool_.used() + other.pool_.used() > ShareOf(pool_.limit(), kMostUsageOfOthers))
+      other.changed_.notify_all();
+  });
 }
 
 Status Tiers::WaitForRoom() {

@@ -14,6 +14,7 @@
 #include "table/disk_tier.h"
 #include "table/key_batch.h"
 #include "table/memory_pool.h"
+#include "table/shared_budget.h"
 
 namespace sparsekv {
 
@@ -28,6 +29,8 @@ struct TierOptions {
   // A limit on records in memory, so that tests can spill small tables. 0 means no limit.
   size_t max_resident_rows = 0;
   bool direct_reads = false;  // Bypasses the page cache, for measuring the disk itself.
+  // The stores that have the same one count each other's memory against `memory_bytes`.
+  std::shared_ptr<SharedBudget> shared_budget = nullptr;
 };
 
 // Thread-safe. It must outlive its tables.
@@ -48,7 +51,7 @@ class Tiers {
   // The write then takes whatever memory it needs, so the budget is exceeded by at most the rows of
   // the calls in flight. A lagging snapshot delays the write, but never fails it.
   Status WaitForRoom();
-  bool HasRoom() { return !UsageExceeds(1); }
+  bool HasRoom();
   // How many records of this size fit in the fraction `share` of the rows' memory.
   size_t RecordsWithin(double share, size_t record_bytes) const;
   // Whether the rows' memory has room for this many more full and other records, with enough left
@@ -85,6 +88,8 @@ class Tiers {
   // Whether rows take more than the fraction `share` of the pool's limit or of max_resident_rows.
   // Always false without a disk.
   bool UsageExceeds(double share);
+  // What the other stores of the shared budget take.
+  size_t BytesOfOthers() const;
   double ShareOfMemory(RecordSizes sizes, double full, double others) const;
   // The size of a snapshot's chunk. Its buffers and the limit on its backlog are multiples of this.
   size_t snapshot_chunk_bytes() const;
@@ -106,6 +111,7 @@ class Tiers {
   const size_t budget_bytes_;
   const size_t max_resident_rows_;
   const Routes routes_;
+  const std::shared_ptr<SharedBudget> shared_budget_;
   MemoryPool pool_;
   BackgroundErrors errors_;
   std::unique_ptr<DiskTier> disk_;  // Set by Open.

@@ -34,7 +34,7 @@ int RunCommandLine(int argc, const char* const* argv) {
   const std::vector<std::string> literal_words = TakeLiteralWords(argc, argv);
   Action action;
   // --help lists the subcommands in this order.
-  for (const auto add : {AddServe, AddStatus, AddTrain}) add(app, action);
+  for (const auto add : {AddServe, AddStatus, AddResize, AddDrain, AddTrain}) add(app, action);
   AddOfflineCommands(app, action, literal_words);
   AddBench(app, action);
   AddLaunch(app, action, literal_words);

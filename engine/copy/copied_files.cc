@@ -70,9 +70,19 @@ Status DeleteStore(const Files& files, const Path& root) {
   ASSIGN_OR_RETURN(const auto names, files.List(root));
   RETURN_IF_ERROR(files.RemoveTree(root / kRecoveryFile));
   for (const std::string& name : names) {
-    if (IsStoresDirectory(name)) RETURN_IF_ERROR(files.RemoveTree(root / name));
+    if (IsStoresDirectory(name) || name == kReserveFile)
+      RETURN_IF_ERROR(files.RemoveTree(root / name));
   }
   return files.SyncDirectory(root);
+}
+
+Status DeleteStoresBut(const Files& files, const Path& root, std::optional<std::string> kept) {
+  if (kept != "") RETURN_IF_ERROR(DeleteStore(files, root));
+  ASSIGN_OR_RETURN(const auto names, files.List(root));
+  for (const std::string& name : names) {
+    if (IsStoreFolder(name) && name != kept) RETURN_IF_ERROR(files.RemoveTree(root / name));
+  }
+  return OkStatus();
 }
 
 Status CommitSeed(const Files& files, const Path& root, Bytes recovery_file) {

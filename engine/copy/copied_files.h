@@ -27,10 +27,13 @@ class FileReceiver {
   std::unique_ptr<OutputFile> file_;
 };
 
-// These three are for a data directory whose store is not open.
+// These four are for a data directory whose store is not open.
 
 // Deletes the store's files, and leaves any others.
 Status DeleteStore(const Files& files, const Path& root);
+// Deletes the stores that a server's directory has in itself and in folders, except the one in the
+// folder `kept`. An empty name stands for the directory itself.
+Status DeleteStoresBut(const Files& files, const Path& root, std::optional<std::string> kept);
 // Makes a store of the seed files, once all of them have arrived.
 Status CommitSeed(const Files& files, const Path& root, Bytes recovery_file);
 // Undoes the changes after `position`, which must not be before the recovery point.

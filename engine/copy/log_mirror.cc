@@ -7,6 +7,7 @@
 
 #include "base/interrupt.h"
 #include "engine/copy/row_check.h"
+#include "engine/log/log_format.h"
 
 namespace sparsekv {
 namespace {
@@ -44,7 +45,6 @@ void LogMirror::Stop() {
 }
 
 StatusOr<uint64_t> LogMirror::Append(const RecordBatch& batch, bool sync) {
-  RETURN_IF_ERROR(failure());
   Log& log = directory_.log();
   if (batch.bytes.empty() || batch.first.position != log.last_position() + 1) {
     return InvalidArgument("record {} cannot follow record {}", batch.first.position,
@@ -52,23 +52,36 @@ StatusOr<uint64_t> LogMirror::Append(const RecordBatch& batch, bool sync) {
   }
   const auto skip = [](Receipt, const LogRecord&) { return OkStatus(); };
   ASSIGN_OR_RETURN(const uint64_t last, batch.ForEach(RecordBatch::Check::kEverything, skip));
+  RETURN_IF_ERROR(AppendWith(batch.bytes.size(), [&] { return log.Append(batch, last); }));
+  if (sync) RETURN_IF_ERROR(log.Sync(last));
+  return last;
+}
+
+StatusOr<uint64_t> LogMirror::Append(uint64_t run, const EncodedRecord& record) {
+  Log& log = directory_.log();
+  const Receipt place{run, log.last_position() + 1};
+  RETURN_IF_ERROR(
+      AppendWith(sizeof(RecordHeader) + record.bytes(), [&] { return log.Append(place, record); }));
+  return place.position;
+}
+
+Status LogMirror::AppendWith(uint64_t bytes, absl::FunctionRef<Status()> append) {
+  RETURN_IF_ERROR(failure());
   Status appended;
   // Holding mutex_ keeps the thread from counting these bytes as applied before they are counted
   // here.
   directory_.state().commit_order().WithCommitsPaused([&] {
     const MutexLock lock(mutex_);
-    appended = log.Append(batch, last);
+    appended = append();
     if (!appended.ok()) return;
-    appended_bytes_ += batch.bytes.size();
+    appended_bytes_ += bytes;
     directory_.unapplied_bytes() = appended_bytes_ - applied_bytes_;
     const Clock::time_point now = Clock::now();
     if (arrivals_.empty() || now > arrivals_.back().second + kArrivalPrecision)
       arrivals_.emplace_back(0, now);
     arrivals_.back().first = appended_bytes_;
   });
-  RETURN_IF_ERROR(appended);
-  if (sync) RETURN_IF_ERROR(log.Sync(last));
-  return last;
+  return appended;
 }
 
 bool LogMirror::Lags() const {

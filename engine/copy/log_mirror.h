@@ -17,6 +17,8 @@ class LogMirror {
 
   // The batch must begin just after the log's last record. Returns the new last position.
   StatusOr<uint64_t> Append(const RecordBatch& batch, bool sync);
+  // For a store that a resize fills: appends a record that no other log has.
+  StatusOr<uint64_t> Append(uint64_t run, const EncodedRecord& record);
   // Call it between appending these bytes and acknowledging them. If the primary's writes wait for
   // this backup, it makes them wait long enough that a failover has little left to apply.
   void Pace(uint64_t bytes, bool primary_waits);
@@ -36,6 +38,8 @@ class LogMirror {
  private:
   using Clock = std::chrono::steady_clock;
 
+  // `append` adds this many bytes to the log.
+  Status AppendWith(uint64_t bytes, absl::FunctionRef<Status()> append);
   Status ApplyUntilStopped();
   Status Apply(Receipt place, const LogRecord& record);
   Status ApplyChange(Receipt place, const LogRecord& record);

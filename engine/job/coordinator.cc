@@ -101,7 +101,7 @@ Status Coordinator::WithView(absl::FunctionRef<Status(const ViewPtr&)> attempt, 
   for (int tries = 1;; ++tries) {
     const StatusOr<ViewPtr> view = CurrentView(if_lost);
     const Status status = view.ok() ? attempt(*view) : view.status();
-    if (!IsStale(status)) return status;
+    if (!IsStale(status) || servers_.resized()) return status;
     if (view.ok()) (*view)->outdated = true;
     const auto now = std::chrono::steady_clock::now();
     if (!deadline) deadline = now + servers_.timeout();

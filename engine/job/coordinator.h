@@ -16,13 +16,13 @@ class Coordinator {
 
   explicit Coordinator(Participants& servers) : servers_(servers) {}
 
-  // Calls `attempt` with the present view, and again with a new one whenever it returns Stale. It
-  // first founds the cluster, if nobody has. The participants must last until it returns.
+  // Calls `attempt` with the present view, and again with a new one whenever it returns Stale,
+  // unless the cluster was resized. It first founds the cluster, if nobody has. The participants
+  // must last until it returns.
   Status WithView(absl::FunctionRef<Status(const ViewPtr&)> attempt,
                   IfLost if_lost = IfLost::kFail);
   // The last sound view, however old. Null if there never was one.
   ViewPtr last_view() const;
-  WriterPool& writers() { return writers_; }
 
   // `first_rows` is empty, or has each server's share of them as the body of a log record.
   Status Create(std::string_view name, const VariableSpec& spec,

@@ -172,7 +172,7 @@ Status Coordinator::RunChange(Change& change, IfLost if_lost) {
     writers_.GiveBack(id);
     return status;
   }
-  return {status.code(),
+  return {UnlessStale(status, absl::StatusCode::kUnavailable).code(),
           fmt::format("{}; the {} {}, and any client will finish it on all servers or on none",
                       MessageOf(status), change.request["job"].get<std::string>(),
                       change.decided ? "was decided" : "may have been decided")};

@@ -152,7 +152,7 @@ StatusOr<AtCut> AwaitCut(const JobContext& context, Job& job) {
       cut.partial_writes = command.at("partial_writes").get<Sequences>();
       if (!command.at("drained")) return cut;
       // Later cuts need not wait again for a writer that is gone.
-      ledger.ForgetOpenWrites();
+      ledger.CloseOpenWrites(cut.partial_writes);
       if (!cut.partial_writes.empty() && context.server_index == 0)
         WarnOfPartialWrites(cut.partial_writes.size());
       return cut;

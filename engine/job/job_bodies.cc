@@ -41,6 +41,10 @@ Status Dispatch(const JobContext& context, Job& job, const Json& request, const 
   if (kind == "save") return RunSave(context, job, request, path);
   if (context.source) return ReadOnly();
   if (kind == "shrink") return RunShrink(context, job, request);
+  if ((kind == "resize" || kind == "drain") && context.rules.rearrange) {
+    std::exchange(activity, {}).LogStart();
+    return context.rules.rearrange(context, job);
+  }
   if (kind == "delete_save") return RunDeleteSave(context, job, path);
   if (kind == "finish") return RunFinish(context, job, request.at("change"), request.at("commit"));
   for (const char* change : {"create", "drop", "configure", "load", "found", "accept_loss"}) {

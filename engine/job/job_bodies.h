@@ -9,13 +9,17 @@ namespace sparsekv {
 
 inline Status ReadOnly() { return FailedPrecondition("the store is read-only"); }
 
-// The limits that a server puts on its clients' jobs.
+struct JobContext;
+
+// What a server allows its clients' jobs, and adds to them.
 struct JobRules {
   // If set, the paths of saves must lie under it.
   std::optional<Path> save_root;
   // If set, it is called before a load replaces variables, with the id of the loading client's
   // group of trainers, or 0. An error refuses the load. It may wait, and then calls `keep_waiting`.
   std::function<Status(uint64_t group, OpenChanges::KeepWaiting keep_waiting)> admit_load;
+  // Runs the job that resizes the cluster or drains a server. It is set only under etcd.
+  std::function<Status(const JobContext&, Job&)> rearrange;
 };
 
 // What a job may use of the store that it runs in.

@@ -19,6 +19,7 @@ class JobSession {
   JobSession& operator=(const JobSession&) = delete;
   ~JobSession();
 
+  uint64_t id() const { return id_; }
   size_t count() const { return servers_.count(); }
   const View& view() const { return *view_; }
 

@@ -63,6 +63,24 @@ Status Job::Progress(uint64_t rows) {
   return CheckNotCancelled();
 }
 
+bool Job::ExcludeOthers(std::chrono::milliseconds patience) {
+  for (const auto deadline = Clock::now() + patience; Clock::now() < deadline;) {
+    MutexLock lock(owner_.mutex_);
+    owner_.exclusive_job_ = id_;
+    owner_.ForgetAbandoned();
+    if (owner_.running_.size() == 1) return true;
+    lock.unlock();
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  AdmitOthers();
+  return false;
+}
+
+void Job::AdmitOthers() {
+  const MutexLock lock(owner_.mutex_);
+  if (owner_.exclusive_job_ == id_) owner_.exclusive_job_ = 0;
+}
+
 void Jobs::ForgetAbandoned() {
   for (auto entry = running_.begin(); entry != running_.end();) {
     Job& job = *entry->second.job;
@@ -80,13 +98,15 @@ StatusOr<std::shared_ptr<Job>> Jobs::FindOrStart(const PhaseRequest& request) {
     return found->second.job;
   if (stopped_ || request.phase != 0 || !request.command)
     return Stale("the job is no longer running; the server may have restarted or be stopping");
+  if (exclusive_job_ != 0) return Stale("the cluster is switching to other servers");
   ForgetAbandoned();
   if (running_.size() >= kMaxJobs)
     return ResourceExhausted("{} saves, shrinks and changes are already running", kMaxJobs);
 
-  const auto job = std::make_shared<Job>(request.job, request.peer);
+  const auto job = std::make_shared<Job>(*this, request.job, request.peer);
   running_[request.job] = {job, std::thread([this, job] {
                              const Status outcome = CatchBadJson([&] { return body_(*job); });
+                             job->AdmitOthers();
                              const MutexLock job_lock(job->mutex_);
                              job->outcome_ = outcome;
                              job->changed_.notify_all();

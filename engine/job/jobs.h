@@ -47,10 +47,13 @@ struct PhaseReply {
   uint64_t rows_done = 0;
 };
 
+class Jobs;
+
 // A running job, as the code on its own thread sees it.
 class Job {
  public:
-  Job(uint64_t id, std::string peer) : id_(id), peer_(std::move(peer)) {}
+  Job(Jobs& owner, uint64_t id, std::string peer)
+      : owner_(owner), id_(id), peer_(std::move(peer)) {}
 
   uint64_t id() const { return id_; }
   // The client's address, or empty if the client is in this process.
@@ -68,11 +71,18 @@ class Job {
   // expired.
   Status Progress(uint64_t rows);
 
+  // Refuses new jobs as Stale, and waits for the others to end. If they do not within `patience`,
+  // it admits them again and returns false. Every job begins and ends on server 0, so there this
+  // covers the whole cluster.
+  bool ExcludeOthers(std::chrono::milliseconds patience);
+  void AdmitOthers();
+
  private:
   friend class Jobs;
   void Cancel(Status why);
   Status CheckNotCancelled() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
+  Jobs& owner_;
   const uint64_t id_;
   const std::string peer_;
   Mutex mutex_;
@@ -101,6 +111,8 @@ class Jobs {
   void Stop();
 
  private:
+  friend class Job;
+
   struct Running {
     std::shared_ptr<Job> job;
     std::thread thread;
@@ -113,6 +125,7 @@ class Jobs {
   const Body body_;
   Mutex mutex_;
   std::map<uint64_t, Running> running_ ABSL_GUARDED_BY(mutex_);
+  uint64_t exclusive_job_ ABSL_GUARDED_BY(mutex_) = 0;
   bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

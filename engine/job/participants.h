@@ -18,6 +18,8 @@ class Participants {
   virtual std::chrono::milliseconds timeout() const = 0;
   // How long a server waits for a silent client before it ends that client's job.
   virtual std::chrono::milliseconds lease() const = 0;
+  // Whether a resize has given the keys to other servers. Every call then returns Stale for good.
+  virtual bool resized() const { return false; }
 
   // Asks every server for its standing. `evidence` has one entry for each.
   virtual StatusOr<std::vector<Standing>> Greet(std::span<const Evidence> evidence) = 0;

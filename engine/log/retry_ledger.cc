@@ -27,6 +27,7 @@ void RetryLedger::Note(Receipt receipt, const Origin& origin) {
 
   if (origin.writer == 0) return;
   writers_[origin.writer] = {origin.sequence, receipt.position};
+  if (!partial_writes_.empty()) partial_writes_.erase(origin.writer);
   if (const auto earlier = open_writes_.find(origin.writer); earlier != open_writes_.end()) {
     if (earlier->second.servers >= witness_.servers) witness_ = earlier->second;
     if (origin.servers <= 1) open_writes_.erase(earlier);
@@ -43,9 +44,11 @@ void RetryLedger::Note(Receipt receipt, const Origin& origin) {
   std::erase_if(writers_, [limit = forgotten_through_](const auto& entry) {
     return entry.second.position <= limit;
   });
-  std::erase_if(open_writes_, [&](const auto& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+  const auto is_forgotten = [&](const auto& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return !writers_.contains(entry.first);
-  });
+  };
+  std::erase_if(open_writes_, is_forgotten);
+  std::erase_if(partial_writes_, is_forgotten);
 }
 
 Receipt RetryLedger::Latest() const {
@@ -72,6 +75,8 @@ StatusOr<bool> RetryLedger::Applied(const Origin& origin) const {
   if (origin.writer == 0) return false;
   const MutexLock lock(mutex_);
   const auto last = writers_.find(origin.writer);
+  if (last != writers_.end() && last->second.torn && origin.sequence == last->second.sequence)
+    return Aborted("the write had reached only some servers when the cluster was resized");
   if (last != writers_.end()) return origin.sequence <= last->second.sequence;
   if (!origin.retry || forgotten_through_ <= origin.known_position) return false;
   return Aborted("this writer has expired, so the server cannot tell whether it applied the write");
@@ -102,8 +107,16 @@ std::vector<SharedWrite> RetryLedger::OpenWrites() const {
   return writes;
 }
 
+void RetryLedger::CloseOpenWrites(const Sequences& partial) {
+  const MutexLock lock(mutex_);
+  for (const auto& [writer, write] : std::exchange(open_writes_, {})) {
+    if (partial.contains(writer)) partial_writes_[writer] = write;
+  }
+}
+
 void RetryLedger::ForgetOpenWrites() {
   const MutexLock lock(mutex_);
+  partial_writes_.clear();
   open_writes_.clear();
 }
 
@@ -150,13 +163,19 @@ Json RetryLedger::Export() const {
   Json runs = Json::array();
   for (const Receipt& last : runs_) runs.push_back({Hex(last.run), last.position});
   Json writers = Json::array();
-  for (const auto& [writer, last] : writers_)
+  for (const auto& [writer, last] : writers_) {
     writers.push_back({Hex(writer), last.sequence, last.position});
-  Json open_writes = Json::array();
-  for (const auto& [writer, write] : open_writes_) open_writes.push_back(Encode(write));
+    if (last.torn) writers.back().push_back("torn");
+  }
+  const auto encode = [](const auto& writes) {
+    Json list = Json::array();
+    for (const auto& [writer, write] : writes) list.push_back(Encode(write));
+    return list;
+  };
   return {{"runs", std::move(runs)},
           {"writers", std::move(writers)},
-          {"open_writes", std::move(open_writes)},
+          {"open_writes", encode(open_writes_)},
+          {"partial_writes", encode(partial_writes_)},
           {"witness", Encode(witness_)},
           {"forgotten_through", forgotten_through_},
           {"groups", groups_}};
@@ -166,14 +185,66 @@ void RetryLedger::Import(const Json& json) {
   const MutexLock lock(mutex_);
   for (const Json& run : json.at("runs")) runs_.push_back({FromHex(run.at(0)), run.at(1)});
   for (const Json& writer : json.at("writers"))
-    writers_[FromHex(writer.at(0))] = {writer.at(1), writer.at(2)};
-  for (const Json& entry : json.value("open_writes", Json::array())) {
-    const SharedWrite write = DecodeSharedWrite(entry);
-    open_writes_[write.writer] = write;
-  }
+    writers_[FromHex(writer.at(0))] = {writer.at(1), writer.at(2), writer.size() > 3};
+  const auto decode = [&](const char* field, auto& writes) {
+    for (const Json& entry : json.value(field, Json::array())) {
+      const SharedWrite write = DecodeSharedWrite(entry);
+      writes[write.writer] = write;
+    }
+  };
+  decode("open_writes", open_writes_);
+  decode("partial_writes", partial_writes_);
   if (json.contains("witness")) witness_ = DecodeSharedWrite(json["witness"]);
   forgotten_through_ = json.at("forgotten_through");
   groups_ = json.value("groups", Groups());
+}
+
+Json RetryLedger::Merge(std::span<const Json> exports) {
+  struct Latest {
+    uint64_t sequence = 0;
+    uint32_t servers = 0;  // How many have it.
+    bool torn = false;
+  };
+  std::map<std::string, Latest> writers;
+  bool forgot_some = false;
+  for (const Json& ledger : exports) {
+    forgot_some |= ledger.at("forgotten_through") != 0;
+    for (const Json& writer : ledger.at("writers")) {
+      Latest& latest = writers[writer.at(0).get<std::string>()];
+      const uint64_t sequence = writer.at(1);
+      if (sequence > latest.sequence) latest = {sequence};
+      if (sequence == latest.sequence) latest = {sequence, latest.servers + 1, writer.size() > 3};
+    }
+  }
+  for (const Json& ledger : exports) {
+    for (const Json& entry : ledger.at("partial_writes")) {
+      const SharedWrite write = DecodeSharedWrite(entry);
+      Latest& latest = writers[Hex(write.writer)];
+      latest.torn |= latest.sequence == write.sequence && latest.servers < write.servers;
+    }
+  }
+  Json list = Json::array();
+  for (const auto& [writer, latest] : writers)
+    list.push_back({writer, latest.sequence, latest.torn});
+  // Members join server 0 first, so it knows the most.
+  return {{"writers", std::move(list)},
+          {"forgot_some", forgot_some},
+          {"groups", exports[0].at("groups")}};
+}
+
+void RetryLedger::Adopt(const Json& merged) {
+  const uint64_t position = Latest().position;
+  const MutexLock lock(mutex_);
+  for (const Json& writer : merged.at("writers"))
+    writers_[FromHex(writer.at(0))] = {writer.at(1), position, writer.at(2)};
+  if (merged.at("forgot_some")) forgotten_through_ = position;
+  groups_ = merged.at("groups").get<Groups>();
+}
+
+bool RetryLedger::IsTorn(uint64_t writer) const {
+  const MutexLock lock(mutex_);
+  const auto found = writers_.find(writer);
+  return found != writers_.end() && found->second.torn;
 }
 
 }  // namespace sparsekv

@@ -62,7 +62,7 @@ class RetryLedger {
   uint64_t SharedPrefix(std::span<const Receipt> runs) const;
 
   // Whether the write was already applied. Fails if the writer has been forgotten, so that the
-  // ledger cannot tell.
+  // ledger cannot tell, or if the write is torn.
   StatusOr<bool> Applied(const Origin& origin) const;
   // An error if the store no longer has the write that it gave `receipt` for.
   Status CheckReceipt(Receipt receipt) const;
@@ -71,8 +71,10 @@ class RetryLedger {
   uint64_t LastSequence(uint64_t writer) const;
 
   // The shared writes that other servers may still lack: each writer's last, unless it is from
-  // before ForgetOpenWrites.
+  // before one of the next two calls.
   std::vector<SharedWrite> OpenWrites() const;
+  // For a cut, at which all open writes were whole except `partial`.
+  void CloseOpenWrites(const Sequences& partial);
   void ForgetOpenWrites();
   // Notes that the variable is dropped or loaded while these writes are half done. They count as
   // having come before that, so their parts that arrive later must skip it. A restart forgets this.
@@ -95,16 +97,27 @@ class RetryLedger {
   // Throws on bad JSON, so call it inside CatchBadJson.
   void Import(const Json& json);
 
+  // These three serve a resize. Merge joins all servers' exports from one cut, and Adopt gives the
+  // result to a new store. Both throw on bad JSON.
+  static Json Merge(std::span<const Json> exports);
+  void Adopt(const Json& merged);
+  // Whether the writer's last write had reached only some servers at a resize. It can never be
+  // finished, since its parts no longer match the servers.
+  bool IsTorn(uint64_t writer) const;
+
  private:
   struct LastWrite {
     uint64_t sequence;
     uint64_t position;
+    bool torn = false;
   };
 
   mutable Mutex mutex_;
   std::deque<Receipt> runs_ ABSL_GUARDED_BY(mutex_);  // The last receipt of each run, oldest first.
   std::unordered_map<uint64_t, LastWrite> writers_ ABSL_GUARDED_BY(mutex_);
   std::unordered_map<uint64_t, SharedWrite> open_writes_ ABSL_GUARDED_BY(mutex_);  // By writer.
+  // By writer, the open writes that a cut has stopped waiting for.
+  std::unordered_map<uint64_t, SharedWrite> partial_writes_ ABSL_GUARDED_BY(mutex_);
   SharedWrite witness_ ABSL_GUARDED_BY(mutex_);
   // By writer, sequence and variable.
   std::set<std::tuple<uint64_t, uint64_t, std::string>> overtaken_ ABSL_GUARDED_BY(mutex_);

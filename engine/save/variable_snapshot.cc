@@ -65,6 +65,14 @@ Status VariableSnapshot::WriteRows(size_t source_index, const Records& rows, Par
   return sources()[source_index].since == 0 ? OkStatus() : writer.WriteErased(left_out, layer);
 }
 
+Status VariableSnapshot::Read(Snapshot::Sink sink) {
+  RETURN_IF_ERROR(snapshot_->ReadDirtyRows(sink));
+  if (use_ == Snapshot::Use::kSave) RETURN_IF_ERROR(snapshot_->ReadCleanRows(sink));
+  for (size_t i = 0; i < variables_.size(); ++i)
+    RETURN_IF_ERROR(InVariable(snapshot_->CheckCount(i), variables_[i]->name));
+  return OkStatus();
+}
+
 StatusOr<std::vector<SavedVariable>> VariableSnapshot::Write(PartWriter& writer, uint64_t layer_id,
                                                              Progress progress) {
   for (SavedVariable& saved : saved_) saved.layers.push_back({.id = layer_id});
@@ -72,11 +80,9 @@ StatusOr<std::vector<SavedVariable>> VariableSnapshot::Write(PartWriter& writer,
     RETURN_IF_ERROR(WriteRows(source_index, rows, writer));
     return progress(rows.size());
   };
-  RETURN_IF_ERROR(snapshot_->ReadDirtyRows(write));
-  if (use_ == Snapshot::Use::kSave) RETURN_IF_ERROR(snapshot_->ReadCleanRows(write));
+  RETURN_IF_ERROR(Read(write));
   for (size_t i = 0; i < saved_.size(); ++i) {
     const Snapshot::Source& source = sources()[i];
-    RETURN_IF_ERROR(InVariable(snapshot_->CheckCount(i), variables_[i]->name));
     const bool filtered = exports_[i] && exports_[i]->filters();
     if (!filtered || source.since != 0) saved_[i].rows = source.keys.rows;
     saved_[i].rows_exact = !filtered || source.since == 0;

@@ -1,4 +1,5 @@
-// Writes variables as parts, as they were at one cut. Saves and recovery points both use it.
+// Reads variables as they were at one cut. Saves and recovery points write them as parts, and a
+// resize sends them to other servers.
 #pragma once
 
 #include "engine/save/part_file.h"
@@ -8,7 +9,8 @@
 
 namespace sparsekv {
 
-// Not thread-safe. Call Begin, PauseEviction, Add for each variable, Cut, and then Write.
+// Not thread-safe. Call Begin, PauseEviction, Add for each variable, Cut, and then Read or
+// Write.
 class VariableSnapshot {
  public:
   // Called with the number of rows done since the last call. Returning an error stops the work.
@@ -25,6 +27,8 @@ class VariableSnapshot {
            std::unique_ptr<ServingExport> serving = nullptr);
   void Cut() { snapshot_->Cut(); }
 
+  // Gives `sink` all of the rows, and checks their number.
+  Status Read(Snapshot::Sink sink);
   // Writes and syncs the parts. Returns each variable's description, with one layer.
   StatusOr<std::vector<SavedVariable>> Write(PartWriter& writer, uint64_t layer_id,
                                              Progress progress);

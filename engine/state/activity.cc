@@ -18,6 +18,10 @@ std::string Quoted(std::string_view text) {
       .dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
+void Activity::LogStart() const {
+  if (!who_.empty()) LogMessage(LogLevel::kInfo, fmt::format("{}, asked by {}", what_, who_));
+}
+
 void Activity::LogOutcome(const Status& outcome) const {
   if (who_.empty()) return;
   const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start_;

@@ -18,6 +18,8 @@ class Activity {
   // If `who` is empty, the caller is in this process, and nothing is logged.
   Activity(std::string what, std::string who) : what_(std::move(what)), who_(std::move(who)) {}
 
+  // For work whose outcome the server does not learn here.
+  void LogStart() const;
   void LogOutcome(const Status& outcome) const;
 
  private:

@@ -10,6 +10,9 @@ namespace sparsekv {
 
 inline constexpr std::string_view kCopyFile = "copy.json";
 inline constexpr std::string_view kCopyDraftFile = "copy.tmp";
+// A resize builds its store in a folder with this prefix. The store stays there, since an open
+// store cannot be moved.
+inline constexpr std::string_view kStorePrefix = "store-";
 
 struct CopyMarker {
   // A value of `intact_in`, for a log that is synced.
@@ -23,6 +26,8 @@ struct CopyMarker {
   // The id of the machine's boot, if the log had every acknowledged write of the share. A reboot
   // may cost the log its end.
   std::string intact_in;
+  uint64_t layout = 0;  // See ClusterMap::layout. `share` counts within it.
+  std::string folder;   // The folder that has the store, or empty for the directory itself.
 
   bool operator==(const CopyMarker&) const = default;
 };
@@ -30,5 +35,10 @@ struct CopyMarker {
 // Returns nothing if the directory has no such record.
 StatusOr<std::optional<CopyMarker>> ReadCopyMarker(const Files& files, const Path& root);
 Status WriteCopyMarker(const Files& files, const Path& root, const CopyMarker& record);
+
+std::string StoreFolderName(uint64_t cluster, uint64_t layout);
+bool IsStoreFolder(std::string_view name);
+// Where a data directory has its store: in itself, or in the folder of a resize.
+StatusOr<Path> FindStore(const Files& files, const Path& root);
 
 }  // namespace sparsekv

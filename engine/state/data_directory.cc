@@ -51,13 +51,29 @@ uint64_t TornBytes(const LogContents& contents) {
   return bytes;
 }
 
+Status CheckIsNoCopy(const Files& files, const Path& root) {
+  const Path server = IsStoreFolder(root.filename().native()) ? root.parent_path() : root;
+  ASSIGN_OR_RETURN(const bool is_copy, files.Exists(server / kCopyFile));
+  if (!is_copy) return OkStatus();
+  return FailedPrecondition(
+      "{} belongs to a cluster under etcd, and changing it alone would spoil it as a copy. Give "
+      "--etcd and --cluster, or open it read-only. To take it out of that cluster for good, "
+      "delete its {}",
+      server.native(), kCopyFile);
+}
+
 }  // namespace
 
 StatusOr<std::unique_ptr<DataDirectory>> DataDirectory::Open(const Options& options) {
   std::error_code error;
-  const Path root =
+  Path root =
       std::filesystem::weakly_canonical(std::filesystem::absolute(options.store.dir, error), error);
   if (error) return IoError("{}: {}", options.store.dir, error.message());
+  RETURN_IF_ERROR(options.tiers.files.CreateDirectories(root));
+  if (!options.as_backup) {
+    RETURN_IF_ERROR(CheckIsNoCopy(options.tiers.files, root));
+    ASSIGN_OR_RETURN(root, FindStore(options.tiers.files, root));
+  }
   auto directory = std::make_unique<DataDirectory>(options, root);
   RETURN_IF_ERROR(directory->Lock());
   RETURN_IF_ERROR(directory->MakeFilesPrivate());
@@ -84,21 +100,12 @@ bool DataDirectory::Owns(const Path& path) const {
 }
 
 Status DataDirectory::Lock() {
-  RETURN_IF_ERROR(files_.CreateDirectories(root_));
   ASSIGN_OR_RETURN(const bool has_manifest, files_.Exists(root_ / kManifestFile));
   ASSIGN_OR_RETURN(const bool has_point, files_.Exists(root_ / kRecoveryFile));
   if (has_manifest && !has_point) {
     return InvalidArgument(
         "{} is a save, not a data directory; load it into a store, or open it read-only",
         root_.native());
-  }
-  ASSIGN_OR_RETURN(const bool is_copy, files_.Exists(root_ / kCopyFile));
-  if (is_copy && !options_.as_backup) {
-    return FailedPrecondition(
-        "{} belongs to a cluster under etcd, and changing it alone would spoil it as a copy. Give "
-        "--etcd and --cluster, or open it read-only. To take it out of that cluster for good, "
-        "delete its {}",
-        root_.native(), kCopyFile);
   }
   ASSIGN_OR_RETURN(const bool has_lock_file, files_.Exists(root_ / kLockFile));
   if (!has_lock_file) RETURN_IF_ERROR(files_.Create(root_ / kLockFile).status());
@@ -134,7 +141,7 @@ Status DataDirectory::MakeFilesPrivate() const {
   ASSIGN_OR_RETURN(const auto names, files_.List(root_));
   bool only_ours = true;
   for (const std::string& name : names) {
-    const bool ours = IsStoresDirectory(name) || IsStoresFile(name);
+    const bool ours = IsStoresDirectory(name) || IsStoresFile(name) || IsStoreFolder(name);
     if (ours) MakePrivate(root_ / name);
     only_ours &= ours || name == "lost+found";
   }
@@ -148,7 +155,7 @@ Status DataDirectory::Recover() {
   if (point.server_index != store.server_index || point.server_count != store.server_count) {
     return InvalidArgument(
         "{} belongs to server {} of {}, not {} of {}; to change the number of servers, save and "
-        "load",
+        "load, or resize under etcd",
         root_.native(), point.server_index, point.server_count, store.server_index,
         store.server_count);
   }

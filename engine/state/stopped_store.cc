@@ -15,12 +15,13 @@ namespace {
 struct Contents {
   std::unique_ptr<FileLock> lock;
   Manifest manifest;
+  Path root;  // Of the save, or of the directory's store.
   Path parts_directory;
   std::optional<RecoveryPoint> point;
 };
 
 StatusOr<Contents> ReadContents(const Files& files, const Path& directory) {
-  Contents contents{.parts_directory = directory};
+  Contents contents{.root = directory, .parts_directory = directory};
   if (!IsDataDirectory(files, directory)) {
     ASSIGN_OR_RETURN(const SaveDirectory save,
                      SaveDirectory::Resolve(files, std::nullopt, directory));
@@ -30,7 +31,8 @@ StatusOr<Contents> ReadContents(const Files& files, const Path& directory) {
   ASSIGN_OR_RETURN(StoppedStore stopped, HoldStoppedStore(files, directory));
   contents.lock = std::move(stopped.lock);
   RecoveryPoint& point = stopped.point;
-  contents.parts_directory = point.DirectoryIn(directory);
+  contents.root = stopped.root;
+  contents.parts_directory = point.DirectoryIn(stopped.root);
   for (const RecoveryPoint::Entry& entry : point.variables)
     contents.manifest.variables[entry.name] = entry.saved;
   contents.point = std::move(point);
@@ -147,21 +149,25 @@ bool IsFolderOfServers(const Files& files, const Path& directory) {
 }
 
 bool IsDataDirectory(const Files& files, const Path& directory) {
-  return files.Exists(directory / kLockFile).value_or(false) ||
-         files.Exists(directory / kRecoveryFile).value_or(false);
+  const StatusOr<Path> found = FindStore(files, directory);
+  const Path root = found.value_or(directory);
+  return absl::IsFailedPrecondition(found.status()) ||
+         files.Exists(root / kLockFile).value_or(false) ||
+         files.Exists(root / kRecoveryFile).value_or(false);
 }
 
 StatusOr<StoppedStore> HoldStoppedStore(const Files& files, const Path& directory) {
-  StoppedStore stopped{directory};
-  ASSIGN_OR_RETURN(const bool has_lock_file, files.Exists(directory / kLockFile));
+  ASSIGN_OR_RETURN(const Path root, FindStore(files, directory));
+  StoppedStore stopped{root};
+  ASSIGN_OR_RETURN(const bool has_lock_file, files.Exists(root / kLockFile));
   if (has_lock_file) {
-    ASSIGN_OR_RETURN(stopped.lock, FileLock::TryAcquire(directory / kLockFile));
+    ASSIGN_OR_RETURN(stopped.lock, FileLock::TryAcquire(root / kLockFile));
     if (!stopped.lock)
       return FailedPrecondition(
           "{} is in use by a running store; give its address as grpc://host:port",
           directory.native());
   }
-  ASSIGN_OR_RETURN(stopped.point, ReadRecoveryPoint(files, directory));
+  ASSIGN_OR_RETURN(stopped.point, ReadRecoveryPoint(files, root));
   return stopped;
 }
 
@@ -193,7 +199,7 @@ StatusOr<DirectorySummary> Summarize(const Files& files, const Path& directory) 
 
   for (const StoredFile& file : contents.point->rocksdb_files) summary.bytes += file.bytes;
   std::vector<LoggedLoad> loads;
-  ASSIGN_OR_RETURN(const LogContents log, CheckLog(files, directory, *contents.point, loads));
+  ASSIGN_OR_RETURN(const LogContents log, CheckLog(files, contents.root, *contents.point, loads));
   for (const LogSegment& segment : log.segments) summary.bytes += segment.bytes;
   summary.log_records = log.last_position - contents.point->position;
   return summary;
@@ -243,16 +249,17 @@ StatusOr<Verification> Verify(const Files& files, const Path& directory,
   for (const auto& [name, saved] : contents.manifest.variables)
     RETURN_IF_ERROR(check_parts(contents.parts_directory, saved, {}, {}, nullptr));
   for (const StoredFile& file : contents.point->rocksdb_files) {
-    note(CheckContents(files, contents.point->RocksDbIn(directory) / file.name, file), file.bytes);
+    note(CheckContents(files, contents.point->RocksDbIn(contents.root) / file.name, file),
+         file.bytes);
   }
   std::vector<LoggedLoad> loads;
-  const StatusOr<LogContents> log = CheckLog(files, directory, *contents.point, loads);
+  const StatusOr<LogContents> log = CheckLog(files, contents.root, *contents.point, loads);
   const PartitionRange share =
       PartitionRange().Piece(contents.point->server_index, contents.point->server_count);
   for (const LoggedLoad& load : loads) {
     for (const LoadPlan& plan : load.plans)
       RETURN_IF_ERROR(
-          check_parts(directory / load.directory, plan.saved, plan.how, share, nullptr));
+          check_parts(contents.root / load.directory, plan.saved, plan.how, share, nullptr));
   }
   note(log.status(), 0);
   for (const LogSegment& segment : log.value_or(LogContents()).segments)

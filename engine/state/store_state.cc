@@ -5,6 +5,8 @@
 
 #include <list>
 
+#include "engine/state/moved_rows.h"
+
 namespace sparsekv {
 namespace {
 
@@ -221,6 +223,7 @@ Status StoreState::ReplayCatalogChange(const LogRecord& record, const Files& fil
                                        const Path& root, const RowProgress& progress) {
   ASSIGN_OR_RETURN(const Json change, ParseJson(record.catalog_change));
   if (change.contains("note")) return LogNote(change);
+  if (change.contains("moved")) return ReplayMoved(*this, change, record);
   if (change.contains("group")) return RecordGroup(change["group"], change.at("members"));
   if (change.contains("shrink")) {
     Shrinkage shrinkage{change["shrink"], change.at("min_norm")};

@@ -52,7 +52,7 @@ class StoreState {
   Barriers& barriers() { return barriers_; }
 
   ClusterRecord cluster() const;
-  // Once the store is open, only Install may call it.
+  // Once the store is open, call it only in a commit's effect.
   void SetCluster(ClusterRecord record);
 
   // When this store last committed a save. Zero if it never has.

@@ -13,38 +13,51 @@ constexpr size_t kScanBytes = 8 * kMiB;
 
 class FillingEditor final : public RowEditor {
  public:
-  FillingEditor(Entries entries, size_t first, const RowFiller* fill)
-      : entries_(entries), first_(first), fill_(fill) {}
+  FillingEditor(Entries entries, const RowFiller* fill) : entries_(entries), fill_(fill) {}
 
   RowKind Edit(size_t entry, Key /*key*/, RowKind /*row_kind*/, std::byte* payload) const override {
-    return (*fill_)(first_ + entries_[entry].position, payload);
+    return (*fill_)(entries_[entry].position, payload);
   }
 
  private:
   Entries entries_;
-  size_t first_;
   const RowFiller* fill_;
 };
 
 // Without `fill`, erases the keys.
 Status WriteInSlices(Table& table, std::span<const Key> keys, const RowFiller* fill,
                      bool over_disk_rows) {
-  const size_t slice_keys = DivideRoundingUp(kWriteBytes, table.record_bytes());
+  const size_t slice_keys = KeysPerSlice(table);
   for (size_t first = 0; first < keys.size(); first += slice_keys) {
-    const std::span<const Key> slice =
-        keys.subspan(first, std::min(slice_keys, keys.size() - first));
-    ASSIGN_OR_RETURN(KeyBatch batch, KeyBatch::Group(slice, table.tiers().routes()));
-    batch.MergeRepeats();
-    RETURN_IF_ERROR(table.tiers().WaitForRoom());
-    const FillingEditor editor(batch.entries(), first, fill);
-    TableWrite write(table, batch, fill != nullptr ? RowAction(&editor) : Eraser());
-    RETURN_IF_ERROR(write.Prepare(over_disk_rows));
-    write.Apply(table.TakeTurn());
+    const auto from_first = [&](size_t i, std::byte* payload) {
+      return (*fill)(first + i, payload);
+    };
+    const RowFiller fill_slice = from_first;
+    RETURN_IF_ERROR(WriteSlice(
+        table, keys.subspan(first, std::min(slice_keys, keys.size() - first)),
+        fill != nullptr ? &fill_slice : nullptr, over_disk_rows, [&] { return table.TakeTurn(); }));
   }
   return OkStatus();
 }
 
 }  // namespace
+
+size_t KeysPerSlice(const Table& table) {
+  return DivideRoundingUp(kWriteBytes, table.record_bytes());
+}
+
+Status WriteSlice(Table& table, std::span<const Key> keys, const RowFiller* fill,
+                  bool over_disk_rows, absl::FunctionRef<StatusOr<uint64_t>()> take_turn) {
+  ASSIGN_OR_RETURN(KeyBatch batch, KeyBatch::Group(keys, table.tiers().routes()));
+  batch.MergeRepeats();
+  RETURN_IF_ERROR(table.tiers().WaitForRoom());
+  const FillingEditor editor(batch.entries(), fill);
+  TableWrite write(table, batch, fill != nullptr ? RowAction(&editor) : Eraser());
+  RETURN_IF_ERROR(write.Prepare(over_disk_rows));
+  ASSIGN_OR_RETURN(const uint64_t turn, take_turn());
+  write.Apply(turn);
+  return OkStatus();
+}
 
 Status PutRows(Table& table, std::span<const Key> keys, RowFiller fill, bool over_disk_rows) {
   return WriteInSlices(table, keys, &fill, over_disk_rows);

@@ -15,6 +15,13 @@ using RowFiller = absl::FunctionRef<RowKind(size_t position, std::byte* payload)
 Status PutRows(Table& table, std::span<const Key> keys, RowFiller fill,
                bool over_disk_rows = false);
 Status EraseRows(Table& table, std::span<const Key> keys, bool over_disk_rows = false);
+// Both work in slices of this many keys.
+size_t KeysPerSlice(const Table& table);
+// Writes one slice, or without `fill`, erases it. Others may use the table meanwhile, if
+// `take_turn` keeps the rules of Table::TakeTurn.
+Status WriteSlice(Table& table, std::span<const Key> keys, const RowFiller* fill,
+                  bool over_disk_rows, absl::FunctionRef<StatusOr<uint64_t>()> take_turn);
+
 // Whether this many full and other rows will not fit in memory. IngestRows is then several times
 // faster than inserting and evicting them.
 bool ShouldIngest(const Table& table, double full, double others);

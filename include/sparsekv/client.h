@@ -41,6 +41,21 @@ class Client : public Store {
   static absl::StatusOr<std::unique_ptr<Client>> Connect(std::string_view addresses) {
     return Connect(addresses, Options());
   }
+
+  // These two need a cluster under etcd. Training goes on meanwhile.
+
+  struct ResizeOptions {
+    // How many shares, and how many copies of each. Without a value, it stays as it is.
+    std::optional<uint32_t> count = std::nullopt;
+    std::optional<uint32_t> copies = std::nullopt;
+    ProgressCallback progress = nullptr;
+  };
+  // Takes spares, or makes spares of the servers that it no longer needs. After an error, the
+  // cluster is whole in the old layout or in the new, and the call can be repeated.
+  virtual absl::Status Resize(const ResizeOptions& options) = 0;
+  // Hands the work of the server at this address to others, so that it can be stopped. It takes no
+  // place again until it restarts.
+  virtual absl::Status Drain(std::string_view address) = 0;
 };
 
 }  // namespace sparsekv

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, Literal, TypeAlias
 
 from sparsekv import _logging, _native
-from sparsekv._arrays import PathLike, as_number, as_path, as_text, choose
+from sparsekv._arrays import PathLike, as_integer, as_number, as_path, as_text, choose
 from sparsekv._errors import AccessError, ArgumentError
 from sparsekv._spec import DType
 from sparsekv._store import Store
@@ -141,6 +141,23 @@ class Client(Store):
             raise AccessError(
                 f"a pickle does not hold the servers' token, so set SPARSEKV_TOKEN to it: {error}"
             ) from None
+
+    def resize(self, count: int | None = None, *, copies: int | None = None) -> None:
+        """Changes the number of shares, or of each share's copies, while training goes on.
+
+        It needs a cluster under etcd, with enough spares. After an error or Ctrl-C, the cluster is
+        whole in the old layout or in the new, and the call can be repeated.
+        """
+        if count is None and copies is None:
+            raise ArgumentError("give count or copies")
+        self._native.resize(
+            None if count is None else as_integer(count, "count", 1, 1024),
+            None if copies is None else as_integer(copies, "copies", 1, 5),
+        )
+
+    def drain(self, address: str) -> None:
+        """Hands the work of the server at "host:port" to others, so that it can be stopped."""
+        self._native.drain(as_text(address, "address"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Client, (self._addresses, *self._options)

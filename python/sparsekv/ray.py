@@ -18,7 +18,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -144,16 +144,23 @@ def _wait_until_listening(actor: Any, timeout: float) -> None:
         advances = ray.get(actor.wait.remote(advances), timeout=timeout)
 
 
-def _wait_for_copies(addresses: Sequence[str], token: str) -> None:
+def _status(addresses: Sequence[str], token: str) -> dict[str, Any]:
+    """What `sparsekv status` says, or nothing if no server answers."""
     command = [str(COMMAND), "status", "--json", f"grpc://{','.join(addresses)}"]
+    status = subprocess.run(
+        command, env=os.environ | {"SPARSEKV_TOKEN": token}, capture_output=True, check=False
+    )
+    return dict(json.loads(status.stdout)) if status.returncode == 0 else {}
+
+
+def _wait_for_copies(addresses: Sequence[str], token: str) -> None:
     deadline = time.monotonic() + _COPY_SECONDS
-    while time.monotonic() < deadline:
-        status = subprocess.run(
-            command, env=os.environ | {"SPARSEKV_TOKEN": token}, capture_output=True, check=False
-        )
-        if status.returncode == 0 and json.loads(status.stdout)["healthy"]:
-            return
+    while time.monotonic() < deadline and not _status(addresses, token).get("healthy"):
         time.sleep(0.1)
+
+
+def _live_hosts() -> dict[str, str]:
+    return {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
 
 
 def _bracketed(host: str) -> str:
@@ -176,13 +183,80 @@ def _free_ports(host: str, count: int) -> list[int]:
 
 
 @dataclass(frozen=True)
+class _Recipe:
+    """How each of a job's servers is started."""
+
+    flags: tuple[str, ...]
+    data: str | None
+    memory: int | str | None
+    nodes: tuple[str, ...] | None
+    num_cpus: float
+    may_move: bool
+
+    def chosen_nodes(self) -> list[str]:
+        hosts = _live_hosts()
+        if self.nodes is None:
+            return sorted(hosts, key=hosts.__getitem__)
+        if not self.nodes or not set(self.nodes) <= set(hosts):
+            raise ArgumentError(f"nodes must be some of {list(hosts)}")
+        return list(self.nodes)
+
+    def place(self, servers: int) -> list[str]:
+        """Each server's node."""
+        chosen = self.chosen_nodes()
+        return [chosen[number % len(chosen)] for number in range(servers)]
+
+    def on(self, node: str, cpus: float = 0) -> dict[str, Any]:
+        strategy = NodeAffinitySchedulingStrategy(node, soft=self.may_move)
+        # Ray ignores a soft affinity if the actor asks for no resource, so ask for one byte.
+        return {"scheduling_strategy": strategy, "num_cpus": cpus, "memory": 1}
+
+    def start(self, number: int, placement: list[str], token: str, *more_flags: str) -> Any:
+        """Returns the actor of the server with this number."""
+        # Several nodes may run on one machine.
+        hosts, node = _live_hosts(), placement[number]
+        neighbours = sum(hosts.get(other) == hosts.get(node) for other in placement)
+        budget = f"--servers-on-machine={neighbours}"
+        flags = [*self.flags, budget if self.memory is None else f"--memory={self.memory}"]
+        flags += [] if self.data is None else [f"--dir={self.data}/server-{number}"]
+        actor = ray.remote(max_restarts=-1, max_task_retries=3)(_ServerActor)
+        return actor.options(**self.on(node, self.num_cpus)).remote([*flags, *more_flags], token)
+
+
+def _stop(actors: Sequence[Any], timeout: float) -> None:
+    stops = [actor.stop.remote() for actor in actors]
+    _, late = ray.wait(stops, num_returns=len(stops), timeout=timeout)
+    for actor in actors:
+        ray.kill(actor)
+    if late:
+        raise DeadlineError(f"the servers did not close within {timeout} s")
+    # An actor that is dead was shut down before, or has lost its node.
+    for index, stop in enumerate(stops):
+        with contextlib.suppress(ray.exceptions.RayActorError):
+            if status := ray.get(stop):
+                raise Error(f"server {index} exited with status {status}")
+
+
+@contextlib.contextmanager
+def _starting(actors: list[Any]) -> Iterator[None]:
+    """Ends these actors if any of them does not start."""
+    try:
+        yield
+    except ray.exceptions.RayError as error:
+        for each in actors:
+            ray.kill(each)
+        kind = DeadlineError if isinstance(error, ray.exceptions.GetTimeoutError) else Error
+        raise kind(f"the servers did not start: {error}") from None
+
+
+@dataclass(eq=False)
 class Servers:
     """Running servers. It can be passed to tasks and actors, and the job's token goes along."""
 
     addresses: tuple[str, ...]
     _actors: tuple[Any, ...] = field(repr=False)
     _token: Token = field(repr=False)
-    _may_move: bool = field(default=False, repr=False)
+    _recipe: _Recipe = field(repr=False)
 
     @property
     def token(self) -> str:
@@ -194,7 +268,7 @@ class Servers:
     def connect(self, *, timeout: float = 60) -> Client:
         """Returns a client. It waits past `timeout` for a server whose recovery is advancing."""
         addresses = self.addresses
-        if self._may_move:
+        if self._recipe.may_move:
             asked = [actor.address.remote() for actor in self._actors]
             while asked and addresses is self.addresses:
                 answered, asked = ray.wait(asked, timeout=timeout)
@@ -204,19 +278,49 @@ class Servers:
         vars(client)["_servers"] = self  # Ray ends actors to which no handle is left.
         return client
 
+    def resize(
+        self, num_servers: int | None = None, *, copies: int | None = None, timeout: float = 600
+    ) -> None:
+        """Changes the number of shares or of copies, while training goes on. It needs `etcd`.
+
+        It starts the servers that are missing, and stops those that are left over. `timeout` is
+        the wait for one of them to start or stop.
+        """
+        status = (
+            _status(self._present_addresses(timeout), self.token) if self._recipe.may_move else {}
+        )
+        if not status:
+            raise ArgumentError("resize needs running servers that were started with etcd")
+        count = status["count"] if num_servers is None else num_servers
+        count = as_integer(count, "num_servers", 1, 1024)
+        copies = as_integer(status["copies"] if copies is None else copies, "copies", 1, 5)
+        needed = count * copies
+        placement = self._recipe.place(needed)
+        added: list[Any] = []
+        with _starting(added):
+            for number in range(len(self._actors), needed):
+                added.append(self._recipe.start(number, placement, self.token))
+            ray.get([each.address.remote() for each in added], timeout=timeout)
+        self._actors += tuple(added)
+        self.addresses = self._present_addresses(timeout)
+        with self.connect() as client:
+            client.resize(count, copies=copies)
+            # The next start uses the directories with the lowest numbers, so those must have the
+            # rows. The spares go first, or they would be given the others' rows.
+            servers = _status(self.addresses, self.token)["servers"]
+            spares = {each["address"] for each in servers if each["role"] == "spare"}
+            for address in sorted(self.addresses[needed:], key=lambda each: each not in spares):
+                client.drain(address)
+        surplus = self._actors[needed:]
+        self._actors, self.addresses = self._actors[:needed], self.addresses[:needed]
+        _stop(surplus, timeout)
+
+    def _present_addresses(self, timeout: float) -> tuple[str, ...]:
+        return tuple(ray.get([each.address.remote() for each in self._actors], timeout=timeout))
+
     def shutdown(self, *, timeout: float = 600) -> None:
         """Closes the servers' stores, and ends the actors."""
-        stops = [actor.stop.remote() for actor in self._actors]
-        _, late = ray.wait(stops, num_returns=len(stops), timeout=timeout)
-        for actor in self._actors:
-            ray.kill(actor)
-        if late:
-            raise DeadlineError(f"the servers did not close within {timeout} s")
-        # An actor that is dead was shut down before, or has lost its node.
-        for index, stop in enumerate(stops):
-            with contextlib.suppress(ray.exceptions.RayActorError):
-                if status := ray.get(stop):
-                    raise Error(f"server {index} exited with status {status}")
+        _stop(self._actors, timeout)
 
     def __enter__(self) -> Self:
         return self
@@ -266,65 +370,47 @@ def start(
     copies = as_integer(copies, "copies", 1, 5)
     if (etcd is None and (copies > 1 or cluster is not None)) or (etcd and data is None):
         raise ArgumentError("copies and cluster need etcd, and etcd needs dir")
-    shared = [f"--durability={durability}", f"--save-root={_absolute(save_root)}"]
+    flags = [f"--durability={durability}", f"--save-root={_absolute(save_root)}"]
+    if etcd:
+        name = cluster or f"ray-{hashlib.sha256(os.fsencode(str(data))).hexdigest()[:16]}"
+        flags += [f"--etcd={etcd}", f"--cluster={name}"]
     if not ray.is_initialized():
         ray.init()
-    hosts = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
-    chosen = sorted(hosts, key=hosts.__getitem__) if nodes is None else list(nodes)
-    if not chosen or not set(chosen) <= set(hosts):
-        raise ArgumentError(f"nodes must be some of {list(hosts)}")
-    count = len(chosen) if num_servers is None else as_integer(num_servers, "num_servers", 1, 1024)
-    placement = [chosen[index % len(chosen)] for index in range(count * copies)]
-
-    def on(node: str, cpus: float = 0) -> dict[str, Any]:
-        strategy = NodeAffinitySchedulingStrategy(node, soft=bool(etcd))
-        # Ray ignores a soft affinity if the actor asks for no resource, so ask for one byte.
-        return {"scheduling_strategy": strategy, "num_cpus": cpus, "memory": 1}
-
-    def budget_flag(node: str) -> str:
-        # Several nodes may run on one machine.
-        neighbours = sum(hosts[other] == hosts[node] for other in placement)
-        return f"--servers-on-machine={neighbours}" if memory is None else f"--memory={memory}"
-
+    chosen = None if nodes is None else tuple(nodes)
+    recipe = _Recipe(tuple(flags), data, memory, chosen, num_cpus, may_move=bool(etcd))
+    count = len(recipe.chosen_nodes()) if num_servers is None else num_servers
+    count = as_integer(count, "num_servers", 1, 1024)
+    placement = recipe.place(count * copies)
     token = secrets.token_hex(32)
     addresses: list[str] = []
     actors: list[Any] = []
 
-    def add_actor(node: str, flags: list[str]) -> None:
-        flags = [*shared, f"--count={count}", budget_flag(node), *flags]
-        flags += [] if data is None else [f"--dir={data}/server-{len(actors)}"]
-        actor = ray.remote(max_restarts=-1, max_task_retries=3)(_ServerActor)
-        actors.append(actor.options(**on(node, num_cpus)).remote(flags, token))
+    def add_actor(*more_flags: str) -> None:
+        actors.append(recipe.start(len(actors), placement, token, f"--count={count}", *more_flags))
 
     def start_at_fixed_addresses() -> None:
-        probe = ray.remote(_free_ports)
+        probe, hosts = ray.remote(_free_ports), _live_hosts()
         asked = {
-            node: probe.options(**on(node)).remote(hosts[node], placement.count(node))
+            node: probe.options(**recipe.on(node)).remote(hosts[node], placement.count(node))
             for node in set(placement)
         }
         ports = {node: ray.get(answer, timeout=timeout) for node, answer in asked.items()}
         for index, node in enumerate(placement):
             addresses.append(f"{_bracketed(hosts[node])}:{ports[node].pop()}")
-            add_actor(node, [f"--index={index}", f"--listen={addresses[-1]}"])
+            add_actor(f"--index={index}", f"--listen={addresses[-1]}")
         for each in actors:
             _wait_until_listening(each, timeout)
 
     def start_under_etcd() -> None:
-        name = cluster or f"ray-{hashlib.sha256(os.fsencode(str(data))).hexdigest()[:16]}"
         # Each round gives every share one more server. So the first can bring the rows of a start
         # without etcd, and the later ones find all primaries there to keep away from.
         for first in range(0, len(placement), count):
-            for node in placement[first : first + count]:
-                add_actor(node, [f"--etcd={etcd}", f"--cluster={name}", f"--copies={copies}"])
+            for _ in range(count):
+                add_actor(f"--copies={copies}")
             asked = [each.address.remote() for each in actors[first:]]
             addresses.extend(ray.get(asked, timeout=timeout))
         _wait_for_copies(addresses, token)
 
-    try:
+    with _starting(actors):
         (start_under_etcd if etcd else start_at_fixed_addresses)()
-    except ray.exceptions.RayError as error:
-        for each in actors:
-            ray.kill(each)
-        kind = DeadlineError if isinstance(error, ray.exceptions.GetTimeoutError) else Error
-        raise kind(f"the servers did not start: {error}") from None
-    return Servers(tuple(addresses), tuple(actors), Token.of(token), bool(etcd))
+    return Servers(tuple(addresses), tuple(actors), Token.of(token), recipe)

@@ -41,6 +41,10 @@ struct WriteTries {
 };
 
 Status SendReads(const Cluster& cluster, const View& view, std::span<const CheckedRead> reads);
+Status SendPrefetch(const Cluster& cluster, const View& view, std::string_view name,
+                    std::span<const Key> keys);
+StatusOr<ScanBatch> SendScan(const Cluster& cluster, const View& view, std::string_view name,
+                             std::span<const std::string> columns, ScanCursor& cursor);
 // Makes one try. A server applies the write once, however many tries reach it.
 Status SendWrites(const Cluster& cluster, const View& view, std::span<const CheckedWrite> writes,
                   WriteTries& tries);

@@ -1,4 +1,5 @@
 // Sends a read as several Read calls to each server, and copies the replies to the caller's arrays.
+// Also sends prefetches and scans.
 #include <algorithm>
 
 #include "accessor/precision.h"
@@ -114,6 +115,24 @@ void CopyToRepeats(const CheckedRead& read) {
   }
 }
 
+StatusOr<ScanBatch> DecodeScan(const v1::ScanReply& reply, size_t columns, uint64_t position) {
+  const size_t count = reply.keys().size() / sizeof(Key);
+  const auto whole_rows = [&](const std::string& column) {
+    return count == 0 ? column.empty() : !column.empty() && column.size() % count == 0;
+  };
+  if (reply.keys().size() % sizeof(Key) != 0 ||
+      static_cast<size_t>(reply.columns_size()) != columns ||
+      !std::ranges::all_of(reply.columns(), whole_rows) ||
+      (!reply.done() && reply.cursor() <= position)) {
+    return DataLoss("the reply to a scan is malformed");
+  }
+  ScanBatch batch{.keys = std::vector<Key>(count)};
+  std::ranges::copy(AsBytes(reply.keys()), std::as_writable_bytes(std::span(batch.keys)).begin());
+  for (const std::string& column : reply.columns())
+    batch.columns.emplace_back(AsBytes(column).begin(), AsBytes(column).end());
+  return batch;
+}
+
 }  // namespace
 
 Status SendReads(const Cluster& cluster, const View& view, std::span<const CheckedRead> reads) {
@@ -133,6 +152,45 @@ Status SendReads(const Cluster& cluster, const View& view, std::span<const Check
   RETURN_IF_ERROR(cluster.Run(calls));
   for (const CheckedRead& read : reads) CopyToRepeats(read);
   return OkStatus();
+}
+
+Status SendPrefetch(const Cluster& cluster, const View& view, std::string_view name,
+                    std::span<const Key> keys) {
+  keys = keys.first(std::min(keys.size(), kMaxPrefetchKeys * cluster.count()));
+  ASSIGN_OR_RETURN(KeyBatch batch, KeyBatch::Group(keys, cluster.routes()));
+  batch.MergeRepeats();
+  std::vector<Call> calls;
+  for (size_t index = 0; index < cluster.count(); ++index) {
+    if (index != 0 && batch.group(index).empty()) continue;
+    const auto message = [&, index, entries = batch.group(index)](size_t, bool) {
+      v1::PrefetchRequest request;
+      cluster.FillSession(index, &view, *request.mutable_session());
+      request.set_variable(std::string(name));
+      return Pack(request, PackKeys({&entries, 1}));
+    };
+    calls.push_back({&cluster.server(index), "Prefetch", message,
+                     [](const grpc::ByteBuffer&) { return OkStatus(); }});
+  }
+  return cluster.Run(calls);
+}
+
+StatusOr<ScanBatch> SendScan(const Cluster& cluster, const View& view, std::string_view name,
+                             std::span<const std::string> columns, ScanCursor& cursor) {
+  if (cursor.done) return ScanBatch{.columns = std::vector<std::vector<std::byte>>(columns.size())};
+  v1::ScanRequest request;
+  request.set_variable(std::string(name));
+  for (const std::string& column : columns) request.add_columns(column);
+  request.set_cursor(cursor.position);
+  request.set_waiting_keys(cursor.waiting_keys);
+  v1::ScanReply reply;
+  const size_t server = cluster.routes().OwnerOf(cursor.position);
+  Call call = cluster.PlainCall(server, &view, "Scan", request, reply);
+  RETURN_IF_ERROR(cluster.Run({&call, 1}));
+  ASSIGN_OR_RETURN(ScanBatch batch, DecodeScan(reply, columns.size(), cursor.position));
+  // A server's final cursor is where the next server's keys begin, so the scan moves on by itself.
+  cursor.position = reply.cursor();
+  cursor.done = reply.done() && server + 1 == cluster.count();
+  return batch;
 }
 
 }  // namespace sparsekv

@@ -96,12 +96,17 @@ Cluster::Cluster(Connections servers, milliseconds timeout, bool share_memory)
 
 Cluster::Cluster(ClusterMap map, std::vector<std::string> seeds, Dialer dial,
                  const Client::Options& options)
-    : router_(std::in_place, std::move(map), std::move(seeds), std::move(dial), servers_),
+    : router_(
+          std::make_unique<Router>(std::move(map), std::move(seeds), std::move(dial), servers_)),
       routes_(PartitionRange(), servers_.size()),
       timeout_(options.timeout),
       streams_(std::make_unique<StreamPool>(options.shared_memory)) {}
 
 Cluster::~Cluster() = default;
+
+std::unique_ptr<Cluster> Cluster::Successor(const Client::Options& options) const {
+  return std::make_unique<Cluster>(router_->map(), router_->seeds(), router_->dial(), options);
+}
 
 milliseconds Cluster::lease() const { return kLease; }
 

@@ -41,7 +41,11 @@ class Cluster final : public Participants {
   const Routes& routes() const { return routes_; }
   Status Run(std::span<Call> calls) const { return RunCalls(calls, timeout_, *streams_); }
 
-  bool is_under_etcd() const { return router_.has_value(); }
+  bool resized() const override { return router_ && router_->resized(); }
+  // Once resized() is true, returns the cluster that has taken this one's place.
+  std::unique_ptr<Cluster> Successor(const Client::Options& options) const;
+  // Null without etcd.
+  Router* router() const { return router_.get(); }
   // See Router::FindStandIns.
   Status FindStandIns() { return router_ ? router_->FindStandIns(timeout_) : OkStatus(); }
 
@@ -68,7 +72,7 @@ class Cluster final : public Participants {
 
  private:
   Connections servers_;
-  std::optional<Router> router_;
+  const std::unique_ptr<Router> router_;
   const Routes routes_;
   const std::chrono::milliseconds timeout_;
   const std::unique_ptr<StreamPool> streams_;

@@ -60,6 +60,8 @@ class Connection {
   // Rises whenever the address changes.
   uint64_t moves() const { return moves_; }
   Status outage() const;
+  // A resize has replaced the share. Calls on this connection then end as Stale.
+  std::atomic<bool> resized = false;
 
  private:
   const std::string authorization_;  // The value of the token's header, or empty.

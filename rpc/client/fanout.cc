@@ -64,7 +64,12 @@ class Fanout {
     }
     while (!active_.empty()) {
       if (const Status interrupt = CheckInterrupt(); !interrupt.ok()) {
+        interrupted_ = true;
         GiveUp(interrupt);
+        continue;
+      }
+      if (!gave_up_ && WasResized()) {
+        GiveUp(absl::CancelledError());
         continue;
       }
       Clock::time_point wake = Clock::now() + kInterruptInterval;
@@ -83,6 +88,7 @@ class Fanout {
       streams_.wait().For(
           [&](bool may_sleep) { return AdvanceSome(may_sleep ? wake : Clock::now()); });
     }
+    if (!failure_.ok() && !interrupted_ && WasResized()) return Stale("the cluster was resized");
     return ended_early_ ? OkStatus() : failure_;
   }
 
@@ -110,6 +116,9 @@ class Fanout {
     Clock::time_point tried_at;
     uint64_t moves = 0;  // See Connection::moves.
   };
+
+  // All connections of a cluster are marked together.
+  bool WasResized() const { return targets_.begin()->first->resized; }
 
   // A primary that is frozen or cut off gives no error, so only the map can end the wait.
   static void WatchPrimary(Active& active) {
@@ -297,6 +306,7 @@ class Fanout {
   StreamSet& streams_;
   const bool use_streams_;
   bool gave_up_ = false;
+  bool interrupted_ = false;
   bool ended_early_ = false;
   std::map<Connection*, Target> targets_;
   std::list<Active> active_;

@@ -21,7 +21,9 @@ StatusOr<Located> Locate(Connection& server, const ClusterMap& known,
   ASSIGN_OR_RETURN(located.report, ServerReport::Decode(reply.report()));
   if (reply.map().empty()) return located;
   ASSIGN_OR_RETURN(located.newer_map, ClusterMap::Decode(reply.map()));
-  if (located.newer_map->id == known.id && located.newer_map->shares.size() == known.shares.size())
+  if (const ClusterMap& map = *located.newer_map;
+      map.id == known.id &&
+      (map.layout != known.layout || map.shares.size() == known.shares.size()))
     return located;
   return FailedPrecondition("it belongs to another cluster");
 }

@@ -2,6 +2,7 @@
 
 #include "base/hash.h"
 #include "base/interrupt.h"
+#include "engine/request/requests.h"
 
 namespace sparsekv {
 namespace {
@@ -72,8 +73,8 @@ ClusterMap Router::map() const {
 void Router::Learn(const ClusterMap& map) {
   const MutexLock lock(mutex_);
   if (map.epoch <= map_.epoch) return;
-  map_ = map;
-  PointConnections();
+  if (std::exchange(map_, map).layout == map.layout && !resized()) return PointConnections();
+  for (const std::unique_ptr<Connection>& share : shares_) share->resized = true;
 }
 
 // A share without a server keeps its address, where calls are refused and so retried.
@@ -94,13 +95,16 @@ void Router::Refresh() {
   std::set<uint32_t> troubled = std::exchange(troubled_, {});
   lock.unlock();
   const ClusterMap known = map();
+  // Only the map still matters then, and any server can give it.
+  const bool has_shares = !resized();
+  if (!has_shares) troubled.clear();
   const auto ask = [&](Connection& server) {
     const StatusOr<Located> located = Locate(server, known, kLocateTimeout);
     if (located.ok() && located->newer_map) Learn(*located->newer_map);
     return located;
   };
   ++turn_;
-  if (troubled.empty()) {
+  if (troubled.empty() && has_shares) {
     const uint32_t index = turn_ % shares_.size();
     if (ask(*shares_[index]).ok()) return others_.clear();
     troubled.insert(index);
@@ -137,6 +141,7 @@ Status Router::FindStandIns(milliseconds timeout) {
     ClusterMap now = map();
     const Reports reports = Survey(now, dial_, std::min(timeout, kSurveyTimeout));
     Learn(now);
+    if (resized()) return Stale("the cluster was resized");
     Status lost;
     for (uint32_t index = 0; index < now.shares.size(); ++index) {
       if (WillServe(now, index, reports)) continue;

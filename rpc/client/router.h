@@ -22,9 +22,14 @@ class Router {
   // share that has no copy in sync left.
   Status FindStandIns(std::chrono::milliseconds timeout);
 
- private:
   ClusterMap map() const;
+  // A map with a new layout marks the connections as resized. They then move no more.
   void Learn(const ClusterMap& map);
+  bool resized() const { return shares_[0]->resized; }
+  const std::vector<std::string>& seeds() const { return seeds_; }
+  const Dialer& dial() const { return dial_; }
+
+ private:
   void PointConnections() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Refresh();
 

@@ -95,11 +95,35 @@ StatusOr<std::shared_ptr<GroupHost>> GroupHost::Of(Engine& engine) {
     const MutexLock lock(host->mutex_);
     for (const auto& [name, json] : records) {
       ASSIGN_OR_RETURN(GroupState group, GroupState::Decode(name, json));
-      ASSIGN_OR_RETURN(group.steps, engine.LastSequence(group.writer));
+      const StatusOr<uint64_t> steps = engine.LastSequence(group.writer);
+      group.steps = steps.value_or(0);
+      group.failure = steps.status();
       host->groups_[name] = std::make_shared<GroupState>(std::move(group));
     }
     return host;
   });
+}
+
+void GroupHost::TakeOver(GroupHost& earlier) {
+  const MutexLock earlier_lock(earlier.mutex_);
+  const MutexLock lock(mutex_);
+  for (const auto& [name, old] : earlier.groups_) {
+    const auto found = groups_.find(name);
+    if (found != groups_.end() && found->second->id == old->id) found->second->TakeOver(*old);
+  }
+}
+
+// The caller is inside a call of the engine, and so must not wait for the mutex. See AdmitLoad.
+Status GroupHost::PauseAndLogMail() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+  mail_paused_ = true;
+  for (const auto deadline = Clock::now() + kLiveTime; !mutex_.try_lock();) {
+    if (Clock::now() > deadline) return Stale("the trainers' groups are busy");
+    std::this_thread::yield();
+  }
+  const std::lock_guard lock(mutex_, std::adopt_lock);
+  for (const auto& [name, group] : groups_)
+    RETURN_IF_ERROR(engine_.RecordGroup(name, group->Encode(/*with_mail=*/true)));
+  return OkStatus();
 }
 
 StatusOr<GroupHost::GroupPtr> GroupHost::Find(const v1::Membership& who) {
@@ -315,6 +339,8 @@ GroupHost::Reply GroupHost::Serve(const Request& request, bool& changed) {
     reply = ServeReceive(*group, rank, request.receive().after());
   } else if (!group->failure.ok()) {
     return group->failure;
+  } else if (request.has_send() && mail_paused_) {
+    reply = Pending();
   } else if (request.has_send()) {
     const v1::Mail& mail = request.send();
     ASSIGN_OR_RETURN(const bool posted,

@@ -22,6 +22,15 @@ class GroupHost {
   static StatusOr<std::shared_ptr<GroupHost>> Of(Engine& engine);
   explicit GroupHost(Engine& engine) : engine_(engine) {}
 
+  // Takes the mail, the collectives and the failures from the host of a store that a resize has
+  // replaced. Call it before any other method.
+  void TakeOver(GroupHost& earlier);
+
+  // For a planned change of primary. Logs the unread mail, so that the successor has it, and makes
+  // senders wait until ResumeMail.
+  Status PauseAndLogMail();
+  void ResumeMail() { mail_paused_ = false; }
+
   // Handles a join or a leave. Both are written to the log, so this may block.
   Reply Meet(const v1::GroupRequest& request);
   // Handles every other action, and returns at once. If the reply would be pending, `answer` may be
@@ -84,6 +93,7 @@ class GroupHost {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Engine& engine_;
+  std::atomic<bool> mail_paused_ = false;
   Mutex mutex_;  // It also guards the GroupStates that groups_ and replaced_ point to.
   std::condition_variable write_ended_;
   std::map<std::string, GroupPtr> groups_ ABSL_GUARDED_BY(mutex_);

@@ -17,7 +17,7 @@ class LocalLink final : public GroupLink {
   StatusOr<std::vector<v1::GroupReply>> Ask(Servers servers, const v1::GroupRequest& request,
                                             std::chrono::milliseconds /*timeout*/,
                                             bool* refused) override {
-    if (servers.begin == servers.end) return std::vector<v1::GroupReply>();
+    if (servers.begin != 0) return std::vector<v1::GroupReply>();
     if (refused != nullptr) *refused = true;
     ASSIGN_OR_RETURN(v1::GroupReply reply,
                      IsMeeting(request) ? host_->Meet(request) : Await(request));

@@ -15,8 +15,9 @@ class GroupLink {
  public:
   struct Servers {
     size_t begin = 0;
-    size_t end = 0;
+    size_t end = 0;  // It may be beyond the last, since a resize changes their number.
   };
+  static constexpr size_t kAllServers = SIZE_MAX;
 
   // `store` must outlive the link.
   static StatusOr<std::shared_ptr<GroupLink>> To(Store& store);

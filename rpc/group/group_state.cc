@@ -1,5 +1,6 @@
 #include "rpc/group/group_state.h"
 
+#include <absl/strings/escaping.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
@@ -36,12 +37,19 @@ std::string NameRanks(std::string_view group, std::span<const uint32_t> ranks) {
                      trainers ? "" : fmt::format(" of \"{}\"", group));
 }
 
-std::string GroupState::Encode() const {
-  Json list = Json::array();
-  for (const Seat& seat : seats)
-    list.push_back({Hex(seat.member), seat.timeout.count(), seat.left, seat.rounds});
-  return Json{{"id", Hex(id)}, {"writer", Hex(writer)}, {"job", job}, {"seats", std::move(list)}}
-      .dump();
+std::string GroupState::Encode(bool with_mail) const {
+  Json json{{"id", Hex(id)}, {"writer", Hex(writer)}, {"job", job}, {"seats", Json::array()}};
+  for (const Seat& seat : seats) {
+    Json& entry = json["seats"].emplace_back(
+        Json{Hex(seat.member), seat.timeout.count(), seat.left, seat.rounds});
+    if (!with_mail) continue;
+    Json inbox = Json::array();
+    for (const auto& [number, sequence, message, lost] : seat.inbox)
+      inbox.push_back(
+          {sequence, message.sender, message.tag, absl::Base64Escape(message.data), lost});
+    entry.push_back({{"inbox", std::move(inbox)}, {"last_posted", seat.last_posted}});
+  }
+  return json.dump();
 }
 
 StatusOr<GroupState> GroupState::Decode(std::string name, std::string_view text) {
@@ -55,10 +63,34 @@ StatusOr<GroupState> GroupState::Decode(std::string name, std::string_view text)
       group.seats.push_back({FromHex(seat.at(0)),
                              std::chrono::milliseconds(seat.at(1).get<int64_t>()), seat.at(2),
                              seat.at(3)});
+      if (seat.size() <= 4) continue;
+      // Some of it may have been received since, which the member sees from the sequences.
+      Seat& restored = group.seats.back();
+      seat[4].at("last_posted").get_to(restored.last_posted);
+      for (const Json& mail : seat[4].at("inbox")) {
+        Message message{mail.at(1), mail.at(2)};
+        absl::Base64Unescape(mail.at(3).get<std::string>(), &message.data);
+        group.mail_bytes += BytesOfMail(message);
+        restored.inbox.push_back({++group.last_mail, mail.at(0), std::move(message), mail.at(4)});
+      }
     }
     return OkStatus();
   }));
   return group;
+}
+
+void GroupState::TakeOver(GroupState& earlier) {
+  for (size_t rank = 0; rank < std::min(seats.size(), earlier.seats.size()); ++rank) {
+    Seat& old = earlier.seats[rank];
+    seats[rank].live_until = old.live_until;
+    seats[rank].last_sequence = old.last_sequence;
+    seats[rank].inbox = std::exchange(old.inbox, {});
+    seats[rank].last_posted = old.last_posted;
+  }
+  failure.Update(earlier.failure);
+  rounds = std::exchange(earlier.rounds, {});
+  last_mail = earlier.last_mail;
+  mail_bytes = std::exchange(earlier.mail_bytes, 0);
 }
 
 std::vector<uint32_t> GroupState::Lacking(absl::FunctionRef<bool(uint32_t rank)> has) const {

@@ -70,8 +70,10 @@ struct GroupState {
   };
 
   // The logged fields, as JSON.
-  std::string Encode() const;
+  std::string Encode(bool with_mail = false) const;
   static StatusOr<GroupState> Decode(std::string name, std::string_view json);
+  // Takes what is not logged, except the gradients, which were split for other servers.
+  void TakeOver(GroupState& earlier);
 
   // The ranks that have not left, and for which `has` returns false.
   std::vector<uint32_t> Lacking(absl::FunctionRef<bool(uint32_t rank)> has) const;

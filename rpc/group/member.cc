@@ -62,7 +62,7 @@ StatusOr<std::unique_ptr<Member>> Member::Join(Store& store, const Options& opti
     return InvalidArgument("the names of a group and a job must be UTF-8");
   ASSIGN_OR_RETURN(const auto link, GroupLink::To(store));
   auto member =
-      std::make_unique<Member>(link, options, extras.on_all_servers ? link->server_count() : 1);
+      std::make_unique<Member>(link, options, extras.on_all_servers ? GroupLink::kAllServers : 1);
   RETURN_IF_ERROR(member->JoinServers(extras.after));
   return member;
 }
@@ -329,8 +329,9 @@ StatusOr<Message> Member::Receive(Timeout timeout) {
       return NoteReported(DataLoss("server 0 restarted or failed over, and lost messages from {}",
                                    NameRanks(options_.name, {&sender, 1})));
     }
-    if (std::exchange(last, mail.sequence()) != mail.sequence())
-      return Message{mail.rank(), mail.tag(), std::move(*mail.mutable_data())};
+    if (mail.sequence() <= last) continue;
+    last = mail.sequence();
+    return Message{mail.rank(), mail.tag(), std::move(*mail.mutable_data())};
   }
 }
 

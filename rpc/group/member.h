@@ -85,7 +85,7 @@ class Member final : public Group {
 
   const std::shared_ptr<GroupLink> link_;
   const Options options_;
-  const size_t servers_;      // How many servers this member joins.
+  const size_t servers_;      // How many servers it joins: one, or all.
   const uint64_t member_id_;  // This member's random id.
   uint64_t group_id_ = 0;     // The group's id, set during Join.
   uint64_t steps_ = 0;

@@ -1,6 +1,5 @@
-// Slows a primary's writes while a new backup catches up. Under a load that keeps the primary busy,
-// the backup would otherwise fall further and further behind, and the share would never get its
-// copy.
+// Slows a primary's writes while a new backup or a resize catches up. Under a load that keeps the
+// primary busy, either would otherwise never finish.
 #pragma once
 
 #include <algorithm>
@@ -13,12 +12,12 @@
 
 namespace sparsekv {
 
-// Wait is thread-safe. Only one thread may call Adjust.
+// Thread-safe, but only one thread may call Adjust.
 class Brake {
  public:
   // Writes pause for the same part of each period, so the effect does not depend on their number.
   void Wait() const {
-    const std::chrono::milliseconds paused(paused_ms_);
+    const std::chrono::milliseconds paused(std::max(paused_ms_.load(), least_ms_.load()));
     if (paused.count() != 0)
       std::this_thread::sleep_for(paused - Clock::now().time_since_epoch() % kPeriod);
   }
@@ -30,6 +29,9 @@ class Brake {
     paused_ms_ = sent ? std::clamp(paused_ms_ + (too_fast ? 3 : -1), 0, kMostPausedMs) : 0;
   }
 
+  // Pauses writes for at least this many quarters of the time, up to three.
+  void SetLeast(int quarters) { least_ms_ = std::clamp(quarters, 0, 3) * kMostPausedMs / 3; }
+
  private:
   using Clock = std::chrono::steady_clock;
 
@@ -38,6 +40,7 @@ class Brake {
   static constexpr uint64_t kHarmlessBytes = kMiB;
 
   std::atomic<int> paused_ms_ = 0;
+  std::atomic<int> least_ms_ = 0;
 };
 
 }  // namespace sparsekv

@@ -5,6 +5,7 @@
 #include "accessor/vector_target.h"
 #include "base/interrupt.h"
 #include "base/logging.h"
+#include "engine/copy/copied_files.h"
 
 namespace sparsekv {
 namespace {
@@ -38,9 +39,10 @@ class Joiner {
     }
     if (options_.count.value_or(map_->shares.size()) != map_->shares.size() ||
         options_.copies.value_or(map_->copies) != map_->copies) {
-      LogMessage(LogLevel::kWarning,
-                 fmt::format("the cluster was founded with --count {} --copies {}, and keeps those",
-                             map_->shares.size(), map_->copies));
+      LogMessage(
+          LogLevel::kWarning,
+          fmt::format("the cluster has --count {} --copies {}, and only a resize changes those",
+                      map_->shares.size(), map_->copies));
     }
 
     ASSIGN_OR_RETURN(const std::string boot, IntactIn(Durability::kLog));
@@ -48,6 +50,9 @@ class Joiner {
     ASSIGN_OR_RETURN(const std::string now, IntactIn(options_.store.durability));
     record_.cluster = map_->id;
     record_.intact_in = intact ? now : "";
+    // This start has barred any resize that is under way, so only one store can still count.
+    RETURN_IF_ERROR(
+        DeleteStoresBut(files_, root_, outdated_ ? std::nullopt : std::optional(record_.folder)));
     RETURN_IF_ERROR(WriteCopyMarker(files_, root_, record_));
     return Joined{*std::move(map_), record_, {record_.share, intact}};
   }
@@ -56,11 +61,13 @@ class Joiner {
   Status ReadDirectory() {
     ASSIGN_OR_RETURN(const std::optional<CopyMarker> found, ReadCopyMarker(files_, root_));
     record_ = found.value_or(CopyMarker{.server = RandomId()});
-    ASSIGN_OR_RETURN(const bool has_store, files_.Exists(root_ / kRecoveryFile));
+    ASSIGN_OR_RETURN(const Path store, FindStore(files_, root_));
+    if (store != root_) record_.folder = store.filename();
+    ASSIGN_OR_RETURN(const bool has_store, files_.Exists(store / kRecoveryFile));
     if (!has_store) record_.share.reset();
     if (record_.cluster != 0) return OkStatus();
     if (has_store) {
-      ASSIGN_OR_RETURN(const RecoveryPoint point, ReadRecoveryPoint(files_, root_));
+      ASSIGN_OR_RETURN(const RecoveryPoint point, ReadRecoveryPoint(files_, store));
       record_.share = point.server_index;
       adopted_count_ = point.server_count;
       return OkStatus();
@@ -68,7 +75,7 @@ class Joiner {
     // The server will delete whatever has the names of a store's folders.
     ASSIGN_OR_RETURN(const auto names, files_.List(root_));
     for (const std::string& name : names) {
-      if (!IsStoresDirectory(name) && name != kManifestFile) continue;
+      if (!IsStoresDirectory(name) && !IsStoreFolder(name) && name != kManifestFile) continue;
       return InvalidArgument("{} has {}, and is not a whole data directory; give an empty one",
                              root_.native(), name);
     }
@@ -87,9 +94,10 @@ class Joiner {
 
   Status CheckFits(const ClusterMap& map) const {
     const bool is_known = record_.cluster == 0 || record_.cluster == map.id;
-    if (!is_known || (record_.cluster != 0 && record_.share &&
-                      (*record_.share >= map.shares.size() ||
-                       map.shares[*record_.share].term < record_.led_term))) {
+    if (!is_known || record_.layout > map.layout ||
+        (record_.cluster != 0 && record_.share && record_.layout == map.layout &&
+         (*record_.share >= map.shares.size() ||
+          map.shares[*record_.share].term < record_.led_term))) {
       return FailedPrecondition(
           "{} belongs to a cluster that etcd does not have under the name \"{}\", or has an older "
           "map of. Check --etcd, --cluster and --dir. If etcd has lost its data, see \"Losing "
@@ -106,6 +114,23 @@ class Joiner {
         "other "
         "copies'. Found the cluster on its oldest CPU",
         map.vector_target);
+  }
+
+  // A resize may have been committed since the marker was written. The server then has the store
+  // that it built, which was whole and synced, or nothing.
+  Status FollowLayout(const ClusterMap& map) {
+    if (record_.layout == map.layout || adopted_count_) return OkStatus();
+    record_ = {record_.cluster, record_.server};
+    record_.layout = map.layout;
+    const std::string folder = StoreFolderName(map.id, map.layout);
+    ASSIGN_OR_RETURN(const bool has_built, files_.Exists(root_ / folder));
+    outdated_ = !has_built;
+    if (!has_built) return OkStatus();
+    ASSIGN_OR_RETURN(const RecoveryPoint point, ReadRecoveryPoint(files_, root_ / folder));
+    record_.share = point.server_index;
+    record_.folder = folder;
+    record_.intact_in = CopyMarker::kEveryBoot;
+    return OkStatus();
   }
 
   Status CheckIsNoClone(const ClusterMap& map) {
@@ -129,6 +154,7 @@ class Joiner {
     ClusterMap next = map_ ? *map_ : NewMap();
     RETURN_IF_ERROR(CheckFits(next));
     RETURN_IF_ERROR(CheckIsNoClone(next));
+    RETURN_IF_ERROR(FollowLayout(next));
     const ServerId id = record_.server;
     RETURN_IF_ERROR(Register(next, id, {options_.advertise, options_.zone, ++next.epoch},
                              /*is_blank=*/!record_.share));
@@ -151,6 +177,7 @@ class Joiner {
   const Dialer& dial_;
   CopyMarker record_;
   bool looked_for_twin_ = false;
+  bool outdated_ = false;  // Whatever rows the directory has are of an earlier layout.
   std::optional<uint32_t>
       adopted_count_;              // Set if the directory comes from a cluster without etcd.
   std::optional<ClusterMap> map_;  // As etcd last had it.

@@ -21,6 +21,7 @@ LocalCopy::LocalCopy(ReplicaOptions options, Path root, CopyMarker record,
       dial_(std::move(dial)),
       frontend_(std::move(frontend)),
       recorded_intact_(!record.intact_in.empty()),
+      next_copy_(options_, root_, membership_, [this] { ++advances_; }),
       record_(std::move(record)) {}
 
 void LocalCopy::Complete(ServerReport& report) const {
@@ -56,6 +57,12 @@ void LocalCopy::Maintain() {
 
 // Returns the problem that keeps the store closed, if there is one.
 Status LocalCopy::Tend() {
+  if (const Status followed = FollowLayout(); !followed.ok()) {
+    NoteProblem(followed);
+    return followed;
+  }
+  if (membership_->Read(&Membership::is_surplus))
+    LogIfError(DeleteRows(), "cannot delete a copy that is no longer needed");
   if (store() && !membership_->Read(&Membership::is_open))
     LogIfError(Close(/*make_point=*/false), "the store did not close cleanly");
   if (std::chrono::steady_clock::now() < retry_at_) {
@@ -73,8 +80,7 @@ Status LocalCopy::Tend() {
   if (status.ok() && share && record_.share == share) {
     status = Open(*share);
   } else if (status.ok() && share && membership_->Read(&Membership::MayStartBlank)) {
-    status = Distrust(/*all=*/true);
-    if (status.ok()) status = DeleteStore(files_, root_);
+    status = DeleteRows();
     const bool begins_share = membership_->Read([&](const Membership& rules) {
       return rules.is_in_sync() && rules.term() == 0 && rules.share() == share;
     });
@@ -88,6 +94,69 @@ Status LocalCopy::Tend() {
   Close(/*make_point=*/false).IgnoreError();
   retry_at_ = std::chrono::steady_clock::now() + kPauseAfterFailure;
   return status;
+}
+
+// Once the map has a new layout, the store that was built for it replaces the old one.
+Status LocalCopy::FollowLayout() {
+  const auto [cluster, layout, term] = membership_->Read([](const Membership& rules) {
+    return std::tuple(rules.map().id, rules.map().layout, rules.term());
+  });
+  if (layout == record_.layout) return OkStatus();
+  CopyMarker next{record_.cluster, record_.server, next_copy_.ShareIn(layout)};
+  next.layout = layout;
+  if (!next.share) {
+    RETURN_IF_ERROR(DeleteRows());
+    RETURN_IF_ERROR(Record(next));
+    membership_->Change([&](Membership& rules) { rules.NoteSwitched(next.layout, {}, 0); });
+    return OkStatus();
+  }
+
+  next.folder = StoreFolderName(cluster, layout);
+  ASSIGN_OR_RETURN(next.intact_in, IntactIn(options_.store.durability));
+  const std::string old_folder = record_.folder;
+  Retired old = Retire();
+  if (const Status recorded = Record(next); !recorded.ok()) {
+    old.Close(/*make_point=*/false).IgnoreError();
+    return recorded;
+  }
+  earlier_groups_ = next.share == 0 ? std::exchange(old.groups, nullptr) : nullptr;
+  term_of_switch_ = term;
+  const NextCopy::Built built = next_copy_.Take();
+  if (!built.store) {
+    old.Close(/*make_point=*/false).IgnoreError();
+    return DeleteFolder(old_folder);
+  }
+  mirror_ = built.mirror;
+  retry_at_ = {};
+  {
+    const MutexLock lock(quick_mutex_);
+    store_ = built.store;
+    problem_ = OkStatus();
+  }
+  DataDirectory& directory = *built.store->data_directory();
+  // Its log has every row once more.
+  directory.RequestRecoveryPoint();
+  const uint64_t end = directory.log().last_position();
+  membership_->Change([&](Membership& rules) { rules.NoteSwitched(next.layout, next.share, end); });
+  retiring_ = std::async(std::launch::async, [this, old = std::move(old), old_folder]() mutable {
+    std::exchange(old, {}).Close(/*make_point=*/false).IgnoreError();
+    LogIfError(DeleteFolder(old_folder), "the old layout's files stay until the next start");
+  });
+  return OkStatus();
+}
+
+Status LocalCopy::DeleteFolder(const std::string& folder) const {
+  RETURN_IF_ERROR(DeleteStore(files_, folder.empty() ? root_ : root_ / folder));
+  return folder.empty() ? OkStatus() : files_.RemoveTree(root_ / folder);
+}
+
+Status LocalCopy::DeleteRows() {
+  if (retiring_.valid()) retiring_.get();
+  RETURN_IF_ERROR(Distrust(/*all=*/true));
+  CopyMarker next = record_;
+  const std::string folder = std::exchange(next.folder, "");
+  RETURN_IF_ERROR(Record(next));
+  return DeleteFolder(folder);
 }
 
 // A log that cannot be synced shows in the background errors, and the other copy then stays.
@@ -135,9 +204,13 @@ Status LocalCopy::RecordStanding() {
 
 Status LocalCopy::Open(uint32_t share, bool has_rows) {
   LargeScaleKV::Options opening = options_.store;
+  const auto [layout, count] = membership_->Read([](const Membership& rules) {
+    return std::pair(rules.map().layout, rules.map().shares.size());
+  });
+  if (layout != record_.layout) return Unavailable("the cluster has just been resized");
+  opening.dir = StorePath();
   opening.server_index = share;
-  opening.server_count =
-      membership_->Read([](const Membership& rules) { return rules.map().shares.size(); });
+  opening.server_count = count;
   Tuning tuning = options_.tuning;
   tuning.as_backup = true;
   tuning.on_recovery = [this](RecoveryProgress progress) {
@@ -163,21 +236,22 @@ Status LocalCopy::Open(uint32_t share, bool has_rows) {
   return OkStatus();
 }
 
-Status LocalCopy::Close(bool make_point) {
+LocalCopy::Retired LocalCopy::Retire() {
   membership_->Change(&Membership::NoteClosed);
-  if (primary_) {
-    frontend_.withdraw();
-    primary_->Stop();
+  Retired retired{.primary = std::exchange(primary_, nullptr),
+                  .mirror = std::exchange(mirror_, nullptr)};
+  if (retired.primary) {
+    retired.groups = frontend_.withdraw();
+    retired.primary->Stop();
   }
-  if (mirror_) mirror_->Stop();
-  MutexLock lock(quick_mutex_);
-  const std::shared_ptr<Engine> closing = std::exchange(store_, nullptr);
-  lock.unlock();
-  const Status closed = closing ? closing->Close(make_point) : OkStatus();
-  primary_.reset();
-  mirror_.reset();
-  return closed;
+  if (retired.mirror) retired.mirror->Stop();
+  earlier_groups_.reset();
+  const MutexLock lock(quick_mutex_);
+  retired.store = std::exchange(store_, nullptr);
+  return retired;
 }
+
+Status LocalCopy::Close(bool make_point) { return Retire().Close(make_point); }
 
 Status LocalCopy::Distrust(bool all) {
   membership_->Change(&Membership::NoteDiscarding);
@@ -213,14 +287,18 @@ Status LocalCopy::Promote() {
   });
   if (reign == 0) return OkStatus();
   std::exchange(mirror_, nullptr)->Stop();
-  primary_ = std::make_shared<Primary>(store(), membership_, reign, dial_);
+  primary_ = std::make_shared<Primary>(store(), membership_, reign, dial_, next_copy_);
   RETURN_IF_ERROR(primary_->Start());
-  return frontend_.serve(primary_);
+  // After another primary's term, the old layout's mail is out of date.
+  const std::shared_ptr<GroupHost> earlier = std::exchange(earlier_groups_, nullptr);
+  const bool is_first = membership_->Read(&Membership::term) == term_of_switch_;
+  return frontend_.serve(primary_, is_first ? earlier.get() : nullptr);
 }
 
 Status LocalCopy::Stop() {
   stopping_ = true;
   const MutexLock lock(mutex_);
+  if (retiring_.valid()) retiring_.get();
   if (!store()) return OkStatus();
   const bool sound = !mirror_ || !absl::IsDataLoss(mirror_->failure());
   if (!sound) return GiveUpRows();

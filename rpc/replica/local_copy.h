@@ -2,9 +2,12 @@
 // promotes that store as the membership says, and takes what a primary sends.
 #pragma once
 
+#include <future>
+
 #include "engine/copy/copied_files.h"
 #include "engine/copy/log_mirror.h"
 #include "rpc/replica/join.h"
+#include "rpc/replica/next_copy.h"
 #include "rpc/replica/primary.h"
 #include "rpc/wire/recovery_report.h"
 
@@ -12,9 +15,10 @@ namespace sparsekv {
 
 // How a copy reaches the server that takes clients' calls.
 struct Frontend {
-  std::function<Status(std::shared_ptr<Primary>)> serve;
-  // Refuses new calls, and ends the jobs and the waits.
-  std::function<void()> withdraw;
+  // After a resize, the new store's groups take over from those of `earlier`, which may be null.
+  std::function<Status(std::shared_ptr<Primary>, GroupHost* earlier)> serve;
+  // Refuses new calls, and ends the jobs and the waits. Returns the host of the groups, or null.
+  std::function<std::shared_ptr<GroupHost>()> withdraw;
 };
 
 // Thread-safe.
@@ -38,8 +42,10 @@ class LocalCopy {
   // Closes the store for good.
   Status Stop();
 
-  // These four do not wait for the calls above.
+  // The calls below do not wait for those above.
 
+  NextCopy& next_copy() { return next_copy_; }
+  const Path& root() const { return root_; }
   // Adds what the membership does not know.
   void Complete(ServerReport& report) const;
   // Null while no store is open. It may be closed at any time.
@@ -49,6 +55,25 @@ class LocalCopy {
   uint64_t rebuilds() const { return rebuilds_; }
 
  private:
+  // A store that has left its role, and has yet to be closed.
+  struct Retired {
+    std::shared_ptr<Engine> store;
+    std::shared_ptr<Primary> primary;
+    std::shared_ptr<LogMirror> mirror;
+    std::shared_ptr<GroupHost> groups;
+
+    Status Close(bool make_point) const { return store ? store->Close(make_point) : OkStatus(); }
+  };
+
+  Path StorePath() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return record_.folder.empty() ? root_ : root_ / record_.folder;
+  }
+  Status FollowLayout() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Retired Retire() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Closes the store, and deletes its files.
+  Status DeleteRows() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // `folder` is as in CopyMarker.
+  Status DeleteFolder(const std::string& folder) const;
   Status Tend() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Status Open(uint32_t share, bool has_rows = true) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Status Close(bool make_point) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -83,6 +108,7 @@ class LocalCopy {
   std::atomic<uint32_t> percent_ = 0;
   std::atomic<bool> recorded_intact_;
   std::atomic<uint64_t> rebuilds_ = 0;
+  NextCopy next_copy_;
 
   // Held through every change of the store, however slow.
   Mutex mutex_;
@@ -92,6 +118,11 @@ class LocalCopy {
   std::shared_ptr<Primary> primary_ ABSL_GUARDED_BY(mutex_);
   std::chrono::steady_clock::time_point retry_at_ ABSL_GUARDED_BY(mutex_);
   uint64_t sessions_ ABSL_GUARDED_BY(mutex_) = 0;  // Only the last one counts.
+  // Closes and deletes the store of the last layout, while the new one already serves.
+  std::future<void> retiring_ ABSL_GUARDED_BY(mutex_);
+  // That store's groups, and the term in which they may be taken over.
+  std::shared_ptr<GroupHost> earlier_groups_ ABSL_GUARDED_BY(mutex_);
+  uint64_t term_of_switch_ ABSL_GUARDED_BY(mutex_) = 0;
 
   mutable Mutex quick_mutex_;
   std::shared_ptr<Engine> store_ ABSL_GUARDED_BY(quick_mutex_);  // It changes only under mutex_.

@@ -41,16 +41,18 @@ Status LocalCopy::ReceiveLocked(Session& session, const v1::CopyRequest& request
   if (!share || stopping_) return NotFollowing();
   if (request.has_open()) {
     session.number = ++sessions_;
-    session.files.emplace(files_, root_);
-    return Describe(reply);
+    RETURN_IF_ERROR(Describe(reply));
+    session.files.emplace(files_, StorePath());
+    return OkStatus();
   }
   if (session.number != sessions_) return NotFollowing();
   if (request.has_cut_back_to()) return CutBack(session, *share, request.cut_back_to());
   if (request.has_start_over()) {
     RETURN_IF_ERROR(CheckMayDiscard());
-    RETURN_IF_ERROR(Distrust(/*all=*/true));
+    RETURN_IF_ERROR(DeleteRows());
     session.seeding = true;
-    return DeleteStore(files_, root_);
+    session.files.emplace(files_, StorePath());
+    return OkStatus();
   }
   if (!session.seeding && !mirror_) return Unavailable("this server's store is closed");
 
@@ -64,7 +66,7 @@ Status LocalCopy::ReceiveLocked(Session& session, const v1::CopyRequest& request
   } else if (request.has_first_record() && !session.seeding) {
     status = Append(session, FromProto(request.first_record()));
   } else if (request.has_recovery_file() && std::exchange(session.seeding, false) && !mirror_) {
-    status = CommitSeed(files_, root_, AsBytes(session.contents));
+    status = CommitSeed(files_, StorePath(), AsBytes(session.contents));
     if (status.ok()) status = Open(*share);
   } else if (request.content_case() != v1::CopyRequest::CONTENT_NOT_SET) {
     status = InvalidArgument("the message is out of order");
@@ -83,7 +85,7 @@ Status LocalCopy::Describe(v1::CopyReply& reply) {
   reply.set_has_store(true);
   for (const Receipt last : store()->data_directory()->state().commit_order().ledger().Runs())
     ToProto(last, *reply.add_runs());
-  ASSIGN_OR_RETURN(const RecoveryPoint point, ReadRecoveryPoint(files_, root_));
+  ASSIGN_OR_RETURN(const RecoveryPoint point, ReadRecoveryPoint(files_, StorePath()));
   reply.set_recovery_point(point.position);
   return OkStatus();
 }
@@ -100,12 +102,12 @@ Status LocalCopy::CutBack(const Session& session, uint32_t share, uint64_t posit
     LogMessage(LogLevel::kInfo, fmt::format("undoing {} log records that the primary does not have",
                                             end - position));
     RETURN_IF_ERROR(Distrust(/*all=*/false));
-    RETURN_IF_ERROR(CutStoreBack(files_, root_, position));
+    RETURN_IF_ERROR(CutStoreBack(files_, StorePath(), position));
     RETURN_IF_ERROR(Open(share));
   }
   if (store()->data_directory()->log().last_position() != position)
     return Unavailable("this server's log no longer reaches record {}", position);
-  ASSIGN_OR_RETURN(const auto folders, ListChangeFolders(files_, root_));
+  ASSIGN_OR_RETURN(const auto folders, ListChangeFolders(files_, StorePath()));
   for (const std::string& folder : folders) {
     if (std::ranges::count(session.open.folders(), folder) == 0) mirror_->RemoveFolder(folder);
   }

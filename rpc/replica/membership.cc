@@ -24,6 +24,7 @@ Membership::Membership(ServerId self, ClusterMap map, Start start, Time now, Rul
       entry_(map_.servers.at(self)),
       share_(map_.ShareOf(self)),
       ticked_at_(now),
+      etcd_read_at_(now),
       rows_of_(start.rows_of),
       granted_at_(now) {
   intact_ = (start.intact || !rules_.distrust_after_reboot) && is_in_sync() && rows_of_ == share_;
@@ -49,11 +50,17 @@ void Membership::Learn(ClusterMap map, Time now) {
   const bool was_standing_in = standing_in();
   const ServerId old_primary = share_ && !is_primary() ? own().primary : 0;
   std::string complaint = old_primary != 0 && intact_ ? Complaint(old_primary, now) : "";
+  const bool was_stand_in = share_ && own().stand_in == self_;
+  const bool resized = map.layout != map_.layout;
   dropping_ = false;
   map_ = std::move(map);
   share_ = is_superseded() ? std::nullopt : map_.ShareOf(self_);
+  if (!map_.resize || map_.resize->job != sealed_for_) sealed_for_ = 0;
+  if (resized) return EnterLayout(now);
+  if (!was_stand_in) stand_in_since_ = now;
 
   const bool moved = share_ != old_share;
+  if (moved) surplus_ = map_.servers.contains(self_) && map_.servers.at(self_).dropped == kSurplus;
   if (moved || (was_in_sync && !is_in_sync())) {
     intact_ = false;
     intact_at_.reset();
@@ -83,6 +90,70 @@ void Membership::Learn(ClusterMap map, Time now) {
 bool Membership::is_superseded() const {
   const auto own = map_.servers.find(self_);
   return own != map_.servers.end() && own->second.joined != entry_.joined;
+}
+
+// Every primary of the old layout was sealed, so there is no lease to wait out.
+void Membership::EnterLayout(Time now) {
+  NoteDiscarding();
+  switching_ = true;
+  asked_share_.reset();
+  granted_at_ = now - kLeaseWithMargin;
+  EnterTerm(now);
+}
+
+void Membership::NoteSwitched(uint64_t layout, std::optional<uint32_t> built, uint64_t end) {
+  if (layout != map_.layout) return;
+  switching_ = false;
+  end_ = 0;
+  if (!built) return;
+  // The share has acknowledged nothing without this copy, unless it has dropped it.
+  intact_ = is_in_sync();
+  NoteOpened(*built, end);
+}
+
+bool Membership::BeginResizeJob(uint64_t job) {
+  if (resize_job_ == 0) resize_job_ = job;
+  return resize_job_ == job;
+}
+
+bool Membership::Seal() {
+  if (reign_ == 0 || !map_.resize || map_.resize->job != resize_job_) return false;
+  sealed_for_ = resize_job_;
+  return true;
+}
+
+std::vector<ServerId> Membership::Witnesses() const {
+  std::vector<ServerId> witnesses;
+  if (!is_primary()) return witnesses;
+  const std::vector<ServerId> members = own().members();
+  for (const auto& [id, server] : map_.servers) {
+    if (!Contains(members, id) && !server.replaced) witnesses.push_back(id);
+  }
+  return witnesses;
+}
+
+void Membership::NoteWitness(const ClusterMap& its_map, Time asked_at) {
+  if (share_ && its_map.epoch > map_.epoch) {
+    if (its_map.layout != map_.layout) return;
+    const Share& later = its_map.shares[*share_];
+    if (later.term != term() || later.stand_in != own().stand_in) return;
+  }
+  witnessed_at_ = asked_at;
+}
+
+// If no witness was alive while etcd was, nothing can tell isolation from an outage of etcd. A
+// share that has all of its copies then goes on, since no server has failed.
+bool Membership::IsIsolated(Time now) const {
+  if (now < std::max(etcd_read_at_, witnessed_at_.value_or(etcd_read_at_)) + kIsolation)
+    return false;
+  const bool had_witness = witnessed_at_ && *witnessed_at_ + kIsolation > etcd_read_at_;
+  return had_witness || (share_ && own().in_sync.size() < map_.copies);
+}
+
+bool Membership::IsEagerForPings(Time now) const {
+  return is_primary() && open_ && std::ranges::any_of(peers_, [&](const auto& entry) {
+           return Awaits(entry.first) && entry.second.lease_end <= now;
+         });
 }
 
 void Membership::EnterTerm(Time now) {
@@ -119,7 +190,7 @@ void Membership::AskToStandIn(uint32_t share, Time now) {
 ServerReport Membership::Report() const {
   ServerReport report{self_, map_.epoch, share_};
   // The end of the log is final for an older term only once no append is under way.
-  report.term = std::min(term(), appending_term_.value_or(UINT64_MAX));
+  report.term = switching_ ? 0 : std::min(term(), appending_term_.value_or(UINT64_MAX));
   report.standing_in = standing_in();
   report.stage = !open_ || report.standing_in ? Stage::kClosed
                  : reign_ != 0                ? Stage::kServing
@@ -203,13 +274,16 @@ void Membership::InferIntact() {
   intact_ |= has_longest;
 }
 
-std::optional<uint32_t> Membership::ShareToOpen() const { return open_ ? std::nullopt : share_; }
+std::optional<uint32_t> Membership::ShareToOpen() const {
+  return open_ || switching_ ? std::nullopt : share_;
+}
 
 bool Membership::MayStartBlank() const {
   return share_ && (own().stand_in == self_ || (is_in_sync() && own().term == 0));
 }
 
 void Membership::NoteOpened(uint32_t share, uint64_t end, bool has_rows) {
+  if (switching_) return;
   if (has_rows) rows_of_ = share;
   open_ = has_rows ? !share_ || share_ == share : share_ == share && own().stand_in == self_;
   // The log has lost its end, as it does if it is damaged.
@@ -313,7 +387,7 @@ void Membership::Advance() {
 }
 
 bool Membership::HasLease(Time now) const {
-  return reign_ != 0 && copied_ >= end_at_begin_ &&
+  return reign_ != 0 && copied_ >= end_at_begin_ && !IsIsolated(now) &&
          std::ranges::all_of(peers_, [&](const auto& entry) {
            return now < entry.second.lease_end || !Awaits(entry.first);
          });

@@ -20,6 +20,9 @@ class Membership {
   static constexpr std::chrono::milliseconds kLease{300};
   // A server that has been silent for this long counts as lost.
   static constexpr std::chrono::milliseconds kSilence{2000};
+  // A primary that has heard from neither etcd nor a server outside its share for this long stops
+  // answering, since a user may have given its share to a stand-in.
+  static constexpr std::chrono::milliseconds kIsolation{5000};
 
   // The simulator turns each off in turn, to prove that it would notice.
   struct Rules {
@@ -49,6 +52,11 @@ class Membership {
   // Takes a map that etcd has had. It ignores one that is not newer.
   void Learn(ClusterMap map, Time now);
   const ClusterMap& map() const { return map_; }
+  // map() was etcd's at some time after this.
+  void NoteEtcdRead(Time asked_at) { etcd_read_at_ = asked_at; }
+  // A primary asks these servers, which are outside its share, for their maps. Any one will do.
+  std::vector<ServerId> Witnesses() const;
+  void NoteWitness(const ClusterMap& its_map, Time asked_at);
   // A change to make in etcd, on condition that map() is still the latest there.
   std::optional<ClusterMap> Propose(Time now) const;
 
@@ -59,9 +67,25 @@ class Membership {
   // For a client that wants to load a save. The wish lapses after a few seconds.
   void AskToStandIn(uint32_t share, Time now);
 
+  // Resizes. A primary has the map drop any resize but that of the job which it is running.
+
+  // Returns false if another job is running.
+  bool BeginResizeJob(uint64_t job);
+  void EndResizeJob() { resize_job_ = 0; }
+  // From now on the primary must answer nothing, since the new shares will lack its later writes.
+  // That lasts until the map no longer has the job's resize. Returns false if it already does not.
+  bool Seal();
+  // The job whose resize has sealed this primary, or 0.
+  uint64_t sealed_for() const { return sealed_for_; }
+  // After the map has got a new layout, no store counts until this call. `built` is the share whose
+  // store the server has built and opened, and `end` its log's end.
+  void NoteSwitched(uint64_t layout, std::optional<uint32_t> built, uint64_t end);
+
   // Pings.
 
   std::vector<ServerId> PeersToPing() const;
+  // Whether this is a primary that waits for its peers' answers, so that pings should come sooner.
+  bool IsEagerForPings(Time now) const;
   ServerReport Report() const;
   ServerReport Answer(const ServerReport& ping, Time now);
   void NoteReply(const ServerReport& reply, Time sent_at, Time now);
@@ -77,6 +101,8 @@ class Membership {
   // `has_rows` is false only for the blank store of a stand-in.
   void NoteOpened(uint32_t share, uint64_t end, bool has_rows = true);
   bool is_open() const { return open_; }
+  // The share has dropped this copy only because it has enough others, so its rows can go.
+  bool is_surplus() const { return surplus_ && !share_ && rows_of_; }
   void NoteClosed();
   // Call it before any of the log is deleted.
   void NoteDiscarding();
@@ -118,7 +144,7 @@ class Membership {
   bool standing_in() const { return reign_ != 0 && own().stand_in == self_; }
   void AskToClaim(uint64_t catalog_version) { claim_at_ = catalog_version; }
   // The blank store of a stand-in counts as the share's rows only after the claim, and this call.
-  void NoteRowsRecorded() { rows_of_ = share_; }
+  void NoteRowsRecorded() { rows_of_ = switching_ ? std::nullopt : share_; }
   bool has_rows() const { return share_ && rows_of_ == share_; }
 
  private:
@@ -142,7 +168,9 @@ class Membership {
   bool is_primary() const { return share_ && own().primary == self_; }
   // Another process has since started on a copy of this server's directory.
   bool is_superseded() const;
+  void EnterLayout(Time now);
   void EnterTerm(Time now);
+  bool IsIsolated(Time now) const;
   void UpdatePeers(Time now);
   void Hear(const ServerReport& report, Time now);
   // Null unless the peer has reported with an open store in this term.
@@ -167,6 +195,13 @@ class Membership {
   std::optional<uint32_t> share_;
   std::map<ServerId, Peer> peers_;
   Time ticked_at_;
+  Time etcd_read_at_;
+  std::optional<Time> witnessed_at_;
+
+  uint64_t resize_job_ = 0;
+  uint64_t sealed_for_ = 0;
+  bool switching_ = false;  // See NoteSwitched.
+  bool surplus_ = false;
 
   std::optional<uint32_t> rows_of_;
   bool open_ = false;
@@ -191,6 +226,7 @@ class Membership {
   uint64_t end_at_begin_ = 0;
   uint64_t copied_ = 0;
   std::optional<uint64_t> claim_at_;
+  Time stand_in_since_{};
 
   std::optional<uint32_t> asked_share_;
   Time asked_at_{};

@@ -3,9 +3,18 @@
 #include "rpc/replica/membership.h"
 
 namespace sparsekv {
+namespace {
+
+// By then, a primary that is alive has removed the stand-in from the map if it reaches etcd, and
+// has stopped answering if it is isolated. The margin lets its witnesses read the map.
+constexpr std::chrono::milliseconds kWaitBeforeClaim =
+    Membership::kIsolation + std::chrono::milliseconds(2000);
+
+}  // namespace
 
 std::string Membership::Complaint(ServerId id, Time now) const {
   const Peer& peer = peers_.at(id);
+  if (map_.servers.at(id).drain == ClusterMap::Drain::kDue) return std::string(kDrained);
   if (!peer.unfit.empty()) return peer.unfit;
   if (peer.gone) return "it has stopped";
   const std::optional<ServerReport>& report = peer.report;
@@ -62,7 +71,8 @@ std::optional<bool> Membership::IsLost(uint32_t index, Time now) const {
 bool Membership::WantsToDrop(Time now) const {
   // Without an intact log, the missing copy may be the only one that has some write.
   if (!is_primary() || !open_ || !intact_) return false;
-  return own().in_sync.size() > map_.copies || std::ranges::any_of(own().in_sync, [&](ServerId id) {
+  return map_.Staying(own().in_sync).size() > map_.copies ||
+         std::ranges::any_of(own().in_sync, [&](ServerId id) {
            return id != self_ && !Complaint(id, now).empty();
          });
 }
@@ -90,8 +100,8 @@ bool Membership::ProposeAsPrimary(ClusterMap& next, Time now) const {
       changed = true;
     }
   }
-  if (may_drop && share.in_sync.size() > next.copies)
-    Drop(next, *share_, MostRedundant(next, share), "a server elsewhere spreads the copies better");
+  if (may_drop && next.Staying(share.in_sync).size() > next.copies)
+    Drop(next, *share_, MostRedundant(next, share), std::string(kSurplus));
   return changed;
 }
 
@@ -101,6 +111,7 @@ bool Membership::ProposeAsStandIn(ClusterMap& next, Time now) const {
   const std::optional<bool> is_lost = IsLost(*share_, now);
   if (is_lost == false) return true;
   if (!is_lost || !claim_at_) return false;
+  if (!map_.IsErased(*share_) && now < stand_in_since_ + kWaitBeforeClaim) return false;
   const std::vector<ServerId> former = share.members();
   share = {.term = share.term + 1, .primary = self_, .in_sync = {self_}, .lost_at = claim_at_};
   for (const ServerId id : former) {
@@ -112,16 +123,19 @@ bool Membership::ProposeAsStandIn(ClusterMap& next, Time now) const {
 bool Membership::ProposeAsSpare(ClusterMap& next, Time now) const {
   if (now < dropped_at_ + rest_) return false;
   const auto [entry, was_forgotten] = next.servers.try_emplace(self_, entry_);
+  if (entry->second.drain != ClusterMap::Drain::kNone) return false;
   if (!asked_share_ && TakePlace(next, self_, rows_of_)) return true;
   return was_forgotten || !std::exchange(entry->second.dropped, "").empty();
 }
 
 std::optional<ClusterMap> Membership::Propose(Time now) const {
-  if (is_superseded()) return std::nullopt;
+  if (is_superseded() || switching_) return std::nullopt;
   ClusterMap next = map_;
   ++next.epoch;
   bool changed = true;
-  if (share_ && own().stand_in == self_) {
+  if (is_primary() && map_.resize && map_.resize->job != resize_job_) {
+    next.resize.reset();
+  } else if (share_ && own().stand_in == self_) {
     changed = ProposeAsStandIn(next, now);
   } else if (asked_share_ && share_.value_or(*asked_share_) == *asked_share_ &&
              IsLost(*asked_share_, now) == true) {

@@ -19,14 +19,6 @@ int CostOfPair(const ClusterMap::Server& a, const ClusterMap::Server& b) {
          (!a.zone.empty() && a.zone == b.zone ? 1 : 0);
 }
 
-// How likely the server is to fail together with the others.
-int Crowding(const ClusterMap& map, ServerId id, const std::vector<ServerId>& others) {
-  int cost = 0;
-  for (const ServerId other : others)
-    cost += other == id ? 0 : CostOfPair(map.servers.at(id), map.servers.at(other));
-  return cost;
-}
-
 bool WouldSpreadBetter(const ClusterMap& map, ServerId id, ClusterMap::Share share) {
   if (share.primary == 0 || !share.syncing.empty() || share.in_sync.size() != map.copies)
     return false;
@@ -47,6 +39,13 @@ void ForgetFormerServers(ClusterMap& map) {
 }
 
 }  // namespace
+
+int Crowding(const ClusterMap& map, ServerId id, const std::vector<ServerId>& others) {
+  int cost = 0;
+  for (const ServerId other : others)
+    cost += other == id ? 0 : CostOfPair(map.servers.at(id), map.servers.at(other));
+  return cost;
+}
 
 Status Register(ClusterMap& map, ServerId id, ClusterMap::Server server, bool is_blank) {
   for (auto& [other_id, other] : map.servers)
@@ -85,8 +84,8 @@ bool TakePlace(ClusterMap& map, ServerId id, std::optional<uint32_t> rows_of) {
   std::optional<std::pair<Rank, uint32_t>> best;
   for (uint32_t index = 0; index < map.shares.size(); ++index) {
     const ClusterMap::Share& share = map.shares[index];
-    const std::vector<ServerId> members = share.members();
-    const bool is_vacant = members.empty();
+    const std::vector<ServerId> members = map.Staying(share.members());
+    const bool is_vacant = share.members().empty();
     if (share.stand_in != 0 || (is_vacant && map.adopted)) continue;
     if (members.size() >= map.copies && !WouldSpreadBetter(map, id, share)) continue;
     int known_neighbours = 0;

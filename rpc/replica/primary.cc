@@ -2,6 +2,7 @@
 
 #include "base/logging.h"
 #include "rpc/replica/log_sender.h"
+#include "rpc/replica/resize_job.h"
 #include "rpc/wire/misdirected.h"
 
 namespace sparsekv {
@@ -9,16 +10,17 @@ namespace {
 
 constexpr std::chrono::milliseconds kTendInterval{50};
 constexpr std::chrono::milliseconds kCheckInterval{250};
-constexpr std::chrono::seconds kClaimTimeout{10};
+constexpr std::chrono::seconds kClaimTimeout{15};
 
 }  // namespace
 
 Primary::Primary(std::shared_ptr<Engine> store, std::shared_ptr<LiveMembership> membership,
-                 uint64_t reign, Dialer dial)
+                 uint64_t reign, Dialer dial, NextCopy& next_copy)
     : store_(std::move(store)),
       membership_(std::move(membership)),
       reign_(reign),
       dial_(std::move(dial)),
+      next_copy_(next_copy),
       began_standing_in_(membership_->Read(&Membership::standing_in)),
       checker_(store_->data_directory()->state()) {}
 
@@ -101,15 +103,23 @@ void Primary::CheckRows() {
   CatchBadJson([this] { return checker_.CheckSome(); }).IgnoreError();
 }
 
-Status Primary::CheckLease(std::chrono::milliseconds patience) const {
+Status Primary::CheckLease(std::chrono::milliseconds patience, uint64_t job) const {
   bool reigns = false;
+  bool sealed = false;
   const bool decided = membership_->Await(patience, [&](const Membership& rules) {
     reigns = rules.reign() == reign_;
-    return !reigns || rules.HasLease(LiveMembership::Now());
+    sealed = rules.sealed_for() != 0 && job != rules.sealed_for() && job != kAnyJob;
+    return !reigns || (!sealed && rules.HasLease(LiveMembership::Now()));
   });
   if (decided && reigns) return OkStatus();
-  return Misdirected(reigns ? "it has lost touch with a backup, and etcd has not recorded that"
-                            : "it is no longer the primary");
+  return Misdirected(!reigns  ? "it is no longer the primary"
+                     : sealed ? "it waits for etcd to record the end of a resize"
+                              : "it has lost touch with etcd and with other servers");
+}
+
+Status Primary::Rearrange(const std::shared_ptr<GroupHost>& groups, const JobContext& context,
+                          Job& job) {
+  return RunResizeJob({context, *groups, *membership_, dial_, next_copy_, brake_}, job);
 }
 
 Status Primary::AwaitCopies(uint64_t position) {

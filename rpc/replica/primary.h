@@ -13,13 +13,14 @@
 namespace sparsekv {
 
 class LogSender;
+class NextCopy;
 
 // Thread-safe, except for Start and Stop. Calls in progress may keep it after the store has closed.
 class Primary final : public Backups {
  public:
-  // The membership must just have begun this reign.
+  // The membership must just have begun this reign. `next_copy` must outlive the store's jobs.
   Primary(std::shared_ptr<Engine> store, std::shared_ptr<LiveMembership> membership, uint64_t reign,
-          Dialer dial);
+          Dialer dial, NextCopy& next_copy);
   ~Primary() override;
 
   Status Start();
@@ -28,9 +29,15 @@ class Primary final : public Backups {
 
   Engine& store() const { return *store_; }
   uint64_t reign() const { return reign_; }
-  // Returns Misdirected unless this is surely still the only primary. A lease that has only lapsed
-  // gets `patience` to be renewed.
-  Status CheckLease(std::chrono::milliseconds patience) const;
+  // Returns Misdirected unless this is surely still the only primary, and no resize has sealed it.
+  // A lease that has only lapsed gets `patience` to be renewed. `job` passes the seal if it is that
+  // resize's.
+  Status CheckLease(std::chrono::milliseconds patience, uint64_t job = 0) const;
+  // For a call that may be any job's.
+  static constexpr uint64_t kAnyJob = UINT64_MAX;
+
+  // Runs this primary's part in a resize or a drain. See ResizeJob.
+  Status Rearrange(const std::shared_ptr<GroupHost>& groups, const JobContext& context, Job& job);
 
   Status AwaitCopies(uint64_t position) override;
   uint64_t copied() const override;
@@ -47,6 +54,7 @@ class Primary final : public Backups {
   const std::shared_ptr<LiveMembership> membership_;
   const uint64_t reign_;
   const Dialer dial_;
+  NextCopy& next_copy_;
   const bool began_standing_in_;
   uint64_t oldest_start_ = 0;  // Set by Start. See LogSender::Settings.
   Brake brake_;

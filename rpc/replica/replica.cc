@@ -4,7 +4,9 @@
 #include <unistd.h>
 
 #include "base/logging.h"
+#include "engine/log/log_format.h"
 #include "rpc/client/cluster.h"
+#include "rpc/replica/rearrangements.h"
 #include "rpc/wire/addresses.h"
 #include "rpc/wire/misdirected.h"
 
@@ -16,7 +18,10 @@ using std::chrono::milliseconds;
 constexpr milliseconds kTickInterval{20};
 constexpr milliseconds kMapInterval{500};
 constexpr milliseconds kPingTimeout{1000};
+constexpr milliseconds kWitnessTimeout{500};
 constexpr size_t kMaxZoneBytes = 64;
+// How often a user's change of the map is tried, while servers keep changing it first.
+constexpr int kMostManageTries = 20;
 
 StatusOr<std::string> AddressToAdvertise(const std::string& given, const std::string& listening) {
   std::string address = given.empty() ? listening : given;
@@ -69,10 +74,19 @@ class Replica::Pinger {
       const auto began = std::chrono::steady_clock::now();
       const bool worked_before = std::exchange(worked, Ping().ok());
       // Only a second try tells a broken connection from a server that has stopped.
-      if (worked || !worked_before)
-        std::this_thread::sleep_until(began + Membership::kPingInterval);
+      if (worked || !worked_before) Pause(began + Membership::kPingInterval, worked);
     }
     ended_ = true;
+  }
+
+  void Pause(std::chrono::steady_clock::time_point until, bool may_hurry) const {
+    const auto is_eager = [](const Membership& rules) {
+      return rules.IsEagerForPings(LiveMembership::Now());
+    };
+    while (std::chrono::steady_clock::now() < until) {
+      std::this_thread::sleep_for(kTickInterval);
+      if (may_hurry && owner_.membership_->Read(is_eager)) return;
+    }
   }
 
   Status Ping() {
@@ -119,6 +133,8 @@ StatusOr<std::unique_ptr<Replica>> Replica::Join(ReplicaOptions options,
   ASSIGN_OR_RETURN(options.store, Engine::Complete(options.store, options.tuning));
   ASSIGN_OR_RETURN(options.advertise, AddressToAdvertise(options.advertise, address));
   ASSIGN_OR_RETURN(EtcdMap etcd, EtcdMap::Open(options.etcd, options.cluster));
+  ASSIGN_OR_RETURN(EtcdMap etcd_for_users, EtcdMap::Open(options.etcd, options.cluster));
+  options.tuning.shared_budget = std::make_shared<SharedBudget>();
   if (options.peer_ca.empty())
     options.peer_ca = server.tls_ca.empty() ? server.tls_cert : server.tls_ca;
   ASSIGN_OR_RETURN(Dialer dial, DialerFor({.token = server.token,
@@ -142,19 +158,23 @@ StatusOr<std::unique_ptr<Replica>> Replica::Join(ReplicaOptions options,
              fmt::format("joined the cluster {} at {}, as {}", Quoted(options.cluster),
                          options.advertise, DescribeRole(joined.map, joined.record.server)));
   return std::make_unique<Replica>(options, root, std::move(lock), std::move(etcd),
-                                   std::move(joined), std::move(dial), std::move(frontend));
+                                   std::move(etcd_for_users), std::move(joined), std::move(dial),
+                                   std::move(frontend));
 }
 
 Replica::Replica(const ReplicaOptions& options, Path root, std::unique_ptr<FileLock> lock,
-                 EtcdMap etcd, Joined joined, Dialer dial, Frontend frontend)
+                 EtcdMap etcd, EtcdMap etcd_for_users, Joined joined, Dialer dial,
+                 Frontend frontend)
     : lock_(std::move(lock)),
       dial_(std::move(dial)),
       membership_(std::make_shared<LiveMembership>(joined.record.server, std::move(joined.map),
                                                    joined.start)),
       copy_(options, std::move(root), joined.record, membership_, dial_, std::move(frontend)),
-      etcd_(std::move(etcd)) {
+      etcd_(std::move(etcd)),
+      etcd_for_users_(std::move(etcd_for_users)) {
   maintainer_.emplace(kTickInterval, [this] { copy_.Maintain(); });
   map_syncer_.emplace(kMapInterval, [this] { SyncMap(); });
+  witness_asker_.emplace(kWitnessTimeout, [this] { AskWitness(); });
   ticker_.emplace(kTickInterval, [this] { Tick(); });
 }
 
@@ -162,6 +182,7 @@ Replica::~Replica() { LogIfError(Stop(), "the store did not close cleanly"); }
 
 Status Replica::Stop() {
   ticker_.reset();
+  witness_asker_.reset();
   map_syncer_.reset();
   const Status stopped = copy_.Stop();
   maintainer_.reset();
@@ -217,30 +238,53 @@ void Replica::SyncMap() {
     return in_step_with_etcd_ ? OkStatus()
                               : DataLoss("etcd has an older map, or another cluster's");
   };
+  const Membership::Time asked_at = LiveMembership::Now();
   const Status status = sync();
+  if (status.ok()) membership_->Change([&](Membership& rules) { rules.NoteEtcdRead(asked_at); });
   if (reaches_etcd_.exchange(status.ok()) == status.ok()) return;
   LogIfError(status, "no server can be replaced until etcd is back");
   if (status.ok()) LogMessage(LogLevel::kInfo, "etcd is back");
 }
 
+void Replica::AskWitness() {
+  const Membership::Time asked_at = LiveMembership::Now();
+  const std::vector<ServerId> witnesses = membership_->Read(&Membership::Witnesses);
+  if (witnesses.empty()) return;
+  const ClusterMap known = membership_->Read(&Membership::map);
+  const ServerId id = witnesses[witness_turn_ % witnesses.size()];
+  if (!known.servers.contains(id)) return;
+  const std::string& address = known.servers.at(id).address;
+  if (!witness_ || witness_->address() != address) witness_ = dial_(address);
+  const StatusOr<Located> located = sparsekv::Locate(*witness_, known, kWitnessTimeout);
+  if (!located.ok() || located->report.id != id) {
+    ++witness_turn_;
+    return;
+  }
+  membership_->Change(
+      [&](Membership& rules) { rules.NoteWitness(located->newer_map.value_or(known), asked_at); });
+}
+
 bool Replica::Learn(ClusterMap map) {
   const ClusterMap old = membership_->Read(&Membership::map);
-  if (map.id != old.id || map.epoch <= old.epoch || map.shares.size() != old.shares.size())
+  if (map.id != old.id || map.epoch <= old.epoch ||
+      (map.layout == old.layout && map.shares.size() != old.shares.size()))
     return false;
   const ServerId self = membership_->Read(&Membership::self);
   const auto why_dropped = [&](ServerId id) {
     const auto found = map.servers.find(id);
     return found == map.servers.end() ? "another server has its address" : found->second.dropped;
   };
-  const std::optional<uint32_t> index = old.ShareOf(self);
+  const bool resized = map.layout != old.layout;
+  const std::optional<uint32_t> index = resized ? std::nullopt : old.ShareOf(self);
   if (DescribeRole(map, self) != DescribeRole(old, self)) {
     const bool dropped = index && !map.ShareOf(self) && RoleIn(old, self) != "stand-in";
-    takeovers_ += RoleIn(map, self) == "primary" && map.shares[*map.ShareOf(self)].term > 1;
+    takeovers_ +=
+        !resized && RoleIn(map, self) == "primary" && map.shares[*map.ShareOf(self)].term > 1;
     LogMessage(dropped ? LogLevel::kWarning : LogLevel::kInfo,
                fmt::format("now {}{}", DescribeRole(map, self),
                            dropped ? ", dropped since " + why_dropped(self) : ""));
   }
-  if (RoleIn(old, self) == "primary" && RoleIn(map, self) == "primary") {
+  if (index && RoleIn(old, self) == "primary" && RoleIn(map, self) == "primary") {
     for (const ServerId id : old.shares[*index].members()) {
       const std::string& address = old.servers.at(id).address;
       if (map.ShareOf(id) != index) {
@@ -254,6 +298,7 @@ bool Replica::Learn(ClusterMap map) {
   }
   membership_->Change(
       [&](Membership& rules) { rules.Learn(std::move(map), LiveMembership::Now()); });
+  maintainer_->Wake();
   return true;
 }
 
@@ -267,6 +312,7 @@ v1::HelloReply Replica::Locate(const v1::HelloRequest::Locate& request) {
   reply.set_protocol_version(kProtocolVersion);
   const ServerReport report = Report();
   reply.set_report(report.Encode());
+  heard_epoch_ = std::max<uint64_t>(heard_epoch_, request.known_epoch());
   if (report.epoch > request.known_epoch())
     reply.set_map(membership_->Read(&Membership::map).Encode());
   return reply;
@@ -301,6 +347,42 @@ Status Replica::Copy(grpc::ServerContext& context, CopyStream& stream) {
     if (!stream.Write(Pack(reply))) break;
   }
   return OkStatus();
+}
+
+StatusOr<v1::ManageReply> Replica::Manage(const v1::ManageRequest& request) {
+  v1::ManageReply reply;
+  std::error_code error;
+  reply.set_free_bytes(std::filesystem::space(copy_.root(), error).available);
+  if (request.change_case() == v1::ManageRequest::CHANGE_NOT_SET) return reply;
+
+  const MutexLock lock(manage_mutex_);
+  for (int tries = 0; tries < kMostManageTries; ++tries) {
+    ASSIGN_OR_RETURN(std::optional<ClusterMap> read, etcd_for_users_.Read());
+    if (read) map_for_users_ = *std::move(read);
+    if (map_for_users_.id != request.cluster()) return Unavailable("it belongs to another cluster");
+    ClusterMap next = map_for_users_;
+    ++next.epoch;
+    ASSIGN_OR_RETURN(const bool changed, Rearrange(next, request));
+    if (changed) {
+      ASSIGN_OR_RETURN(const bool replaced, etcd_for_users_.Replace(next));
+      if (!replaced) continue;
+      map_for_users_ = std::move(next);
+    }
+    heard_epoch_ = std::max<uint64_t>(heard_epoch_, map_for_users_.epoch);
+    reply.set_map(map_for_users_.Encode());
+    return reply;
+  }
+  return Unavailable("the cluster's map keeps changing");
+}
+
+StatusOr<v1::MoveReply> Replica::Move(const v1::MoveRequest& request, Chain body) {
+  heard_epoch_ = std::max<uint64_t>(heard_epoch_, request.layout());
+  if (body.size() == 0) return copy_.next_copy().Receive(request, nullptr);
+  const Buffer<std::byte> aligned(body.size());
+  body.Read(aligned.data(), aligned.size());
+  ASSIGN_OR_RETURN(const LogRecord decoded, DecodeRecord(aligned.span(), kLogFormat.version));
+  const EncodedRecord record({}, decoded.catalog_change, decoded.ops);
+  return copy_.next_copy().Receive(request, &record);
 }
 
 Status Replica::Refusal() const {

@@ -30,7 +30,7 @@ class Replica {
                                                  const Server::Options& server,
                                                  const std::string& address, Frontend frontend);
   Replica(const ReplicaOptions& options, Path root, std::unique_ptr<FileLock> lock, EtcdMap etcd,
-          Joined joined, Dialer dial, Frontend frontend);
+          EtcdMap etcd_for_users, Joined joined, Dialer dial, Frontend frontend);
   ~Replica();
 
   // Gives up the server's role, and closes its store. The methods below still answer.
@@ -40,6 +40,8 @@ class Replica {
   v1::HelloReply Locate(const v1::HelloRequest::Locate& request);
   StatusOr<v1::PingMessage> Ping(const v1::PingMessage& request);
   Status Copy(grpc::ServerContext& context, CopyStream& stream);
+  StatusOr<v1::ManageReply> Manage(const v1::ManageRequest& request);
+  StatusOr<v1::MoveReply> Move(const v1::MoveRequest& request, Chain body);
 
   // The error for a client's call while this is no primary.
   Status Refusal() const;
@@ -52,6 +54,8 @@ class Replica {
   ServerReport Report() const;
   void Tick();
   void SyncMap();
+  // Asks the same witness as last time, or the next if that did not answer.
+  void AskWitness();
   // Logs what has changed. Returns false for a map that does not follow the known one.
   bool Learn(ClusterMap map);
 
@@ -67,9 +71,16 @@ class Replica {
   std::atomic<uint64_t> heard_epoch_ = 0;  // The highest that another server has reported.
   std::atomic<uint64_t> takeovers_ = 0;
   std::atomic<uint64_t> backups_dropped_ = 0;
+  // Used only by AskWitness.
+  size_t witness_turn_ = 0;
+  std::unique_ptr<Connection> witness_;
   // Used only by Tick.
   std::map<std::pair<ServerId, std::string>, std::unique_ptr<Pinger>> pingers_;
   std::vector<std::unique_ptr<Pinger>> cancelled_;
+
+  Mutex manage_mutex_;
+  EtcdMap etcd_for_users_ ABSL_GUARDED_BY(manage_mutex_);
+  ClusterMap map_for_users_ ABSL_GUARDED_BY(manage_mutex_);  // As that last read or wrote it.
 
   Mutex stream_mutex_;
   // The latest call of Copy. The next one ends it, since its primary may be gone without a word.
@@ -78,6 +89,7 @@ class Replica {
   // Each has a thread, so that neither etcd nor the disk can delay the others.
   std::optional<Periodic> maintainer_;
   std::optional<Periodic> map_syncer_;
+  std::optional<Periodic> witness_asker_;
   std::optional<Periodic> ticker_;
 };
 

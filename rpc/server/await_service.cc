@@ -68,7 +68,7 @@ class AsyncService final : public AwaitService, public grpc::Service {
 
   void EndWaits(bool all) {
     const auto end = [&] {
-      if (const auto handlers = readiness_.handlers()) handlers->groups().EndWaits(all);
+      if (const auto handlers = readiness_.handlers()) handlers->groups()->EndWaits(all);
       return OkStatus();
     };
     LogIfError(Catching(end), "cannot answer the trainers that wait");

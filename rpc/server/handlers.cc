@@ -51,6 +51,13 @@ Handlers::Reply Acknowledgement(const v1::Session& session, const StatusOr<Recei
   return Pack(reply);
 }
 
+JobRules RulesFor(const Path& save_root, const std::shared_ptr<GroupHost>& groups,
+                  const std::shared_ptr<Primary>& primary) {
+  JobRules rules{save_root, std::bind_front(&GroupHost::AdmitLoad, groups)};
+  if (primary) rules.rearrange = std::bind_front(&Primary::Rearrange, primary, groups);
+  return rules;
+}
+
 Status WrongLength(std::string_view field, size_t given, size_t described) {
   return InvalidArgument("the request has {} bytes of {}, and describes {}", given, field,
                          described);
@@ -129,21 +136,23 @@ Handlers::Handlers(Engine& engine, std::shared_ptr<Primary> primary,
     : primary_(std::move(primary)),
       engine_(engine),
       groups_(std::move(groups)),
-      jobs_(engine.NewJobs({save_root, std::bind_front(&GroupHost::AdmitLoad, groups_)})),
+      jobs_(engine.NewJobs(RulesFor(save_root, groups_, primary_))),
       max_bytes_in_flight_(max_bytes_in_flight),
       key_counts_(key_counts) {}
 
 Handlers::Reply Handlers::Run(std::string_view method, absl::FunctionRef<Reply(Handlers&)> handle) {
   if (!primary_) return handle(*this);
   const bool is_control = method == "Hello" || method == "Step";
-  RETURN_IF_ERROR(primary_->CheckLease(kLeasePatience));
+  // Step itself checks which job it is.
+  const uint64_t job = method == "Step" ? Primary::kAnyJob : 0;
+  RETURN_IF_ERROR(primary_->CheckLease(kLeasePatience, job));
   // Our clients then form a new view, and so find the loss.
   if (!is_control && primary_->standing_in())
     return Stale("its share has no copy in sync left; call load_all or accept_loss");
   Reply reply = handle(*this);
   // These replies describe changes that other calls have logged, and that a backup may still lack.
   const Status durable = is_control || method == "Stats" ? engine_.AwaitDurable() : OkStatus();
-  RETURN_IF_ERROR(primary_->CheckLease(kLeasePatience));
+  RETURN_IF_ERROR(primary_->CheckLease(kLeasePatience, job));
   RETURN_IF_ERROR(durable);
   return reply;
 }
@@ -449,6 +458,7 @@ Handlers::Reply Handlers::Step(const Incoming& message) {
   RETURN_IF_ERROR(Accept(message, request).status());
   if (!v1::StepRequest::Action_IsValid(request.action()))
     return InvalidArgument("unknown action {}", static_cast<int>(request.action()));
+  if (request.job() == Primary::kAnyJob) return InvalidArgument("no job may have that id");
   if (request.command().json().size() > kMaxCommandBytes)
     return InvalidArgument("a command may have {} MiB at most", kMaxCommandBytes / kMiB);
   PhaseRequest phase{.job = request.job(),
@@ -457,6 +467,7 @@ Handlers::Reply Handlers::Step(const Incoming& message) {
                      .peer = message.peer()};
   if (request.has_command()) phase.command = FromProto(request.command());
   ASSIGN_OR_RETURN(const PhaseReply result, jobs_->RunPhase(std::move(phase)));
+  if (primary_) RETURN_IF_ERROR(primary_->CheckLease(kLeasePatience, request.job()));
   v1::StepReply reply;
   if (result.message) ToProto(*result.message, *reply.mutable_message());
   reply.set_rows_done(result.rows_done);

@@ -52,7 +52,7 @@ class Handlers {
   // Does not block. See GroupHost::Await.
   void Await(const Incoming& message, const std::function<void(const Reply&)>& answer);
 
-  GroupHost& groups() { return *groups_; }
+  const std::shared_ptr<GroupHost>& groups() const { return groups_; }
 
   // Cancels saves and loads, and refuses new ones.
   void StopJobs() { jobs_->Stop(); }

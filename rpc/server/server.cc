@@ -62,7 +62,14 @@ class Service final : public grpc::Service {
     Add("Exchange", grpc::internal::RpcMethod::BIDI_STREAMING,
         new grpc::internal::BidiStreamingHandler<Service, ByteBuffer, ByteBuffer>(
             &Service::Exchange, this));
-    AddRaw("Ping", &Service::Ping);
+    AddForReplica<v1::PingMessage>("Ping", [](Replica& replica, const auto& ping, const Chain&) {
+      return replica.Ping(ping);
+    });
+    AddForReplica<v1::ManageRequest>("Manage",
+                                     [](Replica& replica, const auto& request, const Chain&) {
+                                       return replica.Manage(request);
+                                     });
+    AddForReplica<v1::MoveRequest>("Move", std::mem_fn(&Replica::Move));
     Add("Copy", grpc::internal::RpcMethod::BIDI_STREAMING,
         new grpc::internal::BidiStreamingHandler<Service, ByteBuffer, ByteBuffer>(&Service::Copy,
                                                                                   this));
@@ -155,15 +162,21 @@ class Service final : public grpc::Service {
     return Refusal(context, Unavailable("this server has not joined a cluster under etcd"));
   }
 
-  grpc::Status Ping(ServerContext* context, const ByteBuffer* request, ByteBuffer* reply) {
-    Replica* const replica = readiness_.replica();
-    if (replica == nullptr) return NoReplica(*context);
-    v1::PingMessage ping;
-    const Status unpacked = Unpack(*request, ping, kMiB).status();
-    const StatusOr<v1::PingMessage> answer = unpacked.ok() ? replica->Ping(ping) : unpacked;
-    if (!answer.ok()) return Refusal(*context, answer.status());
-    *reply = Pack(*answer);
-    return grpc::Status::OK;
+  // `handle` takes the replica, the request and its values.
+  template <typename Request, typename Handler>
+  void AddForReplica(std::string_view name, Handler handle) {
+    AddRaw(name, [handle](Service* self, ServerContext* context, const ByteBuffer* message,
+                          ByteBuffer* reply) {
+      Replica* const replica = self->readiness_.replica();
+      if (replica == nullptr) return NoReplica(*context);
+      Request request;
+      const StatusOr<Payload> payload = Unpack(*message, request, kMiB);
+      if (!payload.ok()) return Refusal(*context, payload.status());
+      const auto answer = handle(*replica, request, payload->values);
+      if (!answer.ok()) return Refusal(*context, answer.status());
+      *reply = Pack(*answer);
+      return grpc::Status::OK;
+    });
   }
 
   grpc::Status Copy(ServerContext* context, Replica::CopyStream* stream) {
@@ -263,20 +276,21 @@ class GrpcServer final : public EarlyServer {
 
   Status Serve(Engine& store) override {
     RETURN_IF_ERROR(StartMetrics(&store));
-    RETURN_IF_ERROR(TakeCalls(store, nullptr));
+    RETURN_IF_ERROR(TakeCalls(store, nullptr, nullptr));
     health_.SetServing(true);
     return OkStatus();
   }
 
   Status JoinCluster(const ReplicaOptions& options) override {
-    const auto serve = [this](const std::shared_ptr<Primary>& primary) {
-      return TakeCalls(primary->store(), primary);
+    const auto serve = [this](const std::shared_ptr<Primary>& primary, GroupHost* earlier) {
+      return TakeCalls(primary->store(), primary, earlier);
     };
-    const auto withdraw = [this] {
+    const auto withdraw = [this]() -> std::shared_ptr<GroupHost> {
       const std::shared_ptr<Handlers> handlers = readiness_->SetHandlers(nullptr);
-      if (!handlers) return;
+      if (!handlers) return nullptr;
       handlers->StopJobs();
-      handlers->groups().EndWaits(/*all=*/true);
+      handlers->groups()->EndWaits(/*all=*/true);
+      return handlers->groups();
     };
     ASSIGN_OR_RETURN(replica_, Replica::Join(options, options_, address_, {serve, withdraw}));
     readiness_->SetReplica(*replica_);
@@ -297,8 +311,9 @@ class GrpcServer final : public EarlyServer {
     return OkStatus();
   }
 
-  Status TakeCalls(Engine& store, std::shared_ptr<Primary> primary) {
+  Status TakeCalls(Engine& store, std::shared_ptr<Primary> primary, GroupHost* earlier) {
     ASSIGN_OR_RETURN(auto groups, GroupHost::Of(store));
+    if (earlier != nullptr) groups->TakeOver(*earlier);
     readiness_->SetHandlers(std::make_shared<Handlers>(store, std::move(primary), std::move(groups),
                                                        save_root_, options_.in_flight_bytes,
                                                        key_counts_));

@@ -40,6 +40,9 @@ Status CheckMap(const ClusterMap& map) {
   if (map.shares.empty() || map.shares.size() > kPartitions || map.copies == 0)
     return DataLoss("it has {} shares of {} copies", map.shares.size(), map.copies);
   for (const auto& [id, server] : map.servers) RETURN_IF_ERROR(CheckAddress(server.address));
+  if (map.resize && (map.resize->builders.empty() || map.resize->builders.size() > kPartitions ||
+                     std::ranges::any_of(map.resize->builders, &std::vector<ServerId>::empty)))
+    return DataLoss("its resize lacks servers");
   for (const ClusterMap::Share& share : map.shares) {
     std::vector<ServerId> named = share.members();
     if (share.contact() != 0) named.push_back(share.contact());
@@ -74,6 +77,18 @@ std::optional<uint32_t> ClusterMap::ShareOf(ServerId server) const {
   return std::nullopt;
 }
 
+std::optional<uint32_t> ClusterMap::Resize::ShareOf(ServerId builder) const {
+  for (uint32_t index = 0; index < builders.size(); ++index) {
+    if (Contains(builders[index], builder)) return index;
+  }
+  return std::nullopt;
+}
+
+std::vector<ServerId> ClusterMap::Staying(std::vector<ServerId> some) const {
+  std::erase_if(some, [&](ServerId each) { return servers.at(each).drain != Drain::kNone; });
+  return some;
+}
+
 bool ClusterMap::IsErased(uint32_t share) const {
   const std::vector<ServerId>& in_sync = shares[share].in_sync;
   return !in_sync.empty() &&
@@ -103,6 +118,7 @@ std::string ClusterMap::Encode() const {
             {"copies", copies},
             {"vector_target", vector_target},
             {"adopted", adopted},
+            {"layout", layout},
             {"shares", Json::array()},
             {"servers", Json::object()}};
   for (const Share& share : shares) {
@@ -114,11 +130,19 @@ std::string ClusterMap::Encode() const {
     if (share.lost_at) json["shares"].back()["lost_at"] = *share.lost_at;
   }
   for (const auto& [server_id, server] : servers) {
-    json["servers"][Hex(server_id)] = {{"address", server.address},
-                                       {"zone", server.zone},
-                                       {"joined", server.joined},
-                                       {"replaced", server.replaced},
-                                       {"dropped", server.dropped}};
+    json["servers"][Hex(server_id)] = {
+        {"address", server.address}, {"zone", server.zone},
+        {"joined", server.joined},   {"replaced", server.replaced},
+        {"dropped", server.dropped}, {"drain", static_cast<int>(server.drain)}};
+  }
+  if (resize) {
+    Json builders = Json::array();
+    for (const std::vector<ServerId>& ids : resize->builders) builders.push_back(EncodeIds(ids));
+    json["resize"] = {{"layout", resize->layout},
+                      {"job", Hex(resize->job)},
+                      {"copies", resize->copies},
+                      {"terms", resize->terms},
+                      {"builders", std::move(builders)}};
   }
   return Dump(json);
 }
@@ -139,9 +163,20 @@ StatusOr<ClusterMap> ClusterMap::Decode(std::string_view text) {
       if (share.contains("lost_at")) map.shares.back().lost_at = share["lost_at"].get<uint64_t>();
     }
     for (const auto& [server_id, server] : json.at("servers").items()) {
-      map.servers[FromHex(server_id)] = {server.at("address"), server.at("zone"),
-                                         server.at("joined"), server.at("replaced"),
-                                         server.at("dropped")};
+      map.servers[FromHex(server_id)] = {
+          server.at("address"),
+          server.at("zone"),
+          server.at("joined"),
+          server.at("replaced"),
+          server.at("dropped"),
+          static_cast<Drain>(std::clamp(server.at("drain").get<int>(), 0, 2))};
+    }
+    map.layout = json.at("layout");
+    if (json.contains("resize")) {
+      const Json& resize = json["resize"];
+      map.resize = {resize.at("layout"), FromHex(resize.at("job")), resize.at("copies"),
+                    resize.at("terms")};
+      for (const Json& ids : resize.at("builders")) map.resize->builders.push_back(DecodeIds(ids));
     }
     return CheckMap(map);
   });

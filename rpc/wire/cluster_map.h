@@ -14,17 +14,26 @@ namespace sparsekv {
 // Random, and kept in the server's data directory. 0 stands for none.
 using ServerId = uint64_t;
 
+inline constexpr uint32_t kMaxCopies = 5;
+
 inline bool Contains(const std::vector<ServerId>& servers, ServerId server) {
   return std::ranges::find(servers, server) != servers.end();
 }
 
 struct ClusterMap {
+  enum class Drain : uint8_t {
+    kNone,
+    kWanted,  // It takes no new place, and a spare may join its share to replace it.
+    kDue,     // The share's other copies go on without it.
+  };
+
   struct Server {
     std::string address;
     std::string zone;
     uint64_t joined = 0;    // The map's epoch when the server last started.
     bool replaced = false;  // A server with an empty directory has since taken its address.
     std::string dropped;    // Why it last lost its place, until it is in sync again.
+    Drain drain = Drain::kNone;
   };
 
   struct Share {
@@ -43,6 +52,18 @@ struct ClusterMap {
     ServerId contact() const;
   };
 
+  // A resize that is under way. `shares` stays the truth until it is committed.
+  struct Resize {
+    uint64_t layout = 0;  // The map's epoch when it began.
+    uint64_t job = 0;
+    uint32_t copies = 1;
+    uint64_t terms = 0;  // The sum of the shares' terms when it began.
+    // For each new share, the servers that build its store. The first will be its primary.
+    std::vector<std::vector<ServerId>> builders;
+
+    std::optional<uint32_t> ShareOf(ServerId builder) const;
+  };
+
   uint64_t id = 0;  // Random.
   std::string name;
   uint64_t epoch = 0;  // Rises by one with each change.
@@ -52,9 +73,14 @@ struct ClusterMap {
   bool adopted = false;
   std::vector<Share> shares;
   std::map<ServerId, Server> servers;
+  // Tells one division of the keys from another. It is that of the last resize, or 0.
+  uint64_t layout = 0;
+  std::optional<Resize> resize;
 
   // The share of which the server is a member or the stand-in.
   std::optional<uint32_t> ShareOf(ServerId server) const;
+  // Those of the servers that are not being drained.
+  std::vector<ServerId> Staying(std::vector<ServerId> some) const;
   // Whether every copy in sync has been replaced by an empty server.
   bool IsErased(uint32_t share) const;
   // Says what a share has or lacks, for an error about a share that does not answer.

@@ -97,6 +97,22 @@ def check_that_a_lost_nodes_server_is_replaced(cluster, node, directory):
         assert (servers.connect()["emb"].pull(KEYS) == -2).all()
 
 
+def check_that_resized_servers_start_again(directory):
+    with Etcd(f"{directory}/resizing") as etcd:
+        options = {"dir": f"{directory}/resized", "memory": "32MiB", "etcd": etcd.addresses}
+        with sparsekv.ray.start(1, **options) as servers:
+            emb = servers.connect().create_sparse(
+                "emb", 1, optimizer=skv.SGD(1), initializer=skv.Constant(0)
+            )
+            for count in 4, 2:
+                servers.resize(count)
+                emb.push(KEYS, np.ones(100))
+                status = sparsekv.ray._status(servers.addresses, servers.token)
+                assert status["count"] == len(servers.addresses) == count
+        with sparsekv.ray.start(2, **options) as servers:
+            assert (servers.connect()["emb"].pull(KEYS) == -2).all()
+
+
 def node_of(actor):
     return ray.get(actor.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id()))
 
@@ -126,6 +142,7 @@ def main(directory):
             check_that_the_token_travels_unseen(servers, f"{directory}/results")
         assert not any(os.path.exists(f"/proc/{pid}") for pid in after)
         check_that_default_budgets_fit_together()
+        check_that_resized_servers_start_again(directory)
         check_that_a_lost_nodes_server_is_replaced(cluster, second_node, directory)
     finally:
         ray.shutdown()

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import sys
+import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,7 +15,7 @@ import pytest
 import sparsekv as skv
 from cluster_support import AT_LENGTH, KEYS, ONES, create_filled, values
 from copies_support import Cluster, Etcd, poll, reseal
-from support import ROOT, Servers, cli, contents, isolated, python_command, run, saved
+from support import PLAIN_SGD, ROOT, Servers, cli, contents, isolated, python_command, run, saved
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def test_servers_take_their_places_and_one_address_is_enough(tmp_path, etcd):
     with Cluster(tmp_path, etcd, count=2) as cluster:
         for zone in "aaaab":
             cluster.add("--zone", zone)
-        poll(lambda: "spreads the copies better" in "".join(each.log() for each in cluster))
+        poll(lambda: "has enough copies without it" in "".join(each.log() for each in cluster))
         status = cluster.until_healthy()
         assert (status["cluster"], status["count"], status["copies"]) == ("test", 2, 2)
         assert roles(status) == [
@@ -253,6 +254,97 @@ def metrics_of(server):
     address = server.process.stdout.readline().split()[-1]
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     return lambda: opener.open(f"http://{address}/metrics").read().decode()
+
+
+def test_a_primary_that_is_cut_off_from_all_others_stops_answering(tmp_path, etcd):
+    with Cluster(tmp_path, etcd, copies=1) as cluster:
+        primary, spare = cluster.fill(2)
+        with skv.connect(primary.address, timeout=1) as kv:
+            emb = create_filled(kv)
+            # This has the primary read the map, and so know of the spare.
+            kv.resize(copies=1)
+
+            def is_refused():
+                try:
+                    emb.pull(KEYS)
+                except skv.Error as error:
+                    assert "lost touch" in str(error) or "no answer" in str(error)
+                    return True
+                return False
+
+            etcd[0].freeze()
+            outlasting_isolation = time.monotonic() + 7
+            poll(lambda: is_refused() or time.monotonic() > outlasting_isolation)
+            assert not is_refused()
+            spare.freeze()
+            poll(is_refused)
+            spare.thaw()
+            poll(lambda: not is_refused())
+
+
+def test_a_silent_primary_acknowledges_nothing_once_its_share_was_given_up(tmp_path, etcd):
+    with Cluster(tmp_path, etcd, copies=1) as cluster:
+        primary, spare = cluster.fill(2)
+        with cluster.connect() as old, skv.connect(spare.address, timeout=20) as new:
+            emb = create_filled(old)
+            old.save_all(tmp_path / "save")
+            primary.freeze()
+            new.load_all(tmp_path / "save")
+            primary.thaw()
+            emb.push(KEYS, -ONES)
+            assert values(new["emb"]) == {2}
+
+
+def test_three_copies_outlive_two_losses_at_once(tmp_path, etcd):
+    with Cluster(tmp_path, etcd, copies=3) as cluster, cluster.fill(3).connect() as kv:
+        emb = create_filled(kv)
+        for survivor in cluster:
+            lost = [server for server in cluster if server is not survivor]
+            for server in lost:
+                server.wipe()
+            emb.push(KEYS, -ONES)
+            for server in lost:
+                server.start()
+            cluster.until_healthy()
+        assert values(emb) == {4}
+
+
+@pytest.mark.parametrize("share", [0, 1])
+def test_a_save_or_load_that_loses_a_primary_is_whole_or_absent(tmp_path, etcd, share):
+    keys, save = np.arange(20_000), tmp_path / "save"
+
+    def while_losing_the_primary(call, has_begun):
+        cluster.until_healthy()
+        primary = cluster.having("primary", share)
+        with ThreadPoolExecutor() as pool:
+            running = pool.submit(call, save)
+            while not (running.done() or has_begun(primary)):
+                pass
+            primary.wipe()
+            failed = running.exception() is not None
+        primary.start()
+        return failed
+
+    def distinct(store):
+        return set(store["emb"].pull(keys).ravel()[::256].tolist())
+
+    with Cluster(tmp_path, etcd, count=2) as cluster, cluster.fill(4).connect() as kv:
+        emb = kv.create_sparse("emb", 256, **PLAIN_SGD)
+        emb.assign(keys, np.full((len(keys), 256), 1))
+        kv.save_all(save)
+        before = set(save.iterdir())
+        emb.assign(keys, np.full((len(keys), 256), 2))
+        failed = while_losing_the_primary(
+            kv.save_all, lambda _: set(save.glob("*.safetensors")) - before
+        )
+        with skv.open(save, memory="64MiB") as opened:
+            [in_save] = distinct(opened)
+        assert failed or in_save == 2
+        emb.assign(keys, np.full((len(keys), 256), 3))
+        failed = while_losing_the_primary(
+            kv.load_all, lambda primary: list(primary.directory.glob("load-*"))
+        )
+        assert distinct(kv) in ([{in_save}, {3}] if failed else [{in_save}])
 
 
 def test_a_slow_backup_is_dropped_and_shown(tmp_path, etcd):

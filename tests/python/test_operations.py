@@ -106,7 +106,9 @@ def test_every_method_needs_a_trusted_certificate(serve, pki):
         return grpc.secure_channel(address, credentials)
 
     # Without etcd, the methods for other servers are unavailable to everyone.
-    for_clients = [method for method in METHODS if not method.endswith(("/Ping", "/Copy"))]
+    for_clients = [
+        method for method in METHODS if not method.endswith(("/Ping", "/Copy", "/Manage", "/Move"))
+    ]
     assert "UNAVAILABLE" not in codes(channel(mutual, "ours", "ours"), methods=for_clients)
     for refused in (
         grpc.insecure_channel(one_way),

@@ -133,4 +133,18 @@ Status LoadWithProgress(Store& store, const std::string& directory) {
   return store.LoadAll(directory, {.progress = DrawOn(bar)}).status();
 }
 
+Status ResizeWithProgress(Client& client, Client::ResizeOptions options) {
+  ASSIGN_OR_RETURN(const StoreStats stats, client.Stats());
+  uint64_t total = 0;
+  for (const VariableStats& variable : stats.variables)
+    total += variable.rows + variable.waiting_keys;
+  ProgressBar bar("resizing", "rows", total);
+  // Rows that change meanwhile are sent again, so the count may pass the total.
+  options.progress = [&](uint64_t rows) {
+    bar.Update(std::min(rows, total), rows);
+    return true;
+  };
+  return client.Resize(options);
+}
+
 }  // namespace sparsekv

@@ -43,10 +43,11 @@ StatusOr<std::unique_ptr<Store>> OpenToRead(const StoreArgument& argument,
                                             const std::string& variable = "",
                                             std::pair<uint32_t, uint32_t> share = {0, 1});
 
-// These two draw a progress bar. If an incremental save had to be a full one, the reason goes to
+// These three draw a progress bar. If an incremental save had to be a full one, the reason goes to
 // standard error.
 StatusOr<SaveResult> SaveWithProgress(Store& store, const std::string& directory,
                                       SaveOptions options = {});
 Status LoadWithProgress(Store& store, const std::string& directory);
+Status ResizeWithProgress(Client& client, Client::ResizeOptions options);
 
 }  // namespace sparsekv

@@ -1,4 +1,4 @@
-// The subcommands that run servers and watch them: serve, launch and status.
+// The subcommands that run servers and look after them: serve, launch, status, resize and drain.
 #pragma once
 
 #include "rpc/replica/options.h"
@@ -33,8 +33,13 @@ Status Launch(const LaunchArguments& arguments);
 // Succeeds if any server answers, whatever state the cluster is in.
 Status ShowStatus(const StoreArgument& store, bool json);
 
+Status ResizeCluster(const StoreArgument& store, Client::ResizeOptions options);
+Status DrainServer(const StoreArgument& store, const std::string& address);
+
 void AddServe(CLI::App& app, Action& action);
 void AddStatus(CLI::App& app, Action& action);
+void AddResize(CLI::App& app, Action& action);
+void AddDrain(CLI::App& app, Action& action);
 void AddLaunch(CLI::App& app, Action& action, const std::vector<std::string>& trainer);
 
 }  // namespace sparsekv

@@ -113,6 +113,35 @@ void AddStatus(CLI::App& app, Action& action) {
       [&action, store, json] { action = [store, json] { return ShowStatus(*store, *json); }; });
 }
 
+void AddResize(CLI::App& app, Action& action) {
+  const auto store = std::make_shared<StoreArgument>();
+  const auto options = std::make_shared<Client::ResizeOptions>();
+  CLI::App& command =
+      *app.add_subcommand("resize", "Change a running cluster's number of shares or copies");
+  command.add_option("STORE", store->location, "grpc://host:port of any server")->required();
+  command.add_option("--count", options->count, "How many shares")->check(Between(1, kPartitions));
+  command.add_option("--copies", options->copies, "How many servers have each share")
+      ->check(Between(1, kMaxCopies));
+  AddConnection(command, *store);
+  command.callback([&action, store, options] {
+    if (!options->count && !options->copies) throw CLI::RequiredError("--count or --copies");
+    action = Interruptible([store, options] { return ResizeCluster(*store, *options); });
+  });
+}
+
+void AddDrain(CLI::App& app, Action& action) {
+  const auto store = std::make_shared<StoreArgument>();
+  const auto address = std::make_shared<std::string>();
+  CLI::App& command =
+      *app.add_subcommand("drain", "Hand a server's work to others, so that it can be stopped");
+  command.add_option("STORE", store->location, "grpc://host:port of any server")->required();
+  command.add_option("SERVER", *address, "host:port, as status shows it")->required();
+  AddConnection(command, *store);
+  command.callback([&action, store, address] {
+    action = Interruptible([store, address] { return DrainServer(*store, *address); });
+  });
+}
+
 void AddLaunch(CLI::App& app, Action& action, const std::vector<std::string>& trainer) {
   const auto arguments = std::make_shared<LaunchArguments>();
   CLI::App& command = *app.add_subcommand("launch", "Run servers and trainers on this machine");

@@ -200,6 +200,8 @@ class Simulation {
   void Tick(Machine& machine) {
     Membership& rules = *machine.rules;
     rules.Tick(ClockOf(machine));
+    // No user loads a save here, so the rule against isolation must not hide a fault in the others.
+    rules.NoteEtcdRead(ClockOf(machine));
     if (Below(10) == 0) machine.synced = machine.log.size();
     for (const ServerId peer : rules.PeersToPing()) Ping(machine, peer);
     for (const ServerId follower : rules.Followers()) Ship(machine, follower);
