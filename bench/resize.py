@@ -27,10 +27,8 @@ class Trial:
 
 
 def _await_quiet_disks(cluster: Cluster) -> None:
-    """A resize leaves old stores to delete, and asks each new one for a recovery point."""
-    poll(lambda: len(list(cluster.root.glob("server-*/**/recovery.json"))) <= max(COUNTS))
-    with cluster.connect() as kv:
-        poll(lambda: kv.stats().log_bytes < kv.stats().memory_bytes / 2)
+    """A new store's first log file lasts until the recovery point that follows a resize."""
+    poll(lambda: not list(cluster.root.glob(f"server-*/**/log/{1:020}.log")), 60)
 
 
 def _trial(cluster: Cluster, kv: skv.Client, count: int) -> Trial:

@@ -84,6 +84,8 @@ Status Drain(Cluster& cluster, const ViewPtr& view, std::string_view address) {
   Manager manager(*cluster.router());
   RETURN_IF_ERROR(manager.ReadMap());
   ASSIGN_OR_RETURN(const ServerId id, FindServer(manager.map(), address));
+  if (manager.map().copies == 1 && manager.map().ShareOf(id))
+    RETURN_IF_ERROR(manager.GatherServers(cluster.count() + 1));
   JobSession session(cluster, view);
   RETURN_IF_ERROR(StartResizeJob(session, "drain").status());
   const Status status = session.EndWith(HandOver(manager, session, id, cluster.timeout()));

@@ -14,6 +14,7 @@ using std::chrono::milliseconds;
 constexpr milliseconds kSurveyTimeout{1000};
 // Long enough for a server to try each of etcd's members.
 constexpr milliseconds kManageTimeout{6000};
+constexpr milliseconds kPatienceWithNewServers{3000};
 constexpr size_t kMostServersAsked = 3;
 // A new store has its rows in its log, and then in a recovery point too.
 constexpr uint64_t kDiskBytesPerRowByte = 2;
@@ -81,6 +82,16 @@ Status Manager::ReadMap() {
   v1::ManageRequest changes_nothing;
   changes_nothing.set_cancel(0);
   return Change(changes_nothing);
+}
+
+Status Manager::GatherServers(size_t wanted) {
+  const Clock::time_point deadline = Clock::now() + kPatienceWithNewServers;
+  while (Available().size() < wanted && Clock::now() < deadline) {
+    std::this_thread::sleep_for(kInterruptInterval);
+    RETURN_IF_ERROR(CheckInterrupt());
+    RETURN_IF_ERROR(ReadMap());
+  }
+  return OkStatus();
 }
 
 Status Manager::CheckRoom(ServerId id, uint64_t row_bytes) const {

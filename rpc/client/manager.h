@@ -32,6 +32,9 @@ class Manager {
   // Like Refresh, but with etcd's own map. The servers may not know yet of one that has just
   // joined.
   Status ReadMap();
+  // Calls ReadMap until this many servers are available, for a few seconds at most. That lets
+  // servers that were started just before join.
+  Status GatherServers(size_t wanted);
   // Fails unless the server's disk has room for this many bytes of rows.
   Status CheckRoom(ServerId id, uint64_t row_bytes) const;
   // Calls Refresh and `done` in turn, until that returns true or an error. It can be interrupted.

@@ -278,6 +278,7 @@ Status Resize(Cluster& cluster, const ViewPtr& view, const Client::ResizeOptions
     RETURN_IF_ERROR(session.EndWith(manager.ReadMap()));
     const uint32_t count = options.count.value_or(cluster.count());
     const uint32_t copies = options.copies.value_or(manager.map().copies);
+    RETURN_IF_ERROR(session.EndWith(manager.GatherServers(size_t{count} * copies)));
     RETURN_IF_ERROR(session.EndWith(CheckEnoughServers(manager, count, copies)));
     v1::ManageRequest begin;
     begin.mutable_begin()->set_job(session.id());
