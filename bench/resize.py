@@ -1,4 +1,4 @@
-"""What a resize costs a trainer, and how long it takes. Every server and etcd share this machine."""
+"""What a resize costs a trainer, and how long it takes. All processes share this machine."""
 
 import time
 from collections.abc import Iterator

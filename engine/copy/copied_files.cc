@@ -76,7 +76,8 @@ Status DeleteStore(const Files& files, const Path& root) {
   return files.SyncDirectory(root);
 }
 
-Status DeleteStoresBut(const Files& files, const Path& root, std::optional<std::string> kept) {
+Status DeleteStoresBut(const Files& files, const Path& root,
+                       const std::optional<std::string>& kept) {
   if (kept != "") RETURN_IF_ERROR(DeleteStore(files, root));
   ASSIGN_OR_RETURN(const auto names, files.List(root));
   for (const std::string& name : names) {

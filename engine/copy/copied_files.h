@@ -33,7 +33,8 @@ class FileReceiver {
 Status DeleteStore(const Files& files, const Path& root);
 // Deletes the stores that a server's directory has in itself and in folders, except the one in the
 // folder `kept`. An empty name stands for the directory itself.
-Status DeleteStoresBut(const Files& files, const Path& root, std::optional<std::string> kept);
+Status DeleteStoresBut(const Files& files, const Path& root,
+                       const std::optional<std::string>& kept);
 // Makes a store of the seed files, once all of them have arrived.
 Status CommitSeed(const Files& files, const Path& root, Bytes recovery_file);
 // Undoes the changes after `position`, which must not be before the recovery point.

@@ -105,6 +105,7 @@ Cluster::Cluster(ClusterMap map, std::vector<std::string> seeds, Dialer dial,
 Cluster::~Cluster() = default;
 
 std::unique_ptr<Cluster> Cluster::Successor(const Client::Options& options) const {
+  router_->Retire();
   return std::make_unique<Cluster>(router_->map(), router_->seeds(), router_->dial(), options);
 }
 

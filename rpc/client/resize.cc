@@ -170,6 +170,7 @@ class RowMover {
   Status Seal(const CutReport& cut) {
     ASSIGN_OR_RETURN(const auto replies, session_.RunOnAll(ResizeCommand("seal", {})));
     std::vector<Json> ledgers;
+    ledgers.reserve(replies.size());
     for (const JobMessage& reply : replies) ledgers.push_back(Parse(reply));
     std::map<std::string, Counters> counters;
     for (const auto& [name, entry] : cut.catalog.variables) counters[name] = entry.counters;

@@ -91,6 +91,7 @@ void Router::PointConnections() {
 }
 
 void Router::Refresh() {
+  if (retired_) return others_.clear();
   MutexLock lock(mutex_);
   std::set<uint32_t> troubled = std::exchange(troubled_, {});
   lock.unlock();

@@ -25,6 +25,8 @@ class Router {
   ClusterMap map() const;
   // A map with a new layout marks the connections as resized. They then move no more.
   void Learn(const ClusterMap& map);
+  // Stops asking for the map, since a successor does.
+  void Retire() { retired_ = true; }
   bool resized() const { return shares_[0]->resized; }
   const std::vector<std::string>& seeds() const { return seeds_; }
   const Dialer& dial() const { return dial_; }
@@ -36,6 +38,7 @@ class Router {
   const std::vector<std::string> seeds_;
   const Dialer dial_;
   const Connections& shares_;
+  std::atomic<bool> retired_ = false;
 
   mutable Mutex mutex_;
   ClusterMap map_ ABSL_GUARDED_BY(mutex_);

@@ -288,7 +288,7 @@ def test_a_resize_that_cannot_work_is_refused_before_anything_moves(tmp_path, et
         pytest.skip("needs user namespaces")
     with Cluster(tmp_path, etcd, copies=1) as cluster, cluster.fill(1).connect() as kv:
         kv.create_sparse("emb", 1024).push(range(8000), np.ones((8000, 1024)))
-        with pytest.raises(skv.Error, match="need 2 servers, and the cluster has 1 .* 1 more"):
+        with pytest.raises(skv.Error, match=r"need 2 servers, and the cluster has 1 .* 1 more"):
             kv.resize(2)
         with pytest.raises(skv.Error, match="only copy of share 0"):
             kv.drain(cluster[0].address)
