@@ -15,7 +15,7 @@ namespace {
 constexpr std::chrono::milliseconds kLongestLag{500};
 constexpr std::chrono::milliseconds kArrivalPrecision{50};
 // While it lags, a backup applies this many bytes for each one that it acknowledges.
-constexpr uint64_t kCatchUpRatio = 2;
+constexpr uint64_t kCatchUpRatio = 4;
 // Beyond this, the backup takes no more records until it has applied some.
 constexpr uint64_t kMostUnappliedBytes = 16 * kGiB;
 constexpr size_t kBytesPerRead = kMiB;

@@ -9,8 +9,10 @@ namespace sparsekv {
 // Thread-safe. The destructor ends the hold.
 class TimedHold {
  public:
-  TimedHold(std::unique_ptr<Barriers::Barrier> hold, std::chrono::milliseconds time)
-      : end_(Clock::now() + time), hold_(std::move(hold)) {}
+  // `on_expiry` runs on another thread, if the time runs out.
+  TimedHold(std::unique_ptr<Barriers::Barrier> hold, std::chrono::milliseconds time,
+            std::function<void()> on_expiry)
+      : on_expiry_(std::move(on_expiry)), end_(Clock::now() + time), hold_(std::move(hold)) {}
 
   // Makes it last until it is destroyed. Returns false if it has already ended.
   bool Keep() {
@@ -24,9 +26,12 @@ class TimedHold {
 
   void EndIfDue() {
     const MutexLock lock(mutex_);
-    if (Clock::now() > end_) hold_.reset();
+    if (!hold_ || Clock::now() <= end_) return;
+    hold_.reset();
+    on_expiry_();
   }
 
+  const std::function<void()> on_expiry_;
   Mutex mutex_;
   Clock::time_point end_ ABSL_GUARDED_BY(mutex_);
   std::unique_ptr<Barriers::Barrier> hold_ ABSL_GUARDED_BY(mutex_);

@@ -201,10 +201,15 @@ class _Recipe:
             raise ArgumentError(f"nodes must be some of {list(hosts)}")
         return list(self.nodes)
 
-    def place(self, servers: int) -> list[str]:
-        """Each server's node."""
+    def place(self, servers: int, running: Sequence[str] = ()) -> list[str]:
+        """Each server's node. Those beyond the running ones go where there are fewest."""
         chosen = self.chosen_nodes()
-        return [chosen[number % len(chosen)] for number in range(servers)]
+        if not running:
+            return [chosen[number % len(chosen)] for number in range(servers)]
+        placement = list(running)
+        while len(placement) < servers:
+            placement.append(min(chosen, key=placement.count))
+        return placement
 
     def on(self, node: str, cpus: float = 0) -> dict[str, Any]:
         strategy = NodeAffinitySchedulingStrategy(node, soft=self.may_move)
@@ -254,6 +259,7 @@ class Servers:
     """Running servers. It can be passed to tasks and actors, and the job's token goes along."""
 
     addresses: tuple[str, ...]
+    nodes: tuple[str, ...] = field(repr=False)  # Where each server was placed.
     _actors: tuple[Any, ...] = field(repr=False)
     _token: Token = field(repr=False)
     _recipe: _Recipe = field(repr=False)
@@ -295,13 +301,13 @@ class Servers:
         count = as_integer(count, "num_servers", 1, 1024)
         copies = as_integer(status["copies"] if copies is None else copies, "copies", 1, 5)
         needed = count * copies
-        placement = self._recipe.place(needed)
+        placement = self._recipe.place(needed, self.nodes)
         added: list[Any] = []
         with _starting(added):
             for number in range(len(self._actors), needed):
                 added.append(self._recipe.start(number, placement, self.token))
             ray.get([each.address.remote() for each in added], timeout=timeout)
-        self._actors += tuple(added)
+        self._actors, self.nodes = (*self._actors, *added), tuple(placement)
         self.addresses = self._present_addresses(timeout)
         with self.connect() as client:
             client.resize(count, copies=copies)
@@ -313,6 +319,7 @@ class Servers:
                 client.drain(address)
         surplus = self._actors[needed:]
         self._actors, self.addresses = self._actors[:needed], self.addresses[:needed]
+        self.nodes = self.nodes[:needed]
         _stop(surplus, timeout)
 
     def _present_addresses(self, timeout: float) -> tuple[str, ...]:
@@ -413,4 +420,4 @@ def start(
 
     with _starting(actors):
         (start_under_etcd if etcd else start_at_fixed_addresses)()
-    return Servers(tuple(addresses), tuple(actors), Token.of(token), recipe)
+    return Servers(tuple(addresses), tuple(placement), tuple(actors), Token.of(token), recipe)

@@ -37,13 +37,11 @@ StatusOr<bool> IsReplaced(const Manager& manager, ServerId id, bool is_last_look
   if (!index) return true;
   const ClusterMap::Share& share = map.shares[*index];
   const std::vector<ServerId> available = manager.Available();
-  const auto others = static_cast<uint32_t>(std::ranges::count_if(
-      share.in_sync, [&](ServerId each) { return Contains(available, each); }));
+  // The map drops a copy that has failed, so one that has missed a survey still counts.
+  const size_t others = map.Staying(share.in_sync).size();
+  const auto is_spare = [&](ServerId each) { return !map.ShareOf(each); };
   if (others >= map.copies) return true;
-  if (std::ranges::any_of(available, [&](ServerId each) {
-        return !map.ShareOf(each) || Contains(share.syncing, each);
-      }))
-    return false;
+  if (!map.Staying(share.syncing).empty() || std::ranges::any_of(available, is_spare)) return false;
   if (others == 0) {
     return FailedPrecondition(
         "it has the only copy of share {}, and there is no spare to take that; start one", *index);

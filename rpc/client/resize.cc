@@ -22,6 +22,9 @@ constexpr milliseconds kShortRound{250};
 // A round that has not shrunk to this fraction of the last one makes the primaries brake harder.
 constexpr double kUsefulShrinking = 0.7;
 constexpr int kHardestBrake = 3;
+// Well below a client's default timeout.
+constexpr milliseconds kLongestHold{10'000};
+constexpr int kMostSkippedRounds = 3;
 // Training waits for the builders' last answers, so a builder that hangs must not be waited for
 // long.
 constexpr milliseconds kLastSettleTimeout{5000};
@@ -62,32 +65,17 @@ class RowMover {
 
   Status Run() {
     RETURN_IF_ERROR(builders_.Settle(nullptr, timeout_).status());
-    std::optional<Clock::duration> last;  // The time of the last round.
-    bool shrinks = true;
-    for (int brake = 0;;) {
-      RETURN_IF_ERROR(BeginRound(brake));
-      bool holds = last && (*last <= kShortRound || !shrinks);
-      if (holds) {
-        ASSIGN_OR_RETURN(holds, ExcludeOtherJobs());
-        // While a save or a load runs, there is no point in slowing training.
-        if (!holds) brake = 0;
-      }
+    for (Clock::time_point give_up_at = Clock::time_point::max(); Clock::now() < give_up_at;) {
+      RETURN_IF_ERROR(BeginRound());
+      ASSIGN_OR_RETURN(const milliseconds hold, ChooseHold());
       const Clock::time_point began = Clock::now();
-      const Clock::duration hold =
-          holds ? 2 * last.value_or(kShortRound) + kShortRound : Clock::duration();
-      ASSIGN_OR_RETURN(const Outcome outcome, FinishRound(std::chrono::ceil<milliseconds>(hold)));
+      ASSIGN_OR_RETURN(const Outcome outcome, FinishRound(hold));
       if (outcome == Outcome::kSealed) return OkStatus();
-      if (outcome == Outcome::kSkipped) {
-        last.reset();
-        continue;
-      }
-
-      const Clock::duration took = Clock::now() - began;
-      const bool stalled = last && took > kShortRound && took > kUsefulShrinking * *last;
-      shrinks = !stalled || brake < kHardestBrake;
-      if (stalled) brake = std::min(brake + 1, kHardestBrake);
-      last = took;
+      RETURN_IF_ERROR(outcome == Outcome::kSent ? NoteSent(Clock::now() - began) : NoteSkipped());
+      give_up_at = std::min(give_up_at, Clock::now() + kLongestRearrangement);
     }
+    return Aborted("saves, loads or slow servers left no moment to switch in {} hours",
+                   kLongestRearrangement.count());
   }
 
  private:
@@ -98,19 +86,38 @@ class RowMover {
   };
 
   // Server 0 goes first, as in a save, so that all servers take their snapshots in one order.
-  Status BeginRound(int brake) {
-    const JobMessage command = ResizeCommand("round", {{"brake", brake}});
+  Status BeginRound() {
+    const JobMessage command = ResizeCommand("round", {{"brake", brake_}});
     RETURN_IF_ERROR(session_.RunOnFirst(command).status());
     return session_.RunOnOthers(command).status();
   }
 
-  StatusOr<bool> ExcludeOtherJobs() {
-    if (!give_up_at_) give_up_at_ = Clock::now() + kLongestRearrangement;
-    if (Clock::now() > give_up_at_)
-      return Aborted("saves, loads or slow servers left no moment to switch in {} hours",
-                     kLongestRearrangement.count());
+  // Returns how long this round may hold the writes, or 0 if it will not be the last.
+  StatusOr<milliseconds> ChooseHold() {
+    if (!last_round_ || (*last_round_ > kShortRound && can_shrink_)) return milliseconds();
+    const milliseconds last = std::chrono::ceil<milliseconds>(*last_round_);
     ASSIGN_OR_RETURN(const auto alone, session_.RunOnFirst(ResizeCommand("exclude", {})));
-    return Parse(alone[0]).get<bool>();
+    if (Parse(alone[0]).get<bool>()) return std::min(2 * last + kShortRound, kLongestHold);
+    // While a save or a load runs, there is no point in slowing training.
+    brake_ = 0;
+    return milliseconds();
+  }
+
+  Status NoteSent(Clock::duration took) {
+    const bool stalled =
+        last_round_ && took > kShortRound && took > kUsefulShrinking * *last_round_;
+    can_shrink_ = !stalled || brake_ < kHardestBrake;
+    if (stalled) brake_ = std::min(brake_ + 1, kHardestBrake);
+    last_round_ = took;
+    if (can_shrink_ || took <= kLongestHold) return OkStatus();
+    return Aborted("training changes rows faster than they can be sent; slow it down or pause it");
+  }
+
+  Status NoteSkipped() {
+    last_round_.reset();
+    if (++skipped_rounds_ <= kMostSkippedRounds) return OkStatus();
+    return Aborted(
+        "rows are erased faster than the servers can note it; shrink less often meanwhile");
   }
 
   // The round is the last if the primaries can send their rows within `hold`, with writes held.
@@ -196,7 +203,10 @@ class RowMover {
   JobSession& session_;
   Builders builders_;
   const milliseconds timeout_;
-  std::optional<Clock::time_point> give_up_at_;
+  std::optional<Clock::duration> last_round_;
+  bool can_shrink_ = true;  // Whether later rounds may be shorter than that.
+  int brake_ = 0;
+  int skipped_rounds_ = 0;
   CatalogEntries built_;  // The variables that the builders have.
 };
 
@@ -254,6 +264,7 @@ Status ChangeCopies(Manager& manager, uint32_t copies, uint64_t bytes,
   const Status status = manager.Await(kLongestRearrangement, "the copies", [&]() -> StatusOr<bool> {
     if (progress && !progress(0)) return absl::CancelledError("cancelled by the caller");
     const ClusterMap& map = manager.map();
+    RETURN_IF_ERROR(manager.GatherServers(map.shares.size() * copies));
     RETURN_IF_ERROR(CheckEnoughServers(manager, map.shares.size(), copies));
     return std::ranges::all_of(map.shares, [&](const ClusterMap::Share& share) {
       return map.Staying(share.in_sync).size() == copies;

@@ -121,9 +121,12 @@ Status GroupHost::PauseAndLogMail() ABSL_NO_THREAD_SAFETY_ANALYSIS {
     std::this_thread::yield();
   }
   const std::lock_guard lock(mutex_, std::adopt_lock);
-  for (const auto& [name, group] : groups_)
-    RETURN_IF_ERROR(engine_.RecordGroup(name, group->Encode(/*with_mail=*/true)));
+  for (const auto& [name, group] : groups_) RETURN_IF_ERROR(Record(*group));
   return OkStatus();
+}
+
+Status GroupHost::Record(const GroupState& group) {
+  return engine_.RecordGroup(group.name, group.Encode(/*with_mail=*/mail_paused_));
 }
 
 StatusOr<GroupHost::GroupPtr> GroupHost::Find(const v1::Membership& who) {
@@ -187,12 +190,13 @@ GroupHost::Reply GroupHost::Join(const v1::Membership& who, const Request::Join&
   if (!keeps_group || !has_seat) {
     GroupState::Seat& seat = group->seats[who.rank()];
     GroupState::Seat before = std::exchange(seat, {who.member(), milliseconds(join.timeout_ms())});
-    if (const Status logged = engine_.RecordGroup(group->name, group->Encode()); !logged.ok()) {
+    seat.inbox.swap(before.inbox);
+    seat.last_posted = before.last_posted;
+    if (const Status logged = Record(*group); !logged.ok()) {
+      seat.inbox.swap(before.inbox);
       seat = std::move(before);
       return logged;
     }
-    seat.inbox = std::move(before.inbox);
-    seat.last_posted = std::move(before.last_posted);
     seat.NoteAlive();
     group->deserted = false;
     if (old && old != group && old->writes_in_progress != 0) replaced_.push_back(old);
@@ -222,7 +226,7 @@ GroupHost::Reply GroupHost::Leave(const v1::Membership& who, uint64_t rounds, Mu
   GroupState::Seat& seat = group->seats[who.rank()];
   const bool had_left = std::exchange(seat.left, true);
   seat.rounds = rounds;
-  if (const Status logged = engine_.RecordGroup(group->name, group->Encode()); !logged.ok()) {
+  if (const Status logged = Record(*group); !logged.ok()) {
     seat.left = had_left;
     return logged;
   }

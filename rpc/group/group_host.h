@@ -86,6 +86,8 @@ class GroupHost {
   StatusOr<Receipt> WriteUnlocked(const Origin& origin, std::span<const WriteOp> ops,
                                   GroupState& group, MutexLock& lock)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Writes the group to the log.
+  Status Record(const GroupState& group);
   Reply WithReceipt(v1::GroupReply reply);
   // Answers the waiters whose wait ends by `now`. If a group has `changed`, also answers those
   // whose reply is no longer pending.

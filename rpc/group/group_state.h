@@ -70,7 +70,7 @@ struct GroupState {
   };
 
   // The logged fields, as JSON.
-  std::string Encode(bool with_mail = false) const;
+  std::string Encode(bool with_mail) const;
   static StatusOr<GroupState> Decode(std::string name, std::string_view json);
   // Takes what is not logged, except the gradients, which were split for other servers.
   void TakeOver(GroupState& earlier);

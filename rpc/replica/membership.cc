@@ -127,23 +127,24 @@ std::vector<ServerId> Membership::Witnesses() const {
   if (!is_primary()) return witnesses;
   const std::vector<ServerId> members = own().members();
   for (const auto& [id, server] : map_.servers) {
-    if (!Contains(members, id) && !server.replaced) witnesses.push_back(id);
+    if (!Contains(members, id) && !server.replaced && server.dropped.empty())
+      witnesses.push_back(id);
   }
   return witnesses;
 }
 
 void Membership::NoteWitness(const ClusterMap& its_map, Time asked_at) {
-  if (share_ && its_map.epoch > map_.epoch) {
-    if (its_map.layout != map_.layout) return;
-    const Share& later = its_map.shares[*share_];
-    if (later.term != term() || later.stand_in != own().stand_in) return;
-  }
+  if (share_ && its_map.epoch > map_.epoch &&
+      (its_map.layout != map_.layout || its_map.shares[*share_].term != term() ||
+       its_map.shares[*share_].stand_in != own().stand_in))
+    challenged_in_ = std::max(challenged_in_, its_map.epoch);
   witnessed_at_ = asked_at;
 }
 
 // If no witness was alive while etcd was, nothing can tell isolation from an outage of etcd. A
 // share that has all of its copies then goes on, since no server has failed.
 bool Membership::IsIsolated(Time now) const {
+  if (map_.epoch < challenged_in_) return true;
   if (now < std::max(etcd_read_at_, witnessed_at_.value_or(etcd_read_at_)) + kIsolation)
     return false;
   const bool had_witness = witnessed_at_ && *witnessed_at_ + kIsolation > etcd_read_at_;

@@ -197,6 +197,8 @@ class Membership {
   Time ticked_at_;
   Time etcd_read_at_;
   std::optional<Time> witnessed_at_;
+  // The epoch of a witness's map in which this share has another primary, or a stand-in.
+  uint64_t challenged_in_ = 0;
 
   uint64_t resize_job_ = 0;
   uint64_t sealed_for_ = 0;

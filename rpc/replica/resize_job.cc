@@ -1,6 +1,7 @@
 #include "rpc/replica/resize_job.h"
 
 #include <absl/cleanup/cleanup.h>
+#include <unistd.h>
 #include <nlohmann/json.hpp>
 
 #include "base/interrupt.h"
@@ -22,6 +23,9 @@ constexpr std::chrono::seconds kPatienceWithEarlierJob{8};
 constexpr std::chrono::seconds kPatienceWithMap{10};
 // New jobs are refused for this long at a time, while the running ones end.
 constexpr milliseconds kPatienceWithOtherJobs{200};
+// Where cores are short, training gets about three times the CPU time of each thread that sends
+// rows.
+constexpr int kNiceness = 5;
 
 // Not thread-safe. Each method serves one or more phases.
 class ResizeJob {
@@ -39,6 +43,8 @@ class ResizeJob {
       context_.groups.ResumeMail();
       context_.membership.Change(&Membership::EndResizeJob);
     };
+    // On Linux this affects only the job's own thread, and those that it starts.
+    std::ignore = nice(kNiceness);
     ReportSize();
     for (;;) {
       ASSIGN_OR_RETURN(const Json command, job_.NextJson());
@@ -129,7 +135,7 @@ class ResizeJob {
     ASSIGN_OR_RETURN(AtCut cut, AwaitCut(context_.store, job_));
     if (const milliseconds time(command.at("hold_ms").get<uint32_t>()); time.count() != 0) {
       // The cut's own hold lets some writes through, and a lone server's cut has none.
-      hold_.emplace(state_.HoldWrites(std::nullopt), time);
+      hold_.emplace(state_.HoldWrites(std::nullopt), time, [this] { job_.AdmitOthers(); });
     }
     RETURN_IF_ERROR(snapshot.PauseEviction([&](uint64_t) { return job_.Progress(0); }));
     CatalogEntries entries;

@@ -109,7 +109,7 @@ def check_that_resized_servers_start_again(directory):
                 emb.push(KEYS, np.ones(100))
                 status = sparsekv.ray._status(servers.addresses, servers.token)
                 assert status["count"] == len(servers.addresses) == count
-        with sparsekv.ray.start(2, **options) as servers:
+        with sparsekv.ray.start(2, nodes=servers.nodes, **options) as servers:
             assert (servers.connect()["emb"].pull(KEYS) == -2).all()
 
 

@@ -127,9 +127,12 @@ TEST(Isolation, EndsTheLeaseOnlyIfAWitnessWasAlive) {
   EXPECT_TRUE(rules.HasLease(seconds(8)));
   later.shares[0].stand_in = 2;
   rules.NoteWitness(later, seconds(12));
+  rules.NoteWitness(map, seconds(12));
   EXPECT_FALSE(rules.HasLease(seconds(13)));
 
   // The witness was stopped while etcd was up.
+  rules.Learn({.id = 1, .epoch = later.epoch + 1, .shares = map.shares, .servers = map.servers},
+              {});
   rules.NoteEtcdRead(seconds(30));
   EXPECT_TRUE(rules.HasLease(seconds(90)));
 }
