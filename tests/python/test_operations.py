@@ -79,7 +79,7 @@ def codes(channel, token=None, methods=METHODS):
 
 def test_every_method_needs_the_token(serve, token_file, capfd):
     address = serve("--token-file", token_file).address
-    assert len(METHODS) == 18
+    assert len(METHODS) == 20
     for wrong in (None, "wrong", TOKEN[:-1], TOKEN + "x"):
         assert codes(grpc.insecure_channel(address), wrong) == {"UNAUTHENTICATED"}
         with pytest.raises(PermissionError, match="token"):
