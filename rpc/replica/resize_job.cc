@@ -1,7 +1,6 @@
 #include "rpc/replica/resize_job.h"
 
 #include <absl/cleanup/cleanup.h>
-#include <unistd.h>
 #include <nlohmann/json.hpp>
 
 #include "base/interrupt.h"
@@ -23,9 +22,7 @@ constexpr std::chrono::seconds kPatienceWithEarlierJob{8};
 constexpr std::chrono::seconds kPatienceWithMap{10};
 // New jobs are refused for this long at a time, while the running ones end.
 constexpr milliseconds kPatienceWithOtherJobs{200};
-// Where cores are short, training gets about three times the CPU time of each thread that sends
-// rows.
-constexpr int kNiceness = 5;
+constexpr milliseconds kLongestRest{20};
 
 // Not thread-safe. Each method serves one or more phases.
 class ResizeJob {
@@ -43,8 +40,6 @@ class ResizeJob {
       context_.groups.ResumeMail();
       context_.membership.Change(&Membership::EndResizeJob);
     };
-    // On Linux this affects only the job's own thread, and those that it starts.
-    std::ignore = nice(kNiceness);
     ReportSize();
     for (;;) {
       ASSIGN_OR_RETURN(const Json command, job_.NextJson());
@@ -168,8 +163,18 @@ class ResizeJob {
     Builders& builders = *builders_;
     const auto is_cancelled = [&] { return !job_.Progress(0).ok(); };
     const InterruptScope until_cancelled(is_cancelled);
+    // The first round is the long one. It rests for half of the time while writes keep coming,
+    // which leaves them the CPU and the network. Later rounds must outrun them.
+    const bool is_first = !std::exchange(has_sent_, true);
+    uint64_t position = 0;
+    Clock::time_point rested_at = Clock::now();
     const auto send = [&](size_t share, const EncodedRecord& record) {
       RETURN_IF_ERROR(job_.Progress(0));
+      const uint64_t latest = state_.commit_order().ledger().Latest().position;
+      if (is_first && std::exchange(position, latest) != latest)
+        std::this_thread::sleep_for(
+            std::min<Clock::duration>(Clock::now() - rested_at, kLongestRest));
+      rested_at = Clock::now();
       return builders.Send(share, record);
     };
 
@@ -217,6 +222,7 @@ class ResizeJob {
   std::optional<VariableSnapshot> snapshot_;
   std::optional<TimedHold> hold_;
   uint64_t stamp_at_cut_ = 0;
+  bool has_sent_ = false;
 };
 
 }  // namespace
