@@ -23,6 +23,8 @@ constexpr size_t kIndexBytesPerRecord = 9;
 constexpr std::chrono::milliseconds kReturnInterval{500};
 // A merge may fill the disk for a moment, which must not keep a store from opening.
 constexpr uint64_t kRetriesInRecovery = 20;
+// Even the smallest store's log may reach 128 MiB, and its replay on a full disk must fit.
+constexpr size_t kLeastRecoveryBytes = 160 * kMiB;
 constexpr size_t kMostPassBytes = 128 * kMiB;
 constexpr size_t kMostBytesPerReturn = 4 * kMiB;
 // For this long after a pass of eviction, the room that it made is likely to be needed again.
@@ -209,7 +211,8 @@ Status Tiers::WaitForRoom() {
   const uint64_t stale_passes =
       eviction_passes_ + (evicting_ ? 1 : 0) + (recovering_ ? kRetriesInRecovery : 0);
   while (!HasRoom()) {
-    if (recovering_ && absl::IsResourceExhausted(last_pass_) && !UsageExceeds(2)) break;
+    const bool may_exceed = pool_.used() < kLeastRecoveryBytes || !UsageExceeds(2);
+    if (recovering_ && absl::IsResourceExhausted(last_pass_) && may_exceed) break;
     if (eviction_passes_ > stale_passes && !last_pass_.ok()) {
       return WithContext(last_pass_, "memory is full, and rows cannot spill to disk");
     }

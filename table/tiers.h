@@ -64,7 +64,7 @@ class Tiers {
   void NoteSpilledWrite(size_t keys) { spilled_keys_written_ += keys; }
   uint64_t spilled_keys_written() const { return spilled_keys_written_; }
 
-  // While a store recovers on a full disk, rows may take up to twice their share of the budget.
+  // While a store recovers on a full disk, rows may take more than their share of the budget.
   // Otherwise the store could not open, and nobody could drop a variable to make room.
   void SetRecovering(bool recovering);
 
