@@ -64,7 +64,16 @@ bool RestoredSince(const Standing& server, const View& known) {
 
 Status FindLoss(const Participants& servers, const Standings& now, const View* known) {
   const Standing& foremost = Foremost(now);
-  if (known != nullptr && RestoredSince(foremost, *known)) known = nullptr;
+  if (known != nullptr && RestoredSince(foremost, *known)) {
+    for (size_t i = 0; i < now.size(); ++i) {
+      if (now[i].lacks_receipt && known->receipts[i]->MayPostdate(foremost.cluster().epoch)) {
+        return LossOf(servers.name(i),
+                      "another client gave its share up while this one wrote to a copy that was "
+                      "cut off from etcd");
+      }
+    }
+    known = nullptr;
+  }
   const ClusterRecord before = known != nullptr ? known->servers[0].cluster() : ClusterRecord();
   const ClusterRecord& latest = foremost.cluster();
   for (size_t i = 0; i < now.size(); ++i) {

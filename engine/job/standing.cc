@@ -82,8 +82,10 @@ StatusOr<Standing> ParseStanding(std::string_view text) {
   return standing;
 }
 
-void Receipts::Keep(Receipt receipt) {
+void Receipts::Keep(Receipt receipt, std::optional<bool> without_etcd) {
   const MutexLock lock(mutex_);
+  if (without_etcd && (*without_etcd || receipt.position >= known_position_))
+    latest_without_etcd_ = *without_etcd;
   known_position_ = std::max(known_position_, receipt.position);
   if (const auto kept = std::ranges::find(receipts_, receipt.run, &Receipt::run);
       kept != receipts_.end()) {
@@ -102,6 +104,12 @@ std::vector<Receipt> Receipts::All() const {
 uint64_t Receipts::known_position() const {
   const MutexLock lock(mutex_);
   return known_position_;
+}
+
+bool Receipts::MayPostdate(uint64_t epoch) {
+  const MutexLock lock(mutex_);
+  if (!missed_in_epoch_) missed_in_epoch_ = epoch;
+  return latest_without_etcd_ && missed_in_epoch_ == epoch;
 }
 
 std::shared_ptr<const KnownSchema> View::FindSchema(std::string_view name) const {

@@ -47,16 +47,23 @@ class Receipts {
  public:
   explicit Receipts(uint64_t known_position) : known_position_(known_position) {}
 
-  void Keep(Receipt receipt);
+  // Only the reply to a write has `without_etcd`. See WriteReply in the protocol.
+  void Keep(Receipt receipt, std::optional<bool> without_etcd = std::nullopt);
   std::vector<Receipt> All() const;
   // A position that the server's log has reached.
   uint64_t known_position() const;
+  // Call it if the server lacks these writes after another client's load or accepted loss. Returns
+  // whether they may have been made after that, by a primary that was cut off. The answer changes
+  // to false once the cluster's epoch has risen again.
+  bool MayPostdate(uint64_t epoch);
 
  private:
   mutable Mutex mutex_;
   // The latest receipt from each of the server's last few runs.
   std::vector<Receipt> receipts_ ABSL_GUARDED_BY(mutex_);
   uint64_t known_position_ ABSL_GUARDED_BY(mutex_);
+  bool latest_without_etcd_ ABSL_GUARDED_BY(mutex_) = false;
+  std::optional<uint64_t> missed_in_epoch_ ABSL_GUARDED_BY(mutex_);
 };
 
 // The cluster as a client last found it. Every call names the run and the stamp that the view has

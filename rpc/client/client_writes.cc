@@ -159,7 +159,7 @@ Status SendWrites(const Cluster& cluster, const View& view, std::span<const Chec
     const auto keep_receipt = [&](const grpc::ByteBuffer& bytes) -> Status {
       v1::WriteReply reply;
       RETURN_IF_ERROR(Unpack(bytes, reply).status());
-      view.receipts[share.server()]->Keep(FromProto(reply.receipt()));
+      view.receipts[share.server()]->Keep(FromProto(reply.receipt()), reply.without_etcd());
       tries.step_applied &= reply.step_applied();
       return OkStatus();
     };

@@ -54,6 +54,7 @@ class Membership {
   const ClusterMap& map() const { return map_; }
   // map() was etcd's at some time after this.
   void NoteEtcdRead(Time asked_at) { etcd_read_at_ = asked_at; }
+  bool LacksEtcd(Time now) const { return now >= etcd_read_at_ + kIsolation; }
   // A primary asks these servers, which are outside its share, for their maps. Any one will do.
   std::vector<ServerId> Witnesses() const;
   void NoteWitness(const ClusterMap& its_map, Time asked_at);

@@ -117,6 +117,12 @@ Status Primary::CheckLease(std::chrono::milliseconds patience, uint64_t job) con
                               : "it has lost touch with etcd and with other servers");
 }
 
+bool Primary::MayBeReplaced() const {
+  return membership_->Read([&](const Membership& rules) {
+    return rules.reign() != reign_ || rules.LacksEtcd(LiveMembership::Now());
+  });
+}
+
 Status Primary::Rearrange(const std::shared_ptr<GroupHost>& groups, const JobContext& context,
                           Job& job) {
   return RunResizeJob({context, *groups, *membership_, dial_, next_copy_, brake_}, job);

@@ -35,6 +35,8 @@ class Primary final : public Backups {
   Status CheckLease(std::chrono::milliseconds patience, uint64_t job = 0) const;
   // For a call that may be any job's.
   static constexpr uint64_t kAnyJob = UINT64_MAX;
+  // Whether etcd has been out of reach for so long that a stand-in may have claimed the share.
+  bool MayBeReplaced() const;
 
   // Runs this primary's part in a resize or a drain. See ResizeJob.
   Status Rearrange(const std::shared_ptr<GroupHost>& groups, const JobContext& context, Job& job);

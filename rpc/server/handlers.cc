@@ -43,10 +43,11 @@ Status CheckOwnClient(const v1::Session& session) {
 }
 
 Handlers::Reply Acknowledgement(const v1::Session& session, const StatusOr<Receipt>& receipt,
-                                bool step_applied = false) {
+                                const Primary* primary, bool step_applied = false) {
   RETURN_IF_ERROR(ForClient(session, receipt.status()));
   v1::WriteReply reply;
   reply.set_step_applied(step_applied);
+  reply.set_without_etcd(primary != nullptr && primary->MayBeReplaced());
   ToProto(*receipt, *reply.mutable_receipt());
   return Pack(reply);
 }
@@ -256,7 +257,7 @@ Handlers::Reply Handlers::Create(const Incoming& message) {
   const StatusOr<Receipt> receipt = engine_.CreateFrom(
       OriginOf(request.session(), message), request.variable(), *spec, has_rows ? &first : nullptr);
   activity.LogOutcome(receipt.status());
-  return Acknowledgement(request.session(), receipt);
+  return Acknowledgement(request.session(), receipt, primary_.get());
 }
 
 Handlers::Reply Handlers::Drop(const Incoming& message) {
@@ -266,7 +267,7 @@ Handlers::Reply Handlers::Drop(const Incoming& message) {
   const StatusOr<Receipt> receipt =
       engine_.DropFrom(OriginOf(request.session(), message), request.variable());
   activity.LogOutcome(receipt.status());
-  return Acknowledgement(request.session(), receipt);
+  return Acknowledgement(request.session(), receipt, primary_.get());
 }
 
 Handlers::Reply Handlers::Stats(const Incoming& message) {
@@ -416,10 +417,11 @@ Handlers::Reply Handlers::WriteStream(const Incoming& first, NextMessage next) {
   key_counts_.written += key_count;
   const v1::Session& session = request.session();
   const Origin origin = OriginOf(session, first);
-  if (!session.has_membership()) return Acknowledgement(session, engine_.WriteFrom(origin, ops));
+  if (!session.has_membership())
+    return Acknowledgement(session, engine_.WriteFrom(origin, ops), primary_.get());
   const StatusOr<GroupHost::Written> written = groups_->Write(session.membership(), origin, ops);
-  if (!written.ok()) return Acknowledgement(session, written.status());
-  return Acknowledgement(session, written->receipt, written->step_applied);
+  if (!written.ok()) return ForClient(session, written.status());
+  return Acknowledgement(session, written->receipt, primary_.get(), written->step_applied);
 }
 
 Handlers::Reply Handlers::Prefetch(const Incoming& message) {

@@ -295,6 +295,27 @@ def test_a_silent_primary_acknowledges_nothing_once_its_share_was_given_up(tmp_p
             assert values(new["emb"]) == {2}
 
 
+def test_a_client_of_a_primary_without_etcd_is_told_that_its_share_was_given_up(tmp_path, etcd):
+    with Cluster(tmp_path, etcd, copies=1) as cluster, cluster.fill(1).connect() as cut_off:
+        emb, [primary] = create_filled(cut_off), cluster
+        cut_off.save_all(tmp_path / "save")
+        etcd[0].freeze()
+        outlasting_isolation = time.monotonic() + 6
+        poll(lambda: time.monotonic() > outlasting_isolation)
+        emb.push(KEYS, -ONES)
+        primary.freeze()
+        etcd[0].thaw()
+        with skv.connect(cluster.add().address, timeout=20) as other:
+            other.load_all(tmp_path / "save")
+        primary.thaw()
+        for _ in range(2):
+            with pytest.raises(skv.DataLossError, match="cut off from etcd"):
+                emb.push(KEYS, -ONES)
+        cut_off.accept_loss()
+        emb.push(KEYS, -ONES)
+        assert values(emb) == {2}
+
+
 def test_three_copies_outlive_two_losses_at_once(tmp_path, etcd):
     with Cluster(tmp_path, etcd, copies=3) as cluster, cluster.fill(3).connect() as kv:
         emb = create_filled(kv)

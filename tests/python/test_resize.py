@@ -5,6 +5,7 @@ import itertools
 import random
 import signal
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -184,6 +185,41 @@ def test_a_geo_trainer_a_scan_and_unread_mail_carry_on(five):
             first.stop()
         assert values(kv["emb"]) == {2}
         assert sorted(scanned + [key for keys, _ in scan for key in keys]) == list(range(1500))
+
+
+HALF_DONE_WRITER = """
+import sys, numpy as np, sparsekv as skv
+emb = skv.connect(sys.argv[1], timeout=200)["emb"]
+print(len(emb), flush=True)
+input()
+try:
+    emb.push(range(1000), -np.ones((1000, emb.dim)))
+except skv.Error as error:
+    print(error)
+"""
+
+
+def test_a_frozen_writer_that_wakes_during_the_switch_is_whole_or_told(five):
+    with five.connect() as kv, ThreadPoolExecutor() as pool:
+        emb = kv.create_sparse("emb", 1, **PLAIN_SGD)
+        first, second = five.having("primary", 0), five.having("primary", 1)
+        command = [sys.executable, "-c", HALF_DONE_WRITER, five.addresses]
+        with started(command, stdin=subprocess.PIPE) as writer:
+            writer.stdout.readline()
+            second.kill()
+            logged = sum(file.stat().st_size for file in first.directory.glob("log/*.log"))
+            print(file=writer.stdin, flush=True)
+            poll(lambda: sum(f.stat().st_size for f in first.directory.glob("log/*.log")) > logged)
+            writer.send_signal(signal.SIGSTOP)
+            second.start()
+            resizing = pool.submit(kv.resize, 3)
+            poll(lambda: "going on without 1 write" in first.log() or resizing.done())
+            writer.send_signal(signal.SIGCONT)
+            complaint = writer.communicate()[0]
+            resizing.result()
+        found = set(emb.pull(range(1000)).ravel())
+        assert found == ({0, 1} if complaint else {1})
+        assert not complaint or "only some servers" in complaint
 
 
 def test_variables_are_created_changed_loaded_and_dropped_during_resizes(tmp_path, five):

@@ -2,6 +2,8 @@
 #include <nlohmann/json.hpp>
 
 #include "engine/log/retry_ledger.h"
+#include "engine/state/timed_hold.h"
+#include "rpc/group/group_host.h"
 #include "rpc/replica/membership.h"
 #include "rpc/replica/rearrangements.h"
 #include "tests/support/testing.h"
@@ -143,6 +145,67 @@ TEST(Isolation, EndsTheLeaseOfAShareThatLacksCopies) {
   const Membership rules = ServingPrimary(map);
   EXPECT_TRUE(rules.HasLease(seconds(4)));
   EXPECT_FALSE(rules.HasLease(seconds(6)));
+}
+
+TEST(TimedHold, LetsWritesGoOnByItselfAndThenCannotBeKept) {
+  Barriers barriers;
+  const auto hold = [&] {
+    return std::make_unique<Barriers::Barrier>(barriers, Barriers::Kind::kHold, std::nullopt);
+  };
+  const Keys keys{1};
+  const std::vector<WriteOp> write{{WriteKind::kErase, "emb", keys}};
+  std::atomic<int> expiries = 0;
+  {
+    TimedHold lapsing(hold(), std::chrono::milliseconds(1), [&] { ++expiries; });
+    ASSERT_TRUE(Eventually([&] { return expiries == 1; }));
+    EXPECT_FALSE(barriers.BlocksWrite({}, write));
+    EXPECT_FALSE(lapsing.Keep());
+  }
+  TimedHold kept(hold(), seconds(600), [&] { ++expiries; });
+  EXPECT_TRUE(kept.Keep());
+  EXPECT_TRUE(barriers.BlocksWrite({}, write));
+  EXPECT_EQ(expiries, 1);
+}
+
+TEST(Drain, KeepsUnreadMailWhenAMemberLeavesBeforeTheHandOver) {
+  const auto engine = Must(Engine::Open({}, {}));
+  GroupHost host(*engine);
+  uint64_t group = 0;
+  const auto from = [&](uint32_t rank) {
+    v1::GroupRequest request;
+    v1::Membership& who = *request.mutable_session()->mutable_membership();
+    who.set_group("trainers");
+    who.set_id(group);
+    who.set_rank(rank);
+    who.set_member(rank + 1);
+    return request;
+  };
+  const auto ask = [](GroupHost& server, const v1::GroupRequest& request) {
+    v1::GroupReply reply;
+    server.Await(request, [&](GroupHost::Reply answer) { reply = Must(std::move(answer)); });
+    return reply;
+  };
+  for (const uint32_t rank : {0, 1}) {
+    v1::GroupRequest join = from(rank);
+    join.mutable_join()->set_size(2);
+    join.mutable_join()->set_timeout_ms(60'000);
+    group = Must(host.Meet(join)).id();
+  }
+  v1::GroupRequest send = from(0);
+  send.mutable_send()->set_rank(1);
+  send.mutable_send()->set_sequence(1);
+  send.mutable_send()->set_data("unread");
+  ASSERT_FALSE(ask(host, send).pending());
+
+  Must(host.PauseAndLogMail());
+  v1::GroupRequest leave = from(0);
+  leave.mutable_leave();
+  Must(host.Meet(leave));
+
+  // A successor knows only what was logged.
+  v1::GroupRequest receive = from(1);
+  receive.mutable_receive();
+  EXPECT_EQ(ask(*Must(GroupHost::Of(*engine)), receive).mail().data(), "unread");
 }
 
 }  // namespace
