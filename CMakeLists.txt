@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(sparsekv VERSION 0.1.0 LANGUAGES C CXX)
+project(sparsekv VERSION 0.2.0 LANGUAGES C CXX)
 
 option(SPARSEKV_TESTS "Build the tests" OFF)
 option(SPARSEKV_PYTHON "Build the Python module" OFF)
@@ -29,7 +29,8 @@ set(json $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
 sparsekv_library(base
   PUBLIC absl::status absl::statusor absl::cleanup fmt::fmt Threads::Threads
-  PRIVATE RocksDB::rocksdb-shared PkgConfig::sparsekv_libxxhash)
+  PRIVATE absl::strings absl::time CURL::libcurl OpenSSL::Crypto pugixml::pugixml
+          RocksDB::rocksdb-shared PkgConfig::sparsekv_libxxhash)
 target_include_directories(sparsekv_base PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}> $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(sparsekv_base PUBLIC cxx_std_20)

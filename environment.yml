@@ -14,6 +14,7 @@ dependencies:
   - fmt
   - jemalloc
   - libabseil
+  - libcurl
   - libgrpc
   - libhwy
   - libprotobuf
@@ -21,6 +22,7 @@ dependencies:
   - nlohmann_json
   - openssl
   - prometheus-cpp
+  - pugixml
   - rocksdb
   - spdlog
   - xxhash

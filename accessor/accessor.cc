@@ -216,7 +216,7 @@ RowKind Accessor::Assign(const Moment& moment, Key key, std::span<const ColumnVa
 
   for (const auto& [column, value] : values) {
     const auto [kind, offset] = layout_.sources[column];
-    if (kind == Kind::kHalves) {
+    if (kind == Kind::kNarrow) {
       Narrow(spec_.dtype, {reinterpret_cast<const float*>(value), spec_.dim}, payload + offset);
     } else if (kind == Kind::kAge) {
       StoreUnaligned(payload + offset, clock - LoadUnaligned<int64_t>(value));
@@ -238,7 +238,7 @@ void Accessor::Read(size_t column, int64_t clock, RowKind row_kind, const std::b
   switch (layout_.sources[column].kind) {
     case Kind::kBytes:
       return CopyRow(out, stored, layout_.columns[column].row_bytes());
-    case Kind::kHalves:
+    case Kind::kNarrow:
       return Widen(spec_.dtype, stored, {reinterpret_cast<float*>(out), spec_.dim});
     case Kind::kDecayed:
       return StoreUnaligned(out, LoadUnaligned<double>(stored) * DecaySince(clock, payload));

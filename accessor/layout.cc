@@ -15,7 +15,7 @@ size_t RoundUpToFloats(size_t bytes) {
 }
 
 std::string_view TensorType(DType dtype) {
-  return dtype == DType::kFloat32 ? "F32" : dtype == DType::kFloat16 ? "F16" : "BF16";
+  return std::array{"F32", "F16", "BF16", "I8"}.at(static_cast<size_t>(dtype));
 }
 
 }  // namespace
@@ -54,12 +54,13 @@ Layout::Layout(const VariableSpec& spec) : short_weights(spec.accessor ? 1 : 0) 
     embed_state = add_state("embed_", RuleOf(EmbedOptimizerOf(spec), {1}));
   }
   weights = add_field(kWeights, TensorType(spec.dtype), spec.dim, SizeOf(spec.dtype));
+  if (spec.dtype == DType::kInt8) add_field("scale", "F32", 1, sizeof(float));
   state = add_state("", RuleOf(spec.optimizer, ShapeOf(spec)));
   if (count != kNone || spec.accessor)
     short_bytes = RoundUpToFloats(weights + short_weights * SizeOf(spec.dtype));
 
   add_column(kWeights, ColumnType::kFloat32, spec.dim,
-             spec.dtype == DType::kFloat32 ? Kind::kBytes : Kind::kHalves, weights);
+             spec.dtype == DType::kFloat32 ? Kind::kBytes : Kind::kNarrow, weights);
   add_state_columns(state, payload_bytes);
   add_state_columns(embed_state, weights);
   add_column(kCount, ColumnType::kFloat64, 1, Kind::kBytes, count);

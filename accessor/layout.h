@@ -27,7 +27,7 @@ struct Field {
 struct ColumnSource {
   enum class Kind : uint8_t {
     kBytes,     // Copied as stored.
-    kHalves,    // Half-precision weights, widened to float32.
+    kNarrow,    // Half-precision or int8 weights, widened to float32.
     kDecayed,   // A show or click, with the decay since `decayed_at` applied.
     kAge,       // The periods since the stored clock.
     kExtended,  // 1 if the row is full. Nothing is stored.

@@ -1,9 +1,12 @@
 // This file uses no fused multiply-add and no approximate instruction, so that all vector targets
 // give the same bits.
+#include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <limits>
 
 #include "accessor/precision.h"
+#include "base/bytes.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "accessor/precision.cc"
@@ -99,6 +102,21 @@ void NarrowSumsTo(std::span<const float> values, const float* changes, Dither di
   });
 }
 
+void WidenInt8Kernel(const std::byte* stored, size_t dim, std::span<float> out) {
+  for (size_t first = 0; first < out.size(); first += dim) {
+    const auto scale = LoadUnaligned<float>(stored + ScaleOffset(dim));
+    const auto* const steps = reinterpret_cast<const int8_t*>(stored);
+    float* const row = &out[first];
+    ForEachVector(dim, [=](auto d, size_t i) HWY_ATTR {
+      const hn::Rebind<int8_t, decltype(d)> bytes;
+      const auto whole =
+          hn::PromoteTo(hn::RebindToSigned<decltype(d)>(), hn::LoadU(bytes, steps + i));
+      hn::StoreU(hn::Mul(hn::ConvertTo(d, whole), hn::Set(d, scale)), d, row + i);
+    });
+    stored += StoredBytes(DType::kInt8, dim);
+  }
+}
+
 void WidenKernel(DType dtype, const std::byte* stored, std::span<float> out) {
   if (dtype == DType::kFloat16)
     return WidenFrom(reinterpret_cast<const hwy::float16_t*>(stored), out);
@@ -125,21 +143,47 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace sparsekv {
 
+namespace {
+
+// The largest weight becomes 127 or -127, so no weight moves by more than 1/254 of that one.
+void NarrowToInt8(std::span<const float> values, std::byte* out) {
+  constexpr float kMostSteps = 127;
+  float largest = 0;
+  for (const float value : values) largest = std::max(largest, std::abs(value));
+  float scale = largest / kMostSteps;
+  if (std::isinf(scale * kMostSteps)) scale = std::nextafter(scale, 0.0F);
+  std::memset(out, 0, ScaleOffset(values.size()));
+  for (size_t i = 0; scale != 0 && i < values.size(); ++i) {
+    const float steps = std::clamp(std::rint(values[i] / scale), -kMostSteps, kMostSteps);
+    StoreUnaligned(out + i, static_cast<int8_t>(steps));
+  }
+  StoreUnaligned(out + ScaleOffset(values.size()), scale);
+}
+
+}  // namespace
+
+HWY_EXPORT(WidenInt8Kernel);
 HWY_EXPORT(WidenKernel);
 HWY_EXPORT(NarrowKernel);
 HWY_EXPORT(NarrowSumsKernel);
 
 float LargestValue(DType dtype) {
-  if (dtype == DType::kFloat32) return std::numeric_limits<float>::max();
+  if (dtype == DType::kFloat32 || dtype == DType::kInt8) return std::numeric_limits<float>::max();
   return dtype == DType::kFloat16 ? 65504 : 0x1.fep127F;
 }
 
 void Widen(DType dtype, const std::byte* stored, std::span<float> out) {
+  WidenRows(dtype, stored, out.size(), out);
+}
+
+void WidenRows(DType dtype, const std::byte* stored, size_t dim, std::span<float> out) {
+  if (dtype == DType::kInt8) return HWY_DYNAMIC_DISPATCH(WidenInt8Kernel)(stored, dim, out);
   if (dtype != DType::kFloat32) return HWY_DYNAMIC_DISPATCH(WidenKernel)(dtype, stored, out);
   if (!out.empty()) std::memcpy(out.data(), stored, out.size_bytes());
 }
 
 void Narrow(DType dtype, std::span<const float> values, std::byte* out) {
+  if (dtype == DType::kInt8) return NarrowToInt8(values, out);
   if (dtype != DType::kFloat32) return HWY_DYNAMIC_DISPATCH(NarrowKernel)(dtype, values, out);
   if (!values.empty()) std::memcpy(out, values.data(), values.size_bytes());
 }

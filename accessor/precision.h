@@ -8,11 +8,22 @@
 
 namespace sparsekv {
 
-constexpr size_t SizeOf(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+constexpr size_t SizeOf(DType dtype) {
+  return dtype == DType::kFloat32 ? 4 : dtype == DType::kInt8 ? 1 : 2;
+}
+// An int8 row's scale follows its weights, at this offset.
+constexpr size_t ScaleOffset(size_t dim) { return (dim + 3) / 4 * 4; }
+// The bytes that one row's weights take, with their scale if they have one.
+constexpr size_t StoredBytes(DType dtype, size_t dim) {
+  return dtype == DType::kInt8 ? ScaleOffset(dim) + sizeof(float) : dim * SizeOf(dtype);
+}
 float LargestValue(DType dtype);
 
-// For Widen, Narrow and NarrowSums, the byte pointer must be aligned for `dtype`.
+// For Widen, Narrow and NarrowSums, the byte pointer must be aligned for `dtype`. In int8, Widen
+// and Narrow take one whole row.
 void Widen(DType dtype, const std::byte* stored, std::span<float> out);
+// The same for many rows, each of StoredBytes.
+void WidenRows(DType dtype, const std::byte* stored, size_t dim, std::span<float> out);
 // Rounds to the nearest value, with ties to even.
 void Narrow(DType dtype, std::span<const float> values, std::byte* out);
 

@@ -24,13 +24,13 @@ bool KeepsRows(const VariableSpec& from, const VariableSpec& to) {
   return SameEmbedRule(from, to) && Layout(from).fields == Layout(to).fields;
 }
 
-VariableSpec ServingSpec(const VariableSpec& spec) {
+VariableSpec ServingSpec(const VariableSpec& spec, std::optional<DType> dtype) {
   return {.dim = spec.dim,
           .optimizer = SGD{},
           .initializer = spec.accessor ? Constant{0} : spec.initializer,
           .seed = spec.seed,
           .shape = spec.shape,
-          .dtype = spec.dtype};
+          .dtype = spec.shape ? spec.dtype : dtype.value_or(spec.dtype)};
 }
 
 RowConverter::RowConverter(const VariableSpec& from, const Accessor& to, Keep keep, int64_t clock,
@@ -63,7 +63,7 @@ RowKind RowConverter::Convert(RowKind row_kind, const std::byte* from, std::byte
   if (keep_ == Keep::kWeightsOnly) to_.GrantGrace(moment_, to);
   to_.ResetState(row_kind, to);
   if (from_dtype_ == spec.dtype) {
-    std::memcpy(to + to_.layout().weights, from + from_weights_, spec.dim * SizeOf(spec.dtype));
+    std::memcpy(to + to_.layout().weights, from + from_weights_, StoredBytes(spec.dtype, spec.dim));
   } else {
     Scratch weights(spec.dim);
     Widen(from_dtype_, from + from_weights_, weights);

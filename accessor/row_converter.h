@@ -9,8 +9,8 @@ namespace sparsekv {
 bool KeepsRows(const VariableSpec& from, const VariableSpec& to);
 
 // The spec of a serving export. Rows and missing keys read as they do under `spec`, but there are
-// no tallies and no optimizer state.
-VariableSpec ServingSpec(const VariableSpec& spec);
+// no tallies and no optimizer state. With `dtype`, a sparse variable's weights are rounded to that.
+VariableSpec ServingSpec(const VariableSpec& spec, std::optional<DType> dtype);
 
 // Immutable. `to` must outlive it.
 class RowConverter {

@@ -11,7 +11,7 @@ namespace sparsekv {
 namespace {
 
 constexpr size_t kMaxDimensions = 32;
-constexpr std::array<std::string_view, 3> kDTypeNames{"float32", "float16", "bfloat16"};
+constexpr std::array<std::string_view, 4> kDTypeNames{"float32", "float16", "bfloat16", "int8"};
 
 Status CheckField(std::string_view name, double value, Range range) {
   const auto refuse = [&](std::string_view wanted) {
@@ -87,14 +87,20 @@ std::string_view NameOf(DType dtype) { return kDTypeNames.at(static_cast<size_t>
 StatusOr<DType> DTypeFromName(std::string_view name) {
   const auto* found = std::ranges::find(kDTypeNames, name);
   if (found != kDTypeNames.end()) return static_cast<DType>(found - kDTypeNames.begin());
-  return InvalidArgument("a dtype is float32, float16 or bfloat16, not \"{}\"", name);
+  return InvalidArgument("a dtype is float32, float16, bfloat16 or int8, not \"{}\"", name);
 }
 
 Status Validate(const VariableSpec& spec) {
   if (spec.dim < 1 || spec.dim > kMaxDim) {
     return InvalidArgument("dim must be from 1 to {}, not {}", kMaxDim, spec.dim);
   }
-  if (spec.dtype > DType::kBFloat16) return InvalidArgument("unknown dtype");
+  if (spec.dtype > DType::kInt8) return InvalidArgument("unknown dtype");
+  if (spec.dtype == DType::kInt8 &&
+      (spec.optimizer != Optimizer(SGD{}) || spec.admission || spec.expiry || spec.accessor)) {
+    return InvalidArgument(
+        "int8 rows cannot be trained; train in another dtype, and export with weights_only and "
+        "the dtype int8");
+  }
   if (spec.accessor && spec.dim < 2)
     return InvalidArgument("click_through needs a dim of 2 or more: one weight, and its embedding");
   RETURN_IF_ERROR(CheckOptimizer(spec.optimizer, spec.shape.has_value()));

@@ -108,8 +108,8 @@ Status InputFile::Read(uint64_t offset, MutableBytes out) const {
   return OkStatus();
 }
 
-Files::Files(std::shared_ptr<rocksdb::FileSystem> system)
-    : system_(system ? std::move(system) : rocksdb::FileSystem::Default()) {}
+Files::Files(std::shared_ptr<rocksdb::FileSystem> system, size_t transfers)
+    : system_(system ? std::move(system) : rocksdb::FileSystem::Default()), transfers_(transfers) {}
 
 StatusOr<std::unique_ptr<OutputFile>> Files::Create(const Path& path) const {
   std::unique_ptr<rocksdb::FSWritableFile> file;

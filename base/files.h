@@ -66,7 +66,7 @@ class InputFile {
 class Files {
  public:
   // Null means the real disk.
-  explicit Files(std::shared_ptr<rocksdb::FileSystem> system = nullptr);
+  explicit Files(std::shared_ptr<rocksdb::FileSystem> system = nullptr, size_t transfers = 1);
 
   StatusOr<std::unique_ptr<OutputFile>> Create(const Path& path) const;
   StatusOr<std::unique_ptr<InputFile>> Open(const Path& path) const;
@@ -93,9 +93,12 @@ class Files {
   Status RemoveTree(const Path& directory) const;
 
   const std::shared_ptr<rocksdb::FileSystem>& system() const { return system_; }
+  // How many files to read or sync at once. Above 1, a new file stays in memory until it is synced.
+  size_t transfers() const { return transfers_; }
 
  private:
   std::shared_ptr<rocksdb::FileSystem> system_;
+  size_t transfers_;
 };
 
 // Asks the kernel to drop a file's clean pages from its cache, and to start writing the dirty ones.

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from bench import copies, embedded, files, report, resize, steps, training
+from bench import copies, embedded, files, report, resize, s3, serving, steps, training
 from bench.figures import COMMAND, ROOT, Cell
 
 
@@ -33,6 +33,8 @@ BENCHMARKS = {
     "tfra": embedded.beside_tfra,
     "paddle": training.beside_paddle,
     **natives("log", "save", "recovery", "spill"),
+    "s3": s3.measure,
+    "int8": serving.measure,
     "files": files.measure,
     "copies": copies.measure,
     "resize": resize.measure,

@@ -40,7 +40,7 @@ def compare(
     sides: Mapping[str, Callable[[], float]],
     trials: int,
     floor: float,
-    aim: float,
+    aim: float | None,
 ) -> list[Cell]:
     """Alternates the sides' trials. The first side must be `floor` times the best other one."""
     rates: dict[str, list[float]] = {name: [] for name in sides}

@@ -30,6 +30,10 @@ sparsekv_find(fmt libfmt-dev fmt)
 sparsekv_find(hwy libhwy-dev libhwy)
 sparsekv_find(ZLIB zlib1g-dev zlib)
 sparsekv_find(OpenSSL libssl-dev openssl)
+# Earlier versions sign S3's requests wrongly.
+find_package(CURL 7.88 QUIET)
+sparsekv_note_missing(CURL "libcurl4-openssl-dev, 7.88 or later" libcurl)
+sparsekv_find(pugixml libpugixml-dev pugixml)
 sparsekv_find(RocksDB
   "librocksdb-dev libbz2-dev libgflags-dev liblz4-dev libsnappy-dev libzstd-dev" rocksdb)
 # CMake's own module, which Debian relies on, does not know that newer protobuf needs Abseil.

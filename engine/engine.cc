@@ -171,7 +171,7 @@ StatusOr<Receipt> Engine::WriteFrom(const Origin& origin, std::span<const WriteO
 
 Status Engine::Read(std::span<const ReadOp> ops) {
   ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
-  if (storage_.follower) return storage_.follower->Read(ops);
+  if (storage_.follower) return storage_.follower->Read(ops, 0).status();
   RequestSize size;
   // The reads that may miss memory come last, and all together.
   std::vector<std::pair<VariablePtr, const ReadOp*>> spilled;
@@ -189,6 +189,31 @@ Status Engine::Read(std::span<const ReadOp> ops) {
     RequestSize counted_above;
     return ReadRows(*spilled[i].first, *spilled[i].second, counted_above);
   });
+}
+
+StatusOr<uint64_t> Engine::ReadSave(std::span<const ReadOp> ops, uint64_t wanted) {
+  if (!options_.source || !options_.source->follow) {
+    RETURN_IF_ERROR(Read(ops));
+    return 0;
+  }
+  ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+  return storage_.follower->Read(ops, wanted);
+}
+
+StatusOr<ShownSave> Engine::Shown(uint64_t wanted, bool with_attachment) {
+  ASSIGN_OR_RETURN(const auto pass, gate_.Enter());
+  if (storage_.follower) return storage_.follower->Shown(wanted, with_attachment);
+  return storage_.shown ? storage_.shown(with_attachment) : ShownSave();
+}
+
+SavesOnOffer Engine::saves_on_offer() {
+  const auto pass = gate_.Enter();
+  return pass.ok() && storage_.follower ? storage_.follower->offer() : SavesOnOffer();
+}
+
+std::optional<SaveFollower::Ages> Engine::follower_ages() {
+  const auto pass = gate_.Enter();
+  return pass.ok() && storage_.follower ? std::optional(storage_.follower->ages()) : std::nullopt;
 }
 
 Status Engine::Prefetch(std::string_view name, std::span<const Key> keys) {

@@ -55,6 +55,7 @@ class Engine final : public LargeScaleKV, private Participants {
   // save. With `exact`, this waits briefly for that merge.
   StatusOr<StoreStats> Describe(std::optional<std::string_view> name, bool exact);
   Status Read(std::span<const ReadOp> ops) override;
+  StatusOr<ShownSave> Shown(bool with_attachment) override { return Shown(0, with_attachment); }
   Status Prefetch(std::string_view name, std::span<const Key> keys) override;
   StatusOr<ScanBatch> Scan(std::string_view name, std::span<const std::string> columns,
                            ScanCursor& cursor) override;
@@ -79,6 +80,12 @@ class Engine final : public LargeScaleKV, private Participants {
   StatusOr<Receipt> DropFrom(const Origin& origin, std::string_view name);
   StatusOr<Receipt> WriteFrom(const Origin& origin, std::span<const WriteOp> ops);
   WriteCopy CopyOf(std::span<const WriteOp> ops) const;
+
+  // These are SaveFollower's. Any other store reads as usual, and has no save on offer.
+  StatusOr<uint64_t> ReadSave(std::span<const ReadOp> ops, uint64_t wanted);
+  StatusOr<ShownSave> Shown(uint64_t wanted, bool with_attachment);
+  SavesOnOffer saves_on_offer();
+  std::optional<SaveFollower::Ages> follower_ages();
 
   // For a store that was opened as a backup. `backups` must outlive Close.
   Status BecomePrimary(Backups& backups);

@@ -92,8 +92,15 @@ Status CopyServers(const std::vector<StoppedStore>& servers, TierOptions tiers, 
 }
 
 Status CopySave(const SaveDirectory& directory, const LargeScaleKV::Source& source,
-                StoreState& state) {
+                Storage& storage) {
+  StoreState& state = storage.state();
   ASSIGN_OR_RETURN(const Manifest manifest, directory.Read());
+  storage.shown = [directory, id = manifest.Id(),
+                   file = manifest.attachment](bool with_attachment) -> StatusOr<ShownSave> {
+    if (!with_attachment || !file) return ShownSave{id};
+    ASSIGN_OR_RETURN(std::string attachment, directory.ReadFile(*file));
+    return ShownSave{id, std::move(attachment)};
+  };
   if (!source.variable.empty() && !manifest.variables.contains(source.variable))
     return NoSuchVariable(source.variable, manifest.variables);
   uint64_t done = 0;
@@ -160,7 +167,7 @@ StatusOr<Storage> CopySource(LargeScaleKV::Options& options, TierOptions tiers) 
     ASSIGN_OR_RETURN(storage.follower,
                      SaveFollower::Start(storage.state(), std::move(directory), source));
   } else {
-    RETURN_IF_ERROR(CopySave(directory, source, storage.state()));
+    RETURN_IF_ERROR(CopySave(directory, source, storage));
   }
   return storage;
 }

@@ -15,6 +15,8 @@ struct Storage {
   std::unique_ptr<DataDirectory> directory;
   std::unique_ptr<StoreState> own_state;  // Set only if `directory` is null.
   std::unique_ptr<SaveFollower> follower;
+  // Set for a save that is not followed. It reads the attachment when that is asked for.
+  std::function<StatusOr<ShownSave>(bool with_attachment)> shown;
 
   StoreState& state() const { return directory ? directory->state() : *own_state; }
 };

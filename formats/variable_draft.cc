@@ -1,6 +1,7 @@
 #include "formats/variable_draft.h"
 
 #include "base/hash.h"
+#include "engine/save/save_names.h"
 
 namespace sparsekv {
 namespace {
@@ -31,7 +32,7 @@ VariableDraft::VariableDraft(SaveDirectory directory, std::string name, SavedVar
       name_(std::move(name)),
       saved_(std::move(variable)),
       accessor_(saved_.spec, saved_.stored_seed),
-      parts_(directory_.files(), directory_.path(), SaveDirectory::PartPrefix(id, 0)),
+      parts_(directory_.files(), directory_.path(), PartPrefix(id, 0)),
       routes_(PartitionRange(), servers),
       part_bytes_(std::min(kPartBytes, kBufferBytes / servers)) {
   saved_.layers = {{id}};

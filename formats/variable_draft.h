@@ -3,8 +3,8 @@
 #pragma once
 
 #include "engine/request/requests.h"
+#include "engine/save/draft_save.h"
 #include "engine/save/part_file.h"
-#include "engine/save/save_directory.h"
 
 namespace sparsekv {
 

@@ -1,11 +1,13 @@
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+             OPTIONAL_COMPONENTS ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE
                 COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
-nanobind_add_module(_native NB_DOMAIN sparsekv NB_SUPPRESS_WARNINGS PROTECT_STACK ${sources})
+# STABLE_ABI counts only in a wheel for Python 3.12 or later.
+nanobind_add_module(_native STABLE_ABI NB_DOMAIN sparsekv NB_SUPPRESS_WARNINGS PROTECT_STACK ${sources})
 target_link_libraries(_native PRIVATE sparsekv::tools)
 target_compile_definitions(_native PRIVATE SPARSEKV_VERSION="${PROJECT_VERSION}")
 # Other extensions carry their own protobuf and Abseil, so we hide our symbols from them.

@@ -2,6 +2,7 @@
 #include <atomic>
 
 #include "base/interrupt.h"
+#include "engine/save/save_directory.h"
 #include "python/bindings.h"
 #include "tools/common/progress_bar.h"
 
@@ -24,7 +25,7 @@ using SaveHandle = Owned<RunningSave>;
 SaveHandle StartSave(const StoreHandle& self, const std::optional<std::string>& name,
                      const nb::bytes& directory, bool incremental,
                      const std::optional<nb::bytes>& attachment, bool weights_only,
-                     std::optional<double> min_score) {
+                     std::optional<double> min_score, std::optional<DType> dtype) {
   const auto progress = std::make_shared<SaveProgress>();
   SaveOptions options{.incremental = incremental,
                       .progress =
@@ -33,7 +34,8 @@ SaveHandle StartSave(const StoreHandle& self, const std::optional<std::string>& 
                             return !progress->cancelled;
                           },
                       .weights_only = weights_only,
-                      .min_score = min_score};
+                      .min_score = min_score,
+                      .dtype = dtype};
   if (attachment) options.attachment = FromBytes(*attachment);
   const std::string path = FromBytes(directory);
   Store::PendingSave result =
@@ -71,13 +73,36 @@ std::optional<nb::bytes> Load(const StoreHandle& self, const std::optional<std::
   return attachment ? std::optional(ToBytes(*attachment)) : std::nullopt;
 }
 
+nb::tuple Shown(const StoreHandle& self, bool with_attachment) {
+  const ShownSave shown = self.With([&](Store& store) { return store.Shown(with_attachment); });
+  return nb::make_tuple(
+      shown.id, shown.attachment ? std::optional(ToBytes(*shown.attachment)) : std::nullopt);
+}
+
+// Returns the manifest's text, and the attachment or no bytes.
+nb::tuple ReadSave(const nb::bytes& directory) {
+  const std::string path = FromBytes(directory);
+  std::string attachment;
+  const std::string text = Call([&]() -> StatusOr<std::string> {
+    ASSIGN_OR_RETURN(const auto save, SaveDirectory::Resolve(Files(), std::nullopt, path));
+    ASSIGN_OR_RETURN(const Manifest manifest, save.Read());
+    if (manifest.attachment) {
+      ASSIGN_OR_RETURN(attachment, save.ReadFile(*manifest.attachment));
+    }
+    return SealManifest(manifest);
+  });
+  return nb::make_tuple(text, ToBytes(attachment));
+}
+
 }  // namespace
 
 void BindSaves(nb::module_& module, nb::class_<StoreHandle>& store) {
   nb::class_<SaveHandle>(module, "Save").def("finish", FinishSave);
+  module.def("read_save", ReadSave);
   store
       .def("start_save", StartSave, nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none(),
-           nb::arg(), nb::arg().none())
+           nb::arg(), nb::arg().none(), nb::arg().none())
+      .def("shown", Shown)
       .def("delete_save",
            [](const StoreHandle& self, const nb::bytes& directory) {
              const std::string path = FromBytes(directory);

@@ -174,7 +174,8 @@ nb::class_<StoreHandle> BindStore(nb::module_& module) {
   nb::enum_<DType>(module, "DType")
       .value("float32", DType::kFloat32)
       .value("float16", DType::kFloat16)
-      .value("bfloat16", DType::kBFloat16);
+      .value("bfloat16", DType::kBFloat16)
+      .value("int8", DType::kInt8);
   nb::enum_<WriteKind>(module, "WriteKind")
       .value("push", WriteKind::kPush)
       .value("add", WriteKind::kAdd)
@@ -182,13 +183,14 @@ nb::class_<StoreHandle> BindStore(nb::module_& module) {
       .value("erase", WriteKind::kErase)
       .value("insert", WriteKind::kInsert);
   nb::class_<Client::Options>(module, "ClientOptions")
-      .def("__init__", [](Client::Options* self, double timeout, const std::string& token,
-                          const nb::bytes& tls_ca, const nb::bytes& tls_cert,
-                          const nb::bytes& tls_key, DType wire_dtype, bool shared_memory) {
-        new (self) Client::Options{
-            FromSeconds(timeout), token,      FromBytes(tls_ca), FromBytes(tls_cert),
-            FromBytes(tls_key),   wire_dtype, shared_memory};
-      });
+      .def("__init__",
+           [](Client::Options* self, double timeout, const std::string& token,
+              const nb::bytes& tls_ca, const nb::bytes& tls_cert, const nb::bytes& tls_key,
+              DType wire_dtype, bool shared_memory, const nb::bytes& token_file) {
+             new (self) Client::Options{
+                 FromSeconds(timeout), token,      FromBytes(tls_ca), FromBytes(tls_cert),
+                 FromBytes(tls_key),   wire_dtype, shared_memory,     FromBytes(token_file)};
+           });
   nb::class_<LargeScaleKV::Options>(module, "StoreOptions")
       .def("__init__",
            [](LargeScaleKV::Options* self, const nb::bytes& dir, uint64_t memory_bytes,

@@ -9,7 +9,7 @@
     libabsl-dev libcli11-dev libfast-float-dev libfmt-dev libhwy-dev libjemalloc-dev libspdlog-dev
     libxxhash-dev libzip-dev nlohmann-json3-dev
     libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc libssl-dev
-    prometheus-cpp-dev
+    libcurl4-openssl-dev libpugixml-dev prometheus-cpp-dev
     # RocksDB's CMake package asks for the others on this line.
     librocksdb-dev libbz2-dev libgflags-dev liblz4-dev libsnappy-dev libzstd-dev zlib1g-dev
   )

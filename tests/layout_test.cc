@@ -10,12 +10,14 @@ namespace {
 
 // Each folder may include only itself and those before it. docs/architecture.md has the same list.
 constexpr auto kLayers = std::to_array<std::string_view>(
-    {"base",        "accessor",     "table",          "engine/request", "engine/variable",
-     "engine/log",  "engine/save",  "engine/state",   "engine/copy",    "engine/job",
-     "engine",      "formats/text", "formats/tables", "formats/paddle", "formats/examples",
-     "formats",     "rpc/wire",     "rpc/group",      "rpc/client",     "rpc/replica",
-     "rpc/server",  "rpc/trainer",  "tools/common",   "tools/offline",  "tools/serve",
-     "tools/train", "tools/bench",  "tools",          "python"});
+    {"base",           "base/s3",         "accessor",       "table",
+     "engine/request", "engine/variable", "engine/log",     "engine/save",
+     "engine/state",   "engine/copy",     "engine/job",     "engine",
+     "formats/text",   "formats/tables",  "formats/paddle", "formats/examples",
+     "formats",        "rpc/wire",        "rpc/group",      "rpc/client",
+     "rpc/replica",    "rpc/server",      "rpc/trainer",    "tools/common",
+     "tools/offline",  "tools/serve",     "tools/train",    "tools/bench",
+     "tools",          "python"});
 
 // The index in kLayers of the file's folder. It is kLayers.size() for any other folder, such as a
 // library's.

@@ -88,6 +88,11 @@ bool LogMirror::Lags() const {
   return !arrivals_.empty() && Clock::now() > arrivals_.front().second + kLongestLag;
 }
 
+std::chrono::duration<double> LogMirror::lag() const {
+  const MutexLock lock(mutex_);
+  return arrivals_.empty() ? Clock::duration() : Clock::now() - arrivals_.front().second;
+}
+
 bool LogMirror::lagging() const {
   const MutexLock lock(mutex_);
   return Lags();

@@ -24,6 +24,8 @@ class LogMirror {
   void Pace(uint64_t bytes, bool primary_waits);
   // Whether some record has waited more than half a second to be applied.
   bool lagging() const;
+  // How long the oldest record that is not applied has waited.
+  std::chrono::duration<double> lag() const;
 
   // Waits until every record is applied. It can be interrupted.
   Status Drain();

@@ -79,7 +79,9 @@ StatusOr<ViewPtr> Coordinator::CurrentView(IfLost if_lost) {
       loss.ok() && !first.exempt && first.cluster().id == 0) {
     loss = Found(view);
     if (loss.ok()) return Stale("the cluster was only just founded");
-    if (!absl::IsDataLoss(loss)) return loss;
+    // A client that can only read leaves the founding to another.
+    if (absl::IsPermissionDenied(loss)) loss = OkStatus();
+    if (!loss.ok() && !absl::IsDataLoss(loss)) return loss;
   }
   if (!loss.ok()) {
     if (if_lost == IfLost::kFail) return loss;

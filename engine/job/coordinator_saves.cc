@@ -55,6 +55,7 @@ struct Coordinator::Save {
 Status Coordinator::CutSave(Save& save, const std::string& directory) {
   Json request{{"job", "save"}, {"weights_only", save.options.weights_only}};
   if (save.options.min_score) request["min_score"] = *save.options.min_score;
+  if (save.options.dtype) request["dtype"] = NameOf(*save.options.dtype);
   if (save.name) request["name"] = *save.name;
   ASSIGN_OR_RETURN(const auto opened, save.session->Start(std::move(request), directory));
   save.bases = Json::object();
@@ -110,6 +111,8 @@ StatusOr<Store::PendingSave> Coordinator::StartSave(std::optional<std::string_vi
   }
   if (options.min_score && !(options.weights_only && std::isfinite(*options.min_score)))
     return InvalidArgument("min_score must be finite, and goes only with weights_only");
+  if (options.dtype && (!options.weights_only || *options.dtype > DType::kInt8))
+    return InvalidArgument("a save takes a dtype only with weights_only");
   auto save =
       std::make_unique<Save>(Save{.name = std::optional<std::string>(name), .options = options});
   ASSIGN_OR_RETURN(save->ticket, TakeTicket());

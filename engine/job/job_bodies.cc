@@ -2,6 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "engine/save/draft_save.h"
+
 namespace sparsekv {
 namespace {
 
@@ -57,7 +59,8 @@ Status Dispatch(const JobContext& context, Job& job, const Json& request, const 
 
 StatusOr<SaveDirectory> JobContext::Resolve(const std::string& path) const {
   ASSIGN_OR_RETURN(SaveDirectory directory, SaveDirectory::Resolve(files, rules.save_root, path));
-  if (data_directory != nullptr && data_directory->Owns(directory.path())) {
+  if (data_directory != nullptr && directory.s3() == nullptr &&
+      data_directory->Owns(directory.path())) {
     return InvalidArgument("{} is among the store's own files", directory.path().native());
   }
   return directory;

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "base/interrupt.h"
+#include "base/s3/url.h"
 
 namespace sparsekv {
 namespace {
@@ -76,6 +77,8 @@ JobMessage JobSession::FirstCommand(Json request, const std::string& path) const
 }
 
 StatusOr<JobSession::Replies> JobSession::Start(Json request, const std::string& path) {
+  // Servers log the path, and one that is refused here may have credentials in it.
+  if (S3Url::Matches(path)) RETURN_IF_ERROR(S3Url::Parse(path).status());
   const JobMessage command = FirstCommand(std::move(request), path);
   ASSIGN_OR_RETURN(Replies replies, RunOnFirst(command));
   ASSIGN_OR_RETURN(Replies others, RunOnOthers(command));

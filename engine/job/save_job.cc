@@ -5,6 +5,8 @@
 #include <algorithm>
 
 #include "engine/job/cut.h"
+#include "engine/save/draft_save.h"
+#include "engine/save/save_names.h"
 #include "engine/save/variable_snapshot.h"
 
 namespace sparsekv {
@@ -48,8 +50,8 @@ std::optional<std::string> FindBase(const Variable& variable, uint64_t base,
            "loaded or reopened";
   }
   if (mark->settings != settings)
-    return "the directory's last save had another weights_only or min_score, or a shrink has "
-           "changed the scores";
+    return "the directory's last save had another weights_only, dtype or min_score, or a shrink "
+           "has changed the scores";
   since = mark->epoch + 1;
   return std::nullopt;
 }
@@ -66,12 +68,17 @@ StatusOr<CutResult> Cut(StoreState& state, const Json& request, const Bases& bas
   const bool weights_only = request.value("weights_only", false);
   std::optional<double> min_score;
   if (request.contains("min_score")) min_score = request["min_score"].get<double>();
+  std::optional<DType> dtype;
+  if (request.contains("dtype")) {
+    ASSIGN_OR_RETURN(dtype, DTypeFromName(request["dtype"].get<std::string>()));
+  }
   CutResult cut;
   StatusOr<std::vector<VariablePtr>> chosen;
   state.commit_order().WithCommitsPaused([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(commit_lock) {
     chosen = RequestedVariables(state.catalog(), request);
     for (const VariablePtr& variable : chosen.value_or(std::vector<VariablePtr>())) {
-      auto serving = weights_only ? std::make_unique<ServingExport>(*variable, min_score) : nullptr;
+      auto serving =
+          weights_only ? std::make_unique<ServingExport>(*variable, min_score, dtype) : nullptr;
       const std::string& settings = cut.settings.emplace_back(serving ? serving->Settings() : "");
       uint32_t since = 0;
       if (const auto base = bases.find(variable->name); base != bases.end()) {
@@ -128,12 +135,14 @@ StatusOr<std::optional<SavedVariables>> WriteParts(const JobContext& context, Jo
   if (!cut.refused.empty()) return std::nullopt;
 
   PartWriter writer(directory.files(), directory.path(),
-                    SaveDirectory::PartPrefix(job.id(), context.server_index));
+                    PartPrefix(job.id(), context.server_index));
   // On failure, remove the parts, but only until they are reported. After that the manifest may
   // name them, and cleaning up is left to server 0.
   absl::Cleanup unless_reported = [&] { writer.RemoveAll(); };
   ASSIGN_OR_RETURN(std::vector<SavedVariable> saved, snapshot.Write(writer, job.id(), progress));
-  if (!directory.CheckDraftIsHere(job.id()).ok()) return Aborted("server 0 has given up the save");
+  const Status drafted = directory.CheckDraftIsHere(job.id());
+  if (absl::IsFailedPrecondition(drafted)) return Aborted("server 0 has given up the save");
+  RETURN_IF_ERROR(drafted);
   std::move(unless_reported).Cancel();
 
   RememberSave(context.state, snapshot, cut, job.id());

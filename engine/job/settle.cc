@@ -148,7 +148,8 @@ StatusOr<bool> FinishChanges(Participants& servers, const Standings& before, con
       if (!decided) continue;
       any = true;
       const Status finished = FinishChange(servers, NewView(now, nullptr, {}), i, change, *decided);
-      if (!IsStale(finished)) RETURN_IF_ERROR(finished);
+      // A client that can only read waits for another to finish it.
+      if (!IsStale(finished) && !absl::IsPermissionDenied(finished)) RETURN_IF_ERROR(finished);
     }
   }
   return any;

@@ -47,7 +47,7 @@ class Receipts {
  public:
   explicit Receipts(uint64_t known_position) : known_position_(known_position) {}
 
-  // Only the reply to a write has `without_etcd`. See WriteReply in the protocol.
+  // Only the replies to writes and jobs have `without_etcd`. See WriteReply in the protocol.
   void Keep(Receipt receipt, std::optional<bool> without_etcd = std::nullopt);
   std::vector<Receipt> All() const;
   // A position that the server's log has reached.

@@ -79,6 +79,11 @@ Status CheckKind(const WriteOp& op, const VariableSpec& spec) {
   if (op.lr && !(*op.lr >= 0 && *op.lr <= std::numeric_limits<float>::max())) {
     return InvalidArgument("lr must be finite and zero or more, not {}", *op.lr);
   }
+  if (spec.dtype == DType::kInt8 && SumsRepeats(op.kind)) {
+    return InvalidArgument(
+        "its rows are int8, and cannot be trained; create it in another dtype, and load the export "
+        "with weights_only");
+  }
   switch (op.kind) {
     case WriteKind::kPush:
       return CheckPushColumns(op, spec);

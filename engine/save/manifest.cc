@@ -64,6 +64,8 @@ std::vector<StoredFile> Manifest::Contents() const {
   return files;
 }
 
+uint64_t Manifest::Id() const { return HashBytes(AsBytes(SealManifest(*this))) | 1; }
+
 Status SavedVariable::CheckCount(KeyCount found) const {
   if (!rows_exact) return OkStatus();
   return WithContext(CheckRowCount(found, keys()), "its parts are incomplete");
@@ -169,6 +171,7 @@ SavedVariables DecodeVariables(const Json& json) {
 std::string SealManifest(const Manifest& manifest) {
   Json json{{"variables", Encode(manifest.variables)}};
   if (manifest.attachment) json["attachment"] = Encode(*manifest.attachment);
+  if (manifest.number != 0) json["number"] = manifest.number;
   return Seal(kSaveFormat, std::move(json));
 }
 
@@ -177,18 +180,24 @@ StatusOr<Manifest> ReadManifest(const Files& files, const Path& path) {
   RETURN_IF_ERROR(ReadSealed(files, path, kSaveFormat, [&](const Json& json) {
     manifest.variables = DecodeVariables(json.at("variables"));
     if (json.contains("attachment")) manifest.attachment = DecodeFile(json["attachment"]);
+    manifest.number = json.value("number", uint64_t{0});
     return OkStatus();
   }));
   return manifest;
 }
 
-Status CheckSize(const Files& files, const Path& path, const StoredFile& expected) {
-  ASSIGN_OR_RETURN(const bool exists, files.Exists(path));
-  if (!exists) return DataLoss("{} is missing", path.native());
-  ASSIGN_OR_RETURN(const auto file, files.Open(path));
-  if (file->size() == expected.bytes) return OkStatus();
-  return DataLoss("{} is damaged: it has {} bytes, not {}", path.native(), file->size(),
+StatusOr<std::unique_ptr<InputFile>> OpenStored(const Files& files, const Path& path,
+                                                const StoredFile& expected) {
+  StatusOr<std::unique_ptr<InputFile>> file = files.Open(path);
+  if (!file.ok() && !files.Exists(path).value_or(true))
+    return DataLoss("{} is missing", path.native());
+  if (!file.ok() || (*file)->size() == expected.bytes) return file;
+  return DataLoss("{} is damaged: it has {} bytes, not {}", path.native(), (*file)->size(),
                   expected.bytes);
+}
+
+Status CheckSize(const Files& files, const Path& path, const StoredFile& expected) {
+  return OpenStored(files, path, expected).status();
 }
 
 Status CheckChecksum(const Path& path, const StoredFile& expected, uint64_t checksum) {

@@ -58,9 +58,12 @@ using SavedVariables = std::map<std::string, SavedVariable, std::less<>>;
 struct Manifest {
   SavedVariables variables;
   std::optional<StoredFile> attachment;
+  uint64_t number = 0;  // Of its commit, if that was in S3.
 
   // Every part, and the attachment.
   std::vector<StoredFile> Contents() const;
+  // See ShownSave.
+  uint64_t Id() const;
 };
 
 // The decoders throw on bad JSON, so call them inside CatchBadJson. They accept only plain file
@@ -81,7 +84,9 @@ std::string SealManifest(const Manifest& manifest);
 StatusOr<Manifest> ReadManifest(const Files& files, const Path& path);
 
 // Each fails, naming the file, if it differs from `expected`. CheckContents reads the whole file,
-// and checks both its size and its checksum.
+// and checks both its size and its checksum. OpenStored checks the size.
+StatusOr<std::unique_ptr<InputFile>> OpenStored(const Files& files, const Path& path,
+                                                const StoredFile& expected);
 Status CheckSize(const Files& files, const Path& path, const StoredFile& expected);
 Status CheckContents(const Files& files, const Path& path, const StoredFile& expected);
 Status CheckChecksum(const Path& path, const StoredFile& expected, uint64_t checksum);

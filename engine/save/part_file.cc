@@ -22,8 +22,10 @@ constexpr size_t kRowsAhead = 24;
 constexpr size_t kBytesAhead = 512;
 constexpr size_t kErasedKeysPerPart = 1 << 18;
 
-// A part keeps its file open until it is synced, so limit how many wait.
-size_t MaxUnsyncedParts() { return std::min<size_t>(256, OpenFileLimit() / 16); }
+// Until it is synced, a part keeps its file open, or its bytes in memory. So limit how many wait.
+size_t MaxUnsyncedParts(const Files& files) {
+  return files.transfers() > 1 ? 1 : std::min<size_t>(256, OpenFileLimit() / 16);
+}
 
 // The only header that a part may have: the keys first, then the fields in order.
 Json Tensors(uint64_t rows, std::span<const Field> fields) {
@@ -57,7 +59,7 @@ PartWriter::PartWriter(Files files, Path directory, std::string prefix)
       directory_(std::move(directory)),
       prefix_(std::move(prefix)),
       staging_(kStagingBytes),
-      syncer_(std::in_place, 1, MaxUnsyncedParts()) {}
+      syncer_(std::in_place, files_.transfers(), MaxUnsyncedParts(files_)) {}
 
 Path PartWriter::PathOf(size_t number) const {
   return directory_ / fmt::format("{}-{:05}.safetensors", prefix_, number);
@@ -79,6 +81,7 @@ Status PartWriter::Write(const Layout& layout, const Records& rows, Layer& layer
 
 Status PartWriter::WritePart(RowKind row_kind, std::span<const Field> fields,
                              std::span<const Row* const> rows, Layer& layer) {
+  RETURN_IF_ERROR(sync_failure());
   const Path path = PathOf(count_++);
   Part part{.file = {.name = path.filename()},
             .rows = rows.size(),
@@ -114,7 +117,11 @@ Status PartWriter::WritePart(RowKind row_kind, std::span<const Field> fields,
   part.file.checksum = checksum.value();
   layer.parts.push_back(std::move(part));
 
-  const auto sync = [this, file] { synced_.Update(file->Sync()); };
+  const auto sync = [this, file] {
+    const Status synced = sync_failure().ok() ? file->Sync() : OkStatus();
+    const MutexLock lock(mutex_);
+    sync_failure_.Update(synced);
+  };
   return syncer_ && syncer_->TrySubmit(sync) ? OkStatus() : file->Sync();
 }
 
@@ -132,28 +139,35 @@ Status PartWriter::WriteErased(std::span<const Key> keys, Layer& layer) {
   return OkStatus();
 }
 
+Status PartWriter::sync_failure() const {
+  const MutexLock lock(mutex_);
+  return sync_failure_;
+}
+
 Status PartWriter::Finish() {
   syncer_.reset();
-  RETURN_IF_ERROR(synced_);
+  RETURN_IF_ERROR(sync_failure());
   return files_.SyncDirectory(directory_);
 }
 
-// Errors are ignored: the next save into the directory removes any parts that are left.
+// An error ends it: the next save into the directory removes any parts that are left.
 void PartWriter::RemoveAll() {
   syncer_.reset();
-  for (size_t number = 0; number < count_; ++number) files_.Remove(PathOf(number)).IgnoreError();
+  for (size_t number = 0; number < count_; ++number) {
+    // Server 0 may have deleted some already.
+    if (!files_.Remove(PathOf(number)).ok() && files_.Exists(PathOf(number)).value_or(true)) return;
+  }
 }
 
 Status PartReader::Read(const Files& files, const Path& path, const Part& part,
                         const Layout& layout) {
-  RETURN_IF_ERROR(CheckSize(files, path, part.file));
+  ASSIGN_OR_RETURN(const auto file, OpenStored(files, path, part.file));
   if (part.file.bytes > kMaxPartBytes) {
     return DataLoss("{} is larger than a part may be ({} MiB)", path.native(),
                     kMaxPartBytes / kMiB);
   }
   if (buffer_.size() < part.file.bytes) buffer_ = Buffer<std::byte>(part.file.bytes);
   const MutableBytes contents = buffer_.span().first(part.file.bytes);
-  ASSIGN_OR_RETURN(const auto file, files.Open(path));
   RETURN_IF_ERROR(file->Read(0, contents));
   RETURN_IF_ERROR(CheckChecksum(path, part.file, HashBytes(contents)));
   row_kind_ = part.row_kind;

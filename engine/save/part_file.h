@@ -8,7 +8,7 @@
 
 namespace sparsekv {
 
-// Writes numbered parts into one directory. A background thread syncs them, so that a slow fsync
+// Writes numbered parts into one directory. Background threads sync them, so that a slow fsync
 // does not hold up the snapshot that supplies the rows. Not thread-safe.
 class PartWriter {
  public:
@@ -25,6 +25,7 @@ class PartWriter {
 
  private:
   Path PathOf(size_t number) const;
+  Status sync_failure() const;
   Status WritePart(RowKind row_kind, std::span<const Field> fields,
                    std::span<const Row* const> rows, Layer& layer);
 
@@ -33,7 +34,8 @@ class PartWriter {
   const std::string prefix_;
   size_t count_ = 0;
   Buffer<std::byte> staging_;
-  Status synced_;  // The first failed sync. Read it only after syncer_ has been destroyed.
+  mutable Mutex mutex_;
+  Status sync_failure_ ABSL_GUARDED_BY(mutex_);  // The first.
   std::optional<ThreadPool> syncer_;
 };
 

@@ -1,5 +1,6 @@
 #include "engine/save/part_loader.h"
 
+#include <deque>
 #include <future>
 
 #include "accessor/row_converter.h"
@@ -67,25 +68,35 @@ Status LoadParts(const PartSource& source, const SavedVariable& saved, const Par
   if (!ingest && !how.over_disk_rows)
     variable->table->ExpectRows(FullRows(saved) / kPartitions * range.size());
 
-  // One part is read and checked while the one before it is applied.
-  std::array<PartReader, 2> readers;
+  // While one part is applied, the next ones are read and checked.
+  const size_t ahead = source.files.transfers();
+  std::vector<PartReader> readers(ahead + 1);
+  Mutex replay_mutex;
   const auto read = [&](size_t i) -> Status {
-    if (i == parts.size()) return OkStatus();
     const Part& part = *parts[i];
+    PartReader& reader = readers[i % readers.size()];
     ASSIGN_OR_RETURN(const Path path, source.locate(part.file.name));
-    RETURN_IF_ERROR(readers[i % 2].Read(source.files, path, part, layout));
-    if (source.replay_parts != nullptr)
-      RETURN_IF_ERROR(source.replay_parts->Add(part.file.name, readers[i % 2].contents()));
-    readers[i % 2].Select(how.key_offset, range);
+    RETURN_IF_ERROR(reader.Read(source.files, path, part, layout));
+    if (source.replay_parts != nullptr) {
+      const MutexLock lock(replay_mutex);
+      RETURN_IF_ERROR(source.replay_parts->Add(part.file.name, reader.contents()));
+    }
+    reader.Select(how.key_offset, range);
     return OkStatus();
+  };
+  std::deque<std::future<Status>> reading;
+  const auto start_reading = [&](size_t i) {
+    if (i < parts.size()) reading.push_back(std::async(std::launch::async, read, i));
   };
   const RowConverter converter(saved.spec, variable->accessor, RowConverter::Keep::kWeightsOnly,
                                variable->clock, how.leniency);
   std::vector<std::byte> saved_row(layout.payload_bytes);
-  RETURN_IF_ERROR(read(0));
+  for (size_t i = 0; i < ahead; ++i) start_reading(i);
   for (size_t i = 0; i < parts.size(); ++i) {
-    std::future<Status> next = std::async(std::launch::async, read, i + 1);
-    const PartReader& reader = readers[i % 2];
+    RETURN_IF_ERROR(reading.front().get());
+    reading.pop_front();
+    start_reading(i + ahead);
+    const PartReader& reader = readers[i % readers.size()];
     const auto fill = [&](size_t row, std::byte* payload) {
       if (!how.weights_only) return reader.Fill(row, payload);
       return converter.Convert(reader.Fill(row, saved_row.data()), saved_row.data(), payload);
@@ -97,7 +108,6 @@ Status LoadParts(const PartSource& source, const SavedVariable& saved, const Par
                     : ingest && is_new ? IngestRows(table, reader.keys(), fill)
                                        : PutRows(table, reader.keys(), fill, how.over_disk_rows));
     RETURN_IF_ERROR(source.progress(reader.keys().size()));
-    RETURN_IF_ERROR(next.get());
   }
   return OkStatus();
 }

@@ -2,15 +2,17 @@
 
 namespace sparsekv {
 
-ServingExport::ServingExport(const Variable& variable, std::optional<double> min_score)
+ServingExport::ServingExport(const Variable& variable, std::optional<double> min_score,
+                             std::optional<DType> dtype)
     : source_(variable.accessor),
       clock_(variable.clock),
       min_score_(source_.spec().accessor ? min_score : std::nullopt),
-      served_(ServingSpec(source_.spec()), source_.stored_seed()),
+      served_(ServingSpec(source_.spec(), dtype), source_.stored_seed()),
       converter_(source_.spec(), served_, RowConverter::Keep::kWeightsOnly, clock_) {}
 
 std::string ServingExport::Settings() const {
-  return min_score_ ? fmt::format("score {} at {}", *min_score_, clock_) : "weights";
+  return std::string(NameOf(served_.spec().dtype)) +
+         (min_score_ ? fmt::format(" with score {} at {}", *min_score_, clock_) : "");
 }
 
 Records ServingExport::Convert(const Records& rows, size_t begin, size_t end,

@@ -10,7 +10,8 @@ namespace sparsekv {
 class ServingExport {
  public:
   // Rows are scored at the variable's current clock. The variable must outlive the export.
-  ServingExport(const Variable& variable, std::optional<double> min_score);
+  ServingExport(const Variable& variable, std::optional<double> min_score,
+                std::optional<DType> dtype);
   ServingExport(const ServingExport&) = delete;
   ServingExport& operator=(const ServingExport&) = delete;
 

@@ -4,6 +4,9 @@
 // are first loaded into separate tables, called a patch. One new view then shows all the patches at
 // once. When no read uses an older view any more, each patch is merged into its variable's table,
 // which changes nothing that reads see.
+//
+// Several followers load a save at different speeds. So each of them keeps the previous view for as
+// long as clients ask for it, which they do until all have the new one.
 #pragma once
 
 #include "base/mutex.h"
@@ -15,6 +18,12 @@
 
 namespace sparsekv {
 
+// The ids of the saves that a store can answer from. 0 stands for none.
+struct SavesOnOffer {
+  uint64_t latest = 0;
+  uint64_t previous = 0;
+};
+
 // Thread-safe. The store state must outlive the follower, and nothing else may change it.
 class SaveFollower {
  public:
@@ -25,7 +34,19 @@ class SaveFollower {
       : state_(state), directory_(std::move(directory)) {}
   ~SaveFollower();
 
-  Status Read(std::span<const ReadOp> ops) const;
+  // Reads from the save `wanted` if that is on offer, and otherwise from the latest. Returns the id
+  // of the one that it has read.
+  StatusOr<uint64_t> Read(std::span<const ReadOp> ops, uint64_t wanted) const;
+  // Chooses the save as Read does. Only server 0 has attachments.
+  ShownSave Shown(uint64_t wanted, bool with_attachment) const;
+  SavesOnOffer offer() const;
+
+  struct Ages {
+    // Since the directory was first found to have a save that is not shown, or to be unreadable.
+    std::chrono::duration<double> behind{};
+    std::optional<std::chrono::duration<double>> since_switch;  // Nothing until a save is shown.
+  };
+  Ages ages() const;
   // Waits up to a second for the patches to be merged. Sizes and scans ignore patches, so until
   // then they lag behind Read.
   void AwaitMerge() const;
@@ -38,17 +59,26 @@ class SaveFollower {
     uint64_t last_layer = 0;
     std::optional<Patch> patch = std::nullopt;
   };
-  using View = std::map<std::string, FollowedVariable, std::less<>>;
+  struct View {
+    std::map<std::string, FollowedVariable, std::less<>> variables;
+    uint64_t save = 0;
+    std::shared_ptr<const std::string> attachment;
+  };
+  using Clock = std::chrono::steady_clock;
 
-  std::shared_ptr<const View> Current() const;
+  static Status ReadFrom(const View& view, std::span<const ReadOp> ops);
+  std::shared_ptr<const View> Choose(uint64_t wanted) const;
+  std::shared_ptr<const View> Current() const { return Choose(0); }
   void Publish(View view, bool merging);
   // The methods below run only in Start, and after that on poller_'s thread.
   void Poll(const std::function<void(const Status&)>& report);
-  std::string Fingerprint() const;
   Status CatchUp();
   StatusOr<FollowedVariable> Load(const std::string& name, const SavedVariable& saved,
                                   const View& old);
+  void OfferPreviousWhileWanted();
   Status Merge();
+  std::chrono::milliseconds poll_interval() const;
+  bool is_one_of_several() const;
 
   StoreState& state_;
   const SaveDirectory directory_;
@@ -57,14 +87,18 @@ class SaveFollower {
   mutable Mutex mutex_;
   mutable std::condition_variable merged_;
   std::shared_ptr<const View> view_ ABSL_GUARDED_BY(mutex_) = std::make_shared<View>();
+  std::shared_ptr<const View> previous_ ABSL_GUARDED_BY(mutex_);  // Null unless it is on offer.
+  mutable Clock::time_point previous_wanted_at_ ABSL_GUARDED_BY(mutex_);
   bool merging_ ABSL_GUARDED_BY(mutex_) = false;
+  Clock::time_point switched_at_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Clock::time_point> behind_since_ ABSL_GUARDED_BY(mutex_);
 
   // Used only in Start, and after that on poller_'s thread.
   std::vector<std::weak_ptr<const View>> old_views_;
   std::optional<std::string> fingerprint_;  // Identifies the manifest that was tried last.
   Status outcome_;
   bool started_ = false;
-  std::chrono::steady_clock::time_point tried_;
+  Clock::time_point tried_;
   std::unique_ptr<Periodic> poller_;
 };
 

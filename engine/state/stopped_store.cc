@@ -18,14 +18,16 @@ struct Contents {
   Path root;  // Of the save, or of the directory's store.
   Path parts_directory;
   std::optional<RecoveryPoint> point;
+  Files files;
 };
 
 StatusOr<Contents> ReadContents(const Files& files, const Path& directory) {
-  Contents contents{.root = directory, .parts_directory = directory};
+  Contents contents{.root = directory, .parts_directory = directory, .files = files};
   if (!IsDataDirectory(files, directory)) {
     ASSIGN_OR_RETURN(const SaveDirectory save,
                      SaveDirectory::Resolve(files, std::nullopt, directory));
     ASSIGN_OR_RETURN(contents.manifest, save.Read());
+    contents.files = save.files();
     return contents;
   }
   ASSIGN_OR_RETURN(StoppedStore stopped, HoldStoppedStore(files, directory));
@@ -222,7 +224,7 @@ StatusOr<Verification> Verify(const Files& files, const Path& directory,
                                RowCounter* counter) -> Status {
     const Layout layout(saved.spec);
     for (const Part* part : PartsToLoad(saved, how, range)) {
-      const Status read = reader.Read(files, folder / part->file.name, *part, layout);
+      const Status read = reader.Read(contents.files, folder / part->file.name, *part, layout);
       note(read, part->file.bytes);
       if (read.ok() && counter != nullptr) RETURN_IF_ERROR(counter->Apply(*part, reader.keys()));
     }
@@ -243,7 +245,7 @@ StatusOr<Verification> Verify(const Files& files, const Path& directory,
       }
     }
     if (const auto& file = contents.manifest.attachment)
-      note(CheckContents(files, directory / file->name, *file), file->bytes);
+      note(CheckContents(contents.files, directory / file->name, *file), file->bytes);
     return result;
   }
   for (const auto& [name, saved] : contents.manifest.variables)

@@ -58,14 +58,16 @@ class RowRead {
   }
 
   Status Pass(size_t first, size_t count) {
+    const VariableSpec& spec = variable_.accessor.spec();
     std::vector<Extract> extracts;
     std::vector<Buffer<std::byte>> buffers(places_.size());
     for (size_t i = 0; i < places_.size(); ++i) {
       const auto [kind, offset] = layout_.sources[places_[i].index];
       Extract extract{sizeof(Row) + offset, places_[i].bytes, Out(i, first)};
       if (kind != Kind::kBytes) {
-        extract = kind == Kind::kHalves ? Extract{extract.offset, extract.bytes / 2, nullptr}
-                                        : Extract{0, sizeof(Row) + layout_.weights, nullptr};
+        extract = kind == Kind::kNarrow
+                      ? Extract{extract.offset, StoredBytes(spec.dtype, spec.dim), nullptr}
+                      : Extract{0, sizeof(Row) + layout_.weights, nullptr};
         buffers[i] = Buffer<std::byte>(count * extract.bytes);
         extract.out = buffers[i].data();
         std::memset(extract.out, 0, buffers[i].size());
@@ -92,9 +94,9 @@ class RowRead {
     const Accessor& accessor = variable_.accessor;
     const Kind kind = layout_.sources[places_[column].index].kind;
     if (kind == Kind::kBytes) return;
-    if (kind == Kind::kHalves) {
-      return Widen(accessor.spec().dtype, stored.out,
-                   {reinterpret_cast<float*>(Out(column, first)), count * accessor.spec().dim});
+    if (kind == Kind::kNarrow) {
+      return WidenRows(accessor.spec().dtype, stored.out, accessor.spec().dim,
+                       {reinterpret_cast<float*>(Out(column, first)), count * accessor.spec().dim});
     }
     for (size_t i = 0; i < count; ++i) {
       const auto& row = *reinterpret_cast<const Row*>(stored.out + i * stored.bytes);

@@ -31,6 +31,9 @@ class Client : public Store {
     DType wire_dtype = DType::kFloat32;
     // Passes keys and rows through shared memory to each server that is on this host.
     bool shared_memory = true;
+    // Replaces `token` with the file's first line. This file and those for TLS may be replaced
+    // while the client runs.
+    std::string token_file = {};
   };
 
   // `addresses` is "host:port,host:port", every server once, in any order. An address may also be

@@ -134,6 +134,14 @@ struct SaveOptions {
   bool weights_only = false;
   // With weights_only, leaves out the rows of click-through variables that score less.
   std::optional<double> min_score = std::nullopt;
+  // With weights_only, the type in which the sparse variables' weights are exported.
+  std::optional<DType> dtype = std::nullopt;
+};
+
+// The save that a read-only store shows.
+struct ShownSave {
+  uint64_t id = 0;  // It differs from save to save. It is 0 if the store shows none.
+  std::optional<std::string> attachment = std::nullopt;
 };
 
 struct SaveResult {

@@ -7,8 +7,6 @@
 
 namespace sparsekv {
 
-// Serves a store over gRPC. Link sparsekv::rpc.
-//
 // A running server. Its connections may take half of the process's limit on open files. Further
 // clients are told to retry.
 class Server {
@@ -16,10 +14,10 @@ class Server {
   struct Options {
     // "host:port" or "unix:///path". Port 0 picks a free one.
     std::string listen = "127.0.0.1:7070";
-    std::string save_root = ".";  // Clients save and load only below this directory.
-    // If set, every call must carry this token. Without a token, `listen` must be a loopback
-    // address, and the server admits only this process's user, or with `tls_ca`, any client with a
-    // certificate.
+    std::string save_root = ".";  // Clients save and load only below this path or s3:// URL.
+    // If set, every call but a health check must carry this token. Without a token, `listen` must
+    // be a loopback address, and the server admits only this process's user, or with `tls_ca`, any
+    // client with a certificate.
     std::string token = {};
     // Without a token, allows any address and any user.
     bool insecure = false;
@@ -31,6 +29,11 @@ class Server {
     // The most memory for the keys and values of calls in progress. Past it, clients are told to
     // retry.
     uint64_t in_flight_bytes = uint64_t{2} << 30;
+    // These files have a token on each line. The first replaces `token`, and the second's tokens
+    // can only read. They and the files for TLS may be replaced while the server runs.
+    std::string token_file = {};
+    std::string read_token_file = {};
+    std::string health = {};  // A further HOST:PORT, with only the health service, and without TLS.
   };
 
   // `store` must outlive the server.
@@ -41,8 +44,9 @@ class Server {
 
   // The address that it listens on, with the port that was actually bound.
   virtual const std::string& address() const = 0;
-  // The same for the metrics, or empty.
+  // The same for the metrics and for `health`, or empty.
   virtual std::string metrics_address() const = 0;
+  virtual std::string health_address() const = 0;
 };
 
 }  // namespace sparsekv

@@ -137,9 +137,11 @@ struct ClickThrough {
 inline constexpr int64_t kScoreGracePeriods = 30;
 
 // How weights are stored or sent. Calls always take and give float32.
-enum class DType : uint8_t { kFloat32 = 0, kFloat16 = 1, kBFloat16 = 2 };
+// kInt8 has a float32 scale for each row. It is for serving: such rows cannot be pushed or added
+// to, and do not travel in that form.
+enum class DType : uint8_t { kFloat32 = 0, kFloat16 = 1, kBFloat16 = 2, kInt8 = 3 };
 
-// "float32", "float16" and "bfloat16".
+// "float32", "float16", "bfloat16" and "int8".
 std::string_view NameOf(DType dtype);
 absl::StatusOr<DType> DTypeFromName(std::string_view name);
 

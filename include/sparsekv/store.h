@@ -104,6 +104,9 @@ class Store {
   // Lets every client go on after a server has lost rows, which then read as untrained. LoadAll
   // does that too. A store in this process has no such state.
   virtual absl::Status AcceptLoss() { return absl::OkStatus(); }
+  // Of a read-only store of a save, or a client of followers: the save that reads now see. If the
+  // id is the same before and after a read, the read saw that save.
+  virtual absl::StatusOr<ShownSave> Shown(bool /*with_attachment*/) { return ShownSave(); }
 
   // The general forms, on which the calls above and the variable handles are built.
 

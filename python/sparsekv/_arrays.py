@@ -128,14 +128,25 @@ def as_bytes(value: Any, what: str) -> bytes:
     return bytes(value)
 
 
-def as_path(path: PathLike) -> bytes:
-    """Encodes a path, and refuses a URL. Call it before making the path absolute."""
+def _encode_path(path: PathLike) -> bytes:
     try:
-        encoded = os.fsencode(path)
+        return os.fsencode(path)
     except TypeError:
         raise ArgumentTypeError(f"{path!r} is not a path") from None
+
+
+def as_path(path: PathLike) -> bytes:
+    """Encodes a path, and refuses a URL. Call it before making the path absolute."""
+    encoded = _encode_path(path)
     _native.check_local_path(encoded)
     return encoded
+
+
+def as_save_path(path: PathLike, *, absolute: bool = False) -> bytes:
+    """As as_path, but a save may also be in S3. pathlib drops the second slash of s3://."""
+    if (encoded := _encode_path(path)).startswith(b"s3:/"):
+        return encoded
+    return os.path.abspath(as_path(path)) if absolute else as_path(path)
 
 
 def choose(value: Any, what: str, choices: Mapping[str, _T]) -> _T:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, Literal, TypeAlias
 
 from sparsekv import _logging, _native
-from sparsekv._arrays import PathLike, as_integer, as_number, as_path, as_text, choose
+from sparsekv._arrays import PathLike, as_integer, as_number, as_path, as_save_path, as_text, choose
 from sparsekv._errors import AccessError, ArgumentError
 from sparsekv._spec import DType
 from sparsekv._store import Store
@@ -22,7 +22,7 @@ _QUIET_SECONDS = 2  # How long `connect` waits before it tells a terminal why.
 
 def optional_path(path: PathLike | None) -> bytes:
     """Returns an absolute path, so that a later chdir does not affect it, or b"" for no path."""
-    return b"" if path is None or path == "" else os.path.abspath(as_path(path))
+    return b"" if path is None or path in ("", b"") else os.path.abspath(as_path(path))
 
 
 def store_options(
@@ -43,6 +43,7 @@ def client_options(
     tls_cert: PathLike | None,
     tls_key: PathLike | None,
     shared_memory: bool = True,
+    token_file: PathLike | None = None,
 ) -> _native.ClientOptions:
     secret = os.environ.get("SPARSEKV_TOKEN", "") if token is None else token
     return _native.ClientOptions(
@@ -53,6 +54,7 @@ def client_options(
         optional_path(tls_key),
         choose(wire_dtype, "wire_dtype", _native.DType.__members__),
         bool(shared_memory),
+        optional_path(token_file),
     )
 
 
@@ -119,7 +121,7 @@ def open(
         partial: Accepts the directory of one of several servers, which has a part of each table.
     """
     options = store_options(scratch, memory, "none")
-    source = os.path.abspath(as_path(path))
+    source = as_save_path(path, absolute=True)
     options.set_source(source, bool(follow), bool(partial))
     return ReadOnlyStore(source, options)
 
@@ -171,6 +173,7 @@ def connect(
     *,
     timeout: float = 60,
     token: str | None = None,
+    token_file: PathLike | None = None,
     tls_ca: PathLike | None = None,
     tls_cert: PathLike | None = None,
     tls_key: PathLike | None = None,
@@ -188,6 +191,8 @@ def connect(
         timeout: The seconds that a call may take. Within that time it is retried, even across a
             server's restart. Saves and loads may take longer.
         token: The servers' token. The default is SPARSEKV_TOKEN.
+        token_file: A file whose first line is the token. It and the files for TLS may be replaced
+            while the client runs.
         tls_ca: Turns TLS on. A PEM file of the authority behind the servers' certificates.
         tls_cert: A PEM certificate, for servers that check their clients'.
         tls_key: That certificate's private key.
@@ -199,12 +204,17 @@ def connect(
         raise ArgumentError("give the servers' addresses, or set SPARSEKV_SERVERS")
     each = [addresses] if isinstance(addresses, str) else addresses
     joined = ",".join(as_text(address, "an address") for address in each)
+    if token is not None and token_file is not None:
+        raise ArgumentError("give token or token_file, and not both")
     held = None if token is None else Token.of(as_text(token, "the token"))
     waiting = f"sparsekv: waiting up to {timeout} s for the servers at {joined}\n"
     notice = threading.Timer(_QUIET_SECONDS, lambda: sys.stderr.write(waiting))
     if sys.stderr and sys.stderr.isatty():
         notice.start()
     try:
-        return Client(joined, timeout, held, wire_dtype, tls_ca, tls_cert, tls_key, shared_memory)
+        tls = tls_ca, tls_cert, tls_key
+        return Client(
+            joined, timeout, held, wire_dtype, *tls, shared_memory, optional_path(token_file)
+        )
     finally:
         notice.cancel()

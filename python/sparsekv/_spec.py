@@ -12,7 +12,7 @@ from sparsekv._arrays import as_integer, as_uint64, choose
 from sparsekv._optimizers import Optimizer
 from sparsekv._settings import Settings, decode_settings, encode_settings
 
-DType: TypeAlias = Literal["float32", "float16", "bfloat16"]
+DType: TypeAlias = Literal["float32", "float16", "bfloat16", "int8"]
 
 
 class Initializer(Settings):

@@ -24,7 +24,8 @@ from sparsekv._arrays import (
     as_keys,
     as_name,
     as_number,
-    as_path,
+    as_save_path,
+    choose,
 )
 from sparsekv._errors import ArgumentError, ArgumentTypeError, UnknownVariableError
 from sparsekv._file_options import FileOptions, KeyKind
@@ -219,10 +220,11 @@ class Store(StoreBase):
         incremental: bool = False,
         weights_only: bool = False,
         min_score: float | None = None,
+        dtype: DType | None = None,
     ) -> SaveResult:
         """Saves one variable, and keeps the others that the directory has. See save_all."""
         save = self._start_save(
-            as_name(name), directory, incremental, None, weights_only, min_score
+            as_name(name), directory, incremental, None, weights_only, min_score, dtype
         )
         return _finish(save, True)
 
@@ -235,6 +237,7 @@ class Store(StoreBase):
         attachment: bytes | None = ...,
         weights_only: bool = ...,
         min_score: float | None = ...,
+        dtype: DType | None = ...,
         wait: Literal[True] = ...,
     ) -> SaveResult: ...
     @overload
@@ -246,6 +249,7 @@ class Store(StoreBase):
         attachment: bytes | None = ...,
         weights_only: bool = ...,
         min_score: float | None = ...,
+        dtype: DType | None = ...,
         wait: Literal[False],
     ) -> Future[SaveResult]: ...
     def save_all(
@@ -256,22 +260,24 @@ class Store(StoreBase):
         attachment: bytes | None = None,
         weights_only: bool = False,
         min_score: float | None = None,
+        dtype: DType | None = None,
         wait: bool = True,
     ) -> SaveResult | Future[SaveResult]:
         """Saves every variable, whole or not at all, while training goes on.
 
         An incremental save writes only what changed since the directory's last save. `attachment`
-        is committed with the rows. On a client, the directory is a path on the servers. A save with
-        no rows does not replace one that has some.
+        is committed with the rows. The directory may be an s3:// URL. On a client, any other is a
+        path on the servers. A save with no rows does not replace one that has some.
 
         With wait=False it returns a future as soon as every server has made its cut, the instant
         that the save shows. A later failure is set on the future, and also logged.
 
         `weights_only` makes an export for serving. With `min_score`, the export leaves out the
-        click-through rows that score less.
+        click-through rows that score less. `dtype`, such as "int8", is the type of its sparse
+        variables' weights.
         """
         data = None if attachment is None else as_bytes(attachment, "an attachment")
-        save = self._start_save(None, directory, incremental, data, weights_only, min_score)
+        save = self._start_save(None, directory, incremental, data, weights_only, min_score, dtype)
         return _finish(save, True) if wait else _finish_in_background(self, save, directory)
 
     def _start_save(
@@ -282,12 +288,14 @@ class Store(StoreBase):
         attachment: bytes | None,
         weights_only: bool,
         min_score: float | None,
+        dtype: DType | None,
     ) -> _native.Save:
         score = None if min_score is None else as_number(min_score, "min_score")
-        path = as_path(directory)
+        chosen = None if dtype is None else choose(dtype, "dtype", _native.DType.__members__)
+        path = as_save_path(directory)
         _caches.write_back(self, name)
         return self._native.start_save(
-            name, path, bool(incremental), attachment, bool(weights_only), score
+            name, path, bool(incremental), attachment, bool(weights_only), score, chosen
         )
 
     def load(
@@ -309,7 +317,7 @@ class Store(StoreBase):
     def _load(
         self, name: str | None, directory: PathLike, source: str, weights_only: bool
     ) -> bytes | None:
-        path = as_path(directory)
+        path = as_save_path(directory)
         with self._replacing(name):
             return self._native.load(name, path, source, bool(weights_only))
 
@@ -347,7 +355,21 @@ class Store(StoreBase):
 
         On a client, the directory is a path on the servers.
         """
-        self._native.delete_save(as_path(directory))
+        self._native.delete_save(as_save_path(directory))
+
+    @property
+    def save_id(self) -> int | None:
+        """Tells apart the saves that a read-only store or a client of followers shows.
+
+        If it is the same before and after a pull, the pull saw that save. It is None for any other
+        store, and until there is a save.
+        """
+        return self._native.shown(False)[0] or None
+
+    @property
+    def attachment(self) -> bytes | None:
+        """The attachment of the save that pulls now see, or None. Each use fetches it anew."""
+        return self._native.shown(True)[1]
 
     def accept_loss(self) -> None:
         """Lets every client go on after a server has lost rows, which then read as untrained.

@@ -22,7 +22,7 @@ except ModuleNotFoundError as error:
     ) from error
 import torch
 
-from sparsekv._arrays import PathLike, as_path
+from sparsekv._arrays import PathLike, as_save_path
 from sparsekv._errors import ArgumentError, Error, FileError
 from sparsekv._store import Store
 from sparsekv.torch import load_checkpoint, save_checkpoint
@@ -110,7 +110,7 @@ class CheckpointIO(TorchCheckpointIO):
     def __init__(self, store: Store, directory: PathLike | None = None) -> None:
         super().__init__()
         self._store = store
-        self._directory = None if directory is None else os.fsdecode(as_path(directory))
+        self._directory = None if directory is None else os.fsdecode(as_save_path(directory))
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None

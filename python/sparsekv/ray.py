@@ -29,7 +29,7 @@ except ModuleNotFoundError as error:
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from sparsekv.__main__ import COMMAND
-from sparsekv._arrays import PathLike, as_integer, as_path
+from sparsekv._arrays import PathLike, as_integer, as_path, as_save_path
 from sparsekv._errors import AccessError, ArgumentError, DeadlineError, Error
 from sparsekv._open import Client, Durability, connect
 from sparsekv._token import Token
@@ -363,7 +363,7 @@ def start(
         memory: Each server's budget. By default, the servers on one machine split the budget that a
             lone server would get.
         durability: As for LargeScaleKV.
-        save_root: Saves go below it, and every node must share it.
+        save_root: Saves go below it. It is an s3:// URL, or a folder that every node shares.
         nodes: The ids of the nodes to use. By default all, in the order of their addresses.
         num_cpus: How many of Ray's CPUs each server reserves.
         timeout: Seconds to wait for a server to start, or to advance in its recovery.
@@ -377,7 +377,10 @@ def start(
     copies = as_integer(copies, "copies", 1, 5)
     if (etcd is None and (copies > 1 or cluster is not None)) or (etcd and data is None):
         raise ArgumentError("copies and cluster need etcd, and etcd needs dir")
-    flags = [f"--durability={durability}", f"--save-root={_absolute(save_root)}"]
+    flags = [
+        f"--durability={durability}",
+        f"--save-root={os.fsdecode(as_save_path(save_root, absolute=True))}",
+    ]
     if etcd:
         name = cluster or f"ray-{hashlib.sha256(os.fsencode(str(data))).hexdigest()[:16]}"
         flags += [f"--etcd={etcd}", f"--cluster={name}"]

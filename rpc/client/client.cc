@@ -12,6 +12,7 @@
 #include "engine/job/coordinator.h"
 #include "rpc/client/client_batches.h"
 #include "rpc/client/client_stats.h"
+#include "rpc/client/followed_save.h"
 #include "rpc/client/manager.h"
 #include "rpc/group/group_link.h"
 #include "rpc/group/member.h"
@@ -126,6 +127,11 @@ class GrpcClient final : public Client, public GroupLink {
     return WithView([&](const Cluster& cluster, const View& view) -> Status {
       ASSIGN_OR_RETURN(const auto reads, CheckAll<CheckedRead>(cluster, view, ops));
       return SendReads(cluster, view, reads);
+    });
+  }
+  StatusOr<ShownSave> Shown(bool with_attachment) override {
+    return WithView([&](const Cluster& cluster, const View& view) {
+      return FetchShownSave(cluster, view, with_attachment);
     });
   }
   Status Write(std::span<const WriteOp> ops) override { return WriteWith(nullptr, ops).status(); }
@@ -387,6 +393,8 @@ class GrpcClient final : public Client, public GroupLink {
 StatusOr<std::unique_ptr<Client>> Client::Connect(std::string_view addresses,
                                                   const Options& options) {
   RETURN_IF_ERROR(CheckTimeout(options.timeout));
+  if (options.wire_dtype > DType::kBFloat16)
+    return InvalidArgument("wire_dtype is float32, float16 or bfloat16");
   ASSIGN_OR_RETURN(auto cluster, Cluster::Connect(addresses, options));
   auto client = std::make_unique<GrpcClient>(std::move(cluster), options);
   RETURN_IF_ERROR(client->CheckServers());

@@ -4,6 +4,7 @@
 
 #include "accessor/precision.h"
 #include "rpc/client/client_batches.h"
+#include "rpc/client/followed_save.h"
 
 namespace sparsekv {
 namespace {
@@ -44,8 +45,9 @@ std::vector<Piece> SplitIntoPieces(std::span<const CheckedRead> reads, size_t se
   return pieces;
 }
 
-grpc::ByteBuffer BuildRequest(const v1::Session& session, const Piece& piece) {
+grpc::ByteBuffer BuildRequest(const v1::Session& session, const Piece& piece, uint64_t save) {
   v1::ReadRequest request;
+  request.set_save(save);
   *request.mutable_session() = session;
   std::vector<Entries> keys;
   for (const auto& [read, entries] : piece) {
@@ -71,9 +73,23 @@ void CopyRows(Chain& from, Entries entries, size_t bytes, std::byte* out) {
   for (const Entry& entry : entries) from.Read(out + entry.position * bytes, bytes);
 }
 
-Status Scatter(const Piece& piece, const grpc::ByteBuffer& message) {
+// What followers have said in the replies to one read.
+struct SavesRead {
+  void Note(const v1::ReadReply& reply) {
+    mixed |= save.value_or(reply.save()) != reply.save();
+    save = reply.save();
+    any_has_newer |= reply.latest_save() != reply.save();
+  }
+
+  std::optional<uint64_t> save;
+  bool mixed = false;
+  bool any_has_newer = false;
+};
+
+Status Scatter(const Piece& piece, const grpc::ByteBuffer& message, SavesRead& saves) {
   v1::ReadReply reply;
   ASSIGN_OR_RETURN(Payload payload, Unpack(message, reply));
+  saves.Note(reply);
   size_t expected = 0;
   for (const auto& [read, entries] : piece) expected += entries.size() * ReplyBytesPerKey(*read);
   if (payload.values.size() != expected) {
@@ -139,17 +155,25 @@ Status SendReads(const Cluster& cluster, const View& view, std::span<const Check
   std::vector<std::vector<Piece>> pieces(cluster.count());
   std::vector<v1::Session> sessions(cluster.count());
   std::vector<Call> calls;
+  const uint64_t wanted = cluster.agreed_save;
+  SavesRead saves;
   for (size_t index = 0; index < cluster.count(); ++index) {
     v1::Session& session = sessions[index];
     cluster.FillSession(index, &view, session);
     pieces[index] = SplitIntoPieces(reads, index);
     for (const Piece& piece : pieces[index]) {
-      calls.push_back({&cluster.server(index), "Read",
-                       [&](size_t, bool) { return BuildRequest(session, piece); },
-                       [&](const grpc::ByteBuffer& reply) { return Scatter(piece, reply); }});
+      calls.push_back(
+          {&cluster.server(index), "Read",
+           [&](size_t, bool) { return BuildRequest(session, piece, wanted); },
+           [&](const grpc::ByteBuffer& reply) { return Scatter(piece, reply, saves); }});
     }
   }
   RETURN_IF_ERROR(cluster.Run(calls));
+  const bool has_moved_on = saves.any_has_newer || saves.save.value_or(wanted) != wanted;
+  if (saves.mixed || (has_moved_on && cluster.count() > 1)) {
+    ASSIGN_OR_RETURN(const uint64_t agreed, AgreeOnSave(cluster, view));
+    if (saves.mixed || saves.save != agreed) return SavesDiffer();
+  }
   for (const CheckedRead& read : reads) CopyToRepeats(read);
   return OkStatus();
 }

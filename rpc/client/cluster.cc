@@ -22,8 +22,8 @@ constexpr milliseconds kProbeTimeout{250};
 }  // namespace
 
 StatusOr<Dialer> DialerFor(const Client::Options& options) {
-  ASSIGN_OR_RETURN(auto credentials, CredentialsFor(options));
-  return Dialer{std::move(credentials), options.token};
+  ASSIGN_OR_RETURN(ClientSecrets secrets, ClientSecrets::Of(options));
+  return Dialer{std::move(secrets)};
 }
 
 StatusOr<Connections> OpenConnections(std::string_view addresses, const Client::Options& options) {
@@ -161,6 +161,9 @@ StatusOr<std::vector<PhaseReply>> Cluster::RunPhase(const View& view,
   std::vector<PhaseReply> replies(requests.size());
   for (size_t i = 0; i < requests.size(); ++i) {
     replies[i].rows_done = received[i].rows_done();
+    if (const auto& message = received[i].message(); message.has_receipt())
+      view.receipts[requests[i].server]->Keep(FromProto(message.receipt()),
+                                              received[i].without_etcd());
     if (received[i].has_message()) replies[i].message = FromProto(received[i].message());
   }
   return replies;

@@ -49,6 +49,9 @@ class Cluster final : public Participants {
   // See Router::FindStandIns.
   Status FindStandIns() { return router_ ? router_->FindStandIns(timeout_) : OkStatus(); }
 
+  // The save that this client's reads ask followers for. See AgreeOnSave.
+  mutable std::atomic<uint64_t> agreed_save = 0;
+
   // What the replies so far have said about any server's recovery.
   RecoveryNews recovery_news() const;
   // Asks every server whether it is recovering, and waits only a moment for the answers.

@@ -4,7 +4,6 @@
 #include <grpcpp/generic/generic_stub.h>
 
 #include "rpc/wire/addresses.h"
-#include "rpc/wire/security.h"
 
 namespace sparsekv {
 namespace {
@@ -43,12 +42,15 @@ std::shared_ptr<grpc::Channel> OpenChannel(
 
 }  // namespace
 
-Connection::Connection(std::string address, std::shared_ptr<grpc::ChannelCredentials> credentials,
-                       std::string_view token)
-    : authorization_(token.empty() ? "" : TokenHeaderValue(token)),
-      credentials_(std::move(credentials)),
-      address_(std::move(address)),
-      channel_(OpenChannel(address_, credentials_)) {}
+Connection::Connection(std::string address, ClientSecrets secrets)
+    : secrets_(std::move(secrets)), address_(std::move(address)) {
+  Reopen();
+}
+
+void Connection::Reopen() {
+  credentials_ = *secrets_.credentials->Get();
+  channel_ = OpenChannel(address_, credentials_);
+}
 
 void Connection::SetIdentity(uint32_t index, uint32_t count) {
   index_ = index;
@@ -66,7 +68,9 @@ std::string Connection::name() const {
 }
 
 void Connection::Authorize(grpc::ClientContext& context) const {
-  if (!authorization_.empty()) context.AddMetadata(kTokenHeader, authorization_);
+  const auto tokens = secrets_.tokens->Get();
+  if (!tokens->empty())
+    context.AddMetadata(kTokenHeader, std::string(kTokenPrefix) + tokens->front());
 }
 
 Status Connection::CallOnce(const std::string& path, const google::protobuf::MessageLite& request,
@@ -94,7 +98,7 @@ void Connection::MoveTo(const std::string& address, Status outage) {
   const MutexLock lock(mutex_);
   outage_ = std::move(outage);
   if (std::exchange(address_, address) == address) return;
-  channel_ = OpenChannel(address_, credentials_);
+  Reopen();
   shares_memory = false;
   no_streams_until = std::chrono::steady_clock::time_point();
   ++moves_;
@@ -105,8 +109,9 @@ Status Connection::outage() const {
   return outage_;
 }
 
-std::shared_ptr<grpc::Channel> Connection::channel() const {
+std::shared_ptr<grpc::Channel> Connection::channel() {
   const MutexLock lock(mutex_);
+  if (*secrets_.credentials->Get() != credentials_) Reopen();
   return channel_;
 }
 
@@ -116,7 +121,7 @@ void Connection::ReopenIfFailed() {
   if (now < reopened_at_ + kReopenInterval ||
       channel_->GetState(/*try_to_connect=*/false) != GRPC_CHANNEL_TRANSIENT_FAILURE)
     return;
-  channel_ = OpenChannel(address_, credentials_);
+  Reopen();
   reopened_at_ = now;
 }
 

@@ -7,11 +7,11 @@
 
 #include "base/mutex.h"
 #include "rpc/wire/recovery_watch.h"
+#include "rpc/wire/security.h"
 #include "rpc/wire/wire.h"
 
 namespace grpc {
 class Channel;
-class ChannelCredentials;
 class ClientContext;
 }  // namespace grpc
 
@@ -20,8 +20,7 @@ namespace sparsekv {
 // Thread-safe, except for SetIdentity and FollowPrimary, which must come before any concurrent use.
 class Connection {
  public:
-  Connection(std::string address, std::shared_ptr<grpc::ChannelCredentials> credentials,
-             std::string_view token);
+  Connection(std::string address, ClientSecrets secrets);
 
   // Records the server's index, and the number of servers. Both are 0 until then.
   void SetIdentity(uint32_t index, uint32_t count);
@@ -38,7 +37,8 @@ class Connection {
   // The latest stream that was opened got shared memory.
   std::atomic<bool> shares_memory = false;
 
-  std::shared_ptr<grpc::Channel> channel() const;
+  // It is a new one if the files for TLS have changed.
+  std::shared_ptr<grpc::Channel> channel();
   // Replaces a channel that has failed to connect. gRPC would wait up to two minutes before it
   // looked up the server's name again, and a new channel does that at once.
   void ReopenIfFailed();
@@ -64,8 +64,9 @@ class Connection {
   std::atomic<bool> resized = false;
 
  private:
-  const std::string authorization_;  // The value of the token's header, or empty.
-  const std::shared_ptr<grpc::ChannelCredentials> credentials_;
+  void Reopen() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const ClientSecrets secrets_;
   uint32_t index_ = 0;
   uint32_t count_ = 0;
   RecoveryWatch recovery_;
@@ -75,6 +76,8 @@ class Connection {
   mutable Mutex mutex_;
   std::string address_ ABSL_GUARDED_BY(mutex_);
   Status outage_ ABSL_GUARDED_BY(mutex_);
+  // Those that channel_ was opened with.
+  std::shared_ptr<grpc::ChannelCredentials> credentials_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<grpc::Channel> channel_ ABSL_GUARDED_BY(mutex_);
   std::chrono::steady_clock::time_point reopened_at_ ABSL_GUARDED_BY(mutex_);
 };

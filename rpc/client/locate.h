@@ -9,11 +9,10 @@ namespace sparsekv {
 // Opens connections to a cluster's servers, with a client's token and TLS settings.
 struct Dialer {
   std::unique_ptr<Connection> operator()(const std::string& address) const {
-    return std::make_unique<Connection>(address, credentials, token);
+    return std::make_unique<Connection>(address, secrets);
   }
 
-  std::shared_ptr<grpc::ChannelCredentials> credentials;
-  std::string token;
+  ClientSecrets secrets;
 };
 
 struct Located {

@@ -22,14 +22,13 @@ StatusOr<EtcdMap> EtcdMap::Open(const EtcdOptions& options, std::string_view clu
       absl::StrReplaceAll(options.addresses, {{"http://", ""}, {"https://", ""}});
   const StatusOr<std::vector<std::string>> addresses = SplitAddresses(bare);
   RETURN_IF_ERROR(WithContext(addresses.status(), "--etcd"));
-  ASSIGN_OR_RETURN(
-      const auto credentials,
-      CredentialsFor(Client::Options{
-          .tls_ca = options.tls_ca, .tls_cert = options.tls_cert, .tls_key = options.tls_key}));
+  ASSIGN_OR_RETURN(const ClientSecrets secrets, ClientSecrets::Of({.tls_ca = options.tls_ca,
+                                                                   .tls_cert = options.tls_cert,
+                                                                   .tls_key = options.tls_key}));
   EtcdMap etcd;
   etcd.key_ = fmt::format("/sparsekv/{}/map", cluster);
   // The servers' token is not for etcd.
-  const Dialer dial{credentials};
+  const Dialer dial{secrets};
   for (const std::string& address : *addresses) etcd.members_.push_back(dial(address));
   return etcd;
 }

@@ -69,6 +69,7 @@ Status LocalCopy::Tend() {
     const MutexLock lock(quick_mutex_);
     return problem_;
   }
+  apply_lag_ = mirror_ ? mirror_->lag() : std::chrono::duration<double>();
   Status status = mirror_ ? mirror_->failure() : OkStatus();
   if (absl::IsDataLoss(status)) {
     ++rebuilds_;

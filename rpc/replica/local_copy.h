@@ -52,6 +52,8 @@ class LocalCopy {
   std::shared_ptr<Engine> store() const;
   // Set while the server opens its store, or applies its log, and may then become the primary.
   std::optional<RecoveryReport> recovery() const;
+  // See LogMirror::lag. It is 0 unless the server is a backup.
+  std::chrono::duration<double> apply_lag() const { return apply_lag_; }
   uint64_t rebuilds() const { return rebuilds_; }
 
  private:
@@ -108,6 +110,7 @@ class LocalCopy {
   std::atomic<uint32_t> percent_ = 0;
   std::atomic<bool> recorded_intact_;
   std::atomic<uint64_t> rebuilds_ = 0;
+  std::atomic<std::chrono::duration<double>> apply_lag_{};
   NextCopy next_copy_;
 
   // Held through every change of the store, however slow.

@@ -387,6 +387,19 @@ void Membership::Advance() {
   copied_ = std::max(copied_, least);
 }
 
+uint64_t Membership::FollowersLag() const {
+  uint64_t least = end_;
+  for (const ServerId id : Followers()) least = std::min(least, peers_.at(id).copied);
+  return end_ - least;
+}
+
+bool Membership::IsReady() const {
+  if (share_) return open_ && is_in_sync() && intact_ && (!is_primary() || reign_ != 0);
+  // Its place may have gone to a server that is still catching up, or it is about to take one.
+  return std::ranges::all_of(
+      map_.shares, [&](const Share& share) { return share.in_sync.size() >= map_.copies; });
+}
+
 bool Membership::HasLease(Time now) const {
   return reign_ != 0 && copied_ >= end_at_begin_ && !IsIsolated(now) &&
          std::ranges::all_of(peers_, [&](const auto& entry) {

@@ -65,6 +65,8 @@ class Membership {
   std::optional<uint32_t> share() const { return share_; }
   bool is_in_sync() const { return share_ && Contains(own().in_sync, self_); }
   bool intact() const { return intact_; }
+  // Whether the server does all that its role asks, so that another may be stopped next.
+  bool IsReady() const;
   // For a client that wants to load a save. The wish lapses after a few seconds.
   void AskToStandIn(uint32_t share, Time now);
 
@@ -141,6 +143,8 @@ class Membership {
   // A write may be acknowledged once it is within copied(), while the server has the lease.
   uint64_t copied() const { return copied_; }
   bool HasLease(Time now) const;
+  // How many records the furthest follower lacks.
+  uint64_t FollowersLag() const;
 
   bool standing_in() const { return reign_ != 0 && own().stand_in == self_; }
   void AskToClaim(uint64_t catalog_version) { claim_at_ = catalog_version; }

@@ -124,6 +124,7 @@ class Replica::Pinger {
 
 StatusOr<std::unique_ptr<Replica>> Replica::Join(ReplicaOptions options,
                                                  const Server::Options& server,
+                                                 std::shared_ptr<Tokens> tokens,
                                                  const std::string& address, Frontend frontend) {
   if (options.store.dir.empty() || options.store.durability == Durability::kNone)
     return InvalidArgument(
@@ -137,10 +138,10 @@ StatusOr<std::unique_ptr<Replica>> Replica::Join(ReplicaOptions options,
   options.tuning.shared_budget = std::make_shared<SharedBudget>();
   if (options.peer_ca.empty())
     options.peer_ca = server.tls_ca.empty() ? server.tls_cert : server.tls_ca;
-  ASSIGN_OR_RETURN(Dialer dial, DialerFor({.token = server.token,
-                                           .tls_ca = options.peer_ca,
+  ASSIGN_OR_RETURN(Dialer dial, DialerFor({.tls_ca = options.peer_ca,
                                            .tls_cert = server.tls_cert,
                                            .tls_key = server.tls_key}));
+  dial.secrets.tokens = std::move(tokens);
 
   std::error_code error;
   const Path root =
@@ -397,9 +398,11 @@ Replica::Figures Replica::figures() const {
   Figures figures{.takeovers = takeovers_,
                   .backups_dropped = backups_dropped_,
                   .rebuilds = copy_.rebuilds(),
-                  .reaches_etcd = reaches_etcd_};
+                  .reaches_etcd = reaches_etcd_,
+                  .apply_lag = copy_.apply_lag()};
   membership_->Read([&](const Membership& rules) {
     figures.role = RoleIn(rules.map(), rules.self());
+    figures.backup_lag_records = rules.FollowersLag();
     figures.copies_wanted = rules.map().copies;
     if (rules.share()) figures.copies_in_sync = rules.map().shares[*rules.share()].in_sync.size();
   });

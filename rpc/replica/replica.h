@@ -23,11 +23,14 @@ class Replica {
     uint64_t backups_dropped = 0;
     uint64_t rebuilds = 0;
     bool reaches_etcd = false;
+    uint64_t backup_lag_records = 0;            // Of a primary: what its furthest follower lacks.
+    std::chrono::duration<double> apply_lag{};  // See LogMirror::lag.
   };
 
-  // `server` has the token and the TLS settings, and `address` is where it listens.
+  // `server` has the TLS settings, and `address` is where it listens.
   static StatusOr<std::unique_ptr<Replica>> Join(ReplicaOptions options,
                                                  const Server::Options& server,
+                                                 std::shared_ptr<Tokens> tokens,
                                                  const std::string& address, Frontend frontend);
   Replica(const ReplicaOptions& options, Path root, std::unique_ptr<FileLock> lock, EtcdMap etcd,
           EtcdMap etcd_for_users, Joined joined, Dialer dial, Frontend frontend);
@@ -47,6 +50,7 @@ class Replica {
   Status Refusal() const;
   const LocalCopy& copy() const { return copy_; }
   Figures figures() const;
+  bool IsReady() const { return membership_->Read(&Membership::IsReady); }
 
  private:
   class Pinger;

@@ -24,4 +24,7 @@ class EarlyServer : public Server {
   virtual Status Stop() = 0;
 };
 
+// Sends what gRPC would write to standard error to the log callback, for the whole process.
+void LogGrpcsMessages();
+
 }  // namespace sparsekv

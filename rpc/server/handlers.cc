@@ -354,11 +354,35 @@ Handlers::Reply Handlers::Read(const Incoming& message) {
     next_found += op.found.size();
     if (section.will_push()) op.notes = &before_push.emplace_back(KeyNotes{.will_push = true});
   }
-  const Status read = engine_.Read(ops);
+  const StatusOr<uint64_t> save = engine_.ReadSave(ops, request.save());
   for (const ReadOp& op : ops) RETURN_IF_ERROR(CheckView(request.session(), op.variable));
-  RETURN_IF_ERROR(read);
+  RETURN_IF_ERROR(save.status());
   if (columns.narrows()) columns.ToWire(wide.data(), values.bytes().data());
-  return Pack(v1::ReadReply(), {}, values);
+  v1::ReadReply reply;
+  reply.set_save(*save);
+  if (*save != 0) reply.set_latest_save(engine_.saves_on_offer().latest);
+  return Pack(reply, {}, values);
+}
+
+Handlers::Reply Handlers::Show(const Incoming& message) {
+  v1::ShowRequest request;
+  RETURN_IF_ERROR(Accept(message, request).status());
+  // An attachment may have a gigabyte, and this copy of it has no allowance, so make one at a time.
+  std::optional<MutexLock> one_at_a_time;
+  if (request.with_attachment()) one_at_a_time.emplace(attachment_mutex_);
+  ASSIGN_OR_RETURN(const ShownSave shown, engine_.Shown(request.save(), request.with_attachment()));
+  const SavesOnOffer offer = engine_.saves_on_offer();
+  v1::ShowReply reply;
+  reply.set_save(shown.id);
+  reply.set_has_attachment(shown.attachment.has_value());
+  reply.set_latest_save(offer.latest != 0 ? offer.latest : shown.id);
+  reply.set_previous_save(offer.previous);
+  if (!shown.attachment) return Pack(reply);
+  const auto allowance = std::make_shared<Allowance>(*this);
+  RETURN_IF_ERROR(allowance->Take(shown.attachment->size()));
+  const Outgoing attachment(shown.attachment->size(), allowance);
+  std::ranges::copy(AsBytes(*shown.attachment), attachment.bytes().begin());
+  return Pack(reply, {}, attachment);
 }
 
 Handlers::Reply Handlers::Write(const Incoming& message) {
@@ -473,6 +497,7 @@ Handlers::Reply Handlers::Step(const Incoming& message) {
   v1::StepReply reply;
   if (result.message) ToProto(*result.message, *reply.mutable_message());
   reply.set_rows_done(result.rows_done);
+  reply.set_without_etcd(primary_ && primary_->MayBeReplaced());
   return Pack(reply);
 }
 

@@ -43,6 +43,7 @@ class Handlers {
   Reply Drop(const Incoming& message);
   Reply Stats(const Incoming& message);
   Reply Read(const Incoming& message);
+  Reply Show(const Incoming& message);
   Reply Write(const Incoming& message);
   Reply WriteStream(const Incoming& first, NextMessage next);
   Reply Prefetch(const Incoming& message);
@@ -81,6 +82,7 @@ class Handlers {
   const std::shared_ptr<std::atomic<size_t>> bytes_in_flight_ =
       std::make_shared<std::atomic<size_t>>();
   KeyCounts& key_counts_;
+  Mutex attachment_mutex_;  // Guards no field. See Show.
 };
 
 }  // namespace sparsekv

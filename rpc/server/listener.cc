@@ -18,7 +18,6 @@
 #include "rpc/server/listening_sockets.h"
 #include "rpc/server/socket_owners.h"
 #include "rpc/wire/catching.h"
-#include "rpc/wire/security.h"
 
 namespace sparsekv {
 namespace {
@@ -87,7 +86,8 @@ bool HasHungUp(int connection) {
 // After Start, only thread_ touches the mutable members, so there is no lock.
 class SocketListener final : public Listener {
  public:
-  explicit SocketListener(ListeningSockets bound) : bound_(std::move(bound)) {}
+  SocketListener(ListeningSockets bound, size_t max_connections)
+      : bound_(std::move(bound)), max_connections_(max_connections) {}
 
   ~SocketListener() override {
     if (!thread_.joinable()) return;
@@ -95,7 +95,8 @@ class SocketListener final : public Listener {
     thread_.join();
   }
 
-  Status AddTo(grpc::ServerBuilder& builder, const Server::Options& options) {
+  Status AddTo(grpc::ServerBuilder& builder, const Server::Options& options,
+               const ServerSecrets& secrets) {
     if (stop_.get() < 0) return ResourceExhausted("no file descriptor is left; raise ulimit -n");
     if (AdmitsOnlyOwnUser(options)) {
       const Status works = owners_.emplace().CheckWorks(bound_.sockets.front().get());
@@ -106,21 +107,20 @@ class SocketListener final : public Listener {
             MessageOf(works));
       }
     }
-    const auto add = [&](const Status& refusal) -> StatusOr<std::unique_ptr<Acceptor>> {
-      ASSIGN_OR_RETURN(auto credentials, CredentialsFor(options, refusal));
+    const auto add = [&](const Status& refusal) {
       return builder.experimental().AddExternalConnectionAcceptor(
           grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
-          std::move(credentials));
+          secrets.Credentials(refusal));
     };
-    ASSIGN_OR_RETURN(for_clients_, add(OkStatus()));
+    for_clients_ = add(OkStatus());
     const Status stranger = PermissionDenied(
         "it has no token, so it admits only the user that runs it; to share it, give the server "
         "and its clients a token (--token-file or SPARSEKV_TOKEN)");
-    ASSIGN_OR_RETURN(for_strangers_, add(stranger));
+    for_strangers_ = add(stranger);
     const Status full = Unavailable(
         "it has as many connections as it may, which is half of its limit on open files; close "
         "some clients, or raise its ulimit -n");
-    ASSIGN_OR_RETURN(for_excess_, add(full));
+    for_excess_ = add(full);
     return OkStatus();
   }
 
@@ -197,11 +197,11 @@ class SocketListener final : public Listener {
           user ? fmt::format("user {}", *user) : "a user that cannot be told", own_user_));
       return Refuse(connection, *for_strangers_);
     }
-    if (!open_.FewerThan(MaxConnections())) {
+    if (!open_.FewerThan(max_connections_)) {
       excess_warning_.Log(fmt::format(
           "refused a connection: {} are open, which is half of the limit on open files; raise "
           "ulimit -n",
-          MaxConnections()));
+          max_connections_));
       return Refuse(connection, *for_excess_);
     }
     open_.Add(connection);
@@ -214,6 +214,7 @@ class SocketListener final : public Listener {
   }
 
   const ListeningSockets bound_;
+  const size_t max_connections_;
   const Descriptor stop_{[] { return eventfd(0, EFD_CLOEXEC); }};
   const uid_t own_user_ = geteuid();
   std::optional<SocketOwners> owners_;  // Only if other users are kept out.
@@ -234,12 +235,12 @@ class SocketListener final : public Listener {
 }  // namespace
 
 StatusOr<std::unique_ptr<Listener>> Listener::Add(grpc::ServerBuilder& builder,
-                                                  const Server::Options& options) {
-  // Wrong settings are reported even when the port is taken.
-  RETURN_IF_ERROR(CredentialsFor(options).status());
+                                                  const Server::Options& options,
+                                                  const ServerSecrets& secrets,
+                                                  size_t max_connections) {
   ASSIGN_OR_RETURN(ListeningSockets bound, ListeningSockets::Bind(options.listen));
-  auto listener = std::make_unique<SocketListener>(std::move(bound));
-  RETURN_IF_ERROR(listener->AddTo(builder, options));
+  auto listener = std::make_unique<SocketListener>(std::move(bound), max_connections);
+  RETURN_IF_ERROR(listener->AddTo(builder, options, secrets));
   return listener;
 }
 

@@ -6,8 +6,7 @@
 
 #include <memory>
 
-#include "base/status.h"
-#include "sparsekv/server.h"
+#include "rpc/wire/security.h"
 
 namespace grpc {
 class ServerBuilder;
@@ -19,7 +18,9 @@ class Listener {
  public:
   // Binds the port. Clients wait in its backlog until Start.
   static StatusOr<std::unique_ptr<Listener>> Add(grpc::ServerBuilder& builder,
-                                                 const Server::Options& options);
+                                                 const Server::Options& options,
+                                                 const ServerSecrets& secrets,
+                                                 size_t max_connections);
   // Closes the port. Destroy it before gRPC's server shuts down.
   virtual ~Listener() = default;
 

@@ -33,6 +33,16 @@ class Readiness {
     return handlers_;
   }
 
+  // Without a check, the server is not ready. Once this returns, the earlier check is not running.
+  void SetCheck(std::function<bool()> is_ready) {
+    const MutexLock lock(check_mutex_);
+    is_ready_ = std::move(is_ready);
+  }
+  bool IsReady() const {
+    const MutexLock lock(check_mutex_);
+    return is_ready_ && is_ready_();
+  }
+
   // `replica` must outlive the server's calls.
   void SetReplica(Replica& replica) { replica_ = &replica; }
   // Null until the server has joined a cluster under etcd.
@@ -43,6 +53,8 @@ class Readiness {
   std::atomic<uint64_t> advances_ = 0;
   std::atomic<uint32_t> percent_ = 0;
   std::atomic<Replica*> replica_ = nullptr;
+  mutable Mutex check_mutex_;
+  std::function<bool()> is_ready_ ABSL_GUARDED_BY(check_mutex_);
   mutable Mutex mutex_;
   std::shared_ptr<Handlers> handlers_ ABSL_GUARDED_BY(mutex_);
 };

@@ -11,12 +11,12 @@
 #include <shared_mutex>
 
 #include "base/logging.h"
+#include "base/system_limits.h"
 #include "rpc/replica/replica.h"
 #include "rpc/server/await_service.h"
 #include "rpc/server/early_server.h"
 #include "rpc/server/exchange.h"
-#include "rpc/server/health_service.h"
-#include "rpc/server/listener.h"
+#include "rpc/server/health_port.h"
 #include "rpc/wire/addresses.h"
 #include "rpc/wire/misdirected.h"
 #include "rpc/wire/security.h"
@@ -41,16 +41,23 @@ Status CheckStreamEnds(const ServerContext& context) {
   return InvalidArgument("a stream needs a deadline within {} hours", kLongestStream.count());
 }
 
+std::string TokenOf(const ServerContext& context) {
+  const auto header = context.client_metadata().find(kTokenHeader);
+  if (header == context.client_metadata().end()) return "";
+  return std::string(TokenIn({header->second.data(), header->second.size()}));
+}
+
 // Registers its methods as generated code would, but on raw buffers.
 class Service final : public grpc::Service {
  public:
-  Service(const Readiness& readiness, size_t max_idle_stream_bytes)
-      : readiness_(readiness), exchanges_(max_idle_stream_bytes) {
+  Service(const Readiness& readiness, TokenRules tokens, size_t max_idle_stream_bytes)
+      : readiness_(readiness), tokens_(std::move(tokens)), exchanges_(max_idle_stream_bytes) {
     AddRaw("Hello", &Service::Hello);
     AddUnary("Create", &Handlers::Create);
     AddUnary("Drop", &Handlers::Drop);
     AddUnary("Stats", &Handlers::Stats);
     AddUnary("Read", &Handlers::Read);
+    AddUnary("Show", &Handlers::Show);
     AddUnary("Write", &Handlers::Write);
     AddUnary("Prefetch", &Handlers::Prefetch);
     AddUnary("Scan", &Handlers::Scan);
@@ -154,6 +161,8 @@ class Service final : public grpc::Service {
     v1::HelloRequest hello;
     if (replica == nullptr || !Unpack(*request, hello, kKiB).ok() || !hello.has_locate())
       return AnswerUnary("Hello", &Handlers::Hello, *context, *request, *reply);
+    if (hello.locate().has_stand_in_for() && tokens_.AccessOf(TokenOf(*context)) != Access::kAll)
+      return Refusal(*context, OnlyReads());
     *reply = Pack(replica->Locate(hello.locate()));
     return grpc::Status::OK;
   }
@@ -200,7 +209,12 @@ class Service final : public grpc::Service {
   grpc::Status Exchange(ServerContext* context, Exchanges::Stream* stream) {
     if (!readiness_.handlers()) return Refusal(*context, NotReady(*context, readiness_));
     Status status = CheckStreamEnds(*context);
-    const auto dispatch = [&](std::string_view method, Handle handle) {
+    const std::string token = TokenOf(*context);
+    const auto dispatch = [&](std::string_view method, Handle handle) -> Handlers::Reply {
+      const Access access = tokens_.AccessOf(token);
+      // This ends the stream. The client's next call shows the token that it has by now.
+      if (access == Access::kNone) return Misdirected("the token has been withdrawn");
+      if (access == Access::kRead && method != "Read" && method != "Prefetch") return OnlyReads();
       const std::shared_ptr<Handlers> handlers = readiness_.handlers();
       return handlers ? RunAndCount(method, handle, *handlers) : Misdirected("it is no primary");
     };
@@ -209,6 +223,7 @@ class Service final : public grpc::Service {
   }
 
   const Readiness& readiness_;
+  const TokenRules tokens_;
   Exchanges exchanges_;
   std::atomic<ServerMetrics*> metrics_ = nullptr;
   std::atomic<bool> draining_ = false;
@@ -220,14 +235,16 @@ class Service final : public grpc::Service {
 
 class GrpcServer final : public EarlyServer {
  public:
-  GrpcServer(Options options, Path save_root)
-      : options_(std::move(options)), save_root_(std::move(save_root)) {}
+  GrpcServer(Options options, ServerSecrets secrets, Path save_root)
+      : options_(std::move(options)),
+        secrets_(std::move(secrets)),
+        save_root_(std::move(save_root)) {}
 
   ~GrpcServer() override { LogIfError(GrpcServer::Stop(), "the store did not close cleanly"); }
 
   Status Stop() override {
     if (std::exchange(stopped_, true)) return OkStatus();
-    health_.SetServing(false);
+    readiness_->SetCheck(nullptr);
     // Stop the jobs before draining, since a write in progress may be waiting for one.
     if (const auto handlers = readiness_->handlers()) handlers->StopJobs();
     service_.Drain();
@@ -249,7 +266,7 @@ class GrpcServer final : public EarlyServer {
     grpc::ResourceQuota quota;
     quota.SetMaxThreads(kMaxThreads).Resize(2 * options_.in_flight_bytes);
     grpc::ServerBuilder builder;
-    ASSIGN_OR_RETURN(listener_, Listener::Add(builder, options_));
+    ASSIGN_OR_RETURN(listener_, Listener::Add(builder, options_, secrets_, MaxConnections()));
     await_service_ = AwaitService::Add(builder, *readiness_);
     builder.RegisterService(&service_)
         .RegisterService(&health_)
@@ -267,6 +284,10 @@ class GrpcServer final : public EarlyServer {
                    ? options_.listen
                    : fmt::format("{}:{}", HostOf(options_.listen), listener_->port());
     listener_->Start();
+    if (options_.health.empty()) return OkStatus();
+    auto health_port = HealthPort::Open(options_.health, is_ready());
+    RETURN_IF_ERROR(WithContext(health_port.status(), "the health port"));
+    health_port_ = *std::move(health_port);
     return OkStatus();
   }
 
@@ -277,7 +298,10 @@ class GrpcServer final : public EarlyServer {
   Status Serve(Engine& store) override {
     RETURN_IF_ERROR(StartMetrics(&store));
     RETURN_IF_ERROR(TakeCalls(store, nullptr, nullptr));
-    health_.SetServing(true);
+    readiness_->SetCheck([&store] {
+      const std::optional<SaveFollower::Ages> ages = store.follower_ages();
+      return !ages || ages->since_switch.has_value();
+    });
     return OkStatus();
   }
 
@@ -292,21 +316,29 @@ class GrpcServer final : public EarlyServer {
       handlers->groups()->EndWaits(/*all=*/true);
       return handlers->groups();
     };
-    ASSIGN_OR_RETURN(replica_, Replica::Join(options, options_, address_, {serve, withdraw}));
+    ASSIGN_OR_RETURN(replica_, Replica::Join(options, options_, secrets_.tokens.for_all, address_,
+                                             {serve, withdraw}));
     readiness_->SetReplica(*replica_);
     RETURN_IF_ERROR(StartMetrics(nullptr));
-    health_.SetServing(true);
+    readiness_->SetCheck([this] { return replica_->IsReady(); });
     return OkStatus();
   }
 
   const std::string& address() const override { return address_; }
   std::string metrics_address() const override { return metrics_ ? metrics_->address() : ""; }
+  std::string health_address() const override {
+    return health_port_ ? health_port_->address() : "";
+  }
 
  private:
+  std::function<bool()> is_ready() const {
+    return std::bind_front(&Readiness::IsReady, readiness_);
+  }
+
   Status StartMetrics(Engine* store) {
     if (options_.metrics.empty()) return OkStatus();
-    ASSIGN_OR_RETURN(metrics_,
-                     ServerMetrics::Start({store, replica_.get(), key_counts_}, options_));
+    ASSIGN_OR_RETURN(metrics_, ServerMetrics::Start({store, replica_.get(), key_counts_}, options_,
+                                                    secrets_.tokens));
     service_.ReportTo(*metrics_);
     return OkStatus();
   }
@@ -321,14 +353,16 @@ class GrpcServer final : public EarlyServer {
   }
 
   const Options options_;
+  const ServerSecrets secrets_;
   const Path save_root_;
   const std::shared_ptr<Readiness> readiness_ = std::make_shared<Readiness>();
   bool stopped_ = false;
   KeyCounts key_counts_;
   std::unique_ptr<Replica> replica_;
   std::unique_ptr<ServerMetrics> metrics_;
-  Service service_{*readiness_, options_.in_flight_bytes / 4};
-  HealthService health_;
+  Service service_{*readiness_, secrets_.tokens, options_.in_flight_bytes / 4};
+  HealthService health_{is_ready()};
+  std::unique_ptr<HealthPort> health_port_;
   std::unique_ptr<AwaitService> await_service_;
   std::unique_ptr<grpc::Server> server_;
   std::unique_ptr<Listener> listener_;
@@ -340,21 +374,28 @@ class GrpcServer final : public EarlyServer {
 StatusOr<std::unique_ptr<EarlyServer>> EarlyServer::Listen(const Options& options) {
   RETURN_IF_ERROR(CheckExposure(options.listen, options));
   if (!options.metrics.empty()) RETURN_IF_ERROR(ServerMetrics::Check(options));
-  RETURN_IF_ERROR(WithContext(CheckLocalPath(options.save_root), "the save root"));
+  const StatusOr<Path> save_root = NormalSavePath(options.save_root);
+  RETURN_IF_ERROR(WithContext(save_root.status(), "the save root"));
   if (options.in_flight_bytes < kMinBytesInFlight || options.in_flight_bytes > 1024 * kGiB)
     return InvalidArgument("the bytes in flight must be from {} MiB to 1 TiB",
                            kMinBytesInFlight / kMiB);
-  std::error_code error;
-  const Path save_root =
-      std::filesystem::weakly_canonical(std::filesystem::absolute(options.save_root, error), error);
-  if (error) return IoError("the save root {}: {}", options.save_root, error.message());
+  ASSIGN_OR_RETURN(ServerSecrets secrets, ServerSecrets::Of(options));
   DisableDeadlockDetection();
   // gRPC keeps its plugins for the whole process.
   static std::once_flag once;
   std::call_once(once, grpc::reflection::InitProtoReflectionServerBuilderPlugin);
-  auto server = std::make_unique<GrpcServer>(options, save_root);
+  auto server = std::make_unique<GrpcServer>(options, std::move(secrets), *save_root);
   RETURN_IF_ERROR(server->Open());
   return server;
+}
+
+void LogGrpcsMessages() {
+// Later versions log through Abseil, and have neither this macro nor the function.
+#ifdef GPR_ERROR
+  gpr_set_log_function([](gpr_log_func_args* entry) {
+    LogMessage(LogLevel::kWarning, fmt::format("gRPC: {}", entry->message));
+  });
+#endif
 }
 
 StatusOr<std::unique_ptr<Server>> Server::Start(LargeScaleKV& store, const Options& options) {

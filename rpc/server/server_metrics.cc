@@ -43,6 +43,10 @@ class Scrape {
     Add("backups_dropped_total", "Backups that the server dropped", figures.backups_dropped);
     Add("rebuilds_total", "Times that the server's copy was found wrong", figures.rebuilds);
     Add("etcd_up", "1 if the latest call to etcd worked", figures.reaches_etcd ? 1 : 0);
+    Add("backup_lag_records", "Log records that the primary's furthest backup lacks",
+        figures.backup_lag_records);
+    Add("backup_lag_seconds", "How long a backup's oldest unapplied record has waited",
+        figures.apply_lag.count());
   }
 
   void AddStore(Engine& engine, const KeyCounts& counts) {
@@ -67,6 +71,13 @@ class Scrape {
     Add("log_bytes", "Bytes of log since the last recovery point", stats->log_bytes);
     if (const auto age = engine.AgeOfLastSave())
       Add("last_save_age_seconds", "Time since this server committed a save", age->count());
+    if (const auto ages = engine.follower_ages()) {
+      Add("follower_staleness_seconds", "How long the follower has lacked the latest save",
+          ages->behind.count());
+      if (ages->since_switch)
+        Add("follower_save_age_seconds", "Time since the follower took up a new save",
+            ages->since_switch->count());
+    }
     // Every task has its series from the start, so that an alert sees the first failure as a rise.
     for (const std::string_view task : kBackgroundTaskNames) {
       const auto found = std::ranges::find(stats->background_errors, task, &BackgroundError::task);
@@ -112,13 +123,12 @@ class StoreFigures final : public prometheus::Collectable {
 class PrometheusMetrics final : public ServerMetrics {
  public:
   // Throws if it cannot listen.
-  PrometheusMetrics(Sources sources, const Server::Options& options)
+  PrometheusMetrics(Sources sources, const Server::Options& options, const TokenRules& tokens)
       : figures_(std::make_shared<StoreFigures>(sources)), exposer_(options.metrics) {
     if (NeedsPassword(options)) {
-      exposer_.RegisterAuth(
-          [token = options.token](const std::string&, const std::string& password) {
-            return SameSecret(password, token);
-          });
+      exposer_.RegisterAuth([tokens](const std::string&, const std::string& password) {
+        return tokens.AccessOf(password) != Access::kNone;
+      });
     }
     exposer_.RegisterCollectable(figures_);
     exposer_.RegisterCollectable(registry_);
@@ -168,12 +178,13 @@ Status ServerMetrics::Check(const Server::Options& options) {
 }
 
 StatusOr<std::unique_ptr<ServerMetrics>> ServerMetrics::Start(Sources sources,
-                                                              const Server::Options& options) {
+                                                              const Server::Options& options,
+                                                              const TokenRules& tokens) {
   // Keeps two starts apart, since the HTTP library sets itself up on first use without a lock.
   static Mutex starting;
   const MutexLock lock(starting);
   try {
-    return std::make_unique<PrometheusMetrics>(sources, options);
+    return std::make_unique<PrometheusMetrics>(sources, options, tokens);
   } catch (const std::exception&) {
     return Unavailable(
         "cannot serve metrics on {}: the port is in use, or the address is not this machine's",

@@ -4,6 +4,7 @@
 #include <chrono>
 
 #include "engine/engine.h"
+#include "rpc/wire/tokens.h"
 #include "sparsekv/server.h"
 
 namespace sparsekv {
@@ -28,7 +29,8 @@ class ServerMetrics {
   };
   // `options` must have passed Check.
   static StatusOr<std::unique_ptr<ServerMetrics>> Start(Sources sources,
-                                                        const Server::Options& options);
+                                                        const Server::Options& options,
+                                                        const TokenRules& tokens);
   virtual ~ServerMetrics() = default;
 
   virtual void NoteCall(std::string_view method, absl::StatusCode code,

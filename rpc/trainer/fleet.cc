@@ -86,7 +86,10 @@ class FleetProcess final : public Fleet {
     store.server_index = role_.index;
     store.server_count = role_.servers.size();
     if (server.listen.empty()) server.listen = role_.servers[role_.index];
-    if (server.token.empty()) server.token = client_options_.token;
+    if (server.token.empty() && server.token_file.empty()) {
+      server.token = client_options_.token;
+      server.token_file = client_options_.token_file;
+    }
     const auto served = std::make_shared<Served>();
     // The store and the server size themselves to this limit.
     RaiseOpenFileLimit();

@@ -150,7 +150,7 @@ class GeoMode final : public TrainingMode {
       ASSIGN_OR_RETURN(const auto schema,
                        context_.store.FindSchema(op.variable, Store::Lookup::kCacheFirst));
       const bool direct =
-          schema->spec.admission || schema->spec.accessor ||
+          schema->spec.admission || schema->spec.accessor || schema->spec.dtype == DType::kInt8 ||
           std::ranges::any_of(op.columns, [](const auto& column) { return column.name == kAge; });
       (direct ? split.direct : split.local).push_back(op);
     }

@@ -1,9 +1,7 @@
-// Tokens and TLS, for both clients and servers.
+// Who may call a server, and TLS for both sides. Tokens and certificates follow their files.
 #pragma once
 
-#include <memory>
-
-#include "base/status.h"
+#include "rpc/wire/tokens.h"
 #include "sparsekv/client.h"
 #include "sparsekv/server.h"
 
@@ -14,28 +12,40 @@ class ServerCredentials;
 
 namespace sparsekv {
 
-inline constexpr const char* kTokenHeader = "authorization";
-inline std::string TokenHeaderValue(std::string_view token) {
-  return "Bearer " + std::string(token);
-}
+// What a client shows to servers. Thread-safe, and cheap to copy.
+struct ClientSecrets {
+  static StatusOr<ClientSecrets> Of(const Client::Options& options);
 
-// Compares in constant time, so that the timing does not reveal where the strings differ.
-bool SameSecret(std::string_view a, std::string_view b);
+  std::shared_ptr<Reloading<std::shared_ptr<grpc::ChannelCredentials>>> credentials;
+  std::shared_ptr<Tokens> tokens;
+};
 
-// The errors of these two never include the token.
-Status CheckToken(std::string_view token);
-StatusOr<std::string> ReadTokenFile(const std::string& path);
+// The text of the PEM files.
+struct TlsFiles {
+  std::string authorities;
+  std::string chain;
+  std::string key;
+};
+
+// What a server shows to clients, and accepts from them. Thread-safe, and cheap to copy.
+struct ServerSecrets {
+  static StatusOr<ServerSecrets> Of(const Server::Options& options);
+
+  // They refuse every call that its token does not allow, before reading the call's message. If
+  // `refusal` is an error, they refuse all other calls with that error.
+  std::shared_ptr<grpc::ServerCredentials> Credentials(const Status& refusal) const;
+
+  TokenRules tokens;
+  std::shared_ptr<Reloading<TlsFiles>> tls;
+};
+
+// Takes the value of kTokenHeader.
+std::string_view TokenIn(std::string_view header);
 
 // Refuses an address that other machines can reach, unless `options` has a token or `insecure`.
 Status CheckExposure(std::string_view address, const Server::Options& options);
 // Whether the server must keep out this machine's other users: it asks for neither a token nor a
 // certificate, and is not `insecure`.
 bool AdmitsOnlyOwnUser(const Server::Options& options);
-
-StatusOr<std::shared_ptr<grpc::ChannelCredentials>> CredentialsFor(const Client::Options& options);
-// If `options` has a token, the credentials refuse every call that lacks it, before reading the
-// call's message. If `refusal` is an error, they refuse all other calls with that error.
-StatusOr<std::shared_ptr<grpc::ServerCredentials>> CredentialsFor(
-    const Server::Options& options, const Status& refusal = OkStatus());
 
 }  // namespace sparsekv

@@ -42,6 +42,12 @@ def test_a_released_save_loads(release, store):
     cli("verify", release / "save")
 
 
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda path: path.name)
+def test_a_released_int8_export_opens(release):
+    with skv.open(release / "export") as served:
+        assert image(served) == json.loads((release / "expected.json").read_text())["export"]
+
+
 def test_a_released_data_directory_opens_with_its_spilled_rows_and_its_log(release):
     assert list(release.glob("data/point-*/rocksdb/*.sst")) and list(release.glob("data/log/*"))
     cli("verify", release / "data")

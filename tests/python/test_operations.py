@@ -77,11 +77,14 @@ def codes(channel, token=None, methods=METHODS):
     return found
 
 
-def test_every_method_needs_the_token(serve, token_file, capfd):
+def test_every_method_but_health_needs_the_token(serve, token_file, capfd):
     address = serve("--token-file", token_file).address
-    assert len(METHODS) == 20
+    assert len(METHODS) == 21
+    health = [method for method in METHODS if "Health" in method]
+    others = [method for method in METHODS if method not in health]
     for wrong in (None, "wrong", TOKEN[:-1], TOKEN + "x"):
-        assert codes(grpc.insecure_channel(address), wrong) == {"UNAUTHENTICATED"}
+        assert codes(grpc.insecure_channel(address), wrong, others) == {"UNAUTHENTICATED"}
+        assert codes(grpc.insecure_channel(address), wrong, health) == {"OK"}
         with pytest.raises(PermissionError, match="token"):
             skv.connect(address, token=wrong)
     assert "UNAUTHENTICATED" not in codes(grpc.insecure_channel(address), TOKEN)

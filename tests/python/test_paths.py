@@ -46,7 +46,7 @@ def test_a_url_is_an_error_and_creates_nothing(call, kv, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("ray.init", lambda: pytest.fail("Ray was started"))
     kv.create_sparse("emb", 1).assign([1], [[2]])
-    for url in "gs://bucket/x", Path("gs://bucket/x"), b"s3://bucket/x":
+    for url in "gs://bucket/x", Path("gs://bucket/x"), b"hdfs://bucket/x":
         with pytest.raises(skv.ArgumentError, match="is a URL"):
             CALLS[call](kv, url)
     assert os.listdir() == []

@@ -190,10 +190,11 @@ def test_a_geo_trainer_a_scan_and_unread_mail_carry_on(five):
 HALF_DONE_WRITER = """
 import sys, numpy as np, sparsekv as skv
 emb = skv.connect(sys.argv[1], timeout=200)["emb"]
-print(len(emb), flush=True)
+emb.push([0], [[0]])
+print(flush=True)
 input()
 try:
-    emb.push(range(1000), -np.ones((1000, emb.dim)))
+    emb.push(range(1000), -np.ones((1000, 1)))
 except skv.Error as error:
     print(error)
 """

@@ -53,9 +53,9 @@ inline CLI::Validator Between(double low, double high) {
 }
 
 template <typename Options>
-void AddSecurity(CLI::App& command, std::string& token_file, Options& options,
-                 const std::string& ca_help) {
-  command.add_option("--token-file", token_file, "Holds the token (default: SPARSEKV_TOKEN)");
+void AddSecurity(CLI::App& command, Options& options, const std::string& ca_help) {
+  command.add_option("--token-file", options.token_file,
+                     "Holds the token (default: SPARSEKV_TOKEN)");
   command.add_option("--tls-cert", options.tls_cert, "This side's PEM certificate");
   command.add_option("--tls-key", options.tls_key, "Its key");
   command.add_option("--tls-ca", options.tls_ca, ca_help);
@@ -65,7 +65,7 @@ inline void AddConnection(CLI::App& command, StoreArgument& store) {
   command.add_option("--timeout", store.timeout_seconds, "Seconds to wait for a server")
       ->check(Between(0.001, 80000))
       ->capture_default_str();
-  AddSecurity(command, store.token_file, store.client,
+  AddSecurity(command, store.client,
               "Use TLS, and trust servers' certificates from this authority");
 }
 

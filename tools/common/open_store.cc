@@ -1,10 +1,10 @@
 #include "tools/common/open_store.h"
 
+#include "base/s3/url.h"
 #include "base/sizes.h"
 #include "engine/engine.h"
 #include "engine/state/recovery_point.h"
 #include "engine/state/stopped_store.h"
-#include "rpc/wire/security.h"
 #include "sparsekv/sparsekv.h"
 #include "tools/common/progress_bar.h"
 
@@ -47,27 +47,27 @@ bool StoreArgument::IsFolderOfServers() const {
 }
 
 bool StoreArgument::IsSave() const {
-  return !remote() && Has(location, kManifestFile) && !Has(location, kRecoveryFile);
+  return S3Url::Matches(location) ||
+         (!remote() && Has(location, kManifestFile) && !Has(location, kRecoveryFile));
 }
 
-StatusOr<std::string> FindToken(const std::string& token_file) {
-  if (!token_file.empty()) return ReadTokenFile(token_file);
+std::string DefaultToken() {
   const char* token = std::getenv("SPARSEKV_TOKEN");
   return token != nullptr ? token : "";
 }
 
-StatusOr<Client::Options> ClientOptions(const StoreArgument& argument) {
+Client::Options ClientOptions(const StoreArgument& argument) {
   Client::Options options = argument.client;
   options.timeout = std::chrono::ceil<std::chrono::milliseconds>(
       std::chrono::duration<double>(argument.timeout_seconds));
-  ASSIGN_OR_RETURN(options.token, FindToken(argument.token_file));
+  options.token = DefaultToken();
   return options;
 }
 
 StatusOr<std::unique_ptr<Store>> OpenStore(const StoreArgument& argument, IfMissing if_missing) {
   const std::string& location = argument.location;
   if (argument.remote()) {
-    ASSIGN_OR_RETURN(const Client::Options options, ClientOptions(argument));
+    const Client::Options options = ClientOptions(argument);
     return Client::Connect(location, options);
   }
   if (argument.IsSave()) {

@@ -14,8 +14,7 @@ struct StoreArgument {
   std::string scratch;   // Empty for the system's temporary directory.
   bool partial = false;  // One of several servers' data directories will do.
   double timeout_seconds = 60;
-  std::string token_file;
-  Client::Options client;  // `timeout_seconds` and `token_file` replace its timeout and token.
+  Client::Options client;  // `timeout_seconds` replaces its timeout.
 
   bool remote() const { return location.starts_with("grpc://") || location.starts_with("unix://"); }
   bool IsSave() const;
@@ -23,10 +22,10 @@ struct StoreArgument {
   bool IsFolderOfServers() const;
 };
 
-// Reads the token from `token_file`, or from SPARSEKV_TOKEN if `token_file` is empty.
-StatusOr<std::string> FindToken(const std::string& token_file);
+// SPARSEKV_TOKEN, or an empty string. A token file takes its place.
+std::string DefaultToken();
 
-StatusOr<Client::Options> ClientOptions(const StoreArgument& argument);
+Client::Options ClientOptions(const StoreArgument& argument);
 
 enum class IfMissing : uint8_t { kCreate, kFail };
 

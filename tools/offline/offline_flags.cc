@@ -75,6 +75,13 @@ void AddSave(CLI::App& app, Action& action) {
   auto* weights = command.add_flag("--weights-only", arguments->save.weights_only,
                                    "An export for serving, without optimizer state");
   AddMinScore(command, arguments->save.min_score)->needs(weights);
+  AddChoice<std::optional<DType>>(
+      command, "--dtype", arguments->save.dtype,
+      {{"float32", DType::kFloat32},
+       {"float16", DType::kFloat16},
+       {"bfloat16", DType::kBFloat16},
+       {"int8", DType::kInt8}},
+      "The type of the export's sparse weights (default: as they are stored)");
   AddMemory(command, arguments->store.memory_bytes);
   AddConnection(command, arguments->store);
   command.callback([&action, arguments] {

@@ -5,6 +5,7 @@
 #include "sparsekv/server.h"
 #include "tools/common/action.h"
 #include "tools/common/open_store.h"
+#include "tools/serve/server_log.h"
 
 namespace sparsekv {
 
@@ -12,7 +13,7 @@ struct ServeArguments {
   LargeScaleKV::Options store;
   Tuning tuning;
   Server::Options server;
-  std::string token_file;
+  LogFormat log_format = LogFormat::kText;
   ReplicaOptions replica;  // It counts if it has etcd's addresses. Its store and tuning are unused.
 };
 // Runs one server, and returns after SIGTERM or SIGINT. Call it before starting any thread.

@@ -8,7 +8,7 @@ namespace {
 StatusOr<std::unique_ptr<Client>> Connect(const StoreArgument& store) {
   if (!store.remote())
     return InvalidArgument("give a server of the cluster, written as grpc://host:port");
-  ASSIGN_OR_RETURN(const Client::Options options, ClientOptions(store));
+  const Client::Options options = ClientOptions(store);
   return Client::Connect(store.location, options);
 }
 

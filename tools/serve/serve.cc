@@ -1,16 +1,12 @@
 // `sparsekv serve`, which runs one server.
-#include <absl/cleanup/cleanup.h>
-#include <spdlog/logger.h>
-#include <spdlog/sinks/stdout_sinks.h>
-
 #include <csignal>
 #include <future>
 
 #include "base/interrupt.h"
+#include "base/logging.h"
 #include "base/sizes.h"
 #include "base/system_limits.h"
 #include "rpc/server/early_server.h"
-#include "sparsekv/logging.h"
 #include "tools/common/open_store.h"
 #include "tools/serve/commands.h"
 
@@ -21,10 +17,9 @@ namespace {
 // closed cleanly.
 constexpr std::chrono::seconds kOpeningGrace{2};
 
-spdlog::level::level_enum ToSpdlog(LogLevel level) {
-  return level == LogLevel::kInfo      ? spdlog::level::info
-         : level == LogLevel::kWarning ? spdlog::level::warn
-                                       : spdlog::level::err;
+template <typename... Args>
+void LogInfo(fmt::format_string<Args...> format, Args&&... args) {
+  LogMessage(LogLevel::kInfo, fmt::format(format, std::forward<Args>(args)...));
 }
 
 bool IsPending(const sigset_t& signals) {
@@ -38,27 +33,26 @@ bool IsPending(const sigset_t& signals) {
 // process. That is safe, since a recovery can be repeated and nothing has been served yet. If it
 // does end, the signal stays pending for the caller.
 template <typename Start>
-auto StartUnlessStopped(const Start& start, const sigset_t& stop_signals, spdlog::logger& log) {
+auto StartUnlessStopped(const Start& start, const sigset_t& stop_signals) {
   auto started = std::async(std::launch::async, start);
   const auto ends_within = [&](std::chrono::milliseconds time) {
     return started.wait_for(time) == std::future_status::ready;
   };
   while (!ends_within(kInterruptInterval)) {
     if (!IsPending(stop_signals) || ends_within(kOpeningGrace)) continue;
-    log.info("stopping before the store is open; the next start will recover it");
+    LogInfo("stopping before the store is open; the next start will recover it");
     std::_Exit(0);
   }
   return started.get();
 }
 
 // Opens the store of a server without etcd.
-StatusOr<std::unique_ptr<Engine>> OpenStore(const ServeArguments& arguments, EarlyServer& server,
-                                            spdlog::logger& log) {
+StatusOr<std::unique_ptr<Engine>> OpenStore(const ServeArguments& arguments, EarlyServer& server) {
   LargeScaleKV::Options opening = arguments.store;
   if (opening.source) {
     // The store logs its own failures.
-    opening.source->on_follow = [&log, save = opening.source->path](const Status& status) {
-      if (status.ok()) log.info("serving the latest save in {}", save);
+    opening.source->on_follow = [save = opening.source->path](const Status& status) {
+      if (status.ok()) LogInfo("serving the latest save in {}", save);
     };
   }
   Tuning tuning = arguments.tuning;
@@ -70,21 +64,19 @@ StatusOr<std::unique_ptr<Engine>> OpenStore(const ServeArguments& arguments, Ear
   return Engine::Open(opening, tuning);
 }
 
-Status ServeStore(Engine& store, EarlyServer& server, spdlog::logger& log) {
+Status ServeStore(Engine& store, EarlyServer& server) {
   ASSIGN_OR_RETURN(const StoreStats stats, store.Stats());
   RETURN_IF_ERROR(server.Serve(store));
   const LargeScaleKV::Options& options = store.options();
-  log.info("server {} of {}, with {} variables, a budget of {} and {}", options.server_index,
-           options.server_count, stats.variables.size(), FormatSize(options.memory_bytes),
-           options.source        ? "a read-only copy of " + options.source->path
-           : options.dir.empty() ? "no directory, so nothing persists"
-                                 : "the directory " + options.dir);
+  LogInfo("server {} of {}, with {} variables, a budget of {} and {}", options.server_index,
+          options.server_count, stats.variables.size(), FormatSize(options.memory_bytes),
+          options.source        ? "a read-only copy of " + options.source->path
+          : options.dir.empty() ? "no directory, so nothing persists"
+                                : "the directory " + options.dir);
   return OkStatus();
 }
 
-}  // namespace
-
-Status Serve(const ServeArguments& arguments) {
+Status ServeUntilStopped(const ServeArguments& arguments) {
   // Threads inherit the mask, so the signals come only to the sigwait below.
   sigset_t stop_signals;
   sigemptyset(&stop_signals);
@@ -96,45 +88,54 @@ Status Serve(const ServeArguments& arguments) {
   std::signal(SIGXFSZ, SIG_IGN);
 
   Server::Options serving = arguments.server;
-  ASSIGN_OR_RETURN(serving.token, FindToken(arguments.token_file));
+  serving.token = DefaultToken();
   // The store and the server size themselves to this limit.
   RaiseOpenFileLimit();
 
-  // Order matters: the server must be destroyed before the store, and the store before the log.
-  spdlog::logger log("sparsekv", std::make_shared<spdlog::sinks::stderr_sink_mt>());
-  SetLogCallback([&log](LogLevel level, std::string_view message) {
-    log.log(ToSpdlog(level), "{}", message);
-  });
-  const absl::Cleanup stop_logging = [] { SetLogCallback(nullptr); };
+  // Order matters: the server must be destroyed before the store.
   std::unique_ptr<Engine> store;
   // Listen before opening the store, so that clients can watch a recovery that may take minutes.
   ASSIGN_OR_RETURN(std::unique_ptr<EarlyServer> server, EarlyServer::Listen(serving));
 
   if (arguments.replica.etcd.addresses.empty()) {
-    const auto open = [&] { return OpenStore(arguments, *server, log); };
-    ASSIGN_OR_RETURN(store, StartUnlessStopped(open, stop_signals, log));
-    RETURN_IF_ERROR(ServeStore(*store, *server, log));
+    const auto open = [&] { return OpenStore(arguments, *server); };
+    ASSIGN_OR_RETURN(store, StartUnlessStopped(open, stop_signals));
+    RETURN_IF_ERROR(ServeStore(*store, *server));
   } else {
     ReplicaOptions replica = arguments.replica;
     replica.store = arguments.store;
     replica.tuning = arguments.tuning;
     const auto join = [&] { return server->JoinCluster(replica); };
-    RETURN_IF_ERROR(StartUnlessStopped(join, stop_signals, log));
+    RETURN_IF_ERROR(StartUnlessStopped(join, stop_signals));
   }
   fmt::print("listening on {}\n", server->address());
   if (!serving.metrics.empty()) fmt::print("metrics on {}\n", server->metrics_address());
+  if (!serving.health.empty()) fmt::print("health on {}\n", server->health_address());
   std::fflush(stdout);
 
   int signal = 0;
   sigwait(&stop_signals, &signal);
-  log.info("stopping");
+  LogInfo("stopping");
   // A second signal ends the process at once. The next start then recovers, as after a crash.
   pthread_sigmask(SIG_UNBLOCK, &stop_signals, nullptr);
   RETURN_IF_ERROR(server->Stop());
   server.reset();
   if (store) RETURN_IF_ERROR(store->Close());
-  log.info("closed");
+  LogInfo("closed");
   return OkStatus();
+}
+
+}  // namespace
+
+Status Serve(const ServeArguments& arguments) {
+  const ServerLog log(arguments.log_format);
+  if (arguments.log_format == LogFormat::kText) return ServeUntilStopped(arguments);
+  // Every line on standard error must be JSON, so the caller may not print the error.
+  LogGrpcsMessages();
+  const Status served = ServeUntilStopped(arguments);
+  if (served.ok()) return served;
+  LogMessage(LogLevel::kError, MessageOf(served));
+  std::_Exit(1);
 }
 
 }  // namespace sparsekv

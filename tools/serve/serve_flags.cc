@@ -67,14 +67,20 @@ void AddServe(CLI::App& app, Action& action) {
             "stop (none)");
   command
       .add_option("--save-root", arguments->server.save_root,
-                  "Clients save and load only below this directory")
+                  "Clients save and load only below this directory or s3:// URL")
       ->capture_default_str();
-  AddSecurity(command, arguments->token_file, arguments->server,
-              "Require clients' certificates, from this authority");
+  AddSecurity(command, arguments->server, "Require clients' certificates, from this authority");
+  command.add_option("--read-token-file", arguments->server.read_token_file,
+                     "Holds a token that can only read");
   command.add_flag("--insecure", arguments->server.insecure,
                    "Without a token, let in other users, and allow an address beyond loopback");
   command.add_option("--metrics", arguments->server.metrics,
                      "Serve Prometheus metrics on this HOST:PORT");
+  command.add_option("--health", arguments->server.health,
+                     "Also serve gRPC's health checks on this HOST:PORT, without TLS");
+  AddChoice(command, "--log-format", arguments->log_format,
+            {{"text", LogFormat::kText}, {"json", LogFormat::kJson}},
+            "How to write the log (default: text)");
   AddSize(command, "--in-flight", arguments->server.in_flight_bytes,
           "For the keys and values of calls in progress (default: 2GiB)");
   AddEtcd(command, arguments->replica);

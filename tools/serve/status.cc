@@ -65,7 +65,7 @@ void PrintTable(const ClusterStatus& status) {
 Status ShowStatus(const StoreArgument& store, bool json) {
   if (!store.remote())
     return InvalidArgument("status shows servers; write them as grpc://host:port,host:port");
-  ASSIGN_OR_RETURN(const Client::Options options, ClientOptions(store));
+  const Client::Options options = ClientOptions(store);
   ASSIGN_OR_RETURN(const ClusterStatus status, FindClusterStatus(store.location, options));
   json ? PrintJson(status) : PrintTable(status);
   return OkStatus();

@@ -14,7 +14,7 @@ import atexit
 import os
 
 from sparsekv import _caches, _logging, _native
-from sparsekv._arrays import PathLike, as_path, as_text
+from sparsekv._arrays import PathLike, as_path, as_save_path, as_text
 from sparsekv._communicator import (
     Communicator,
     Mode,
@@ -120,7 +120,7 @@ def init_server(
     own = None if dir is None else os.path.join(as_path(dir), b"server-%d" % server_index())
     server = _native.ServerOptions(
         as_text(listen, "listen"),
-        as_path(save_root),
+        as_save_path(save_root),
         bool(insecure),
         optional_path(tls_cert),
         optional_path(tls_key),
@@ -157,14 +157,14 @@ def init_worker(
 
 def init_model(directory: PathLike) -> None:
     """Loads a save. Every trainer calls it, and the first does the work."""
-    path = as_path(directory)
+    path = as_save_path(directory)
     with _caches.replacing(None):
         _process.get_fleet().init_model(path)
 
 
 def save_model(directory: PathLike, *, incremental: bool = False) -> None:
     """Saves every variable, once all trainers have flushed. Every trainer calls it."""
-    path = as_path(directory)
+    path = as_save_path(directory)
     # Write every pass cache back, since one may reach the fleet's servers through its own client.
     _caches.write_back(None)
     _process.get_fleet().save_model(path, bool(incremental))

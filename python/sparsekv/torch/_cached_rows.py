@@ -28,6 +28,8 @@ def check_cacheable(variable: SparseVariable) -> None:
         lacking = type(spec.optimizer).__name__
     elif spec.admission or spec.accessor:
         lacking = type(spec.admission or spec.accessor).__name__
+    elif spec.dtype == "int8":
+        lacking = "int8 rows, which cannot be trained"
     else:
         return
     raise ArgumentError(f'variable "{variable.name}": a pass cache cannot reproduce {lacking}')

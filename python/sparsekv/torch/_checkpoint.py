@@ -7,14 +7,14 @@ import pickle
 import warnings
 import zipfile
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any, Literal, overload
 
 import torch
 
-from sparsekv._arrays import PathLike, as_path
+from sparsekv import _native
+from sparsekv._arrays import PathLike, as_save_path
 from sparsekv._communicator import Communicator
-from sparsekv._errors import FileError
+from sparsekv._errors import Error, FileError
 from sparsekv._results import SaveResult
 from sparsekv._spec import decode_spec
 from sparsekv._store import Store
@@ -67,7 +67,7 @@ def _load_once(store: Store, directory: PathLike) -> bytes | None:
     if not isinstance(store, Communicator) or not has_several_ranks(store):
         return store.load_all(directory)
     loaded: list[bytes | None] = []
-    what = f"load the checkpoint {os.fsdecode(as_path(directory))!r}"
+    what = f"load the checkpoint {os.fsdecode(as_save_path(directory))!r}"
     change_once(store, what, lambda: loaded.append(store.load_all(directory)))
     store._note_replaced(None)
     # Only the rank that loaded has the attachment.
@@ -113,15 +113,15 @@ def check_save(model: torch.nn.Module, directory: PathLike, *, key: str = "model
     `distribute`. Its parameters are looked for among the saved variables, and in the state that
     save_checkpoint was given: in state[key] if that exists, or else in the state itself.
     """
-    folder = Path(os.fsdecode(as_path(directory)))
+    folder = as_save_path(directory)
     try:
-        manifest = json.loads((folder / "manifest.json").read_bytes())
-        specs = {k: decode_spec(json.dumps(v["spec"])) for k, v in manifest["variables"].items()}
-        file = manifest.get("attachment") and folder / Path(manifest["attachment"]["file"]).name
-        is_state = file and zipfile.is_zipfile(file)
-        state = torch.load(file, map_location="meta", weights_only=True) if is_state else {}
-    except (OSError, ValueError, KeyError, RuntimeError, pickle.UnpicklingError) as error:
-        raise FileError(f"cannot read the save at {folder}: {error}") from None
+        manifest, attachment = _native.read_save(folder)
+        variables = json.loads(manifest)["variables"]
+        specs = {name: decode_spec(json.dumps(each["spec"])) for name, each in variables.items()}
+        is_state = zipfile.is_zipfile(io.BytesIO(attachment))
+        state = torch.load(io.BytesIO(attachment), "meta", weights_only=True) if is_state else {}
+    except (Error, ValueError, RuntimeError, pickle.UnpicklingError) as error:
+        raise FileError(f"cannot read the save at {os.fsdecode(folder)}: {error}") from None
     state = state.get(key, state) if isinstance(state, dict) else {}
     tensors = {name: each for name, each in state.items() if isinstance(each, torch.Tensor)}
     saved = {name: _describe(each.shape, each.dtype) for name, each in tensors.items()}

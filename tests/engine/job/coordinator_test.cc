@@ -1,5 +1,6 @@
 // The coordinator, with servers that misbehave at a chosen moment.
 #include "engine/job/coordinator.h"
+#include "engine/save/save_names.h"
 
 #include "engine/engine.h"
 #include "engine/save/save_directory.h"
@@ -34,8 +35,7 @@ class WithALatePart final : public Participants {
       const size_t server = requests[i].server;
       if (server == 1 && requests[i].action == PhaseRequest::Action::kEnd &&
           !std::filesystem::is_empty(save_)) {
-        WriteFile(save_ / (SaveDirectory::PartPrefix(requests[i].job, 1) + "-00000.safetensors"),
-                  "");
+        WriteFile(save_ / (PartPrefix(requests[i].job, 1) + "-00000.safetensors"), "");
         ++late_parts;
       }
       ASSIGN_OR_RETURN(replies[i], jobs_[server]->RunPhase(std::move(requests[i])));

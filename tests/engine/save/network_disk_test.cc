@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "engine/save/save_directory.h"
+#include "engine/save/draft_save.h"
 #include "tests/support/testing.h"
 
 namespace sparsekv {

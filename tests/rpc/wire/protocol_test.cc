@@ -59,7 +59,7 @@ class Protocol : public testing::Test {
   }
 
   ServerProcess server_{{"--index", "0", "--count", "2"}};
-  Connection connection_{server_.address(), Must(CredentialsFor(Client::Options())), ""};
+  Connection connection_{server_.address(), Must(ClientSecrets::Of({}))};
   Key own_key_ = 0;
   Key foreign_key_ = 0;
 };
@@ -110,7 +110,7 @@ TEST_F(Protocol, GarbledMessagesNeverStopTheServer) {
     for (size_t flips = random() % 3; flips > 0; --flips)
       garbled[random() % garbled.size()] = static_cast<char>(random());
     for (const char* method :
-         {"Write", "Read", "Create", "Drop", "Scan", "Prefetch", "Stats", "Step"}) {
+         {"Write", "Read", "Create", "Drop", "Scan", "Prefetch", "Show", "Stats", "Step"}) {
       const Status status = Send(method, garbled).status();
       ASSERT_FALSE(absl::IsUnavailable(status)) << method << ": " << status;
       refused += status.ok() ? 0 : 1;
