@@ -16,7 +16,7 @@ constexpr std::chrono::minutes kCredentialsKept{5};
 constexpr size_t kMaxListedObjects = 16'000'000;
 constexpr int kNotFound = 404;
 constexpr int kPreconditionFailed = 412;
-const char* const kOctets = "Content-Type: application/octet-stream";
+constexpr const char* kOctets = "Content-Type: application/octet-stream";
 
 std::string HttpUrlOf(const S3Url& url, const S3Settings& settings) {
   const std::string path = absl::StrReplaceAll(EscapeForUrl(url.key), {{"%2F", "/"}});
