@@ -186,8 +186,9 @@ def connect(
     A pickle in a file does not hold the token, so whoever loads that needs SPARSEKV_TOKEN.
 
     Args:
-        addresses: "host:port,host:port" or a list, with every server once, in any order. An
-            address may also be "unix:///path". The default is SPARSEKV_SERVERS.
+        addresses: "host:port,host:port" or a list, with every server once, in any order.
+            Under etcd, any one is enough. An address may also be "unix:///path". The default is
+            SPARSEKV_SERVERS.
         timeout: The seconds that a call may take. Within that time it is retried, even across a
             server's restart. Saves and loads may take longer.
         token: The servers' token. The default is SPARSEKV_TOKEN.

@@ -68,7 +68,9 @@ void AddSave(CLI::App& app, Action& action) {
   const auto arguments = std::make_shared<StoreCommand>();
   CLI::App& command = *app.add_subcommand("save", "Save all of a store's variables");
   command.add_option("STORE", arguments->store.location, kStoreHelp)->required();
-  command.add_option("DIR", arguments->directory, "For servers, a path below their --save-root")
+  command
+      .add_option("DIR", arguments->directory,
+                  "A path or an s3:// URL; for servers, below their --save-root")
       ->required();
   command.add_flag("--incremental", arguments->save.incremental,
                    "Write only what changed since DIR's last save");
@@ -95,7 +97,8 @@ void AddVerify(CLI::App& app, Action& action) {
   const auto directory = std::make_shared<std::string>();
   CLI::App& command =
       *app.add_subcommand("verify", "Check every file of a save or a stopped store");
-  command.add_option("DIR", *directory, "A save or a data directory")->required();
+  command.add_option("DIR", *directory, "A save, which may be in S3, or a data directory")
+      ->required();
   command.callback(
       [&action, directory] { action = [directory] { return VerifyDirectory(*directory); }; });
 }
