@@ -181,7 +181,7 @@ def test_half_precision_on_the_wire(servers, client, dtype):
         (lambda kv: kv["emb"].shrink(min_norm=np.nan), "min_norm"),
         (lambda kv: kv["emb"].configure(optimizer=skv.Summary()), "dense"),
         (lambda kv: kv["emb"].configure(expiry=skv.MinCount(2)), "Idle"),
-        (lambda kv: kv.create_sparse("x", 1, dtype="int8"), "bfloat16"),
+        (lambda kv: kv.create_sparse("x", 1, dtype="int4"), "bfloat16"),
         (lambda kv: kv.create_sparse("x", 1, admission=skv.MinCount(0.5)), "integer"),
         (lambda kv: kv.create_sparse("x", 1, admission=skv.Probability(2)), "one or less"),
         (lambda kv: kv.create_sparse("x", 1, accessor=skv.ClickThrough()), "dim of 2"),
