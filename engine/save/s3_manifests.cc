@@ -9,9 +9,6 @@ namespace {
 // A later commit may delete a manifest just before it is read.
 constexpr int kMostReads = 20;
 
-// A copied folder's files, and a delayed request, arrive within this many seconds.
-constexpr int64_t kCopyingSeconds = 60;
-
 struct Candidates {
   std::optional<S3Object> latest;
   // The manifests that were written after the latest, which only a user's copying explains.
@@ -37,8 +34,7 @@ StatusOr<Candidates> ListCandidates(const SaveDirectory& directory) {
   for (const S3Object& object : found.latest ? objects : std::vector<S3Object>()) {
     const int64_t later_by = object.modified - found.latest->modified;
     found.plain_is_newer |= object.name == kManifestFile && later_by > 0;
-    if (ManifestNumberIn(object.name) != 0 && later_by > kCopyingSeconds)
-      found.newer_numbered = object.name;
+    if (ManifestNumberIn(object.name) != 0 && later_by > 0) found.newer_numbered = object.name;
   }
   return found;
 }

@@ -17,6 +17,7 @@ import pytest
 
 import sparsekv as skv
 from cluster_support import AT_LENGTH
+from copies_support import poll
 from s3_support import KEY_ID, SECRET, Proxy, environment, s3_server
 from support import PLAIN_SGD, ROOT, Server, Servers, cli, isolated, run, saved, wait_until
 
@@ -159,6 +160,21 @@ def test_a_save_can_be_downloaded_and_uploaded(backend, url, kv, tmp_path):
     assert version_in(f"{url}/new") == 3
     # S3's times are in whole seconds.
     wait_until(is_refused_after_an_upload)
+
+
+def test_an_older_save_copied_over_a_newer_one_is_refused(backend, url, kv):
+    key = url.removeprefix("s3://bucket/") + "/manifest-0000000000000001.json"
+    save_version(kv, url, 1)
+    older = backend[1].get_object(Bucket="bucket", Key=key)["Body"].read()
+    save_version(kv, url, 2)
+
+    def loads_after_a_copy():
+        backend[1].put_object(Bucket="bucket", Key=key, Body=older)
+        return version_in(url) == 2
+
+    # S3's times are in whole seconds.
+    with pytest.raises(skv.Error, match="has two saves"):
+        poll(lambda: not loads_after_a_copy(), 20)
 
 
 @pytest.mark.parametrize("incremental", [False, True])
