@@ -44,6 +44,8 @@ _RESTART_SECONDS = 30
 _PORTS = range(20000, 32768)
 # How long `start` waits for the backups. Larger tables are copied while training goes on.
 _COPY_SECONDS = 30
+# How long `connect` waits for every actor's address, before it makes do with some.
+_ADDRESS_SECONDS = 2
 _RECOVERY_PROGRESS = re.compile(r"recovering .*: \d+%")
 
 
@@ -273,13 +275,8 @@ class Servers:
 
     def connect(self, *, timeout: float = 60) -> Client:
         """Returns a client. It waits past `timeout` for a server whose recovery is advancing."""
-        addresses = self.addresses
-        if self._recipe.may_move:
-            asked = [actor.address.remote() for actor in self._actors]
-            while asked and addresses is self.addresses:
-                answered, asked = ray.wait(asked, timeout=timeout)
-                with contextlib.suppress(ray.exceptions.RayError):
-                    addresses = (*{*addresses, *ray.get(answered)},)
+        moved = self._answering_addresses(timeout) if self._recipe.may_move else ()
+        addresses = tuple(dict.fromkeys([*moved, *self.addresses]))
         client = connect(addresses, token=self.token, timeout=timeout)
         vars(client)["_servers"] = self  # Ray ends actors to which no handle is left.
         return client
@@ -324,6 +321,26 @@ class Servers:
 
     def _present_addresses(self, timeout: float) -> tuple[str, ...]:
         return tuple(ray.get([each.address.remote() for each in self._actors], timeout=timeout))
+
+    def _answering_addresses(self, timeout: float) -> list[str]:
+        """Where the running servers are. One would not do, since it may be about to die.
+
+        It waits for a server that is restarting only if none is running.
+        """
+        asked = [actor.address.remote() for actor in self._actors]
+        answered, asked = ray.wait(
+            asked, num_returns=len(asked), timeout=min(timeout, _ADDRESS_SECONDS)
+        )
+        addresses = []
+        while True:
+            for answer in answered:
+                with contextlib.suppress(ray.exceptions.RayError):
+                    addresses.append(ray.get(answer))
+            if addresses or not asked:
+                return addresses
+            answered, asked = ray.wait(asked, timeout=timeout)
+            if not answered:
+                return []
 
     def shutdown(self, *, timeout: float = 600) -> None:
         """Closes the servers' stores, and ends the actors."""
