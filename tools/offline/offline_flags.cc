@@ -83,7 +83,7 @@ void AddSave(CLI::App& app, Action& action) {
        {"float16", DType::kFloat16},
        {"bfloat16", DType::kBFloat16},
        {"int8", DType::kInt8}},
-      "The type of the export's sparse weights (default: as they are stored)");
+      "With --weights-only, the sparse weights' type (default: as they are stored)");
   AddMemory(command, arguments->store.memory_bytes);
   AddConnection(command, arguments->store);
   command.callback([&action, arguments] {
@@ -176,7 +176,8 @@ void AddLoad(CLI::App& app, Action& action) {
   const auto arguments = std::make_shared<FileArguments>();
   CLI::App& command = *app.add_subcommand("load", "Replace a variable's rows with a file's");
   AddStoreWithScratch(command, arguments->store,
-                      std::string(kStoreHelp) + "; one that does not exist becomes a save");
+                      "A save, the data directory of a stopped store, or "
+                      "grpc://host:port,host:port; one that does not exist becomes a save");
   command.add_option("VARIABLE", arguments->variable)->required();
   command
       .add_option(
