@@ -79,7 +79,7 @@ unpack() {
 
 use_unpacked() {
   local libraries=$sysroot/usr/lib/$multiarch
-  export PATH=$sysroot/usr/bin:$PATH LD_LIBRARY_PATH=$libraries:$sysroot/usr/lib
+  export PATH=$sysroot/usr/bin:$sysroot/bin:$PATH LD_LIBRARY_PATH=$libraries:$sysroot/usr/lib
   export CC=gcc CXX=g++ CFLAGS=--sysroot=$sysroot CXXFLAGS=--sysroot=$sysroot
   # RPATH, unlike the newer RUNPATH, is also searched for the libraries' own dependencies.
   export LDFLAGS=-Wl,--disable-new-dtags,-rpath,$libraries

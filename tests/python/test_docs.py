@@ -58,7 +58,7 @@ def run_commands(page, folder):
     path = os.pathsep.join(
         [str(COMMAND.parent), str(Path(sys.executable).parent), os.environ["PATH"]]
     )
-    stop_jobs = "trap 'jobs -p | xargs -r kill; wait' EXIT"
+    stop_jobs = "trap 'for job in $(jobs -p); do kill $job || true; done; wait' EXIT"
     commands = "\n".join([stop_jobs, *blocks(page, "sh")])
     # The pages' ports may be in use here.
     return run(isolated([shutil.which("bash"), "-ec", commands]), cwd=folder, env={"PATH": path})
