@@ -12,7 +12,7 @@ from support import ROOT, Server, blocks, run
 pytestmark = [pytest.mark.packaging, pytest.mark.timeout(3000)]
 
 # What every Linux that the wheel's tag admits has.
-SYSTEM_LIBRARIES = r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|z)\.so.*"
+SYSTEM_LIBRARIES = r"lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\+\+|z)\.so.*"
 
 
 @pytest.mark.parametrize(
