@@ -139,8 +139,20 @@ def test_sums_are_exact_after_a_short_soak(tmp_path):
 @pytest.mark.soak
 @pytest.mark.timeout(1800)
 def test_sums_are_exact_and_use_is_level_after_twenty_minutes(tmp_path):
-    peaks = np.array([part.max(0) for part in np.array_split(soak(tmp_path, 1200, 20), 4)])
-    names = ["server MiB", "server descriptors", "client MiB", "client descriptors", "disk MiB"]
-    for name, quarters in zip(names, peaks.T, strict=True):
-        print(f"{name:20} most in each quarter:", *(f"{peak:6.0f}" for peak in quarters))
-    assert (peaks[-1] <= 1.15 * peaks[:2].max(0) + 4).all()
+    samples = soak(tmp_path, 1200, 20)
+    # A save keeps its parts open until they are synced, so the peak of descriptors follows the
+    # disk's speed. A leak raises their median.
+    measures = {
+        "server MiB": np.max,
+        "server descriptors": np.median,
+        "client MiB": np.max,
+        "client descriptors": np.median,
+        "disk MiB": np.max,
+    }
+    grown = []
+    for (name, measure), column in zip(measures.items(), samples.T, strict=True):
+        quarters = [measure(quarter) for quarter in np.array_split(column, 4)]
+        print(f"{name:20} {measure.__name__:6} of each quarter:", *map(round, quarters))
+        if quarters[-1] > 1.15 * max(quarters[:2]) + 4:
+            grown.append(name)
+    assert not grown
