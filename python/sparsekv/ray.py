@@ -44,7 +44,7 @@ _RESTART_SECONDS = 30
 _PORTS = range(20000, 32768)
 # How long `start` waits for the backups. Larger tables are copied while training goes on.
 _COPY_SECONDS = 30
-# How long `connect` waits for every actor's address, before it makes do with some.
+# How long `connect` waits for every actor's address, before it uses those that have come.
 _ADDRESS_SECONDS = 2
 _RECOVERY_PROGRESS = re.compile(r"recovering .*: \d+%")
 
@@ -323,7 +323,7 @@ class Servers:
         return tuple(ray.get([each.address.remote() for each in self._actors], timeout=timeout))
 
     def _answering_addresses(self, timeout: float) -> list[str]:
-        """Where the running servers are. One would not do, since it may be about to die.
+        """The addresses of all running servers, since the first to answer may be about to die.
 
         It waits for a server that is restarting only if none is running.
         """

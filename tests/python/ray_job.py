@@ -94,8 +94,8 @@ def check_that_a_lost_nodes_server_is_replaced(cluster, node, directory):
         cluster.remove_node(node)
         emb.push(KEYS, np.ones(100))
         sparsekv.ray._wait_for_copies([ray.get(lost.address.remote())], servers.token)
-        # The last server at its first address stops answering, while its actor still answers, and
-        # does so before the moved one.
+        # Freeze the server that has not moved, and delay the other's actor. The first address that
+        # `connect` hears is then the frozen server's.
         os.kill(ray.get(kept.pid.remote()), signal.SIGSTOP)
         lost.__ray_call__.remote(lambda _: time.sleep(0.2))
         assert (servers.connect()["emb"].pull(KEYS) == -2).all()

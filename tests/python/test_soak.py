@@ -140,13 +140,13 @@ def test_sums_are_exact_after_a_short_soak(tmp_path):
 @pytest.mark.timeout(1800)
 def test_sums_are_exact_and_use_is_level_after_twenty_minutes(tmp_path):
     samples = soak(tmp_path, 1200, 20)
-    # A save keeps its parts open until they are synced, so the peak of descriptors follows the
-    # disk's speed. A leak raises their median.
+    # A save keeps its parts open until they are synced, so a server's peak of descriptors follows
+    # the disk's speed. A leak raises their median.
     measures = {
         "server MiB": np.max,
         "server descriptors": np.median,
         "client MiB": np.max,
-        "client descriptors": np.median,
+        "client descriptors": np.max,
         "disk MiB": np.max,
     }
     grown = []
