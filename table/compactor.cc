@@ -1,5 +1,6 @@
 #include "table/compactor.h"
 
+#include <absl/cleanup/cleanup.h>
 #include <rocksdb/convenience.h>
 #include <rocksdb/db.h>
 #include <rocksdb/listener.h>
@@ -226,6 +227,11 @@ Status Compactor::EmptyLevel0() {
 }
 
 Status Compactor::Rewrite(const std::function<bool(const DiskFile&)>& test) {
+  // With fewer rows left, the tombstones among them may be enough for a drain.
+  const absl::Cleanup plan_again = [&] {
+    const MutexLock lock(mutex_);
+    changed_.notify_all();
+  };
   const auto in_level_0 = [&](const DiskFile& file) { return file.level == 0 && test(file); };
   if (std::ranges::any_of(ListFiles(*db_), in_level_0)) RETURN_IF_ERROR(EmptyLevel0());
   std::vector<DiskFile> files = ListFiles(*db_);

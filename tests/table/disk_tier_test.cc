@@ -126,6 +126,19 @@ TEST_F(DiskTiers, FreeTheSpaceOfErasedRowsAndOfPurgedTables) {
   EXPECT_EQ(CountRows(*disk, kOther), 0);
 }
 
+TEST_F(DiskTiers, FreeTheSpaceOfErasedRowsOnceAPurgeMakesThemAQuarter) {
+  constexpr DiskTable kOther{2, kTable.sizes};
+  const auto disk = Open();
+  Must(Evict(*disk, KeyRange(0, 10'000), 1, 0, {kTable, kOther}));
+  const uint64_t full = disk->file_bytes();
+  Must(Evict(*disk, KeyRange(0, 4000), 0, Row::kAbsent));
+  ASSERT_EQ(CountRows(*disk), 6000);
+  ASSERT_GT(disk->file_bytes(), full);
+  disk->Purge(kOther.id);
+  EXPECT_TRUE(Eventually([&] { return disk->file_bytes() < full * 31 / 100; }));
+  EXPECT_EQ(CountRows(*disk), 6000);
+}
+
 TEST_F(DiskTiers, DropNothingWhenAMergeMeetsDamage) {
   const auto disk = Open();
   Keys keys = KeyRange(0, 3000);

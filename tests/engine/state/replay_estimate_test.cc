@@ -54,9 +54,12 @@ TEST(DiskSpace, ComesBackAfterAShrinkAndAfterADrop) {
 
   Must(emb.Shrink());
   ASSERT_EQ(Must(emb.Size()), kRows / 2);
-  EXPECT_TRUE(Eventually([&] { return rows_on_disk() < 2 * kRows; }));
+  // A merge may start before the last tombstones are on disk. Up to a quarter of the rows there may
+  // then be erased ones, and each row has a header.
+  const auto most_for = [](size_t live_rows) { return live_rows * 3 / 2; };
+  EXPECT_TRUE(Eventually([&] { return rows_on_disk() < most_for(kRows + kRows / 2); }));
   Must(store->Drop("other"));
-  EXPECT_TRUE(Eventually([&] { return rows_on_disk() < kRows * 3 / 4; }));
+  EXPECT_TRUE(Eventually([&] { return rows_on_disk() < most_for(kRows / 2); }));
   EXPECT_TRUE(Pull(*store, "emb", KeyRange(0, kRows / 2)) == Floats(kRows / 2 * kDim, -2));
 }
 
