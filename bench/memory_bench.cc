@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "bench/parity.h"
 
@@ -81,14 +82,23 @@ void Compare(const std::vector<Call>& calls, std::initializer_list<double> skews
   }
 }
 
+std::vector<int> AllowedCores() {
+  cpu_set_t allowed;
+  sched_getaffinity(0, sizeof allowed, &allowed);
+  std::vector<int> cores;
+  for (int core = 0; core < CPU_SETSIZE; ++core) {
+    if (CPU_ISSET(core, &allowed)) cores.push_back(core);
+  }
+  return cores;
+}
+
 // Runs the trials at once, each on a core of its own, and adds up their rates.
 Trial Pinned(std::vector<Trial> trials) {
   return [trials = std::move(trials)] {
-    cpu_set_t allowed;
-    sched_getaffinity(0, sizeof allowed, &allowed);
+    const std::vector<int> cores = AllowedCores();
+    Require(cores.size() >= trials.size(), "there are too few cores");
     std::vector<std::future<double>> threads;
-    for (int core = 0; core < CPU_SETSIZE && threads.size() < trials.size(); ++core) {
-      if (!CPU_ISSET(core, &allowed)) continue;
+    for (const int core : std::span(cores).first(trials.size())) {
       threads.push_back(std::async(std::launch::async, [core, &trial = trials[threads.size()]] {
         cpu_set_t one{};
         CPU_SET(core, &one);
@@ -96,7 +106,6 @@ Trial Pinned(std::vector<Trial> trials) {
         return trial();
       }));
     }
-    Require(threads.size() == trials.size(), "there are too few cores");
     double rate = 0;
     for (std::future<double>& thread : threads) rate += thread.get();
     return rate;
@@ -147,17 +156,25 @@ void GatherBenchmark() {
 }
 
 void ThreadsBenchmark() {
+  const size_t most_threads = std::bit_floor(std::clamp<size_t>(AllowedCores().size(), 2, 16));
   for (const uint32_t dim : {16, 64}) {
     const auto store = Must(LargeScaleKV::Open({}));
     Fill(*store, dim);
-    const std::vector<Case> first = Cases(dim, SingleCalls(), {0, kZipf}, /*seed=*/1);
-    const std::vector<Case> second = Cases(dim, SingleCalls(), {0, kZipf}, /*seed=*/2);
-    for (size_t i = 0; i < first.size(); ++i) {
-      const Line line = first[i].line();
-      const auto rates = line.Alternate(
-          {{"Two threads", Pinned({first[i].TrialOf(*store), second[i].TrialOf(*store)})},
-           {"One thread", Pinned({first[i].TrialOf(*store)})}});
-      line.Report("Ratio", Ratios(rates[0], rates[1]), AtLeast(1.5, 1.9));
+    std::vector<std::vector<Case>> by_thread;
+    for (size_t seed = 1; seed <= most_threads; ++seed) {
+      by_thread.push_back(Cases(dim, SingleCalls(), {0, kZipf}, seed));
+    }
+    for (size_t i = 0; i < by_thread[0].size(); ++i) {
+      std::vector<Line::Side> sides;
+      for (size_t threads = most_threads; threads > 0; threads /= 2) {
+        std::vector<Trial> trials;
+        for (size_t t = 0; t < threads; ++t) trials.push_back(by_thread[t][i].TrialOf(*store));
+        sides.push_back({fmt::format("{} thread{}", threads, threads > 1 ? "s" : ""),
+                         Pinned(std::move(trials))});
+      }
+      const Line line = by_thread[0][i].line();
+      const std::vector<Series> rates = line.Alternate(sides);
+      line.Report("2 over 1", Ratios(rates[rates.size() - 2], rates.back()), AtLeast(1.5, 1.9));
     }
   }
 }
