@@ -12,7 +12,7 @@ import sparsekv as skv
 from support import Servers
 
 # The tests run side by side on few cores, and all traffic stays on loopback.
-os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
 # A shell's background job ignores SIGINT, and its children inherit that. Installing a handler
 # restores the default for the children, to which some tests send SIGINT.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -40,6 +40,7 @@ class Job:
     phase: str = "whole"  # Or "killed", and then "resumed".
     rule: str = "adagrad"
     above_limit: bool = False
+    device: str = "cpu"
     rank: int = 0
     ranks: int = 1
 
@@ -95,7 +96,7 @@ def lightning(job, store, model, optimizer, plugins=()):
     best = ModelCheckpoint(job.folder / "best", monitor="score")
     last = ModelCheckpoint(job.folder / "last", "last", enable_version_counter=False)
     trainer = lightning.Trainer(
-        accelerator="cpu",
+        accelerator=job.device,
         devices=job.ranks,
         max_epochs=EPOCHS,
         gradient_clip_val=MAX_NORM,
@@ -123,8 +124,9 @@ def lightning_scaler(job, store, model, optimizer):
     from lightning.pytorch.plugins import MixedPrecision
 
     # The first steps overflow at this scale, and so are skipped.
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**18, growth_interval=4)
-    result = lightning(job, store, model, optimizer, [MixedPrecision("16-mixed", "cpu", scaler)])
+    scaler = torch.amp.GradScaler(job.device, init_scale=2.0**18, growth_interval=4)
+    precision = MixedPrecision("16-mixed", job.device, scaler)
+    result = lightning(job, store, model, optimizer, [precision])
     assert scaler.get_scale() < 2.0**18
     return result
 
@@ -132,7 +134,7 @@ def lightning_scaler(job, store, model, optimizer):
 def accelerate(job, store, model, optimizer, by_store=False):
     from accelerate import Accelerator
 
-    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    accelerator = Accelerator(cpu=job.device == "cpu", gradient_accumulation_steps=2)
     model, optimizer, data, scheduler = accelerator.prepare(
         model, optimizer, DataLoader(examples(job), BATCH // 2), schedule(optimizer)
     )
@@ -191,7 +193,7 @@ def trainer(job, store, model, optimizer):
 
     arguments = transformers.TrainingArguments(
         job.folder,
-        use_cpu=True,
+        use_cpu=job.device == "cpu",
         num_train_epochs=EPOCHS,
         per_device_train_batch_size=BATCH,
         max_grad_norm=MAX_NORM,

@@ -56,8 +56,8 @@ def launch():
 @pytest.fixture(scope="module")
 def plain(launch, tmp_path_factory):
     @functools.cache
-    def plain(program, rule, ranks):
-        return launch(Job(program, tmp_path_factory.mktemp("plain"), rule=rule, ranks=ranks))
+    def plain(program, **options):
+        return launch(Job(program, tmp_path_factory.mktemp("plain"), **options))
 
     return plain
 
@@ -73,7 +73,8 @@ def check(launch, plain, tmp_path):
 
     def check(program, tables, addresses, tolerance=1e-5, **options):
         job = Job(program, tmp_path / "whole", tables, addresses, **options)
-        whole, expected = launch(job), plain(program, job.rule, job.ranks)
+        whole = launch(job)
+        expected = plain(program, rule=job.rule, ranks=job.ranks, device=job.device)
         (last, best), *_ = whole
         assert (last - best).abs().max() > 3 * tolerance
         error = (torch.stack(whole[0]) - torch.stack(expected[0])).abs().max()
@@ -91,6 +92,13 @@ def check(launch, plain, tmp_path):
 @pytest.mark.parametrize("program", ["lightning", "accelerate", "trainer", "dcp", "dcp_stateful"])
 def test_trains_clips_resumes_and_restores_the_best(check, program, tables, addresses):
     check(program, tables, addresses)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU with CUDA")
+@pytest.mark.parametrize("tables", ["keyed", "distributed"])
+@pytest.mark.parametrize("program", ["lightning", "lightning_scaler", "accelerate", "trainer"])
+def test_with_cuda(check, program, tables):
+    check(program, tables, None, 1e-2 if "scaler" in program else 1e-5, device="cuda")
 
 
 @pytest.mark.parametrize("tables", TABLES)

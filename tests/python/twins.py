@@ -82,8 +82,13 @@ class Distributed:
             self.optimizer.communicator.stop()
 
 
+def device_of(model):
+    return next(model.parameters()).device
+
+
 def loss_of(model, number):
     keys = torch.randint(ROWS, (8, 3), generator=torch.Generator().manual_seed(number))
+    keys = keys.to(device_of(model))
     return (model(keys) - keys[:, :1].sin()).square().mean()
 
 
@@ -96,7 +101,7 @@ def train(model, optimizer, batches):
 
 def outputs(model):
     with torch.no_grad():
-        return model(EVERY_KEY)
+        return model(EVERY_KEY.to(device_of(model))).cpu()
 
 
 def assert_like_plain(program, build):

@@ -3,6 +3,8 @@
 import math
 import secrets
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -118,12 +120,25 @@ class CachedRows:
     def unwritten_steps(self) -> int:
         return self._step - self._written_step
 
+    @contextmanager
+    def _device_is_idle(self) -> Iterator[None]:
+        """Lets the device finish its work, before the block and after it.
+
+        The lock alone does not order the work of threads that use different CUDA streams.
+        """
+        device = self._keys.device
+        torch.get_device_module(device).synchronize(device)
+        try:
+            yield
+        finally:
+            torch.get_device_module(device).synchronize(device)
+
     def begin(self, changed_since: Keys) -> None:
         """Starts the pass, fetching again the rows of `changed_since`.
 
         The previous pass wrote those rows back after this cache had fetched them.
         """
-        with self.lock:
+        with self.lock, self._device_is_idle():
             if self._stale:
                 self._catch_up()
                 return
@@ -135,7 +150,7 @@ class CachedRows:
 
     def invalidate(self) -> None:
         """Forgets any changes, and fetches the rows again before their next use."""
-        with self.lock:
+        with self.lock, self._device_is_idle():
             self._changed.zero_()
             if self._unconfirmed is not None:
                 self._last_sequence, self._unconfirmed = self._unconfirmed.sequence, None
@@ -265,7 +280,7 @@ class CachedRows:
         # An error or Ctrl-C may stop this anywhere, and a signal handler may run it again from
         # anywhere. So each piece takes its number before it reads what to send: if a handler then
         # sends those changes, it uses up that number, and the store skips the piece.
-        with self.lock:
+        with self.lock, self._device_is_idle():
             if self._unconfirmed is not None:
                 self._send(self._unconfirmed)
             for index in self._changed.nonzero().flatten().split(self._rows_per_piece):
