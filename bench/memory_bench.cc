@@ -167,8 +167,8 @@ void ThreadsBenchmark() {
     for (size_t i = 0; i < by_thread[0].size(); ++i) {
       std::vector<Line::Side> sides;
       for (size_t threads = most_threads; threads > 0; threads /= 2) {
-        std::vector<Trial> trials;
-        for (size_t t = 0; t < threads; ++t) trials.push_back(by_thread[t][i].TrialOf(*store));
+        std::vector<Trial> trials(threads);
+        for (size_t t = 0; t < threads; ++t) trials[t] = by_thread[t][i].TrialOf(*store);
         sides.push_back({fmt::format("{} thread{}", threads, threads > 1 ? "s" : ""),
                          Pinned(std::move(trials))});
       }
