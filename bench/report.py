@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from bench.figures import Cell
 
 _OURS = "#0b6bcb"
-_THEIRS = ["#6b7280", "#9ca3af", "#d1d5db"]
+_THEIRS = ["#6b7280", "#9ca3af", "#d1d5db", "#e5e7eb"]
 
 
 def _number(value: float) -> str:

@@ -28,7 +28,13 @@ from twins import (
     train,
 )
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU with CUDA")
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU with CUDA"),
+    # PyTorch gives advice in warnings.
+    pytest.mark.filterwarnings(
+        "ignore:TensorFloat32", "ignore:Sparse invariant", "ignore:The CUDA Graph is empty"
+    ),
+]
 
 GPU = "cuda:0"
 

@@ -58,7 +58,9 @@ def look_up_all(
     Each item has a module, the keys or bags, and how to pool them, or None for each key's row.
     """
     compiling = torch.compiler.is_dynamo_compiling()
-    if torch.compiler.is_exporting() or (wanted and not compiling and is_traced(wanted[0][1].keys)):
+    # is_exporting() gives this flag, but PyTorch 2.11 takes it for true in all compiled code.
+    exporting = getattr(torch.compiler, "_is_exporting_flag", False)
+    if exporting or (wanted and not compiling and is_traced(wanted[0][1].keys)):
         raise ArgumentError(NO_EXPORT)
     requests = [module._request(arguments, mode) for module, arguments, mode in wanted]
     if compiling:

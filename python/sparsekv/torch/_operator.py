@@ -186,7 +186,8 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[list[Tensor | None], None]
     flat = _stage([each.detach() for each in tensors], ctx.plan, grads)
     results: list[Tensor | None] = [None] * len(tensors)
     for place in range(_ANCHOR, len(grads) * _TENSORS, _TENSORS):
-        results[place] = torch.zeros_like(tensors[place])
+        # Not zeros_like, which the compiler would move to the GPU for the sake of CUDA graphs.
+        results[place] = flat[:0].view(tensors[place].shape)
     start = 0
     for place, weights in _wanted_weights(tensors, ctx.plan).items():
         results[place] = flat[start : start + weights.numel()].view(weights.shape).to(weights)
