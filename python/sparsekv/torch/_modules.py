@@ -40,6 +40,13 @@ def is_traced(keys: Any) -> bool:
     )
 
 
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """The compiler must run this, since PyTorch 2.11 traces is_exporting() as always true."""
+    # PyTorch 2.6 lacks it.
+    return hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting()
+
+
 def _stays_as_pulled(module: StoredModule, keys: Any) -> bool:
     """Whether the module's output is float32 on the CPU, and no pass cache has its rows."""
     like = module._like
@@ -58,9 +65,7 @@ def look_up_all(
     Each item has a module, the keys or bags, and how to pool them, or None for each key's row.
     """
     compiling = torch.compiler.is_dynamo_compiling()
-    # is_exporting() gives this flag, but PyTorch 2.11 takes it for true in all compiled code.
-    exporting = getattr(torch.compiler, "_is_exporting_flag", False)
-    if exporting or (wanted and not compiling and is_traced(wanted[0][1].keys)):
+    if _is_exporting() or (wanted and not compiling and is_traced(wanted[0][1].keys)):
         raise ArgumentError(NO_EXPORT)
     requests = [module._request(arguments, mode) for module, arguments, mode in wanted]
     if compiling:
