@@ -25,7 +25,8 @@ _OF_TENSOR = {
 def name_of(func: Callable[..., Any]) -> str:
     """The name of a function, a method or a property that __torch_function__ is given."""
     name = getattr(func, "__name__", "")
-    return func.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
+    # Without str(), PyTorch 2.11 compiles this for a property and then reuses it for a method.
+    return str(func.__self__.__name__) if name == "__get__" else name  # type: ignore[attr-defined]
 
 
 class Opaque(torch.Tensor):

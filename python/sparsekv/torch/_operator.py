@@ -11,7 +11,7 @@ lookup, with a hook that commits them. Autograd runs the hook only if it wants t
 import weakref
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, List, TypeAlias  # noqa: UP035
 
 import torch
 from torch import Tensor
@@ -25,6 +25,9 @@ from sparsekv.torch._batch import Batch
 from sparsekv.torch._gradients import Push
 from sparsekv.torch._lookup import Lookup, Request, prepare
 from sparsekv.torch._table import Table, tables_by_number
+
+# PyTorch 2.6 does not accept list[Tensor] in an operator's signature.
+_Tensors: TypeAlias = List[Tensor]  # noqa: UP006
 
 # The tensors of one request: the anchor, the table's number, and the keys, offsets and weights.
 _TENSORS = 5
@@ -102,7 +105,7 @@ def _results_of(lookups: Sequence[Lookup]) -> list[Floats]:
 
 
 @torch.library.custom_op("sparsekv::lookup", mutates_args=())
-def _lookup(tensors: list[Tensor], plan: str) -> list[Tensor]:
+def _lookup(tensors: _Tensors, plan: str) -> _Tensors:
     requests, show, click = _decode(tensors, plan)
     prepare(requests, show, click)
     lookups = [Lookup(request, show, click) for request in requests]
@@ -130,7 +133,7 @@ def _lookup_shapes(tensors: list[Tensor], plan: str) -> list[Tensor]:
 
 
 @torch.library.custom_op("sparsekv::stage_gradients", mutates_args=())
-def _stage(tensors: list[Tensor], plan: str, grads: list[Tensor]) -> Tensor:
+def _stage(tensors: _Tensors, plan: str, grads: _Tensors) -> Tensor:
     """Returns the gradients of the per-sample weights that want one, flat and end to end."""
     if (task := torch._C._current_graph_task_id()) not in _staged:
         _staged[task] = {}
@@ -203,14 +206,14 @@ def look_up_in_graph(requests: Sequence[Request], show: Any, click: Any) -> list
     nothing = torch.empty(0, device="cpu")
     tensors, settings = [], []
     for table, anchor, arguments, mode, padding, missing in requests:
-        _, offsets, weights, layout = arguments
+        keys, offsets, weights, layout = arguments
         # Which of these apply: trained, offsets, weights, and gradients for the weights.
         given = "t" * (anchor is not None) + "o" * (offsets is not None)
         if weights is not None:
             given += "w" + "g" * weights.requires_grad
         settings.append(f"{mode},{padding},{missing},{layout},{given}")
         tensors += [table.anchor.detach() if anchor is None else anchor, table.number]
-        tensors += [nothing if each is None else torch.as_tensor(each) for each in arguments[:3]]
+        tensors += [nothing if x is None else torch.as_tensor(x) for x in (keys, offsets, weights)]
     tensors += [nothing if x is None else torch.as_tensor(x).detach() for x in (show, click)]
     settings.append("s" * (show is not None) + "c" * (click is not None))
     outputs: list[Tensor] = _lookup(tensors, ";".join(settings))

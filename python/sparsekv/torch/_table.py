@@ -1,7 +1,9 @@
 """What a process keeps of one stored table, and the parameter that stands in for its rows."""
 
+import functools
 import itertools
 import weakref
+from collections.abc import Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -123,10 +125,8 @@ class StoredWeight(WeightData, torch.nn.Parameter):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
         if name_of(func) == "backward" and kwargs and kwargs.get("inputs"):
-            weights = [x for x in tree_leaves(kwargs["inputs"]) if isinstance(x, StoredWeight)]
-            inputs = [*tree_leaves(kwargs["inputs"]), *(each.table.anchor for each in weights)]
             with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **kwargs | {"inputs": inputs})
+                return func(*args, **kwargs | {"inputs": _with_anchors(kwargs["inputs"])})
         return WeightData.__torch_function__(func, types, args, kwargs)
 
     # These three are properties, since torch.compile can trace those.
@@ -208,6 +208,29 @@ class StoredWeight(WeightData, torch.nn.Parameter):
 
 
 ForkingPickler.register(StoredWeight, StoredWeight._reduce_to_same_rows)
+
+
+def _with_anchors(inputs: Any) -> Any:
+    """Adds to backward's `inputs` the anchors of its tables, which a compiled graph trains."""
+    inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
+    leaves = tree_leaves(inputs)
+    anchors = [each.table.anchor for each in leaves if isinstance(each, StoredWeight)]
+    return [*leaves, *anchors] if anchors else inputs
+
+
+_backward = torch.autograd.backward
+
+
+@functools.wraps(_backward)
+def _backward_with_anchors(*args: Any, **kwargs: Any) -> None:
+    if "inputs" in kwargs:
+        kwargs["inputs"] = _with_anchors(kwargs["inputs"])
+    _backward(*args, **kwargs)
+
+
+# An older backward may not call __torch_function__, and would then leave the tables untrained.
+if torch.__version__ < "2.14":
+    torch.autograd.backward = _backward_with_anchors
 
 
 def _rebuild(variable: SparseVariable, size: int | None) -> StoredWeight:
