@@ -151,7 +151,7 @@ class TableOptimizer(torch.optim.Optimizer):
             spec = dataclasses.replace(spec, optimizer=_with_settings(spec.optimizer, group))
             check_entry_fits(variable.name, spec, entry)
         # Only set_state_dict gives names as keys. It drops our entries from a flattened state.
-        if isinstance(key, str) and key not in state and parameter.requires_grad:
+        if isinstance(key, str) and not entry and parameter.requires_grad:
             raise ArgumentError(
                 f"the optimizer's state has nothing for {key}, whose state is in the store. Save"
                 " and load it without flatten_optimizer_state_dict=True"
