@@ -4,6 +4,8 @@ import sys
 import traceback
 from types import FrameType
 
+import torch
+
 
 def outermost_frame(module: str | tuple[str, ...], depth: int = 1) -> FrameType | None:
     """Returns the call into `module` that led here, or None if other code did.
@@ -23,9 +25,19 @@ def clipping_call() -> FrameType | None:
     return outermost_frame("torch.nn.utils.clip_grad", depth=2)
 
 
+def _is_called_by(module: str) -> bool:
+    return any(frame.f_globals.get("__name__") == module for frame, _ in traceback.walk_stack(None))
+
+
 def is_called_by_dcp() -> bool:
     """Whether get_state_dict or set_state_dict of torch.distributed.checkpoint led here."""
-    return any(
-        frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict"
-        for frame, _ in traceback.walk_stack(None)
-    )
+    return _is_called_by("torch.distributed.checkpoint.state_dict")
+
+
+@torch.compiler.assume_constant_result
+def is_called_by_export() -> bool:
+    """Whether torch.export led here. The compiler runs this function, and does not trace it.
+
+    PyTorch 2.6 lacks torch.compiler.is_exporting, and in 2.11 that is true in all compiled code.
+    """
+    return _is_called_by("torch.export._trace")

@@ -12,6 +12,7 @@ from sparsekv._errors import ArgumentError, ArgumentTypeError
 from sparsekv._variables import Missing, SparseVariable
 from sparsekv.torch._autograd import look_up
 from sparsekv.torch._bags import BagArguments
+from sparsekv.torch._callers import is_called_by_export
 from sparsekv.torch._operator import look_up_in_graph
 from sparsekv.torch._stored_module import NO_EXPORT, StoredModule
 from sparsekv.torch._table import SHARE
@@ -40,13 +41,6 @@ def is_traced(keys: Any) -> bool:
     )
 
 
-@torch.compiler.assume_constant_result
-def _is_exporting() -> bool:
-    """The compiler must run this, since PyTorch 2.11 traces is_exporting() as always true."""
-    # PyTorch 2.6 lacks it.
-    return hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting()
-
-
 def _stays_as_pulled(module: StoredModule, keys: Any) -> bool:
     """Whether the module's output is float32 on the CPU, and no pass cache has its rows."""
     like = module._like
@@ -65,7 +59,8 @@ def look_up_all(
     Each item has a module, the keys or bags, and how to pool them, or None for each key's row.
     """
     compiling = torch.compiler.is_dynamo_compiling()
-    if _is_exporting() or (wanted and not compiling and is_traced(wanted[0][1].keys)):
+    exporting = torch.compiler.is_compiling() and is_called_by_export()
+    if exporting or (wanted and not compiling and is_traced(wanted[0][1].keys)):
         raise ArgumentError(NO_EXPORT)
     requests = [module._request(arguments, mode) for module, arguments, mode in wanted]
     if compiling:
