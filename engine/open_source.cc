@@ -13,8 +13,8 @@ namespace {
 Status CopyDataDirectory(const StoppedStore& stopped, TierOptions tiers, Storage& storage) {
   const auto& [root, lock, point] = stopped;
   tiers.range = PartitionRange().Piece(point.server_index, point.server_count);
-  RETURN_IF_ERROR(RestoreDiskTier(tiers.files, root, point, tiers.directory));
-  RETURN_IF_ERROR(OpenEmptyState(tiers, storage));
+  RETURN_IF_ERROR(RestoreDiskTier(tiers.files, root, point, tiers.directory,
+                                  [&] { return OpenEmptyState(tiers, storage); }));
   const RowProgress progress = [](uint64_t) { return CheckInterrupt(); };
   RETURN_IF_ERROR(RestoreVariables(tiers.files, root, point, storage.state(), progress));
   const auto replay = [&](Receipt place, const LogRecord& record) {

@@ -174,12 +174,13 @@ Status DataDirectory::Recover() {
 
   TierOptions tier_options = options_.tiers;
   tier_options.directory = root_ / kLiveDirectory;
-  RETURN_IF_ERROR(EvenOnFullDisk([&]() -> Status {
-    RETURN_IF_ERROR(RestoreDiskTier(files_, root_, point, tier_options.directory));
+  const auto open_tiers = [&]() -> Status {
     ASSIGN_OR_RETURN(auto tiers, Tiers::Open(tier_options));
     state_ = std::make_unique<StoreState>(std::move(tiers));
     return OkStatus();
-  }));
+  };
+  RETURN_IF_ERROR(EvenOnFullDisk(
+      [&] { return RestoreDiskTier(files_, root_, point, tier_options.directory, open_tiers); }));
   {
     const MutexLock lock(making_mutex_);
     Note(BackgroundTask::kCleanup, RemoveOtherPoints());

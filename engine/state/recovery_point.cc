@@ -112,7 +112,7 @@ Status WriteRecoveryPoint(const Files& files, const Path& root, StoreState& stat
 }
 
 Status RestoreDiskTier(const Files& files, const Path& root, const RecoveryPoint& point,
-                       const Path& live) {
+                       const Path& live, absl::FunctionRef<Status()> open) {
   RETURN_IF_ERROR(files.RemoveTree(live));
   RETURN_IF_ERROR(files.CreatePrivateDirectory(live));
   for (const StoredFile& file : point.rocksdb_files) {
@@ -127,7 +127,13 @@ Status RestoreDiskTier(const Files& files, const Path& root, const RecoveryPoint
       RETURN_IF_ERROR(files.Copy(from, live / file.name));
     }
   }
-  return OkStatus();
+  Status opened = open();
+  // RocksDB names its MANIFEST when it cannot parse a table file, so look for the damaged one.
+  if (absl::IsDataLoss(opened)) {
+    for (const StoredFile& file : point.rocksdb_files)
+      RETURN_IF_ERROR(CheckContents(files, point.RocksDbIn(root) / file.name, file));
+  }
+  return opened;
 }
 
 Status RestoreVariables(const Files& files, const Path& root, const RecoveryPoint& point,

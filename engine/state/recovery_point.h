@@ -48,10 +48,10 @@ Status CommitRecoveryPoint(const Files& files, const Path& root, const RecoveryP
 Status WriteRecoveryPoint(const Files& files, const Path& root, StoreState& state, Log& log,
                           RecoveryPoint& point);
 
-// Restoring takes two calls. RestoreDiskTier puts the checkpoint's files in the directory `live`.
-// The caller then opens the disk tier there, and calls RestoreVariables.
+// Restoring takes two calls. RestoreDiskTier puts the checkpoint's files in the directory `live`,
+// and calls `open`, which opens the disk tier there. The caller then calls RestoreVariables.
 Status RestoreDiskTier(const Files& files, const Path& root, const RecoveryPoint& point,
-                       const Path& live);
+                       const Path& live, absl::FunctionRef<Status()> open);
 Status RestoreVariables(const Files& files, const Path& root, const RecoveryPoint& point,
                         StoreState& state, const RowProgress& progress);
 

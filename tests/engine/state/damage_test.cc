@@ -116,6 +116,19 @@ TEST_F(Damage, InAnyFileIsReportedWithItsName) {
   fmt::print("damaged {} files\n", files);
 }
 
+// RocksDB itself names its MANIFEST when it cannot parse the end of a table file.
+TEST_F(Damage, InTheFooterOfATableFileIsReportedWithItsName) {
+  size_t files = 0;
+  for (const auto& [file, contents] : files_) {
+    if (file.extension() != ".sst" || file.native().starts_with("data/live/")) continue;
+    ++files;
+    std::string flipped = contents.value_or("");
+    flipped.at(flipped.size() - 9) ^= 8;  // The format version, before the 8-byte magic number.
+    ExpectReported(file, flipped);
+  }
+  EXPECT_GE(files, 1);
+}
+
 TEST_F(Damage, PastTheLastRecordedSyncDropsOnlyThatTail) {
   const std::string whole = with_tail_.at(Segment()).value_or("");
   const size_t synced_bytes = files_.at(Segment()).value_or("").size();
