@@ -81,10 +81,11 @@ def test_a_primary_that_was_ahead_undoes_what_its_backup_never_got(pair, etcd):
         before = log_bytes()
         etcd[0].freeze()
         backup.freeze()
-        pushed = pool.submit(emb.push, np.arange(100_000), -np.ones(100_000))
+        # A much larger push takes seconds to apply under a sanitizer, which gets a backup dropped.
+        pushed = pool.submit(emb.push, np.arange(5_000), -np.ones(5_000))
         # The lease may have lapsed first, and then the write is never logged.
-        poll(lambda: log_bytes() > before + 1_000_000 or "cannot reach" in primary.log())
-        was_logged = log_bytes() > before + 1_000_000
+        poll(lambda: log_bytes() > before + 50_000 or "cannot reach" in primary.log())
+        was_logged = log_bytes() > before + 50_000
         primary.kill()
         backup.kill()
         etcd[0].kill()
