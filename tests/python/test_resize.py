@@ -137,8 +137,10 @@ def test_sync_trainers_get_the_same_bits(tmp_path, five):
                     emb.push(keys, emb.pull(keys) + generator.normal())
                     comm.step()
                     if rank == 0:
+                        # Decide once, so that both trainers stop after the same step.
+                        is_last = step == last_step or stop.is_set()
                         for each in range(2):
-                            comm.send(each, b"", tag=int(step == last_step or stop.is_set()))
+                            comm.send(each, b"", tag=int(is_last))
                     comm.barrier()
                     if comm.receive().tag:
                         break
