@@ -90,20 +90,23 @@ struct Victims {
   size_t victim;
   // Whether the client dies with the server, and so leaves the change for others to finish.
   bool with_client = false;
+  // A quick run skips the victims that are most like another.
+  bool only_in_torture = false;
 };
 
 void PrintTo(const Victims& victims, std::ostream* out) { *out << victims.name; }
 
-// `./dev torture` tries every victim. A quick run leaves out those that are most like another.
+// The same in every kind of run, since CTest lists the tests once and keeps that list.
 std::vector<Victims> AllVictims() {
-  std::vector<Victims> all{
-      {"Server0", 0}, {"Client", kClient, true}, {"Server2AndClient", 2, true}};
-  if (Rounds(0, 1) == 0) return all;
-  all.insert(all.end(), {{"Server1", 1},
-                         {"Server2", 2},
-                         {"Server0AndClient", 0, true},
-                         {"Server1AndClient", 1, true}});
-  return all;
+  return {
+      {.name = "Server0", .victim = 0},
+      {.name = "Client", .victim = kClient, .with_client = true},
+      {.name = "Server2AndClient", .victim = 2, .with_client = true},
+      {.name = "Server1", .victim = 1, .only_in_torture = true},
+      {.name = "Server2", .victim = 2, .only_in_torture = true},
+      {.name = "Server0AndClient", .victim = 0, .with_client = true, .only_in_torture = true},
+      {.name = "Server1AndClient", .victim = 1, .with_client = true, .only_in_torture = true},
+  };
 }
 
 class KillSweep : public testing::TestWithParam<std::tuple<Operation, Victims>> {
@@ -187,6 +190,7 @@ class KillSweep : public testing::TestWithParam<std::tuple<Operation, Victims>> 
 
 TEST_P(KillSweep, LeavesAllOfAChangeOrNone) {
   const auto& [operation, victims] = GetParam();
+  if (victims.only_in_torture && Rounds(0, 1) == 0) GTEST_SKIP() << "./dev torture runs this";
   const State before = Reset();
   ASSERT_FALSE(RunAndKillAt(SIZE_MAX));
   const State after = Observe(*Connect());
